@@ -1,0 +1,90 @@
+"""Collects reinforcement-learning experience on every core, through shared memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mprunner.errors import (
+        ClosedError,
+        EpisodeEnded,
+        MPRunnerError,
+        RingFull,
+        SpaceMismatch,
+        WorkerDied,
+        WorkerError,
+        WorkerTimeout,
+    )
+    from mprunner.evaluation import Comparison, Evaluation
+    from mprunner.multi import MultiEpisodeRunner
+    from mprunner.policy.calling import Policy
+    from mprunner.policy.learner import BaseLearner
+    from mprunner.policy.publish import Snapshot
+    from mprunner.ragged import Ragged
+    from mprunner.results import Episode, History, Rollout
+    from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner, make_runner
+    from mprunner.workers.wrapper import MultiProcWrapper
+
+__version__ = "0.1.0"
+__all__ = [
+    "DEFAULT_MAX_STEPS",
+    "BaseLearner",
+    "ClosedError",
+    "Comparison",
+    "Episode",
+    "EpisodeEnded",
+    "EpisodeRunner",
+    "Evaluation",
+    "History",
+    "MPRunnerError",
+    "MultiEpisodeRunner",
+    "MultiProcWrapper",
+    "Policy",
+    "Ragged",
+    "RewardNorm",
+    "RingFull",
+    "Rollout",
+    "RunningNorm",
+    "Snapshot",
+    "SpaceMismatch",
+    "ThreadEnvironment",
+    "TimeStep",
+    "WorkerDied",
+    "WorkerError",
+    "WorkerTimeout",
+    "gae",
+    "make_runner",
+]
+
+# Names are imported on first use, so that `mprunner --help` loads no numpy and only users of
+# `RunningNorm` load torch.
+_HOMES = {
+    "errors": "ClosedError EpisodeEnded MPRunnerError RingFull SpaceMismatch WorkerDied WorkerError WorkerTimeout",
+    "evaluation": "Comparison Evaluation",
+    "envs.thread": "ThreadEnvironment TimeStep",
+    "learning.advantages": "gae",
+    "learning.reward_norm": "RewardNorm",
+    "learning.running_norm": "RunningNorm",
+    "multi": "MultiEpisodeRunner",
+    "policy.calling": "Policy",
+    "policy.learner": "BaseLearner",
+    "policy.publish": "Snapshot",
+    "ragged": "Ragged",
+    "results": "Episode History Rollout",
+    "runner": "DEFAULT_MAX_STEPS EpisodeRunner make_runner",
+    "workers.wrapper": "MultiProcWrapper",
+}
+_PACKAGES = ("datasets", "remote", "replay", "vector")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"mprunner.{name}")
+    for module, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = getattr(importlib.import_module(f"mprunner.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'mprunner' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PACKAGES]

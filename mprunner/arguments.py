@@ -1,0 +1,57 @@
+"""Checks of what callers pass in, with errors that name the argument and the fix."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+from types import ModuleType
+from typing import Any
+
+
+def integer(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int of at least `least`. Bools and floats are refused."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name}: expected an integer of at least {least}, found {value!r}")
+        value = int(value)
+    if value < least:
+        raise ValueError(f"{name}: expected an integer of at least {least}, found {value}")
+    return int(value)
+
+
+def index(name: str, value: Any, count: int) -> int:
+    """`value` as an index into `count` things. Negative indices are refused."""
+    problem = f"{name}: expected an index from 0 to {count - 1}, found {value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(problem)
+    if not 0 <= int(value) < count:
+        raise IndexError(problem)
+    return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a float above zero."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a number above 0, found {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{name}: expected a number above 0, found {value!r}")
+    return float(value)
+
+
+def choice(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    """`value`, if it is one of `allowed`."""
+    if value not in allowed:
+        raise ValueError(f"{name}: expected one of {', '.join(map(repr, allowed))}, found {value!r}")
+    return str(value)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say how to install the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this feature needs {error.name}, from mprunner's {extra!r} extra. "
+            f'In your clone of mprunner, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

@@ -1,0 +1,181 @@
+"""Pickling between a parent and its workers: cloudpickle, with three corrections.
+
+1. Code from a module that a fresh interpreter could not import (a test file under
+   `--import-mode=importlib`) travels by value.
+2. A class that comes home by value is left alone. cloudpickle would overwrite its methods with
+   copies that see a frozen copy of the script's globals.
+3. A class that a worker inherited through `fork` comes home as the very same class, so that
+   `except MyError` works.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import io
+import os
+import pickle
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import cloudpickle
+
+_home_classes: weakref.WeakSet[type] = weakref.WeakSet()  # defined here and sent by value
+_guest_classes: weakref.WeakSet[type] = weakref.WeakSet()  # rebuilt here from a pickle
+_registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
+
+
+def _after_fork() -> None:
+    global _registry_lock
+    _registry_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def become_worker() -> None:
+    """Let the parent's pickles update the classes that this process inherited from it."""
+    _guest_classes.update(_home_classes)
+    _home_classes.clear()
+
+
+@functools.cache
+def importable(name: str) -> bool:
+    """Whether a fresh interpreter with this `sys.path` would find the loaded module `name`."""
+    module = sys.modules.get(name)
+    if module is None or name in ("__main__", "__mp_main__"):
+        return False
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return True
+    parent = name.rpartition(".")[0]
+    path = getattr(sys.modules.get(parent), "__path__", None)
+    spec = getattr(module, "__spec__", None)
+    if spec is not None and spec.name != name:
+        return True  # an alias, which its package sets up on import
+    return _found(name.partition(".")[0], None) and (not parent or _found(name, path))
+
+
+def _found(name: str, path: Any) -> bool:
+    for finder in [importlib.machinery.PathFinder, *sys.meta_path]:
+        if type(finder).__module__.startswith("_pytest"):
+            continue
+        spec = finder.find_spec(name, path)
+        if spec is not None:
+            loaded = getattr(sys.modules.get(name), "__file__", None)
+            return not (loaded and spec.origin) or os.path.realpath(loaded) == os.path.realpath(spec.origin)
+    return False
+
+
+def by_reference(code: Any) -> bool:
+    """Whether a class or function travels as a name, so that its state stays behind."""
+    module = getattr(code, "__module__", None)
+    if not isinstance(module, str) or not importable(module):
+        return False
+    if module == "builtins":
+        return True
+    found: Any = sys.modules.get(module)
+    for part in code.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is code
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, sending by value whatever a worker could not import."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self._registered: list[types.ModuleType] = []
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+
+    def dumps(self, obj: Any) -> bytes:
+        with _registry_lock:
+            try:
+                self.dump(obj)
+            finally:
+                for module in self._registered:
+                    cloudpickle.unregister_pickle_by_value(module)
+        return self._file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType):
+            self._register(obj.__module__)
+            if isinstance(obj, type) and not by_reference(obj) and obj not in _guest_classes:
+                _home_classes.add(obj)
+        elif isinstance(obj, types.ModuleType):
+            self._register(obj.__name__)
+        return super().reducer_override(obj)
+
+    def _register(self, name: str) -> None:
+        if name == "__main__" or name not in sys.modules or importable(name):
+            return
+        if name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self._registered.append(sys.modules[name])
+
+
+class _HomewardPickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and not by_reference(obj) and obj not in _guest_classes:
+            return _inherited_class, (id(obj), obj.__qualname__, obj.__base__, dumps(obj))
+        return super().reducer_override(obj)
+
+
+def _inherited_class(address: int, name: str, base: type, by_value: bytes) -> Any:
+    """A class keeps its address across a fork, which tells local classes of one name apart."""
+    for candidate in type.__subclasses__(base):
+        if id(candidate) == address and candidate.__qualname__ == name:
+            return candidate
+    return loads(by_value)
+
+
+class Unpickler(pickle.Unpickler):
+    """Loads what `Pickler` wrote."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return functools.partial(_set_class_state, found)
+        return found
+
+
+def _set_class_state(set_state: Any, cls: type, state: Any) -> None:
+    if cls not in _home_classes:
+        _guest_classes.add(cls)
+        set_state(cls, state)
+
+
+def dumps(obj: Any) -> bytes:
+    """Pickle anything for a worker."""
+    return Pickler().dumps(obj)
+
+
+def dumps_reply(obj: Any) -> bytes:
+    """Pickle anything for the parent, quickly where plain pickle can."""
+    try:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return _HomewardPickler().dumps(obj)
+
+
+def loads(data: bytes) -> Any:
+    """Load what `dumps` or `dumps_reply` wrote."""
+    if b"_class_setstate" in data:
+        return Unpickler(io.BytesIO(data)).load()
+    return pickle.loads(data)
+
+
+class ByValue:
+    """A user's object inside a plain pickle. It arrives as the object itself."""
+
+    def __init__(self, obj: Any, name: str) -> None:
+        try:
+            self.data = dumps(obj)
+        except Exception as error:
+            raise TypeError(f"{name}: expected something that can be pickled for the workers: {error}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, (self.data,)
