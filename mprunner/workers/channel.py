@@ -1,0 +1,97 @@
+"""Messages between the parent and one worker, and the brief spin that precedes a blocking wait.
+
+A message is sent whole or not at all, so a Ctrl-C or a death never leaves half of one behind.
+One that is too large for the socket goes into an anonymous file, whose descriptor is sent.
+"""
+
+from __future__ import annotations
+
+import array
+import errno
+import os
+import select
+import socket
+import time
+from collections.abc import Sequence
+
+from mprunner.shm.system import anonymous_file
+
+_INLINE_BYTES = 1 << 15
+_MOST_FDS = 8
+_FD_SPACE = socket.CMSG_SPACE(_MOST_FDS * 4)
+_IN_FILE = b"@"  # no pickle is one byte long
+_TRUNCATED = int(socket.MSG_CTRUNC)
+_NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
+
+_SPIN_SECONDS = 400e-6
+_CONTENDED_SECONDS = 1.5e-3
+_BACK_OFF = 30
+
+
+class Channel:
+    """One end of a `system.message_pair`."""
+
+    def __init__(self, end: socket.socket, blocking: bool) -> None:
+        self.socket = end
+        end.setblocking(blocking)
+
+    def send(self, message: bytes, fds: Sequence[int] = ()) -> None:
+        """Raises `BlockingIOError` if the socket is full, `ConnectionError` if the peer has gone."""
+        if len(message) > _INLINE_BYTES:
+            with open(anonymous_file(), "wb") as file:
+                file.write(message)
+                file.flush()
+                self.send(_IN_FILE, [*fds, file.fileno()])
+        elif fds:
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+            self.socket.sendmsg([message], [rights], _NO_SIGPIPE)
+        else:
+            self.socket.send(message, _NO_SIGPIPE)
+
+    def receive(self) -> tuple[bytes, list[int]]:
+        """The next message and its descriptors, which the caller must close. Empty at the end."""
+        try:
+            message, extra, flags, _ = self.socket.recvmsg(_INLINE_BYTES, _FD_SPACE)
+        except ConnectionError:
+            return b"", []
+        if not extra and not flags & _TRUNCATED:
+            return message, []
+        fds = [fd for _, _, data in extra for fd in array.array("i", data)]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if message == _IN_FILE:
+            if flags & _TRUNCATED:
+                raise OSError(errno.EMFILE, "Too many open files to receive a large message")
+            with open(fds.pop(), "rb") as file:
+                file.seek(0)
+                message = file.read()
+        return message, fds
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class Spinner:
+    """Polls for a moment before its owner blocks, since waking up costs more than a short call.
+
+    When a yield hands the core to a busy program, that program keeps it for a whole time slice,
+    whereas a blocked process would be woken at once. So a slow yield suspends spinning.
+    """
+
+    def __init__(self) -> None:
+        self._resume_at = 0.0
+
+    def spin(self, poller: select.poll) -> list[tuple[int, int]]:
+        """The events that arrived within the spin, if any."""
+        clock = time.perf_counter
+        before = clock()
+        if before < self._resume_at:
+            return []
+        deadline = before + _SPIN_SECONDS
+        while not (events := poller.poll(0)) and before < deadline:
+            os.sched_yield()
+            now = clock()
+            if now - before > _CONTENDED_SECONDS:
+                self._resume_at = now + _BACK_OFF * min(now - before, 0.01)
+            before = now
+        return events

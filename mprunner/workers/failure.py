@@ -1,0 +1,68 @@
+"""Carrying an exception from a worker to the parent, with its type, notes and traceback."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from mprunner import pickling
+from mprunner.errors import WorkerError
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception from a worker: its traceback there, as text."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    traceback: str
+    notes: tuple[str, ...]
+    pickled: bytes | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        report = traceback.TracebackException.from_exception(error)
+        summary = f"{type(error).__qualname__}: {report}"
+        return cls(summary, "".join(report.format()), tuple(getattr(error, "__notes__", ())), _pickle(error))
+
+    def rebuild(self, worker: str) -> BaseException:
+        """The exception itself if it loads here, and otherwise a `WorkerError`."""
+        error = None
+        if self.pickled is not None:
+            with contextlib.suppress(Exception):
+                error = pickling.loads(self.pickled)
+        if not isinstance(error, BaseException):
+            error = WorkerError(f"{worker} raised {self.summary}\n\n{self.traceback}")
+        vars(error)["__notes__"] = [*self.notes, f"raised in {worker}"]
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in {worker}\n{self.traceback}"))
+        return error
+
+
+class _Parts:
+    """An exception that is rebuilt without `__init__`, whose arguments are not its `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, (type(self._error), self._error.args, vars(self._error))
+
+
+def _assemble(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    next(base for base in kind.__mro__ if base.__module__ == "builtins").__init__(error, *args)  # type: ignore[misc]
+    vars(error).update(attributes)
+    return error
+
+
+def _pickle(error: BaseException) -> bytes | None:
+    for form in (error, _Parts(error)):
+        with contextlib.suppress(Exception):
+            data = pickling.dumps_reply(form)
+            copy = pickling.loads(data)
+            if form is not error or (type(copy) is type(error) and str(copy) == str(error)):
+                return data
+    return None

@@ -1,0 +1,94 @@
+"""What the pool needs from a worker, wherever it runs; and the worker in the caller's process."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from mprunner import pickling
+from mprunner.workers.pulse import Pulse
+from mprunner.workers.service import Dispatcher, Recipe
+
+
+class Link:
+    """The parent's end of one worker. The defaults describe one that can never fail."""
+
+    pid: int | None = None
+    inherits = False  # whether the worker has its recipe already
+
+    def fileno(self) -> int | None:
+        """Readable when `receive` has something."""
+        return None
+
+    def send(self, request: bytes) -> tuple[Any, BaseException | None] | None:
+        """Hand over a request, or raise `BlockingIOError`. A link that ran it returns the outcome."""
+        raise NotImplementedError
+
+    def receive(self) -> bytes | None:
+        """The next reply. None if there is none yet, and empty if the worker has hung up."""
+        return None
+
+    def resend_memory(self) -> None:
+        """Assume that the worker lacks every segment."""
+
+    def beats(self) -> int:
+        """A count that moves whenever the worker makes progress. 0 until it has booted."""
+        return 0
+
+    def cancel(self, call_id: int) -> None:
+        """Ask the worker to drop this call and earlier ones, at its next step."""
+
+    def end(self, patience: float = 0) -> str | None:
+        """How the worker ended, if it has or does within `patience` seconds."""
+        return None
+
+    def stack(self) -> str:
+        """Where the worker is now. It may be resumed to find out, so kill it afterwards."""
+        return ""
+
+    def kill(self) -> None:
+        """Start to end the worker and whatever it started."""
+
+    def close(self) -> None:
+        """End the worker, wait until it writes no more, and release the link. Repeatable."""
+
+
+class Host:
+    """Makes the links of one pool."""
+
+    shares_memory = True
+
+    def starting(self) -> contextlib.AbstractContextManager[None]:
+        """Held around any number of calls of `launch`."""
+        return contextlib.nullcontext()
+
+    def launch(self, index: int, recipe: Recipe) -> Link:
+        raise NotImplementedError
+
+    def broadcast(self, data: Any) -> Any:
+        """Without shared memory: what to put in requests so that `data` arrives, sent only once."""
+        return data
+
+    def close(self) -> None:
+        """Called after every link is closed."""
+
+
+class InlineLink(Link):
+    """Runs each request at once, so that a debugger stops in it and exceptions keep their frames."""
+
+    inherits = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._dispatcher = Dispatcher(Pulse(), recipe)
+
+    def send(self, request: bytes) -> tuple[Any, BaseException | None]:
+        try:
+            # The copy keeps the result apart from the service's state, as a process would.
+            return pickling.loads(pickling.dumps_reply(self._dispatcher.run(request))), None
+        except Exception as error:
+            return None, error
+
+
+class InlineHost(Host):
+    def launch(self, index: int, recipe: Recipe) -> Link:
+        return InlineLink(recipe)

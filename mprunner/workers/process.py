@@ -1,0 +1,192 @@
+"""A worker as a process on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import time
+import weakref
+
+from mprunner.shm import Catalog, Segment
+from mprunner.shm.system import anonymous_file
+from mprunner.workers import child, pulse, start, system
+from mprunner.workers.channel import Channel
+from mprunner.workers.link import Host, Link
+from mprunner.workers.service import Recipe
+
+START_METHODS = ("fork", "spawn", "forkserver")
+_STACK_PATIENCE = 0.3
+_REAP_PATIENCE = 5.0  # even SIGKILL waits for a process that is inside a driver
+_LONGEST_LOG = 1 << 14
+
+_links: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
+
+
+class ProcessHost(Host):
+    def __init__(self, method: str, n_workers: int, catalog: Catalog, timed: bool, preload: str) -> None:
+        self.catalog = catalog
+        self.control = Segment.create(n_workers * pulse.STRIDE)
+        self._timed, self._spins = timed, n_workers <= system.available_cores()
+        if method == "forkserver":
+            self.starter: start.Starter = start.ForkServer(preload)
+        else:
+            self.starter = start.Fork() if method == "fork" else start.Spawn()
+
+    def starting(self) -> contextlib.AbstractContextManager[None]:
+        return self.starter.starting()
+
+    def launch(self, index: int, recipe: Recipe) -> Link:
+        return ProcessLink(self, child.Settings(index, self.control.size, self._timed, self._spins), recipe)
+
+    def close(self) -> None:
+        self.starter.close()
+        del self.control
+
+
+class ProcessLink(Link):
+    def __init__(self, host: ProcessHost, settings: child.Settings, recipe: Recipe) -> None:
+        self._starter, self._catalog, self.inherits = host.starter, host.catalog, host.starter.inherits
+        self._words = pulse.words_of(host.control.memory, settings.index)
+        self._words[pulse.BEATS] = 0
+        self._sent: set[int] = set()
+        self._sent_version = -1
+        self._status: int | None = None
+        self._ours = contextlib.ExitStack()
+        _links.add(self)
+        try:
+            self._start(settings, recipe, host.control.fd)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, settings: child.Settings, recipe: Recipe, control: int) -> None:
+        def owned(stack: contextlib.ExitStack, fd: int) -> int:
+            stack.callback(os.close, fd)
+            return fd
+
+        with contextlib.ExitStack() as theirs:
+            our_end, their_end = system.message_pair()
+            self._channel = Channel(self._ours.enter_context(our_end), blocking=False)
+            theirs.enter_context(their_end)
+            lifeline, held = os.pipe()
+            owned(theirs, lifeline)
+            owned(self._ours, held)
+            self._log = owned(self._ours, anonymous_file())
+            log, control = owned(theirs, os.dup(self._log)), owned(theirs, os.dup(control))
+            self.pid = self._starter.start(settings, [their_end.fileno(), lifeline, log, control], recipe)
+
+    def fileno(self) -> int:
+        return self._channel.socket.fileno()
+
+    def send(self, request: bytes) -> None:
+        try:
+            if self._sent_version != self._catalog.version:
+                self._send_memory()
+            self._channel.send(request)
+        except ConnectionError:
+            pass  # the pool finds the death, and its cause, while it waits for the reply
+
+    def _send_memory(self) -> None:
+        version, segments = self._catalog.version, self._catalog.segments()
+        wanted = {segment.id for segment in segments}
+        self._channel.send(child.SEGMENTS + pickle.dumps((wanted, None)))
+        for segment in segments:
+            if segment.id not in self._sent:
+                self._channel.send(child.SEGMENTS + pickle.dumps((wanted, (segment.id, segment.size))), [segment.fd])
+                self._sent.add(segment.id)
+        self._sent, self._sent_version = wanted, version
+
+    def resend_memory(self) -> None:
+        self._sent, self._sent_version = set(), -1
+
+    def receive(self) -> bytes | None:
+        try:
+            return self._channel.receive()[0]
+        except BlockingIOError:
+            return None
+
+    def beats(self) -> int:
+        return self._words[pulse.BEATS]
+
+    def cancel(self, call_id: int) -> None:
+        self._words[pulse.CANCELLED] = call_id
+
+    def end(self, patience: float = 0) -> str | None:
+        if not self._reaped(patience):
+            return None
+        assert self._status is not None
+        if self._status == start.UNKNOWN_STATUS:
+            cause = "ended, and something else collected its exit code"
+        elif self._status >= 0:
+            cause = f"exited with code {self._status}"
+        else:
+            names = {int(number): number.name for number in signal.Signals}
+            cause = f"was killed by {names.get(-self._status, f'signal {-self._status}')}"
+            if self._status == -signal.SIGKILL:
+                cause += ", as happens when the machine runs out of memory"
+        return f"{cause}\n{self._read_log()}".rstrip()
+
+    def _reaped(self, patience: float) -> bool:
+        deadline, pause = time.monotonic() + patience, 1e-4
+        while self._status is None and self.pid is not None:
+            self._status = self._starter.reap(self.pid)
+            if self._status is not None:
+                _signal(-self.pid, signal.SIGKILL)  # now, while the group's id cannot be another's
+            elif time.monotonic() >= deadline:
+                return False
+            else:
+                time.sleep(pause)
+                pause = min(2 * pause, 0.005)
+        return True
+
+    def stack(self) -> str:
+        assert self.pid is not None
+        _signal(self.pid, child.STACK_SIGNAL)
+        _signal(self.pid, signal.SIGCONT)  # a stopped process handles no signal
+        deadline, text = time.monotonic() + _STACK_PATIENCE, ""
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            before, text = text, self._read_log()
+            if text and text == before:
+                break
+        return text
+
+    def _read_log(self) -> str:
+        text = os.pread(self._log, _LONGEST_LOG, 0).decode(errors="replace")
+        # Below `main` a forked worker still has the frames of its parent, which only mislead.
+        lines = text.partition("\nExtension modules:")[0].splitlines()
+        ends = [at for at, line in enumerate(lines) if child.__file__ in line and line.endswith(" in _serve")]
+        return "\n".join(lines[: ends[-1] + 1] if ends and "most recent call first" in text else lines)
+
+    def kill(self) -> None:
+        if self._status is None and self.pid is not None:
+            _signal(self.pid, signal.SIGKILL)  # it may not have made its group yet
+            _signal(-self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        try:
+            self.kill()
+            self._reaped(_REAP_PATIENCE)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        """Close this process's descriptors of the link, and leave the worker alone."""
+        self._words = memoryview(bytearray(pulse.STRIDE)).cast("q")
+        self._ours.close()
+
+
+def _signal(target: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(target, number)
+
+
+def _release_in_child() -> None:
+    """A forked child that kept a lifeline open would keep that worker alive after the parent."""
+    for link in list(_links):
+        link.release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)

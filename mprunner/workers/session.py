@@ -1,0 +1,170 @@
+"""The lifetime of a pool: checking its options, starting it, guarding it, and ending it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mprunner import arguments
+from mprunner.errors import ClosedError, WorkerDied, WorkerTimeout
+from mprunner.shm import Catalog
+from mprunner.workers import system
+from mprunner.workers.link import Host, InlineHost
+from mprunner.workers.pool import Pool
+from mprunner.workers.process import START_METHODS, ProcessHost
+from mprunner.workers.service import Recipe
+
+STOP_PATIENCE = 5.0
+DROP_PATIENCE = 1.0
+MAX_WORKERS = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    """How workers are run. `n_workers=0` is one service in the caller's process."""
+
+    n_workers: int
+    start_method: str
+    daemon: bool
+    timeout: float | None
+    max_restarts: int
+
+    @classmethod
+    def checked(
+        cls,
+        units: int,
+        n_workers: int | None,
+        start_method: str | None,
+        daemon: bool,
+        timeout: float | None,
+        max_restarts: int = 0,
+    ) -> Options:
+        """Options from a user's arguments. No more workers are started than there are `units`."""
+        count = units if n_workers is None else min(units, arguments.integer("n_workers", n_workers, 0))
+        if count > MAX_WORKERS:
+            raise ValueError(f"n_workers: expected at most {MAX_WORKERS}, found {count}. Workers can share the work")
+        method = system.default_start_method() if start_method is None else start_method
+        return cls(
+            count,
+            arguments.choice("start_method", method, START_METHODS),
+            bool(daemon),
+            None if timeout is None else arguments.positive("timeout", timeout),
+            arguments.integer("max_restarts", max_restarts, 0),
+        )
+
+    def shares(self, units: int) -> list[range]:
+        """Each worker's units: consecutive, and as even as can be."""
+        count = max(1, self.n_workers)
+        return [range(units * at // count, units * (at + 1) // count) for at in range(count)]
+
+
+def worker_names(noun: str, shares: Sequence[range], scale: int = 1) -> list[str]:
+    """Names such as "worker 1 (envs 8-15)", where each unit has `scale` of `noun`."""
+    spans = [(share.start * scale, share.stop * scale - 1) for share in shares]
+    return [
+        f"worker {at} ({noun} {first})" if first == last else f"worker {at} ({noun}s {first}-{last})"
+        for at, (first, last) in enumerate(spans)
+    ]
+
+
+class Session:
+    """Owns a pool. `with session as pool:` gives it to one thread at a time.
+
+    Whoever drops the session ends its workers, so `recipes` must not refer to its owner.
+    """
+
+    def __init__(self, options: Options, names: Sequence[str], recipes: Callable[[int, int], Recipe]) -> None:
+        self.options = options
+        self.catalog = Catalog()
+        self.pool: Pool | None = None
+        self.stopped = False
+        self._names, self._recipes = names, recipes
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def start(self, preload: str = "mprunner.workers.objects", host: Host | None = None) -> None:
+        """Start the workers, unless they are running. A failure leaves no process behind.
+
+        A fork server imports `preload`. `host` runs the workers somewhere other than here.
+        """
+        with self._lock:
+            if self.stopped:
+                raise ClosedError("this was stopped and cannot be started again; make a new one")
+            if self.pool is not None:
+                return
+            options = self.options
+            if host is None and options.n_workers == 0:
+                host = InlineHost()
+            elif host is None:
+                timed = options.timeout is not None
+                host = ProcessHost(options.start_method, options.n_workers, self.catalog, timed, preload)
+            pool = self.pool = Pool(host, self._names, self._recipes, options.timeout, options.max_restarts)
+            patience = DROP_PATIENCE if options.daemon else STOP_PATIENCE
+            self._finalizer = weakref.finalize(self, _close_quietly, pool, self._pid, patience)
+            self._finalizer.atexit = False
+            _running.add(self)
+            try:
+                pool.start()
+            except BaseException:
+                self.abort()
+                raise
+
+    def __enter__(self) -> Pool:
+        if os.getpid() != self._pid:
+            raise ClosedError(f"these workers belong to process {self._pid}; make new ones in this process")
+        self._lock.acquire()
+        if self.pool is None or self.stopped:
+            self._lock.release()
+            raise ClosedError("this was stopped" if self.stopped else "this has not been started; call start() first")
+        return self.pool
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def stop(self) -> None:
+        """Stop every service, within `STOP_PATIENCE`. Raises what a service's `stop` raised."""
+        problems = self._close(STOP_PATIENCE)
+        for problem in problems:
+            if isinstance(problem, WorkerDied | WorkerTimeout):
+                warnings.warn(f"while stopping: {problem}", RuntimeWarning, stacklevel=3)
+        for problem in problems:
+            if not isinstance(problem, WorkerDied | WorkerTimeout):
+                raise problem
+
+    def abort(self) -> None:
+        """Stop quickly and quietly, since another error is on its way to the caller."""
+        self._close(DROP_PATIENCE / 2)
+
+    def _close(self, patience: float) -> list[BaseException]:
+        if os.getpid() != self._pid:
+            return []
+        if self.pool is not None:
+            self.pool.closing = not self.stopped  # ends another thread's wait, which has the lock
+        with self._lock:
+            running, self.stopped = self.pool is not None and not self.stopped, True
+            if self.pool is None or not running:
+                return []
+            self._finalizer.detach()
+            return self.pool.close(patience)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a runner's workers cannot be pickled; refer to its spaces, not to the runner")
+
+
+def _close_quietly(pool: Pool, pid: int, patience: float) -> None:
+    if os.getpid() == pid:
+        pool.close(patience)
+
+
+_running: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    for session in list(_running):
+        session._close(0 if session.options.daemon else STOP_PATIENCE)
