@@ -1,0 +1,45 @@
+"""Timing contenders in turn, and the tables that every benchmark returns.
+
+A benchmark is a module with `run(quick: bool) -> list[Table]`. `quick` only shows that it works.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]] = field(default_factory=list)
+
+    def markdown(self) -> str:
+        lines = [self.header, ["---"] * len(self.header), *self.rows]
+        return f"### {self.title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def interleaved(contenders: Mapping[str, Callable[[], float]], seconds: float, rounds: int) -> dict[str, float]:
+    """Each contender's median work per second. A contender does some work and returns how much.
+
+    After a warm-up, each round gives every contender `seconds` in turn, so that a noisy stretch
+    of the machine hits all of them alike.
+    """
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for contender in contenders.values():
+        _rate(contender, seconds / 2)
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            rates[name].append(_rate(contender, seconds))
+    return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def _rate(contender: Callable[[], float], seconds: float) -> float:
+    began = time.perf_counter()
+    work = contender()
+    while time.perf_counter() - began < seconds:
+        work += contender()
+    return work / (time.perf_counter() - began)

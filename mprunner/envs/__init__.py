@@ -1,0 +1,1 @@
+"""Making envs, stepping groups of them, and mapping their spaces to arrays."""

@@ -1,0 +1,70 @@
+"""The one rule for what fits an array: the same shape, and no change beyond float rounding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mprunner.errors import SpaceMismatch
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`value` as an array, without a copy if it can be had. Takes tensors on any device."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()  # type: ignore[no-any-return]
+    return np.asarray(value)
+
+
+def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> np.ndarray:
+    """`value` as an array of this shape and dtype, which may be `value` itself."""
+    try:
+        array = value if type(value) is np.ndarray else as_array(value)
+    except (ValueError, TypeError):
+        raise mismatch(name, f"{dtype} of shape {shape}", value) from None
+    if array.shape != shape:
+        if array.size or 0 not in shape or array.shape != (0,):  # [] stands for any empty batch
+            found = f"shape {array.shape}" if array.dtype.kind != "O" else describe(value)
+            raise SpaceMismatch(f"{name}: expected shape {shape}, found {found}")
+        return np.empty(shape, dtype)
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "biuf":
+        raise mismatch(name, f"{dtype} of shape {shape}", value)
+    if dtype.kind == "f" and array.dtype.itemsize <= dtype.itemsize and dtype.itemsize > 2:
+        return array.astype(dtype)
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        changed = np.isinf(cast) if dtype.kind == "f" else cast != array
+    if changed.any():
+        if dtype.kind == "f":
+            changed &= np.isfinite(array)
+        if changed.any():
+            culprit = array[changed].flat[0]
+            raise SpaceMismatch(f"{name}: expected values that {dtype} can hold, found {culprit} ({array.dtype})")
+    return cast
+
+
+def as_reward(value: Any) -> float:
+    """A reward as envs really give it: any number, or an array or tensor with one element."""
+    if isinstance(value, float | int | np.floating | np.integer | np.bool_):
+        return float(value)
+    array = as_array(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise mismatch("reward", "one number", value)
+    return float(array.item())
+
+
+def mismatch(name: str, expected: str, found: Any) -> SpaceMismatch:
+    return SpaceMismatch(f"{name}: expected {expected}, found {describe(found)}")
+
+
+def describe(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    if isinstance(value, dict):
+        return f"a dict with keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"{value!r:.60}"

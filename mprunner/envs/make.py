@@ -1,0 +1,109 @@
+"""Turning what a user names as an env into a function that makes it in a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec
+
+from mprunner import arguments, pickling
+from mprunner.envs import adapters
+
+Source = EnvSpec | Callable[..., Any]
+
+
+def resolve(env_id: Any, name: str = "env_id") -> Source:
+    """A spec or a function. An id is looked up here, since workers may not have it registered."""
+    if isinstance(env_id, str):
+        return _find_spec(env_id, name)
+    if isinstance(env_id, EnvSpec) or (callable(env_id) and not hasattr(env_id, "step")) or isinstance(env_id, type):
+        return env_id  # type: ignore[no-any-return]
+    hint = "; pass a function that makes one, such as lambda: MyEnv()" if hasattr(env_id, "step") else ""
+    raise TypeError(f"{name}: expected an id, an EnvSpec or a function that makes an env, found {env_id!r}{hint}")
+
+
+def _find_spec(env_id: str, name: str) -> EnvSpec:
+    module, _, plain_id = env_id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    elif plain_id.startswith("ALE/") or "NoFrameskip" in plain_id:
+        arguments.require("ale_py", "atari")
+    try:
+        return registration._find_spec(plain_id)
+    except gymnasium.error.Error as error:
+        close = difflib.get_close_matches(plain_id, list(gymnasium.registry), 3)
+        raise ValueError(
+            f"{name}: no env is registered as {env_id!r} ({error}). "
+            + (f"Close ids: {', '.join(close)}. " if close else "")
+            + 'If a package registers it, import that first or write "package:Id".'
+        ) from None
+
+
+def make(source: Source) -> gymnasium.Env[Any, Any]:
+    """A Gymnasium env, adapted if the source makes another kind."""
+    return adapters.adapt(gymnasium.make(source) if isinstance(source, EnvSpec) else source())
+
+
+def make_native(source: Source, num_envs: int, max_steps: int | None) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
+    """A natively vectorised env. Only its own time limit can truncate single episodes."""
+    if not isinstance(source, EnvSpec):
+        env = source(num_envs)
+    else:
+        limit = source.max_episode_steps
+        kwargs: dict[str, Any] = {"max_episode_steps": min(limit, max_steps)} if limit and max_steps else {}
+        env = gymnasium.make_vec(source, num_envs, vectorization_mode="vector_entry_point", **kwargs)
+    if not isinstance(env, gymnasium.vector.VectorEnv) or env.num_envs != num_envs:
+        raise TypeError(f"env_id: with native=True, expected a VectorEnv of {num_envs} envs, found {env!r}")
+    return env
+
+
+def check_native(source: Source, max_steps: int | None) -> None:
+    if isinstance(source, EnvSpec) and source.vector_entry_point is None:
+        raise ValueError(f"native=True: {source.id} has no vector entry point; pass a function num_envs -> VectorEnv")
+    if max_steps is not None and not getattr(source, "max_episode_steps", None):
+        raise ValueError("max_steps: a native env resets itself, so give it a time limit of its own instead")
+
+
+class Registry:
+    """Carries the parent's registered ids to a worker that does not inherit them.
+
+    A user's function may call `gymnasium.make` on any of them. Each is pickled apart and loaded on
+    use, so that an entry which needs torch, or cannot be pickled, troubles no other.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        entries = {}
+        for env_id, spec in gymnasium.registry.items():
+            with contextlib.suppress(Exception):
+                entries[env_id] = pickling.dumps(_deferred(spec))
+        return _register, (entries,)
+
+
+def _deferred(spec: EnvSpec) -> EnvSpec:
+    if not callable(spec.entry_point):
+        return spec
+    maker: Any = functools.partial(_make_later, pickling.dumps(spec.entry_point))
+    if hasattr(spec.entry_point, "metadata"):
+        maker.metadata = spec.entry_point.metadata
+    return dataclasses.replace(spec, entry_point=maker)
+
+
+def _make_later(entry_point: bytes, /, **kwargs: Any) -> Any:
+    return pickling.loads(entry_point)(**kwargs)
+
+
+def _register(entries: dict[str, bytes]) -> None:
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # when their package is imported after all
+    for env_id, entry in entries.items():
+        if env_id not in gymnasium.registry:
+            with contextlib.suppress(Exception):
+                gymnasium.registry[env_id] = pickling.loads(entry)

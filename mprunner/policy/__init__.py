@@ -1,0 +1,1 @@
+"""Policies: how they are called, and how they reach the workers."""

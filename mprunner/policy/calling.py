@@ -1,0 +1,241 @@
+"""The calling conventions: what a policy is handed, and how its answer is read."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.envs.casting import as_array, describe
+from mprunner.envs.spaces import Codec
+from mprunner.errors import SpaceMismatch
+from mprunner.policy.learner import BaseLearner
+from mprunner.shm import Columns
+
+RANDOM = "random"
+
+
+class Policy:
+    """Says outright how to call a policy.
+
+    Args:
+        obj: anything that is a policy by itself, or that has `method`.
+        method: the name of the method to call. `obj` still decides between tensors and arrays.
+        outputs: names for the parts of a returned tuple, with None for parts to drop. One must be
+            "action". A recurrent policy has "state" too, and the others become `extras`.
+        kwargs: passed on each call.
+    """
+
+    def __init__(
+        self, obj: Any, method: str | None = None, *, outputs: Sequence[str | None] | None = None, **kwargs: Any
+    ) -> None:
+        if isinstance(obj, Policy):
+            obj, method, outputs, kwargs = obj.obj, method or obj.method, outputs or obj.outputs, obj.kwargs | kwargs
+        if _is_sb3(obj, "base_class", "BaseAlgorithm"):
+            obj = obj.policy
+        if outputs is not None and (isinstance(outputs, str) or list(outputs).count("action") != 1):
+            raise ValueError(
+                f'outputs: expected names with one "action", such as ("action", "value"), found {outputs!r}'
+            )
+        self.obj: Any = obj
+        self.method: str | None = method
+        self.outputs: tuple[str | None, ...] | None = None if outputs is None else tuple(outputs)
+        self.kwargs: dict[str, Any] = kwargs
+        if not callable(convention(self).function):
+            expected = (
+                f"an object with a method {method!r}" if method else 'a callable, an object with act(), or "random"'
+            )
+            raise TypeError(f"policy: expected {expected}, found {obj!r:.80}")
+
+    def __repr__(self) -> str:
+        return f"Policy({type(self.obj).__name__}, {self.method!r})"
+
+
+def is_random(policy: Any) -> bool:
+    return isinstance(policy, str) and policy == RANDOM
+
+
+def _is_sb3(obj: Any, module: str, name: str) -> bool:
+    loaded = sys.modules.get(f"stable_baselines3.common.{module}")
+    return loaded is not None and isinstance(obj, getattr(loaded, name))
+
+
+def is_sb3_policy(obj: Any) -> bool:
+    return _is_sb3(obj, "policies", "BasePolicy")
+
+
+def _is_module(obj: Any) -> bool:
+    return "torch" in sys.modules and isinstance(obj, sys.modules["torch"].nn.Module)
+
+
+class Convention(NamedTuple):
+    kind: str  # "act", "module" or "numpy"
+    function: Any
+    owner: Any
+    outputs: tuple[str | None, ...] | None
+
+
+def convention(policy: Policy) -> Convention:
+    """The first convention that fits."""
+    obj, method, outputs = policy.obj, policy.method, policy.outputs
+    owner = obj.__self__ if inspect.ismethod(obj) else obj
+    act = getattr(obj, "act", None)
+    if callable(act) and not _is_module(act) and method in (None, "act"):  # `self.act = ReLU()` is no method
+        return Convention("act", act, obj, outputs)
+    if is_sb3_policy(obj) and method in (None, "predict"):
+        return Convention("numpy", obj.predict, obj, outputs or ("action", None))
+    function = obj if method is None else getattr(obj, method, None)
+    if getattr(function, "__name__", "") == "predict" and (
+        is_sb3_policy(owner) or _is_sb3(owner, "base_class", "BaseAlgorithm")
+    ):
+        return Convention("numpy", function, owner, outputs or ("action", None))
+    kind = "act" if isinstance(owner, BaseLearner) else "module" if _is_module(owner) else "numpy"
+    return Convention(kind, function, owner, outputs)
+
+
+def with_keyword(policy: Any, keyword: str, value: Any) -> Any:
+    """`policy`, called with `keyword=value` if it has a parameter of that name."""
+    if isinstance(policy, list | tuple):
+        return [with_keyword(one, keyword, value) for one in policy]
+    if is_random(policy):
+        return policy
+    if hasattr(policy, "_skeleton_id"):
+        raise TypeError(f"{keyword}: a Snapshot is frozen, so publish Policy(policy, {keyword}={value!r}) instead")
+    function = convention(Policy(policy)).function
+    try:
+        takes_it = keyword in inspect.signature(function.forward if _is_module(function) else function).parameters
+    except (TypeError, ValueError):
+        takes_it = False
+    return Policy(policy, **{keyword: value}) if takes_it else policy
+
+
+class Decision(NamedTuple):
+    """A policy's answer. Its arrays may be the policy's own, so copy them before the next call."""
+
+    action: list[np.ndarray]
+    extras: Columns
+    state: Any = None
+
+
+class Caller:
+    """Calls one policy on columns of observations, without gradients."""
+
+    def __init__(self, policy: Policy, observations: Codec, actions: Codec) -> None:
+        self._kind, self._function, owner, self._outputs = convention(policy)
+        self._kwargs, self._observations, self._actions = policy.kwargs, observations, actions
+        self.initial_state: Callable[[int], Any] | None = getattr(owner, "initial_state", None)
+        if not callable(self.initial_state):
+            self.initial_state = None
+        self.to_input: Callable[[Any], Any] = lambda array: array
+        self._to_obs = self.to_input
+        if self._kind != "numpy":
+            self._use_tensors(owner)
+        # A Dict action space may itself have the key "action".
+        self._action_keys = actions.template.keys() if isinstance(actions.template, dict) else None
+
+    def _use_tensors(self, owner: Any) -> None:
+        import torch
+
+        modules = (
+            [owner] if _is_module(owner) else [v for v in getattr(owner, "__dict__", {}).values() if _is_module(v)]
+        )
+        tensors = (t for module in modules for group in (module.parameters, module.buffers) for t in group())
+        sample = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        every, device, from_numpy = self._kind == "act", sample.device, torch.from_numpy
+        dtype = torch.float32 if every else sample.dtype
+
+        def to_input(array: Any) -> Any:
+            return from_numpy(array).to(device)
+
+        def to_obs(array: Any) -> Any:
+            if not isinstance(array, np.ndarray):
+                return array  # text, and scalars of a variable-size item
+            return from_numpy(array).to(device, dtype if every or array.dtype.kind == "f" else None)
+
+        self.to_input, self._to_obs = to_input, to_obs
+        plain = self._observations.plain
+        if plain is not None and device.type == "cpu":
+            probe = np.empty(0, plain.dtype)
+            if to_obs(probe).dtype == from_numpy(probe).dtype:
+                self._to_obs = from_numpy
+
+    def __call__(self, obs: list[np.ndarray], count: int, *state: Any) -> Decision:
+        """The decision for a batch of `count` observations, of which the policy gets a private copy."""
+        if self._observations.plain is not None:
+            batch = self._to_obs(obs[0].copy())
+        else:
+            batch = self._observations.batch(obs)
+            batch = batch if self._kind == "numpy" else tree.apply(self._to_obs, batch)
+        return self._read(self.without_gradients(self._function, batch, *state, **self._kwargs), count)
+
+    @staticmethod
+    def without_gradients(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Only around the policy, since an env may train something. `no_grad()` costs more per call."""
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        torch._C._set_grad_enabled(False)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(True)
+
+    def _read(self, output: Any, count: int) -> Decision:
+        if self._outputs is not None:
+            output = self._named(output, self._outputs)
+        if isinstance(output, dict) and "action" in output and output.keys() != self._action_keys:
+            extras: Columns = {}
+            for key, value in output.items():
+                if key != "action" and (key != "state" or self.initial_state is None):
+                    _add_extra(extras, ("extras", key), value, count)
+            return Decision(self._fit(output["action"], count), extras, output.get("state"))
+        return Decision(self._fit(output, count), {})
+
+    @staticmethod
+    def _named(output: Any, names: tuple[str | None, ...]) -> dict[str, Any]:
+        if not isinstance(output, tuple | list) or len(output) != len(names):
+            raise SpaceMismatch(
+                f"policy: expected a tuple of {len(names)} for outputs={names}, found {describe(output)}"
+            )
+        return {name: value for name, value in zip(names, output, strict=True) if name is not None}
+
+    def _fit(self, action: Any, count: int) -> list[np.ndarray]:
+        plain = self._actions.plain
+        if plain is not None and type(action) is not tuple:
+            try:
+                array = action if type(action) is np.ndarray else action.numpy()
+                if array.dtype is plain.dtype and array.shape == (count, *plain.shape):
+                    return [array]
+            except (AttributeError, RuntimeError, TypeError):
+                pass  # not a plain CPU tensor
+        try:
+            parts = zip(self._actions.leaves, self._actions.split(action), strict=True)
+            return [leaf.fit(self._squeezed(part, (count, 1, *leaf.shape)), count) for leaf, part in parts]
+        except SpaceMismatch as error:
+            hint = '. Name the parts of a tuple: Policy(policy, outputs=("action", ...))' * isinstance(action, tuple)
+            raise SpaceMismatch(f"the policy's {error}, for a batch of {count}{hint}") from None
+
+    def _squeezed(self, part: Any, padded: tuple[int, ...]) -> Any:
+        if self._kind == "act" and hasattr(part, "shape") and part.shape == padded:
+            return as_array(part)[:, 0]
+        return part
+
+
+def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) -> None:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            _add_extra(extras, (*key, name), inner, count)
+    elif value is not None:
+        try:
+            array = as_array(value)
+        except (ValueError, TypeError, RuntimeError):
+            array = np.empty(0)
+        if array.shape[:1] != (count,) or array.dtype.kind not in "biufc":
+            raise SpaceMismatch(
+                f"the policy's output {key[-1]!r}: expected numbers [{count}, ...], found {describe(value)}"
+            )
+        extras[key] = array

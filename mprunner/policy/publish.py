@@ -1,0 +1,151 @@
+"""The parent's side of shipping: freezing a policy into shared memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import inspect
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mprunner.policy.calling import Policy
+from mprunner.policy.skeleton import Dumped
+from mprunner.policy.watch import Watch, watch
+from mprunner.shm import Layout, Lease, Ring, Segment
+
+SKELETON, DATA = ("skeleton",), ("data",)
+_BAGGAGE_BESIDE_WEIGHTS = 1 << 18
+_BAGGAGE_ALONE = 1 << 24  # without torch weights, arrays may well be the policy itself
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A policy, frozen by `publish`. Pass it as the policy to skip the check on each call.
+
+    `version` counts the changes of policy that its runner had seen by then.
+    """
+
+    version: int
+    _skeleton_id: int = field(repr=False)
+    _lease: Lease = field(repr=False)
+    _segment: Segment = field(repr=False)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Snapshot lives in this process's shared memory; pickle the policy instead")
+
+
+class Publisher:
+    """Freezes one policy again and again, doing as little as its changes allow."""
+
+    def __init__(self, ring: Ring, versions: Iterator[int]) -> None:
+        self._ring, self._versions = ring, versions
+        self._given: Any = None
+        self._dumped: Dumped | None = None
+        self._watch: Watch | None = None
+        self._last: Snapshot | None = None
+        self._repeats, self._warned = 0, False
+
+    def publish(self, given: Any) -> Snapshot:
+        """A snapshot of `given` as it is now: the last one again, if nothing has changed."""
+        if not (self._watch is not None and _same(given, self._given) and self._watch.unchanged()):
+            self._dump(given)
+        assert self._dumped is not None
+        lease = self._ring.lease(self._layout)
+        data, last = lease.columns[DATA], self._last
+        self._dumped.write(data)
+        if last is not None and last._skeleton_id == self._skeleton_id:
+            before = last._lease.columns[DATA]
+            if not _memcmp(data.ctypes.data, before.ctypes.data, len(data)):
+                return last
+        lease.columns[SKELETON][:] = self._skeleton
+        self._last = Snapshot(next(self._versions), self._skeleton_id, lease, Segment.find(lease.block[0]))
+        return self._last
+
+    def _dump(self, given: Any) -> None:
+        policy = given if isinstance(given, Policy) else Policy(given)
+        try:
+            dumped = Dumped(policy)
+        except Exception as error:
+            culprit = _culprit(policy.obj, lambda part: _size(part) is None)
+            raise TypeError(
+                f"policy: expected something that can be pickled for the workers, but {culprit} cannot be: {error}. "
+                'Leave it out with __getstate__, pass only the network, or use inference="central"'
+            ) from error
+        self._watch, before, self._dumped = None, self._dumped, None
+        if before is None or before.skeleton != dumped.skeleton:
+            # Workers may have been started before a folder was added to the path.
+            self._skeleton = np.frombuffer(pickle.dumps((sys.path, dumped.skeleton)), np.uint8)
+            self._layout = Layout({SKELETON: (self._skeleton.shape, np.uint8), DATA: ((dumped.nbytes,), np.uint8)})
+            self._skeleton_id, self._repeats = int.from_bytes(os.urandom(7)), 0
+            self._warn_of_baggage(policy, dumped)
+        else:
+            self._repeats += 1
+            if self._repeats & (self._repeats - 1) == 0:  # ever more rarely, should watching not pay
+                self._watch = watch(policy, dumped.arrays)
+        self._given, self._dumped = given, dumped
+
+    def _warn_of_baggage(self, policy: Policy, dumped: Dumped) -> None:
+        weights = dumped.weight_bytes
+        baggage = dumped.nbytes + len(dumped.skeleton) - weights
+        if self._warned or baggage < max(1.5 * weights, _BAGGAGE_BESIDE_WEIGHTS if weights else _BAGGAGE_ALONE):
+            return
+        self._warned = True
+        sizes = {name: _size(part) or 0 for name, part in _attributes(policy.obj).items()}
+        culprit = _culprit(policy.obj, lambda part: (_size(part) or 0) >= max(baggage / 3, *sizes.values(), 0) * 0.9)
+        warnings.warn(
+            f"the policy carries {baggage / 1e6:.2f} MB beside {weights / 1e6:.2f} MB of weights, most of it in "
+            f"{culprit}, and all of it is copied to the workers on each call. Leave it out with __getstate__, "
+            "or pass only the network.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
+def _same(one: Any, other: Any) -> bool:
+    """`agent.act` is a new object each time that it is written."""
+    return one is other or (inspect.ismethod(one) and inspect.ismethod(other) and one == other)
+
+
+def _size(obj: Any) -> int | None:
+    """The bytes other than weights that `obj` would ship, or None if it cannot be pickled."""
+    try:
+        dumped = Dumped(obj)
+    except Exception:
+        return None
+    return dumped.nbytes + len(dumped.skeleton) - dumped.weight_bytes
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    if inspect.ismethod(obj):
+        obj = obj.__self__
+    if isinstance(obj, functools.partial):
+        return {"func": obj.func, "args": obj.args, **obj.keywords}
+    if inspect.isfunction(obj):
+        variables = inspect.getclosurevars(obj)
+        return {**variables.globals, **variables.nonlocals}
+    attributes = dict(getattr(obj, "__dict__", {}))
+    for group in ("_modules", "_buffers"):
+        attributes |= attributes.pop(group, {})
+    return attributes
+
+
+def _culprit(obj: Any, guilty: Any) -> str:
+    """The dotted name of the attribute, up to three deep, for which `guilty` holds."""
+    path: list[str] = []
+    for _ in range(3):
+        found = next(((name, part) for name, part in _attributes(obj).items() if guilty(part)), None)
+        if found is None:
+            break
+        path.append(found[0])
+        obj = found[1]
+    return f"its attribute {'.'.join(path)!r}" if path else f"this {type(obj).__name__}"

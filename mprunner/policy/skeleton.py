@@ -1,0 +1,161 @@
+"""A policy in two parts: its *data*, the bytes of its arrays and tensors end to end, and its
+*skeleton*, a pickle of all the rest. Training changes the data on every call and the skeleton
+hardly ever."""
+
+from __future__ import annotations
+
+import copyreg
+import ctypes
+import io
+import sys
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from mprunner import pickling
+from mprunner.policy import generators
+from mprunner.policy.calling import Policy, is_sb3_policy
+from mprunner.policy.learner import BaseLearner
+from mprunner.shm.layout import ALIGNMENT, aligned
+
+_PADDING = np.zeros(ALIGNMENT, np.uint8)
+
+
+class _Unseeded:
+    """Stands for the generator that a space would otherwise seed from the clock on first use."""
+
+
+def _placeholder(*_: Any) -> Any:
+    raise TypeError("a policy's skeleton can only be loaded by skeleton.Loaded")
+
+
+class Dumped(pickling.Pickler):
+    """A policy taken apart. Its `arrays` are the policy's own, so `write` copies their present values."""
+
+    def __init__(self, obj: Any) -> None:
+        super().__init__()
+        self.arrays: list[Any] = []
+        self.nbytes = self.weight_bytes = 0
+        self._pieces: list[np.ndarray] = []
+        self._on_device: list[tuple[int, Any]] = []
+        self._storages: list[Any] = []
+        self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(obj.obj)
+        self.skeleton = self.dumps(obj)
+        self.clear_memo()
+
+    def write(self, data: np.ndarray) -> None:
+        if self._pieces:
+            np.concatenate(self._pieces, out=data)
+        for start, flat in self._on_device:
+            sys.modules["torch"].from_numpy(data[start : start + len(flat)]).copy_(flat)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and obj.size and not obj.dtype.hasobject:
+            return self._reduce_array(obj)
+        if (kind := generators.NUMPY_DEFAULT if isinstance(obj, _Unseeded) else generators.kind_of(obj)) is not None:
+            return _placeholder, ("generator", kind)
+        if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None:
+            return copyreg.__newobj__, (type(obj),), vars(obj) | {"_np_random": _Unseeded()}  # type: ignore[attr-defined]
+        if isinstance(obj, BaseLearner) and vars(obj).get("is_cuda"):
+            function, args, state, *rest = obj.__reduce_ex__(5)
+            return (function, args, state | {"is_cuda": False} if isinstance(state, dict) else state, *rest)
+        torch = sys.modules.get("torch")
+        reduced = None if torch is None else self._reduce_torch(torch, obj)
+        return reduced or super().reducer_override(obj)
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        whole = array if array.flags.forc else np.ascontiguousarray(array)
+        start = self._add(whole, whole.reshape(-1, order=order).view(np.uint8))  # type: ignore[call-overload]
+        return _placeholder, ("array", start, array.shape, array.dtype, order)
+
+    def _reduce_torch(self, torch: Any, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            return self._reduce_tensor(torch, obj)
+        if isinstance(obj, torch.device):
+            return torch.device, ("cpu",)
+        if isinstance(obj, torch.optim.Optimizer) and self._drops_optimisers:
+            return type(None), ()
+        if isinstance(obj, torch.jit.ScriptModule):
+            file = io.BytesIO()
+            torch.jit.save(obj, file)
+            return _load_script, (file.getvalue(),)
+        return None
+
+    def _reduce_tensor(self, torch: Any, tensor: Any) -> Any:
+        parameter = type(tensor) is torch.nn.Parameter
+        dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        if not (dense and (parameter or type(tensor) is torch.Tensor)):
+            return None if tensor.is_cpu else tensor.detach().cpu().__reduce_ex__(5)
+        # Strides are kept, since they choose the kernel and with it the last bit of a result.
+        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        count = reach + 1 if tensor.numel() else 0
+        size, detached = count * tensor.element_size(), tensor.detach()
+        self._storages.append(detached)  # keeps the address below from being reused
+        if tensor.is_cpu and size:  # `.numpy()` would mark the user's tensor as not resizable
+            start = self._add(tensor, np.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr()), np.uint8))
+        else:
+            start = self._add(tensor, np.broadcast_to(_PADDING[0], size))
+            if size:
+                self._on_device.append((start, detached.as_strided((count,), (1,)).view(torch.uint8)))
+        self.weight_bytes += size * parameter
+        grad = tensor.requires_grad and tensor.is_leaf
+        spec = ("tensor", start, size, tuple(tensor.shape), tensor.stride(), tensor.dtype, parameter, grad)
+        return _placeholder, spec, (vars(tensor) or None), None, None, _set_attributes
+
+    def _add(self, array: Any, piece: np.ndarray) -> int:
+        start = self.nbytes
+        self.nbytes += aligned(len(piece))
+        self.arrays.append(array)
+        self._pieces += (piece, _PADDING[: aligned(len(piece)) - len(piece)])
+        return start
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _load_script(data: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(data), map_location="cpu")
+
+
+class Loaded(pickling.Unpickler):
+    """A policy put together again. Its arrays lie in `data`, a private copy that one memcpy renews."""
+
+    def __init__(self, skeleton: bytes, data: np.ndarray) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        room = np.empty(len(data) + ALIGNMENT, np.uint8)
+        self.data = room[-room.ctypes.data % ALIGNMENT :][: len(data)]
+        self.data[:] = data
+        self.arrays: list[Any] = []
+        self.generators: list[tuple[generators.Kind, Any]] = []
+        self.policy: Policy = self.load()
+        self.memo.clear()
+
+    def find_class(self, module: str, name: str) -> Any:
+        return (
+            self._restore if (module, name) == (__name__, _placeholder.__name__) else super().find_class(module, name)
+        )
+
+    def _restore(self, what: str, *spec: Any) -> Any:
+        if what == "generator":
+            self.generators.append((spec[0], generators.make(spec[0], 0)))
+            return self.generators[-1][1]
+        self.arrays.append(self._array(*spec) if what == "array" else self._tensor(*spec))
+        return self.arrays[-1]
+
+    def _array(self, start: int, shape: tuple[int, ...], dtype: Any, order: Any) -> np.ndarray:
+        return np.ndarray(shape, dtype, self.data, start, order=order)
+
+    def _tensor(self, start: int, size: int, shape: Any, stride: Any, dtype: Any, parameter: bool, grad: bool) -> Any:
+        import torch
+
+        if size:
+            flat = torch.frombuffer(self.data, dtype=dtype, count=size // dtype.itemsize, offset=start)
+            tensor = flat.as_strided(shape, stride).detach()
+        else:
+            tensor = torch.empty(shape, dtype=dtype)
+        return torch.nn.Parameter(tensor, grad) if parameter else tensor.requires_grad_(grad)

@@ -1,0 +1,174 @@
+"""`Ragged`: items of varying size, kept as flat values with offsets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from mprunner import tree
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive elements of one space: an array (or nested items) for each leaf of `template`."""
+
+    template: Any
+    leaves: list[Any]
+    length: int
+
+    def batch(self) -> Any:
+        """The elements as `gymnasium.vector.utils.batch_space` arranges them."""
+        return tree.refill(self.template, (leaf if hasattr(leaf, "dtype") else tuple(leaf) for leaf in self.leaves))
+
+    def element(self, at: int) -> Any:
+        return tree.refill(self.template, (leaf[at] for leaf in self.leaves))
+
+
+class Form(Protocol):
+    """How a kind of item is made of parts, each of which is a run of elements."""
+
+    def build(self, runs: Sequence[Run]) -> Any:
+        """An item from its parts."""
+
+    def arrange(self, parts: list[Any]) -> Any:
+        """One thing for each part, as `values` and `offsets` present them."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One part of every item: item k has the elements `offsets[k]:offsets[k + 1]` of `leaves`."""
+
+    template: Any
+    leaves: list[Any]
+    offsets: np.ndarray
+
+    def run(self, row: int) -> Run:
+        start, stop = int(self.offsets[row]), int(self.offsets[row + 1])
+        return Run(self.template, [leaf[start:stop] for leaf in self.leaves], stop - start)
+
+    def select(self, rows: np.ndarray) -> Part:
+        """The part of these items alone: views if they are consecutive, and otherwise copies."""
+        if len(rows) == len(self.offsets) - 1 and (rows == np.arange(len(rows))).all():
+            return self
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        where = spans(starts, lengths)
+        return Part(self.template, [leaf[where] for leaf in self.leaves], offsets_of(lengths))
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> slice | np.ndarray:
+    """An index that takes `lengths[k]` elements from each `starts[k]`, one after another."""
+    offsets = offsets_of(lengths)
+    shifts = starts - offsets[:-1]
+    if not len(starts) or (shifts == shifts[0]).all():
+        first = int(shifts[0]) if len(starts) else 0
+        return slice(first, first + int(offsets[-1]))
+    index: np.ndarray = np.repeat(shifts, lengths) + np.arange(offsets[-1])
+    return index
+
+
+class Ragged:
+    """Text, Sequence, Graph, OneOf or custom items, indexed like an array of shape `shape`.
+
+    An index that picks one item gives it as the env did. Any other gives a `Ragged` on the same
+    memory. In row-major order, item k has `values[offsets[k]:offsets[k + 1]]`. For Text these are
+    UTF-8 bytes. For a Graph both are dicts with "nodes", "edges" and "edge_links", and for OneOf
+    they are tuples with an entry for each alternative.
+    """
+
+    def __init__(self, form: Form, parts: list[Part], rows: np.ndarray) -> None:
+        self._form, self._parts, self._rows = form, parts, rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._rows.shape
+
+    @property
+    def values(self) -> Any:
+        return self._form.arrange([tree.refill(part.template, part.leaves) for part in self._own_parts()])
+
+    @property
+    def offsets(self) -> Any:
+        return self._form.arrange([part.offsets for part in self._own_parts()])
+
+    def padded(self, fill: Any = 0) -> tuple[Any, Any]:
+        """`(values, mask)`, as copies of shape `[*shape, longest, ...]` and `[*shape, longest]`.
+
+        `mask` is True on real elements. Nested ragged elements have no rectangular form: pad
+        `values` instead.
+        """
+        values, masks = [], []
+        for part in self._own_parts():
+            lengths = np.diff(part.offsets).reshape(self.shape)
+            mask = np.arange(lengths.max(initial=0)) < lengths[..., None]
+            values.append(tree.refill(part.template, [_pad(leaf, mask, fill) for leaf in part.leaves]))
+            masks.append(mask)
+        return self._form.arrange(values), self._form.arrange(masks)
+
+    def reshape(self, *shape: Any) -> Ragged:
+        return Ragged(self._form, self._parts, self._rows.reshape(*shape))
+
+    def copy(self) -> Ragged:
+        """The same items in private memory."""
+        return self._map(lambda leaf: leaf.copy())
+
+    def _map(self, function: Callable[[Any], Any]) -> Ragged:
+        parts = [
+            Part(part.template, [function(leaf) for leaf in part.leaves], part.offsets.copy())
+            for part in self._own_parts()
+        ]
+        return Ragged(self._form, parts, np.arange(self._rows.size).reshape(self.shape))
+
+    def _own_parts(self) -> list[Part]:
+        return [part.select(self._rows.ravel()) for part in self._parts]
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        if np.ndim(rows):
+            return Ragged(self._form, self._parts, rows)
+        return self._form.build([part.run(int(rows)) for part in self._parts])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (self._form, self._own_parts(), np.arange(self._rows.size).reshape(self.shape))
+
+    def __repr__(self) -> str:
+        return f"Ragged({type(self._form).__name__.removesuffix('Form')}, shape={self.shape})"
+
+
+def concatenate(pieces: Sequence[Ragged]) -> Ragged:
+    """Join along the first axis, as a copy."""
+    parts = []
+    for same in zip(*(piece._own_parts() for piece in pieces), strict=True):
+        leaves = [join(*columns) for columns in zip(*(part.leaves for part in same), strict=True)]
+        lengths = np.concatenate([np.diff(part.offsets) for part in same])
+        parts.append(Part(same[0].template, leaves, offsets_of(lengths)))
+    shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+    return Ragged(pieces[0]._form, parts, np.arange(math.prod(shape)).reshape(shape))
+
+
+def join(*pieces: Any) -> Any:
+    """Concatenate arrays, or `Ragged`s."""
+    return concatenate(pieces) if isinstance(pieces[0], Ragged) else np.concatenate(pieces)
+
+
+def _pad(leaf: Any, mask: np.ndarray, fill: Any) -> Any:
+    if isinstance(leaf, Ragged):
+        raise TypeError("padded() needs elements of a fixed size; these are ragged too, so pad .values instead")
+    shape = mask.shape + tuple(leaf.shape[1:])
+    padded = np.full(shape, fill, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf.new_full(shape, fill)
+    padded[mask] = leaf
+    return padded

@@ -1,0 +1,236 @@
+"""What the collecting calls return. Every array is a view of the memory that workers wrote."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from mprunner import ragged, tree
+from mprunner.ragged import Ragged
+
+_PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "done", "first", "valid")
+_OPTIONAL = ("extras", "info", "alive")
+
+
+class _Result:
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        """The same result with `function(array)` in place of each array."""
+        raise NotImplementedError
+
+    def copy(self) -> Self:
+        """The same data in private memory, which holds no part of the ring."""
+        return self._map(lambda array: array.clone() if hasattr(array, "clone") else array.copy())
+
+    def torch(self, device: Any = None) -> Self:
+        """The same result with tensors for arrays. On the CPU they share its memory."""
+        import torch
+
+        def convert(array: Any) -> Any:
+            if isinstance(array, Ragged):
+                return array._map(convert)
+            if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
+                return array
+            tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+            return tensor if device is None else tensor.to(device)
+
+        return self._map(convert)
+
+
+def _first_shape(field: Any) -> tuple[int, ...]:
+    return tuple(tree.leaves(field)[0].shape)
+
+
+class History(_Result, tuple[Any, Any, Any, Any, Any]):
+    """Transitions that unpack as `obs, action, reward, next_obs, done`, each with L rows.
+
+    `reward` is (L, 1) float64, `done` (L, 1) int64, and a Discrete `action` (L, 1). `terminated`,
+    `truncated` and `first` are (L, 1) bool. `extras` and `info` are dicts of `[L, ...]` arrays.
+    """
+
+    terminated: Any
+    truncated: Any
+    first: Any
+    extras: dict[str, Any]
+    info: dict[str, Any]
+    alive: Any
+    _origin: tuple[History, int, int] | None = None  # these are rows start:stop of a larger history
+
+    def __new__(cls, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, **more: Any) -> Self:
+        history = super().__new__(cls, (obs, action, reward, next_obs, done))
+        vars(history).update(more)
+        return history
+
+    obs = property(lambda self: self[0])
+    action = property(lambda self: self[1])
+    reward = property(lambda self: self[2])
+    next_obs = property(lambda self: self[3])
+    done = property(lambda self: self[4])
+
+    def _more(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("terminated", "truncated", "first", *_OPTIONAL)}
+
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        more = {name: tree.apply(function, value) for name, value in self._more().items()}
+        return type(self)(*[tree.apply(function, value) for value in self], **more)
+
+    def _rows(self, start: int, stop: int) -> History:
+        rows = self._map(lambda array: array[start:stop])
+        rows._origin = (self, start, stop)
+        return rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, tuple(self), self._more()
+
+    def __repr__(self) -> str:
+        return f"History({_first_shape(self.reward)[0]} steps)"
+
+
+def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
+    """`sources` end to end: views if they lie side by side, and otherwise a copy."""
+    for at, source in enumerate(sources):
+        if not isinstance(source, tuple | list) or len(source) != 5:
+            hint = "; pass store=True to collect" if source is None else "; pass a list of histories as *histories"
+            raise TypeError(
+                f"sources[{at}]: expected (obs, action, reward, next_obs, done), found {type(source).__name__}{hint}"
+            )
+    filled = [source for source in sources if isinstance(source[2], dict) or len(source[2])]
+    if not filled:
+        return make_empty()
+    origins = [source._origin for source in filled if isinstance(source, History) and source._origin]
+    if len(origins) == len(filled) and all(a[0] is b[0] and a[2] == b[1] for a, b in itertools.pairwise(origins)):
+        return origins[0][0]._rows(origins[0][1], origins[-1][2])
+    empty = make_empty()
+    histories = [source if isinstance(source, History) else _from_plain(empty, source) for source in filled]
+    more = {}
+    for name in empty._more():
+        values = [getattr(history, name) for history in histories]
+        if name in ("extras", "info"):
+            more[name] = _join_optional(values, [_first_shape(history.reward)[0] for history in histories])
+        else:
+            more[name] = tree.apply(ragged.join, *values)
+    return History(*[tree.apply(ragged.join, *same) for same in zip(*histories, strict=True)], **more)
+
+
+def _from_plain(empty: History, source: Sequence[Any]) -> History:
+    """A plain tuple cannot tell termination from truncation, so `done` counts as termination."""
+    rows = len(source[2])
+
+    def shaped(like: Any, value: Any) -> Any:
+        return value if isinstance(like, Ragged) else np.asarray(value, like.dtype).reshape(rows, *like.shape[1:])
+
+    fields = [tree.apply(shaped, like, value) for like, value in zip(empty, source, strict=True)]
+    never = np.zeros((rows, 1), bool)
+    return History(*fields, terminated=fields[4] != 0, truncated=never, first=never, extras={}, info={}, alive=None)
+
+
+def _join_optional(values: list[Any], lengths: list[int]) -> Any:
+    """Join nested dicts whose keys may differ, with zeros for the rows that lack one."""
+    like = next(value for value in values if value is not None)
+    if isinstance(like, dict):
+        keys = dict.fromkeys(key for value in values for key in value or ())
+        return {key: _join_optional([(value or {}).get(key) for value in values], lengths) for key in keys}
+    pairs = zip(values, lengths, strict=True)
+    return np.concatenate([np.zeros((n, *like.shape[1:]), like.dtype) if v is None else v for v, n in pairs])
+
+
+@dataclass(eq=False, repr=False)
+class Rollout(_Result):
+    """A fixed number of steps of every env, as C-contiguous `[steps, n_envs, ...]` arrays.
+
+    `first` marks a step that begins an episode. `valid` is False on the rows that a native env
+    spends on resetting. The four `episode_*` arrays list the episodes that ended, by step and then
+    by env. `initial_state` is a recurrent policy's state before the first step.
+
+    After `rollout(..., next_obs=False)`, `last_obs` `[n_envs, ...]` follows the last step, and
+    `final_obs` has a row for each True of `done`, in row-major order. Reading `next_obs` then
+    builds it from those, once, in private memory.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    _next_obs: Any
+    terminated: Any
+    truncated: Any
+    done: Any
+    first: Any
+    valid: Any
+    extras: dict[str, Any]
+    info: dict[str, Any]
+    version: int
+    episode_returns: np.ndarray
+    episode_lengths: np.ndarray
+    episode_envs: np.ndarray
+    episode_steps: np.ndarray
+    initial_state: Any = None
+    last_obs: Any = None
+    final_obs: Any = None
+    alive: Any = None
+
+    @property
+    def next_obs(self) -> Any:
+        """What each step led to: at an episode's end, its true last observation."""
+        if self._next_obs is None:
+            self._next_obs = tree.apply(self._following, self.obs, self.last_obs, self.final_obs)
+        return self._next_obs
+
+    def _following(self, obs: Any, last: Any, final: Any) -> Any:
+        following = np.empty_like(obs) if isinstance(obs, np.ndarray) else obs.new_empty(obs.shape)
+        steps, shifted = obs.reshape(-1, *last.shape), following.reshape(-1, *last.shape)  # also after flat()
+        shifted[:-1], shifted[-1] = steps[1:], last
+        following[self.done] = final
+        return following
+
+    def flat(self) -> Rollout:
+        """Views with steps and envs as one axis, `[steps * n_envs, ...]`."""
+        shape = _first_shape(self.done)
+        if len(shape) == 1:
+            return self
+        names = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
+        return self._replace(names, lambda array: array.reshape(shape[0] * shape[1], *array.shape[2:]))
+
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        return self._replace([name for name in vars(self) if name != "version"], function)
+
+    def _replace(self, names: list[str], function: Callable[[Any], Any]) -> Self:
+        return dataclasses.replace(self, **{name: tree.apply(function, getattr(self, name)) for name in names})
+
+    def __repr__(self) -> str:
+        shape = " x ".join(map(str, _first_shape(self.done)))
+        return f"Rollout({shape} steps, {len(self.episode_returns)} episodes ended, version {self.version})"
+
+
+@dataclass(eq=False, repr=False)
+class Episode(_Result):
+    """One whole episode of L steps. `obs` has L + 1 rows, and `reward` is float64.
+
+    `env.reset(seed=seed, options=options)` starts it again. `total_reward` is the env's own figure
+    where it reports `info["episode"]`, and otherwise the sum of `reward`.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    seed: int | None
+    options: dict[str, Any] | None
+    total_reward: float
+    extras: dict[str, Any] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    alive: Any = None
+
+    def __len__(self) -> int:
+        return _first_shape(self.reward)[0]
+
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        names = [name for name in vars(self) if name in _PER_STEP + _OPTIONAL]
+        return dataclasses.replace(self, **{name: tree.apply(function, getattr(self, name)) for name in names})
+
+    def __repr__(self) -> str:
+        return f"Episode({len(self)} steps, total_reward={self.total_reward:g}, seed={self.seed})"
