@@ -1,0 +1,233 @@
+"""The collectors that are compared. Each is a context manager whose value collects one batch.
+
+All but the bare loops store every transition in memory that they reuse, and count only real
+transitions: a row that an env spends on a reset is none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+import mprunner
+from benchmarks import bare
+from benchmarks.bare import Work
+from benchmarks.workloads import CORES, N_ENVS, Workload, nudge
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: Workload
+    policy: nn.Module
+    steps: int
+    turn: float  # seconds that a contender has in each round
+    n_envs: int = N_ENVS
+
+    @property
+    def width(self) -> int:
+        return self.n_envs // CORES
+
+    @property
+    def env_fns(self) -> list[Callable[[], gym.Env[Any, Any]]]:
+        return [self.workload.make_env] * self.n_envs
+
+
+@contextlib.contextmanager
+def rollout(task: Task, *, next_obs: bool = True, accelerate: bool = False, native: bool = False) -> Iterator[Work]:
+    policy = mprunner.accelerate(task.policy) if accelerate else task.policy
+    source = task.workload.make_native if native else task.workload.make_env
+    with mprunner.MultiEpisodeRunner(source, n_runners=CORES, envs_per_runner=task.width, native=native) as runner:
+
+        def work() -> float:
+            nudge(task.policy)
+            return np.count_nonzero(runner.rollout(policy, task.steps, next_obs=next_obs).valid)
+
+        yield work
+
+
+def bare_loop(task: Task, *, meeting: bool = False) -> contextlib.AbstractContextManager[Work]:
+    steps = task.steps if meeting else 4  # short, so that no process runs on alone for long at the end of a turn
+    prepare = functools.partial(bare.stepping, task.workload, task.policy, task.width, steps)
+    return bare.on_every_core(prepare, 0 if meeting else task.turn)
+
+
+class Storage:
+    """Preallocated `[rows, width, ...]` arrays. Each observation is stored once."""
+
+    def __init__(self, rows: int, obs: np.ndarray, action_space: gym.Space[Any]) -> None:
+        lead = (rows, len(obs))
+        self.obs = np.empty((rows, *obs.shape), obs.dtype)
+        self.action = np.empty(lead + (action_space.shape or ()), action_space.dtype)
+        self.reward = np.empty(lead, np.float32)
+        self.terminated, self.truncated = np.empty(lead, bool), np.empty(lead, bool)
+
+    def transitions(self) -> int:
+        """For envs that spend the row after each end on a reset."""
+        return self.reward.size - np.count_nonzero(self.terminated | self.truncated)
+
+
+@contextlib.contextmanager
+def vector_env(task: Task, env: Any) -> Iterator[Work]:
+    """The usual loop around a Gymnasium vector env, with the policy in this process."""
+    with contextlib.closing(env):
+        obs, policy = env.reset()[0], task.policy
+        store = Storage(task.steps, obs, getattr(env, "single_action_space", env.action_space))
+
+        @torch.no_grad()
+        def work() -> float:
+            nonlocal obs
+            torch.set_num_threads(task.workload.parent_threads)
+            for t in range(task.steps):
+                store.obs[t] = obs
+                store.action[t] = policy(torch.from_numpy(obs)).numpy()
+                obs, store.reward[t], store.terminated[t], store.truncated[t], _ = env.step(store.action[t])
+            return store.transitions()
+
+        yield work
+
+
+def shm_vector_env(task: Task) -> contextlib.AbstractContextManager[Work]:
+    return vector_env(task, mprunner.vector.ShmVectorEnv(task.env_fns))
+
+
+def gymnasium_sync(task: Task) -> contextlib.AbstractContextManager[Work]:
+    return vector_env(task, gym.vector.SyncVectorEnv(task.env_fns, copy=False))
+
+
+def gymnasium_async(task: Task) -> contextlib.AbstractContextManager[Work]:
+    return vector_env(task, gym.vector.AsyncVectorEnv(task.env_fns, shared_memory=True, copy=False, context="fork"))
+
+
+@contextlib.contextmanager
+def sb3_subproc(task: Task) -> Iterator[Work]:
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    with contextlib.closing(SubprocVecEnv(task.env_fns, start_method="fork")) as env:
+        obs, policy = env.reset(), task.policy
+        store = Storage(task.steps, obs, env.action_space)
+
+        @torch.no_grad()
+        def work() -> float:
+            nonlocal obs
+            torch.set_num_threads(task.workload.parent_threads)
+            for t in range(task.steps):
+                store.obs[t] = obs
+                store.action[t] = policy(torch.from_numpy(obs)).numpy()
+                obs, store.reward[t], store.terminated[t], _ = env.step(store.action[t])
+            return task.steps * task.n_envs
+
+        yield work
+
+
+def _torchrl_env(env_fns: list[Callable[[], gym.Env[Any, Any]]]) -> Any:
+    """A wrapped Gymnasium vector env, which TorchRL steps faster than its own `SerialEnv`."""
+    from torchrl.envs import GymWrapper
+
+    env = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    return GymWrapper(env, categorical_action_encoding=True)
+
+
+@contextlib.contextmanager
+def torchrl_collector(task: Task) -> Iterator[Work]:
+    from tensordict.nn import TensorDictModule
+    from torchrl.collectors import MultiSyncCollector
+
+    make_env = functools.partial(_torchrl_env, task.env_fns[: task.width])
+    (key,) = _observation_keys(task)
+    policy = TensorDictModule(task.workload.make_policy(), in_keys=[key], out_keys=["action"])
+    collector = MultiSyncCollector(
+        [make_env] * CORES,
+        policy,
+        frames_per_batch=task.steps * task.n_envs,
+        update_at_each_batch=True,
+        num_threads=CORES,
+        auto_register_policy_transforms=False,
+    )
+    try:
+        batches = iter(collector)
+        yield lambda: next(batches).numel()
+    finally:
+        collector.shutdown()
+
+
+def _observation_keys(task: Task) -> list[str]:
+    """TorchRL gives images a name of their own."""
+    with contextlib.closing(_torchrl_env(task.env_fns[:1])) as env:
+        return [key for key in ("observation", "pixels") if key in env.observation_spec]
+
+
+def envpool_sync(task: Task) -> contextlib.AbstractContextManager[Work]:
+    import envpool
+
+    return vector_env(task, envpool.make_gymnasium(task.workload.envpool_id, num_envs=task.n_envs, num_threads=CORES))
+
+
+@contextlib.contextmanager
+def envpool_async(task: Task) -> Iterator[Work]:
+    """Half of the envs step while the policy decides for the other half. Rows are stored as they arrive."""
+    import envpool
+
+    half, rows, policy = task.n_envs // 2, 2 * task.steps, task.policy
+    env = envpool.make_gymnasium(task.workload.envpool_id, num_envs=task.n_envs, batch_size=half, num_threads=CORES)
+    with contextlib.closing(env):
+        env.async_reset()
+        obs, *_, info = env.recv()
+        store, ids = Storage(rows, obs, env.action_space), np.empty((rows, half), np.int32)
+
+        @torch.no_grad()
+        def work() -> float:
+            nonlocal obs, info
+            torch.set_num_threads(1)
+            for t in range(rows):
+                store.obs[t], ids[t] = obs, info["env_id"]
+                store.action[t] = policy(torch.from_numpy(obs)).numpy()
+                env.send(store.action[t], ids[t])
+                obs, store.reward[t], store.terminated[t], store.truncated[t], info = env.recv()
+            return store.transitions()
+
+        yield work
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    start: Callable[[Task], contextlib.AbstractContextManager[Work]]
+    suits: Callable[[Workload], object] = lambda _: True
+    needs: str = "mprunner"  # a module
+    peer: bool = False
+
+    @property
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.needs) is not None
+
+
+# In the order of starting: those that fork come before those that start threads.
+CONTENDERS = {
+    "bare": Contender("bare loop", bare_loop),
+    "meeting": Contender("bare loop, meeting after each batch", functools.partial(bare_loop, meeting=True)),
+    "rollout": Contender("mprunner `rollout`", rollout),
+    "lean": Contender("mprunner `next_obs=False`", functools.partial(rollout, next_obs=False), lambda w: w.large_obs),
+    "native": Contender("mprunner `native=True`", functools.partial(rollout, native=True), lambda w: w.make_native),
+    "accelerate": Contender(
+        "mprunner `accelerate`",
+        functools.partial(rollout, accelerate=True),
+        lambda w: w.small_network and hasattr(mprunner, "accelerate"),
+        needs="onnxruntime",
+    ),
+    "shm": Contender("mprunner `ShmVectorEnv`", shm_vector_env, needs="mprunner.vector"),
+    "sync": Contender("Gymnasium SyncVectorEnv", gymnasium_sync, peer=True),
+    "async": Contender("Gymnasium AsyncVectorEnv", gymnasium_async, peer=True),
+    "sb3": Contender("SB3 SubprocVecEnv", sb3_subproc, needs="stable_baselines3", peer=True),
+    "torchrl": Contender("TorchRL MultiSyncCollector", torchrl_collector, needs="torchrl", peer=True),
+    "envpool": Contender("EnvPool", envpool_sync, lambda w: w.envpool_id, needs="envpool", peer=True),
+    "envpool-async": Contender("EnvPool, async", envpool_async, lambda w: w.envpool_id, needs="envpool", peer=True),
+}

@@ -1,0 +1,150 @@
+"""The envs and sampling policies on which collectors are compared."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from mprunner.workers.system import available_cores
+
+N_ENVS = 16
+CORES = max(count for count in (1, 2, 4, 8, 16) if count <= available_cores())  # so that the envs divide evenly
+FRAME = (224, 224, 3)
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    make_env: Callable[[], gym.Env[Any, Any]]
+    make_policy: Callable[[], nn.Module]
+    envpool_id: str | None = None
+    make_native: Callable[[int], gym.vector.VectorEnv[Any, Any, Any]] | None = None
+    parent_threads: int = 1  # what serves a policy in the parent best
+    small_network: bool = False
+    large_obs: bool = False
+
+
+class Frames(gym.Env[np.ndarray, int]):
+    """A camera that costs next to nothing, so that moving its frames is all the work."""
+
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(0, 255, FRAME, np.uint8)
+        self.action_space = gym.spaces.Discrete(4)
+        self._frame, self._steps = np.full(FRAME, 128, np.uint8), 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._frame, {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._steps += 1
+        self._frame[0, 0, 0] = self._steps % 256
+        return self._frame, 1.0, False, self._steps >= 500, {}
+
+
+def make_pong() -> gym.Env[Any, Any]:
+    env = gym.make("ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0.0)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+def make_native_pong(num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv("pong", num_envs, num_threads=1, repeat_action_probability=0.0, reward_clipping=False)
+
+
+def make_native_cartpole(num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+    return gym.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
+
+
+class Categorical(nn.Module):
+    """Samples from the logits that `net` gives."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        return torch.multinomial(self.net(obs).softmax(-1), 1).squeeze(-1)
+
+
+class Gaussian(nn.Module):
+    """Samples around the means that `net` gives."""
+
+    def __init__(self, net: nn.Module, size: int) -> None:
+        super().__init__()
+        self.net, self.log_std = net, nn.Parameter(torch.full((size,), -0.5))
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        mean = self.net(obs.float())
+        return (mean + self.log_std.exp() * torch.randn_like(mean)).clamp(-1, 1)
+
+
+class Pixels(nn.Module):
+    """Every `stride`th entry of the two axes after the batch, scaled to [0, 1]."""
+
+    def __init__(self, stride: int = 1) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        return obs[:, :: self.stride, :: self.stride] / 255
+
+
+def mlp(inputs: int, width: int, outputs: int) -> nn.Module:
+    layers = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, outputs)
+    return nn.Sequential(*layers)
+
+
+def nature_cnn(actions: int) -> nn.Module:
+    return nn.Sequential(
+        Pixels(),
+        *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, actions)),
+    )
+
+
+def nudge(policy: nn.Module) -> None:
+    """Change a weight, as learning would, so that no collector can skip sending them."""
+    next(policy.parameters()).data.add_(1e-7)
+
+
+WORKLOADS = {
+    "cartpole": Workload(
+        "CartPole-v1, 64x64 MLP",
+        functools.partial(gym.make, "CartPole-v1"),
+        lambda: Categorical(mlp(4, 64, 2)),
+        envpool_id="CartPole-v1",
+        make_native=make_native_cartpole,
+        small_network=True,
+    ),
+    "halfcheetah": Workload(
+        "HalfCheetah-v5, 256x256 MLP",
+        functools.partial(gym.make, "HalfCheetah-v5"),
+        lambda: Gaussian(mlp(17, 256, 6), 6),
+        envpool_id="HalfCheetah-v5",
+        small_network=True,
+    ),
+    "pong": Workload(
+        "Atari Pong, Nature CNN",
+        make_pong,
+        lambda: Categorical(nature_cnn(6)),
+        envpool_id="Pong-v5",
+        make_native=make_native_pong,
+        parent_threads=CORES,
+    ),
+    "frames": Workload(
+        "224x224x3 frames, linear policy",
+        Frames,
+        lambda: Categorical(nn.Sequential(Pixels(28), nn.Flatten(), nn.Linear(8 * 8 * 3, 4))),
+        large_obs=True,
+    ),
+}
