@@ -1,0 +1,6 @@
+"""A replay buffer in shared memory, which workers fill directly."""
+
+from mprunner.replay.buffer import ReplayBuffer
+from mprunner.replay.sample import Sample
+
+__all__ = ["ReplayBuffer", "Sample"]

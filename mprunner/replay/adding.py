@@ -1,0 +1,140 @@
+"""`ReplayBuffer.add`: checking a result, and writing it from the caller's process."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.envs.casting import as_array, describe, fit
+from mprunner.envs.spaces import Codec
+from mprunner.replay.rows import require_shifted, same
+from mprunner.replay.store import Store
+from mprunner.results import Episode, History, Rollout
+
+_BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
+
+
+class Steps(NamedTuple):
+    """Checked columns `[T, N, ...]`: T steps of N sequences."""
+
+    obs: list[np.ndarray]
+    action: list[np.ndarray]
+    next_obs: list[np.ndarray]
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    first: np.ndarray
+    valid: np.ndarray
+
+    def part(self, span: slice) -> Steps:
+        return self._make([leaf[span] for leaf in field] if isinstance(field, list) else field[span] for field in self)
+
+
+def steps_of(data: Any, observations: Codec, actions: Codec) -> Steps:
+    if not isinstance(data, History | Rollout | Episode):
+        hint = "; add its items one by one" if isinstance(data, list) else ""
+        hint = "; pass store=True to collect" if data is None else hint
+        raise TypeError(f"data: expected a History, Rollout or Episode, found {describe(data)}{hint}")
+    if data.alive is not None or isinstance(data.reward, dict):
+        raise TypeError(f"data: expected the steps of one agent, found a multi-agent {type(data).__name__}")
+    if isinstance(data, Rollout):
+        return _of_rollout(data, observations, actions)
+    length = len(data.reward)
+    if isinstance(data, Episode):
+        every = [leaf[:, None] for leaf in _leaves(observations, data.obs, (length + 1,))]
+        obs, next_obs = [leaf[:-1] for leaf in every], [leaf[1:] for leaf in every]
+        first = np.arange(length) == 0
+    else:
+        obs = [leaf[:, None] for leaf in _leaves(observations, data.obs, (length,))]
+        next_obs = [leaf[:, None] for leaf in _leaves(observations, data.next_obs, (length,))]
+        first = data.first
+    parts = zip(actions.leaves, actions.split(data.action), strict=True)
+    action = actions.join([_squeezed(part) if leaf.discrete else part for leaf, part in parts])
+    flags = {"terminated": data.terminated, "truncated": data.truncated, "first": first}
+    return Steps._make(
+        [
+            obs,
+            [leaf[:, None] for leaf in _leaves(actions, action, (length,))],
+            next_obs,
+            fit(_squeezed(data.reward), (length,), _FLOAT32, "reward")[:, None],
+            *(fit(_squeezed(flag), (length,), _BOOL, name)[:, None] for name, flag in flags.items()),
+            np.ones((length, 1), bool),
+        ]
+    )
+
+
+def _of_rollout(data: Rollout, observations: Codec, actions: Codec) -> Steps:
+    lead = tuple(tree.leaves(data.done)[0].shape)
+    if len(lead) != 2:
+        raise ValueError("data: expected a Rollout of [steps, n_envs], found a flat one; add it without .flat()")
+    return Steps(
+        _leaves(observations, data.obs, lead),
+        _leaves(actions, data.action, lead),
+        _leaves(observations, data.next_obs, lead),
+        fit(data.reward, lead, _FLOAT32, "reward"),
+        *(fit(getattr(data, name), lead, _BOOL, name) for name in ("terminated", "truncated", "first", "valid")),
+    )
+
+
+def _leaves(codec: Codec, batch: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+    parts = zip(codec.leaves, codec.split(batch), strict=True)
+    return [fit(part, lead + leaf.shape, leaf.dtype, leaf.name) for leaf, part in parts]
+
+
+def _squeezed(column: Any) -> np.ndarray:
+    array = as_array(column)
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+class End(NamedTuple):
+    """The last step that was added of N sequences."""
+
+    row: int
+    running: np.ndarray  # [N], False where the episode is over
+
+
+class Adder:
+    """Writes steps, and remembers where each stream ended for as long as that row lasts."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.ends: OrderedDict[Hashable, End] = OrderedDict()  # oldest first
+
+    def add(self, steps: Steps, stream: Hashable, named: bool) -> None:
+        """Add `steps`, which may continue `stream` if it is `named`."""
+        store, links, (length, width) = self._store, self._store.links, steps.reward.shape
+        if width > links.capacity:
+            raise ValueError(f"data: expected at most as many envs as the capacity of {links.capacity}, found {width}")
+        if store.rows.stacked:
+            require_shifted(steps.obs, steps.next_obs, steps.valid, 0)
+        most = links.capacity // width
+        with store, store.lock:
+            end = self.ends.pop(stream, None) if named and length else None
+            for start in range(0, length, most):
+                end = self._write(steps if length <= most else steps.part(slice(start, start + most)), end)
+            if named and end is not None and end.running.any():
+                self.ends[stream] = end
+            while self.ends and not links.remembers(next(iter(self.ends.values())).row):
+                self.ends.popitem(last=False)
+
+    def _write(self, steps: Steps, end: End | None) -> End:
+        rows, links, (length, width) = self._store.rows, self._store.links, steps.reward.shape
+        place = links.reserve(length, width, end.row if end is not None and len(end.running) == width else None)
+        running = steps.valid & ~(steps.terminated | steps.truncated)
+        follows = ~steps.first
+        if end is None or place.previous is None:
+            follows[0] = False
+        else:
+            stored = links.next_obs(np.arange(end.row, end.row + width) % rows.size)
+            follows[0] &= end.running & same(stored, [leaf[0] for leaf in steps.obs], (width,))
+        if length > 1:  # a merged History jumps from one env to the next, and only its observations show it
+            joined = same([leaf[1:] for leaf in steps.obs], [leaf[:-1] for leaf in steps.next_obs], (length - 1, width))
+            follows[1:] &= running[:-1] & joined
+        offsets = place.offsets(0, 0, (length, width))
+        rows.put((place.start + offsets) % rows.size, steps.action, steps.reward, steps.next_obs, steps.terminated)
+        links.commit(place, length, place.breaks(offsets, follows, steps.valid, steps.obs))
+        return End(place.start + (length - 1) * width, running[-1].copy())

@@ -1,0 +1,56 @@
+"""Keeps the workers of a failed `fill` out of slots that have since been given to someone else.
+
+Such a worker may be deep in a slow step, so the parent cannot wait for its answer. Instead each
+write shows a ticket, under a shared lock on the segment's file. The parent changes the ticket under
+the exclusive lock, which waits for a copy at most. The kernel frees the lock of a worker that dies.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import time
+
+import numpy as np
+
+from mprunner.errors import WorkerTimeout
+
+_PATIENCE = 10.0
+
+
+class Fence:
+    def __init__(self, fd: int, cell: np.ndarray) -> None:
+        """`cell` is one shared integer in the file `fd`."""
+        self._fd, self._cell = fd, cell.data
+
+    @property
+    def ticket(self) -> int:
+        return self._cell[0]
+
+    def enter(self, ticket: int) -> bool:
+        """Whether `ticket` may write. Call `leave` afterwards in either case."""
+        fcntl.lockf(self._fd, fcntl.LOCK_SH)
+        return self._cell[0] == ticket
+
+    def leave(self) -> None:
+        fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def revoke(self) -> None:
+        """Once this returns, nobody writes with an earlier ticket."""
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while not self._try_to_lock():
+                if time.monotonic() > deadline:
+                    raise WorkerTimeout(
+                        "a worker of a failed fill is frozen in the middle of a write; close its runner"
+                    )
+                time.sleep(0.001)
+            self._cell[0] += 1
+        finally:
+            self.leave()
+
+    def _try_to_lock(self) -> bool:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True

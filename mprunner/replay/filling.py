@@ -1,0 +1,166 @@
+"""`runner.fill`: the parent assigns slots, workers write into them, and the parent commits."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from mprunner.calls.team import Team
+from mprunner.envs.tape import REWARD, VALID, Tape
+from mprunner.errors import SpaceMismatch
+from mprunner.replay.rows import Breaks, Place, Rows, require_shifted, same
+from mprunner.replay.store import Store, views
+from mprunner.shm import Block
+
+
+class Sink(NamedTuple):
+    """Writes one `fill`'s steps, in the workers. It keeps no state, so a job may be done again."""
+
+    block: Block
+    stacked: bool
+    ticket: int
+    place: tuple[int, int, int | None, int]  # a `Place`, which would double the cost of pickling
+
+    def write(self, first_env: int, first_step: int, tape: Tape, latest: list[np.ndarray]) -> Breaks | None:
+        rows, fence = views(self.block, self.stacked)
+        place, next_obs, valid = Place(*self.place), _next_obs(tape, latest), tape.columns[VALID]
+        if self.stacked:
+            require_shifted(tape.obs, next_obs, valid, first_env)
+        if tape.steps == 1:
+            slots = rows.slots(place.start + first_step * place.width + first_env, tape.width)
+        else:
+            slots = (place.start + place.offsets(first_step, first_env, valid.shape)) % rows.size
+        try:
+            if not fence.enter(self.ticket):
+                return None
+            rows.put(slots, tape.action, tape.columns[REWARD], next_obs, tape.terminated)
+        finally:
+            fence.leave()
+        return _breaks(rows, place, first_env, first_step, tape)
+
+
+def _next_obs(tape: Tape, latest: list[np.ndarray]) -> list[np.ndarray]:
+    if tape.steps == 1 and not tape.finals:
+        return [leaf[None] for leaf in latest]
+    next_obs = [np.concatenate([leaf[1:], last[None]]) for leaf, last in zip(tape.obs, latest, strict=True)]
+    for step, envs, final in tape.finals:
+        for leaf, values in zip(next_obs, final, strict=True):
+            leaf[step, envs] = values
+    return next_obs
+
+
+def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, tape: Tape) -> Breaks | None:
+    """Every step after an episode's end, a reset or a restart is marked by `first`, or is not valid."""
+    valid, resumed = tape.columns[VALID], True if first_step else _resumed(rows, place, first_env, tape)
+    # Searching a few bytes is several times quicker than `any` and `all`.
+    if resumed is True and place.opens_nearby() and 1 not in tape.first.tobytes() and 0 not in valid.tobytes():
+        return None
+    follows = ~tape.first
+    follows[0] &= resumed
+    return place.breaks(place.offsets(first_step, first_env, valid.shape), follows, valid, tape.obs)
+
+
+def _resumed(rows: Rows, place: Place, first_env: int, tape: Tape) -> bool | np.ndarray:
+    """Whether each env still shows the frame with which its last `fill` ended."""
+    if place.previous is None:
+        return False
+    slots = rows.slots(place.previous + first_env, tape.width)
+    newest = (0, slice(None), -1) if rows.stacked else 0
+    for column, leaf in zip(rows.frames, tape.obs):  # noqa: B905
+        if column[slots].tobytes() != leaf[newest].tobytes():
+            return same([c[slots] for c in rows.frames], [part[newest] for part in tape.obs], (tape.width,))
+    return True
+
+
+class Mark(NamedTuple):
+    """Where a runner's last `fill` ended. It is continued only if the runner has made no call since."""
+
+    seed: int
+    n_envs: int
+    calls: int
+    row: int
+
+
+class Fillers:
+    """The runners that fill a buffer."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._marks: weakref.WeakKeyDictionary[Team, Mark] = weakref.WeakKeyDictionary()
+        self.loaded: list[Mark] = []  # from a file, for runners that `load_state_dict` puts back there
+
+    def marks(self) -> list[Mark]:
+        return [mark for mark in (*self._marks.values(), *self.loaded) if self._store.links.remembers(mark.row)]
+
+    def previous(self, team: Team) -> int | None:
+        """The row that `team`'s first env goes on from, if any. Raises if `team` cannot fill this buffer."""
+        mark, now = self._marks.get(team), _position(team)
+        if mark is not None:
+            return mark.row if mark[:3] == now else None
+        _require_suitable(team, self._store)
+        team.catalog.add(self._store.segment)
+        for mark in self.loaded:
+            if mark[:3] == now:
+                self.loaded.remove(mark)
+                return mark.row
+        return None
+
+    def remember(self, team: Team, row: int) -> None:
+        self._marks[team] = Mark(*_position(team), row)
+
+
+def _position(team: Team) -> tuple[int, int, int]:
+    return team.blueprint.seeds[0], team.n_envs, team.counts["calls"]
+
+
+def _require_suitable(team: Team, store: Store) -> None:
+    if team.agents is not None:
+        raise TypeError(f"fill: expected envs with one agent, found a multi-agent env with agents {list(team.agents)}")
+    if not team.pool.host.shares_memory:
+        raise TypeError(
+            "fill: Ray workers share no memory with the buffer; call buffer.add(runner.rollout(policy, steps))"
+        )
+    for mine, theirs in ((store.observations, team.schema.observations), (store.actions, team.schema.actions)):
+        if mine != theirs:
+            raise SpaceMismatch(f"fill: expected the buffer's {mine.name} space {mine.space}, found {theirs.space}")
+
+
+class Filling:
+    """One `fill`, as a context. Leaving it without `commit` loses only the rows that made room."""
+
+    __slots__ = ("_fillers", "_place", "_steps", "_store", "_team", "sink")
+
+    def __init__(self, store: Store, fillers: Fillers, team: Team, steps: int) -> None:
+        if steps * team.n_envs > store.links.capacity:
+            raise ValueError(
+                f"steps: expected steps x n_envs to be at most the buffer's capacity of {store.links.capacity}, "
+                f"found {steps} x {team.n_envs}"
+            )
+        self._store, self._fillers, self._team, self._steps = store, fillers, team, steps
+
+    def __enter__(self) -> Filling:
+        store, team = self._store, self._team
+        store.__enter__()
+        try:
+            previous = self._fillers.previous(team)
+            with store.lock:
+                self._place = store.links.reserve(self._steps, team.n_envs, previous)
+            store.lent = True
+            self.sink = Sink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
+        except BaseException:
+            store.__exit__()
+            raise
+        return self
+
+    def commit(self, breaks: list[Breaks]) -> None:
+        """Call once every worker has answered, with all that `Sink.write` returned."""
+        store, place = self._store, self._place
+        store.lent = False
+        with store.lock:
+            store.links.commit(place, self._steps, Breaks.joined(breaks) if breaks else None)
+        self._fillers.remember(self._team, place.start + (self._steps - 1) * place.width)
+
+    def __exit__(self, *_: object) -> None:
+        self._store.__exit__()

@@ -1,0 +1,146 @@
+"""The parent's private record of which rows are in the buffer, and of how they hang together.
+
+            tail - depth * reach      tail                    head        head + count
+    ... overwritten │  frames to lean on │  rows that are sampled │  being written │
+
+The ring is `depth * reach` slots longer than the capacity, so the oldest rows still find the frames
+of their `obs`. Writers touch only what `reserve` gave them, and nothing of it shows before `commit`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mprunner.replay.rows import Breaks, Place, Rows
+from mprunner.replay.spare import Spare
+
+
+class Span(NamedTuple):
+    """The rows `tail` to `head - 1`, of which `holes` are no transitions.
+
+    It is replaced as a whole, so that a Ctrl-C never leaves half of a change.
+    """
+
+    tail: int
+    head: int
+    holes: int
+
+
+class Links:
+    """Not thread-safe."""
+
+    def __init__(self, rows: Rows, capacity: int, depth: int, reach: int) -> None:
+        self.rows, self.capacity, self.reach = rows, capacity, reach
+        self.span, self.spare = Span(0, 0, 0), Spare(rows.frames)
+        self.sources = np.zeros((rows.size, depth), np.int64)  # of each frame of `obs`: a slot, or ~(a spare's number)
+        self.after = np.zeros(rows.size, np.int64)  # the slot of the sequence's next step, or -1
+        self.hole = np.zeros(rows.size, bool)
+
+    def __len__(self) -> int:
+        tail, head, holes = self.span
+        return head - tail - holes
+
+    def reserve(self, steps: int, width: int, previous: int | None) -> Place:
+        """Drop the oldest rows to make room for at most `capacity` new ones."""
+        tail, head, holes = self.span
+        dropped = head + steps * width - self.capacity - tail
+        if dropped > 0:
+            if holes:
+                holes -= int(np.count_nonzero(self.hole[self.rows.slots(tail, dropped)]))
+            tail += dropped
+            self.span = Span(tail, head, holes)
+        return Place(head, width, previous if previous is not None and self.remembers(previous) else None, self.reach)
+
+    def remembers(self, row: int) -> bool:
+        """Whether the `next_obs` of `row` is still whole."""
+        return row >= self.span.tail - self.reach
+
+    def commit(self, place: Place, steps: int, breaks: Breaks | None) -> None:
+        """Link the rows that were written at `place`, and let them be sampled."""
+        (start, width, previous, _), size, count = place, self.rows.size, steps * place.width
+        if count == 1 and breaks is None and previous is not None:
+            self._commit_one(start % size, previous % size)
+            return
+        slots = np.arange(start, start + count) % size
+        before = np.concatenate([(np.arange(width) + (previous or 0)) % size, slots[:-width]])
+        follows = np.ones(count, bool)
+        self.after[slots], self.hole[slots] = -1, False
+        self._link_frames(slots, before, breaks)
+        if breaks is not None:
+            follows[breaks.starts], follows[breaks.holes] = breaks.follows, False
+            self.hole[slots[breaks.holes]] = True
+        tail, _, holes = self.span
+        self.span = Span(tail, start + count, holes + (0 if breaks is None else len(breaks.holes)))
+        self.after[before[follows]] = slots[follows]  # last, so that no row ever leads past the head
+
+    def _commit_one(self, slot: int, before: int) -> None:
+        """The step of a textbook DQN, for which arrays of indices would cost ten times as much."""
+        if self.rows.stacked:
+            self.sources[slot, :-1] = self.sources[before, 1:]
+        self.sources[slot, -1], self.after[slot], self.hole[slot] = before, -1, False
+        tail, head, holes = self.span
+        self.span = Span(tail, head + 1, holes)
+        self.after[before] = slot
+
+    def _link_frames(self, slots: np.ndarray, before: np.ndarray, breaks: Breaks | None) -> None:
+        sources, depth = self.sources, self.sources.shape[1]
+        if breaks is not None:
+            stacks = breaks.obs if self.rows.stacked else [leaf[:, None] for leaf in breaks.obs]
+            own = ~self.spare.add(stacks, self._oldest_spare)
+        for at in reversed(range(depth)):  # a row's frame is the next newer frame of the row before
+            column = before.copy() if at == depth - 1 else sources[before, at + 1]
+            if breaks is not None:
+                column[breaks.starts], column[breaks.holes] = own[:, at], 0
+            sources[slots, at] = column
+
+    def _oldest_spare(self) -> int | None:
+        first = max(0, self.span.tail - self.reach)
+        sources = self.sources[self.rows.slots(first, self.span.head - first)]
+        spares = sources[sources < 0]
+        return int(~spares.max()) if len(spares) else None
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of `count` rows, uniformly and with replacement. There must be some."""
+        tail, head, holes = self.span
+        drawn = rng.integers(tail, head, count)
+        if holes:
+            again = np.arange(count)
+            while len(again := again[self.hole[drawn[again] % self.rows.size]]):
+                drawn[again] = rng.integers(tail, head, len(again))
+        return drawn
+
+    def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Go up to `n_step` steps from each slot: the last one's slot, the return, and the discount."""
+        reward, last = self.rows.reward, slots
+        if n_step == 1:
+            return last, reward.take(slots), np.full(len(slots), gamma, np.float32)
+        total, discount = reward.take(slots).astype(np.float64), np.full(len(slots), gamma)
+        for _ in range(n_step - 1):
+            after = self.after.take(last)
+            going = after >= 0
+            if not going.any():
+                break
+            last = np.where(going, after, last)
+            total += discount * np.where(going, reward.take(last), 0)
+            discount *= np.where(going, gamma, 1.0)
+        return last, total.astype(np.float32), discount.astype(np.float32)
+
+    def obs(self, slots: np.ndarray) -> list[np.ndarray]:
+        sources = self.sources.take(slots, 0)
+        return self._frames(sources if self.rows.stacked else sources[:, 0])
+
+    def next_obs(self, slots: np.ndarray) -> list[np.ndarray]:
+        if not self.rows.stacked:
+            return [column.take(slots, 0) for column in self.rows.frames]
+        return self._frames(np.column_stack([self.sources[slots, 1:], slots]))
+
+    def _frames(self, sources: np.ndarray) -> list[np.ndarray]:
+        leaves = [column.take(sources, 0, mode="clip") for column in self.rows.frames]
+        elsewhere = (sources < 0).nonzero()
+        if len(elsewhere[0]):
+            at = ~sources[elsewhere] % self.spare.size
+            for leaf, column in zip(leaves, self.spare.frames, strict=True):
+                leaf[elsewhere] = column.take(at, 0)
+        return leaves

@@ -1,0 +1,131 @@
+"""The part of a buffer that lies in shared memory, and the writing that workers and the parent share.
+
+A row holds a step's action, reward and termination, and the newest frame of its `next_obs`. Without
+`frame_stack` a frame is a whole observation. The row's `obs` is found in the rows before it. Where
+there are none, as at an episode's start, the writer hands `obs` to the parent in `Breaks`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.envs.spaces import Codec
+from mprunner.errors import SpaceMismatch
+from mprunner.shm import Columns, Key
+
+Specs = dict[Key, tuple[tuple[int, ...], Any]]
+_REWARD, _TERMINATED = ("reward",), ("terminated",)
+
+
+class Breaks(NamedTuple):
+    """The rows of a write, counted from its first, that do not simply lean on the row before."""
+
+    starts: np.ndarray  # [S], the rows that bring their own `obs`
+    follows: np.ndarray  # [S], True where such a row continues a sequence all the same
+    obs: list[np.ndarray]  # [S, ...] for each leaf
+    holes: np.ndarray  # the rows that a native env spent on resetting
+
+    @classmethod
+    def joined(cls, parts: Sequence[Breaks]) -> Breaks:
+        if len(parts) == 1:
+            return parts[0]
+        starts, follows, obs, holes = zip(*parts, strict=True)
+        leaves = [np.concatenate(same) for same in zip(*obs, strict=True)]
+        return cls(np.concatenate(starts), np.concatenate(follows), leaves, np.concatenate(holes))
+
+
+class Place(NamedTuple):
+    """Where a write of `width` sequences goes: step t of sequence i is row `start + t * width + i`.
+
+    Rows are numbered from the buffer's first on, and row r lies in slot `r % size`.
+    """
+
+    start: int
+    width: int
+    previous: int | None  # the row that sequence 0 may continue; the others' come right after it
+    reach: int  # the farthest back that a row may lean
+
+    def offsets(self, first_step: int, first_env: int, shape: tuple[int, ...]) -> np.ndarray:
+        """`[T, N]`: how far these steps of these sequences lie from `start`."""
+        steps = np.arange(first_step, first_step + shape[0]) * self.width
+        return steps[:, None] + np.arange(first_env, first_env + shape[1])
+
+    def opens_nearby(self) -> bool:
+        """Whether the first step may lean on `previous`."""
+        return self.previous is not None and self.start - self.previous <= self.reach
+
+    def breaks(
+        self, offsets: np.ndarray, follows: np.ndarray, valid: np.ndarray, obs: list[np.ndarray]
+    ) -> Breaks | None:
+        """The breaks among the rows at `offsets`, if any. All arguments are `[T, N, ...]`."""
+        leans = follows & (self.width <= self.reach)
+        if offsets[0, 0] < self.width and not self.opens_nearby():
+            leans[0] = False
+        if (leans & valid).all():
+            return None
+        starts = valid & ~leans
+        return Breaks(offsets[starts], follows[starts], [leaf[starts] for leaf in obs], offsets[~valid])
+
+
+def specs(size: int, observations: Codec, actions: Codec, stacked: bool) -> Specs:
+    """The shapes and dtypes of `size` rows."""
+    frames: Specs = {
+        ("frame", at): ((size, *leaf.shape[stacked:]), leaf.dtype) for at, leaf in enumerate(observations.leaves)
+    }
+    scalars: Specs = {_REWARD: ((size,), np.float32), _TERMINATED: ((size,), bool)}
+    return frames | actions.specs(("action",), (size,)) | scalars
+
+
+class Rows:
+    """One process's views of the columns that `specs` describes."""
+
+    def __init__(self, columns: Columns, stacked: bool) -> None:
+        self.frames = [column for key, column in columns.items() if key[0] == "frame"]
+        self.actions = [column for key, column in columns.items() if key[0] == "action"]
+        self.reward, self.terminated = columns[_REWARD], columns[_TERMINATED]
+        self.size, self.stacked = len(self.reward), stacked
+
+    def slots(self, start: int, count: int) -> slice | np.ndarray:
+        """The slots of `count` consecutive rows."""
+        start %= self.size
+        return (
+            slice(start, start + count) if start + count <= self.size else np.arange(start, start + count) % self.size
+        )
+
+    def put(
+        self,
+        slots: Any,
+        action: list[np.ndarray],
+        reward: np.ndarray,
+        next_obs: list[np.ndarray],
+        terminated: np.ndarray,
+    ) -> None:
+        """Store steps that are `[T, N, ...]`. `slots` is `[T, N]`, or `[N]` for one step."""
+        for column, leaf in zip(self.frames, next_obs):  # noqa: B905
+            column[slots] = leaf[:, :, -1] if self.stacked else leaf
+        for column, leaf in zip(self.actions, action):  # noqa: B905
+            column[slots] = leaf
+        self.reward[slots], self.terminated[slots] = reward, terminated
+
+
+def same(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray:
+    """Where, over the axes `lead`, two values have the same bits in every leaf. A NaN equals itself."""
+    equal = np.ones(lead, bool)
+    for one, other in zip(ones, others, strict=True):
+        bits = f"u{one.itemsize}" if one.itemsize <= 8 else one.dtype
+        equal &= (one.view(bits) == other.view(bits)).all(axis=tuple(range(len(lead), one.ndim)))
+    return equal
+
+
+def require_shifted(obs: list[np.ndarray], next_obs: list[np.ndarray], valid: np.ndarray, first_env: int) -> None:
+    """Raise unless each step `[T, N]` drops its stack's oldest frame and keeps the others."""
+    wrong = valid & ~same([leaf[:, :, 1:] for leaf in obs], [leaf[:, :, :-1] for leaf in next_obs], valid.shape)
+    if wrong.any():
+        raise SpaceMismatch(
+            f"env {first_env + wrong.nonzero()[1][0]}: with frame_stack, expected next_obs[:-1] to equal obs[1:], "
+            "found other frames. Make FrameStackObservation the last wrapper that changes observations, "
+            "or leave frame_stack out"
+        )

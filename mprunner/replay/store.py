@@ -1,0 +1,87 @@
+"""A buffer's memory, and the turns that its writers and readers take."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+
+import numpy as np
+
+from mprunner.envs.spaces import Codec
+from mprunner.errors import ClosedError
+from mprunner.replay import rows
+from mprunner.replay.fence import Fence
+from mprunner.replay.links import Links
+from mprunner.shm import Block, Layout, Segment, attach, system
+
+_TICKET = ("ticket",)
+_REACH_BYTES = 1 << 25
+_LEAST_REACH, _MOST_REACH = 1 << 10, 1 << 16
+
+
+def views(block: Block, stacked: bool) -> tuple[rows.Rows, Fence]:
+    """This process's views of a buffer, which are cached for as long as it has the segment."""
+    segment = Segment.find(block[0])
+    found: tuple[rows.Rows, Fence] | None = segment.views.get(__name__)
+    if found is None:
+        columns = attach(block)
+        found = segment.views[__name__] = rows.Rows(columns, stacked), Fence(segment.fd, columns[_TICKET])
+    return found
+
+
+class Store:
+    """`with store:` is a writer's turn, which lasts as long as its `add`, `fill` or `save`.
+
+    `lock` guards `links`, and is held only briefly, so sampling goes on while workers write.
+    """
+
+    def __init__(self, capacity: int, observations: Codec, actions: Codec, frame_stack: int | None) -> None:
+        self.observations, self.actions = observations, actions
+        stacked, depth = frame_stack is not None, frame_stack or 1
+        obs_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in observations.leaves)
+        reach = min(capacity, _MOST_REACH, max(_LEAST_REACH, _REACH_BYTES // max(1, obs_bytes)))
+        size = capacity + depth * reach
+        layout = Layout(rows.specs(size, observations, actions, stacked) | {_TICKET: ((1,), np.int64)})
+        needed, available = layout.nbytes + size * (8 * depth + 9), system.available_memory()
+        if needed > available:  # reserving it anyway would wake the kernel's out-of-memory killer
+            raise MemoryError(
+                f"capacity: {capacity} transitions need {needed / 1e9:.3g} GB, and {available / 1e9:.3g} GB are "
+                f"available. Lower it{'' if stacked else ', or pass frame_stack if observations are stacks of frames'}"
+            )
+        self.segment = Segment.create(layout.nbytes)
+        self.block: Block = (self.segment.id, 0, layout.wire)
+        self.rows, self.fence = views(self.block, stacked)
+        self.links, self.lock = Links(self.rows, capacity, depth, reach), threading.Lock()
+        self.lent = False  # workers have slots and have not all answered
+        self._turn, self._writing, self._pid = threading.RLock(), False, os.getpid()
+
+    def require_owner(self) -> None:
+        """A forked copy would read rows that change under its frozen links."""
+        if os.getpid() != self._pid:
+            raise ClosedError(f"this ReplayBuffer belongs to process {self._pid}; sample there and send the samples")
+
+    def __enter__(self) -> None:
+        self.require_owner()
+        self._turn.acquire()
+        if self._writing:
+            self._turn.release()
+            raise RuntimeError("a policy, env or signal handler cannot write or save a buffer that is being written")
+        try:
+            self._writing = True
+            if self.lent:
+                self.fence.revoke()
+                self.lent = False
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._writing = False
+        self._turn.release()
+
+    @property
+    def nbytes(self) -> int:
+        links = self.links
+        private = [links.sources, links.after, links.hole, *links.spare.frames]
+        return self.segment.size + sum(array.nbytes for array in private)
