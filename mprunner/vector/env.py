@@ -1,0 +1,326 @@
+"""`ShmVectorEnv`: Gymnasium's vector interface on the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import multiprocessing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from mprunner import arguments
+from mprunner.envs import adapters, make
+from mprunner.envs.casting import describe
+from mprunner.vector import batching, errands, infos
+from mprunner.vector.blueprint import Blueprint
+from mprunner.vector.engine import Batch, Engine
+from mprunner.workers import system
+from mprunner.workers.pool import Call
+from mprunner.workers.session import STOP_PATIENCE
+
+Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+@dataclass(slots=True)
+class _Pending:
+    """What an `_async` method has started."""
+
+    name: str
+    work: list[Any]
+    calls: list[Call]
+    overdue: bool = False
+
+
+class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
+    """Replaces `AsyncVectorEnv`, with many envs in each worker. Observations stay valid while referred to.
+
+    After a step or reset that failed, call `reset()`. Use it from one thread at a time.
+
+    Args:
+        env_fns: a function that makes an env, an id or an `EnvSpec`, for each env.
+        shared_memory, copy: change nothing. Observations are always shared and never overwritten.
+        context: another name for `start_method`.
+        worker: must be None.
+        max_concurrency: the most workers to start.
+        n_workers: None for one worker per available core, 0 for this process.
+        timeout: seconds without a finished step, reset or call after which a worker counts as stuck.
+        max_restarts: how many dead or stuck workers are replaced, in all. The next step of each lost
+            episode is truncated, with `info["worker_restarted"]`.
+        max_bytes: the most shared memory for observations. By default half of what is available.
+
+    `observation_mode` and `autoreset_mode` are Gymnasium's, `daemon` and `start_method` the runner's.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Any],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[gymnasium.Space[Any], gymnasium.Space[Any]] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        n_workers: int | None = None,
+        start_method: str | None = None,
+        timeout: float | None = None,
+        max_restarts: int = 0,
+        max_bytes: int | None = None,
+    ) -> None:
+        self.closed = True  # until there is something to close
+        if worker is not None:
+            raise ValueError("worker: a custom worker function cannot be used; put its work into an env wrapper")
+        if context is not None and start_method not in (None, context):
+            raise ValueError(f"context: expected start_method's {start_method!r} or None, found {context!r}")
+        if max_concurrency is not None:
+            wanted = system.available_cores() if n_workers is None else arguments.integer("n_workers", n_workers, 0)
+            n_workers = min(wanted, arguments.integer("max_concurrency", max_concurrency))
+        if not isinstance(autoreset_mode, AutoresetMode):
+            arguments.choice("autoreset_mode", autoreset_mode, tuple(mode.value for mode in AutoresetMode))
+        batching.check_mode(observation_mode)
+        self.autoreset_mode, self.observation_mode = AutoresetMode(autoreset_mode), observation_mode
+        method = start_method or context
+        blueprint = Blueprint(env_fns, self.autoreset_mode, n_workers, method, daemon, timeout, max_restarts)
+        self.env_fns, self.num_envs = blueprint.sources, len(blueprint.sources)
+        self._engine = Engine(blueprint, max_bytes)
+        self._pending: _Pending | None = None
+        try:
+            self._describe()
+        except BaseException:
+            self._engine.close(quickly=True)
+            raise
+        self.closed = False
+
+    def _describe(self) -> None:
+        engine = self._engine
+        observations, actions = zip(*engine.spaces, strict=True)
+        spaces = batching.observation_spaces(observations, self.observation_mode)
+        self.observation_space, self.single_observation_space = spaces
+        batching.require_equal(actions, "action")
+        self.action_space, self.single_action_space = batch_space(actions[0], self.num_envs), actions[0]
+        asked = engine.start_on([0], errands.get, "metadata", {}) + engine.start_on(
+            [0], errands.get, "render_mode", None
+        )
+        metadata, self.render_mode = engine.results(asked)
+        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+
+    @property
+    def pids(self) -> list[int]:
+        """The running workers' process ids."""
+        return self._engine.pids
+
+    @property
+    def restarts(self) -> int:
+        """How many workers have been replaced."""
+        return self._engine.restarts
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those of `options["reset_mask"]`. With an int, env i gets `seed + i`."""
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    def reset_async(
+        self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        wanted = _reset_keywords(seed, options, self.num_envs)
+        everything = len(wanted) == self.num_envs
+        if everything and self._pending is not None and self._pending.overdue:
+            self._pending = None
+        self._require_idle("reset_async", beside_sent=everything)
+        requests = self._engine.reset(wanted)
+        self._pending = _Pending("reset", requests, [request.call for request in requests])
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        batch = self._engine.finish(self._claim("reset", timeout))
+        return batch.obs, infos.merged(batch.infos, (), self.num_envs)
+
+    def step(self, actions: Any) -> Step:
+        """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
+        self._require_idle("step")
+        return _as_step(self._engine.finish(self._engine.step(actions)))
+
+    def step_async(self, actions: Any) -> None:
+        self._require_idle("step_async")
+        requests = self._engine.step(actions)
+        self._pending = _Pending("step", requests, [request.call for request in requests])
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
+        return _as_step(self._engine.finish(self._claim("step", timeout)))
+
+    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
+        """Start a step of each of `env_ids` (None: all), with one action for each. `recv` gives the results."""
+        self._require_idle("send", beside_sent=True)
+        if not isinstance(env_ids, Iterable | None):
+            raise TypeError(f"env_ids: expected a list of indices, found {env_ids!r}")
+        count = self.num_envs
+        envs = list(range(count)) if env_ids is None else [arguments.index("env_ids", env, count) for env in env_ids]
+        if len(set(envs)) < len(envs):
+            raise ValueError(f"env_ids: expected each env at most once, found {envs!r:.200}")
+        if busy := [env for env in envs if env in self._engine.sent]:
+            raise AlreadyPendingCallError(f"send: envs {busy} have a step that recv has not returned yet", "send")
+        self._engine.send(actions, envs)
+
+    def recv(self, min_ready: int = 1, timeout: float | None = None) -> Step:
+        """Wait until `min_ready` of the envs that were sent actions have stepped, and return all that have.
+
+        Rows are in the order of `info["env_id"]`, which ascends. Nothing is lost to a timeout.
+        """
+        self._require_idle("recv", beside_sent=True)
+        least, flying = arguments.integer("min_ready", min_ready), len(self._engine.sent)
+        if not flying:
+            raise NoAsyncCallError("recv: no env is stepping; call send first", "send")
+        if least > flying:
+            raise ValueError(f"min_ready: expected at most the {flying} envs that were sent actions, found {least}")
+        received = self._engine.recv(least, timeout)
+        if received is None:
+            raise multiprocessing.TimeoutError(f"recv: fewer than {least} envs stepped within {timeout} s")
+        result = _as_step(received[1])
+        result[4].update(env_id=np.array(received[0]), _env_id=np.ones(len(received[0]), bool))
+        return result
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each env, through its wrappers. What is not callable is returned as it is."""
+        return tuple(self._engine.results(self._start_call(name, args, kwargs)))
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        calls = self._start_call(name, args, kwargs)
+        self._pending = _Pending("call", calls, calls)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return tuple(self._engine.results(self._claim("call", timeout)))
+
+    def _start_call(self, name: str, args: Any, kwargs: Any) -> list[Call]:
+        self._require_idle("call", beside_sent=True)
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would change the envs behind the vector env's back; use its own {name}()")
+        return self._engine.start_on(range(self.num_envs), adapters.access, "call", name, (args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """The same as `call(name)`, as in Gymnasium."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of each env. A list or tuple has one value for each."""
+        self._require_idle("set_attr", beside_sent=True)
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"values: expected {self.num_envs}, one for each env, found {len(values)}")
+        self._engine.assign(errands.assign, name, dict(enumerate(values)))
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Close every env, within five seconds. With `terminate`, or a `timeout` below that, within half a second."""
+        self.closed, self._pending = True, None
+        self._engine.close(quickly=terminate or (timeout is not None and timeout < STOP_PATIENCE))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self.close()
+        except Exception:
+            if kind is None:
+                raise
+
+    def _require_idle(self, name: str, beside_sent: bool = False) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError(f"{name}: this ShmVectorEnv has been closed")
+        if self._pending is not None:
+            started = self._pending.name
+            raise AlreadyPendingCallError(f"{name}: a {started} is pending; call {started}_wait first", started)
+        if self._engine.sent and not beside_sent:
+            raise AlreadyPendingCallError(f"{name}: some envs were sent actions; recv them first", "send")
+
+    def _claim(self, name: str, timeout: float | None) -> list[Any]:
+        """Take over the pending work, unless it is still running after `timeout`."""
+        if self.closed:
+            raise ClosedEnvironmentError(f"{name}_wait: this ShmVectorEnv has been closed")
+        pending = self._pending
+        if pending is None or pending.name != name:
+            raise NoAsyncCallError(f"{name}_wait: no {name} is pending; call {name}_async first", name)
+        self._pending = None
+        if timeout is not None and not self._engine.has_answered(pending.calls, timeout):
+            self._pending, pending.overdue = pending, True
+            raise multiprocessing.TimeoutError(f"{name}_wait: not all envs answered within {timeout} s")
+        return pending.work
+
+
+def _as_step(batch: Batch) -> Step:
+    obs, rewards, terminated, truncated, found, finals = batch
+    return obs, rewards, terminated, truncated, infos.merged(found, finals, len(rewards))
+
+
+def _reset_keywords(seed: Any, options: Any, count: int) -> dict[int, dict[str, Any]]:
+    """The keywords for each env that is to be reset."""
+    if isinstance(seed, list | tuple | range | np.ndarray):
+        if len(seed) != count:
+            raise ValueError(f"seed: expected {count} seeds, one for each env, found {len(seed)}")
+        seeds = [None if one is None else arguments.integer("seed", one, 0) for one in seed]
+    else:
+        seeds = [None if seed is None else arguments.integer("seed", seed, 0) + env for env in range(count)]
+    envs = list(range(count))
+    if isinstance(options, Mapping) and "reset_mask" in options:
+        options = dict(options)
+        envs = _masked(options.pop("reset_mask"), count)
+    return {env: {"seed": seeds[env], "options": options} for env in envs}
+
+
+def _masked(mask: Any, count: int) -> list[int]:
+    if not isinstance(mask, np.ndarray) or mask.dtype != bool:
+        raise TypeError(f"reset_mask: expected a numpy array of bools, found {describe(mask)}")
+    if mask.shape != (count,):
+        raise ValueError(f"reset_mask: expected shape {(count,)}, found {mask.shape}")
+    if not mask.any():
+        raise ValueError("reset_mask: expected at least one True, found none")
+    return [int(env) for env in np.flatnonzero(mask)]
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    *,
+    n_workers: int | None = None,
+    vector_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] | None = None,
+    **kwargs: Any,
+) -> ShmVectorEnv:
+    """Like `gymnasium.make_vec`: `kwargs` go to `gymnasium.make`, and `vector_kwargs` to `ShmVectorEnv`."""
+    spec = make.resolve(id, "id")
+    if not isinstance(spec, EnvSpec):
+        raise TypeError(f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself")
+    if kwargs.pop("vectorization_mode", None) not in (None, "async", gymnasium.VectorizeMode.ASYNC):
+        raise ValueError("vectorization_mode: expected 'async' or none; n_workers=0 steps in this process")
+    env_fn = functools.partial(_make_wrapped, spec, kwargs, tuple(wrappers or ()))
+    env_fns = [env_fn] * arguments.integer("num_envs", num_envs)
+    envs = ShmVectorEnv(env_fns, **{"n_workers": n_workers, **(vector_kwargs or {})})
+    envs.spec = dataclasses.replace(spec, kwargs=spec.kwargs | kwargs)
+    return envs
+
+
+def _make_wrapped(spec: EnvSpec, kwargs: dict[str, Any], wrappers: tuple[Callable[[Any], Any], ...]) -> Any:
+    return functools.reduce(lambda env, wrapper: wrapper(env), wrappers, gymnasium.make(spec, **kwargs))

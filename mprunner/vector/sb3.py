@@ -1,0 +1,135 @@
+"""`ShmVecEnv`: Stable-Baselines3's vector interface on the engine."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode
+
+from mprunner import arguments
+from mprunner.envs import adapters
+from mprunner.vector import batching, errands, infos
+from mprunner.vector.blueprint import Blueprint
+from mprunner.vector.engine import Engine, Request
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+else:
+    VecEnv = arguments.require("stable_baselines3.common.vec_env", "sb3").VecEnv
+
+__all__ = ["ShmVecEnv"]
+
+Indices = int | Iterable[int] | None
+
+
+class ShmVecEnv(VecEnv):
+    """Replaces `SubprocVecEnv`, and returns what `DummyVecEnv` would, its float32 rewards included.
+
+    The arguments are those of `ShmVectorEnv`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Any],
+        start_method: str | None = None,
+        *,
+        n_workers: int | None = None,
+        timeout: float | None = None,
+        max_restarts: int = 0,
+        max_bytes: int | None = None,
+    ) -> None:
+        blueprint = Blueprint(env_fns, AutoresetMode.SAME_STEP, n_workers, start_method, True, timeout, max_restarts)
+        self._engine = engine = Engine(blueprint, max_bytes)
+        self._stepping: list[Request] | None = None
+        try:
+            observations, actions = zip(*engine.spaces, strict=True)
+            batching.require_alike(observations, observations[0], "observation")
+            batching.require_alike(actions, actions[0], "action")
+            super().__init__(engine.count, observations[0], actions[0])
+        except BaseException:
+            engine.close(quickly=True)
+            raise
+
+    @property
+    def pids(self) -> list[int]:
+        """The running workers' process ids."""
+        return self._engine.pids
+
+    @property
+    def restarts(self) -> int:
+        """How many workers have been replaced."""
+        return self._engine.restarts
+
+    def reset(self) -> Any:
+        wanted = {
+            env: {"seed": self._seeds[env]} | ({"options": self._options[env]} if self._options[env] else {})
+            for env in range(self.num_envs)
+        }
+        self._stepping = None
+        batch = self._engine.finish(self._engine.reset(wanted))
+        self.reset_infos = infos.listed(batch.infos)
+        self._reset_seeds()
+        self._reset_options()
+        return batch.obs
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if self._stepping is not None:
+            raise AlreadyPendingCallError("step_async: a step is pending; call step_wait first", "step")
+        self._stepping = self._engine.step(actions)
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        requests, self._stepping = self._stepping, None
+        if requests is None:
+            raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
+        batch = self._engine.finish(requests)
+        found = infos.listed(batch.infos)
+        for env, obs, info in batch.finals:
+            self.reset_infos[env], found[env] = found[env], {**info, "terminal_observation": obs}
+        for info, cut_short in zip(found, (batch.truncated & ~batch.terminated).tolist(), strict=True):
+            info["TimeLimit.truncated"] = cut_short
+        return batch.obs, batch.rewards.astype(np.float32), batch.terminated | batch.truncated, found
+
+    def close(self) -> None:
+        """Close every env and end the workers. May be called twice."""
+        self._stepping = None
+        self._engine.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"get_images: expected render_mode 'rgb_array', found {self.render_mode!r}", stacklevel=2)
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._on(None, errands.has, attr_name))
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        return self._on(indices, adapters.access, "get", attr_name, None)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """Sets it on the outermost wrapper, as Stable-Baselines3 does."""
+        self._engine.assign(setattr, attr_name, dict.fromkeys(self._chosen(indices), value))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._on(indices, adapters.access, "call", method_name, (method_args, method_kwargs))
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        # By name, since a class from a script arrives in a worker as a copy.
+        return self._on(indices, errands.is_wrapped, wrapper_class.__module__, wrapper_class.__qualname__)
+
+    def _on(self, indices: Indices, function: Any, *args: Any) -> list[Any]:
+        return self._engine.results(self._engine.start_on(self._chosen(indices), function, *args))
+
+    def _chosen(self, indices: Indices) -> list[int]:
+        envs = range(self.num_envs)
+        listed = envs if indices is None else indices if isinstance(indices, Iterable) else [indices]
+        try:
+            return [envs[at] for at in listed]
+        except (IndexError, TypeError) as error:
+            raise type(error)(f"indices: expected indices into {len(envs)} envs, found {indices!r:.80}") from None
