@@ -69,8 +69,7 @@ class VectorHost(Objects):
         self._unknown = set(setup.seeds)
         self.apply(setup.replayed)
         for env, seed in setup.seeds.items():
-            with self._about(env):
-                self._reset(env, seed=seed)
+            self._call_for(env, functools.partial(self._reset, env, seed=seed))
 
     def _make(self, source: make.Source) -> Any:
         env = make.make(source)
@@ -79,8 +78,7 @@ class VectorHost(Objects):
         return env
 
     def _stop(self, index: int) -> None:
-        with self._about(index):
-            getattr(self.objects[index], "close", lambda: None)()
+        self._call_for(index, getattr(self.objects[index], "close", lambda: None))
 
     def _blame(self, error: Exception, index: int) -> None:
         blame(error, f"env {index}")
@@ -90,11 +88,10 @@ class VectorHost(Objects):
         return [(env.observation_space, env.action_space) for env in self.objects.values()]
 
     def apply(self, errands: list[Errand]) -> list[Any]:
-        results = []
-        for env, function, args in errands:
-            with self._about(env):
-                results.append(function(self.objects[env], *pickling.loads(args)))
-        return results
+        return [
+            self._call_for(env, functools.partial(function, self.objects[env], *pickling.loads(args)))
+            for env, function, args in errands
+        ]
 
     def reset(self, block: Block, row: int, first: int, wanted: list[bytes | None], seed: int | None) -> Reply | None:
         """`wanted` has the pickled keywords of each env's reset, or None to leave that env as it is."""
@@ -105,9 +102,12 @@ class VectorHost(Objects):
         columns, found = self._columns(block, row, len(wanted)), []
         for env, kwargs in enumerate(wanted, first):
             self._pulse.check()
-            with self._about(env):
+            try:
                 found.append({} if kwargs is None else self._reset(env, **pickling.loads(kwargs)))
                 self._observations.write(columns, env - first, self._latest[env])
+            except Exception as error:
+                self._blame(error, env)
+                raise
             self._unknown.discard(env)
         return [], [], infos.pack(found), self._manifest(first, columns)
 
