@@ -49,8 +49,8 @@ def importable(name: str) -> bool:
     if module is None or name in ("__main__", "__mp_main__"):
         return False
     file = getattr(module, "__file__", None)
-    if file is None:
-        return True
+    if file is None:  # built in, a namespace package, or made up at run time
+        return "." in name or getattr(module, "__spec__", None) is not None
     parent = name.rpartition(".")[0]
     path = getattr(sys.modules.get(parent), "__path__", None)
     spec = getattr(module, "__spec__", None)

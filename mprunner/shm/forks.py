@@ -64,6 +64,7 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
+    _forking.own = False
     for ring in list(rings):
         ring.close()
 

@@ -9,6 +9,7 @@ a garbage collection or a Ctrl-C at any point leaves it sound.
 from __future__ import annotations
 
 import collections
+import contextlib
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -127,10 +128,8 @@ class Ring:
     def _unpin(self) -> None:
         for pin in list(self._pins):
             if pin[0].has_gone():
-                pin[1].clear()
-        for at in reversed(range(len(self._pins))):  # in place: another thread may fork and append
-            if not self._pins[at][1]:
-                del self._pins[at]
+                with contextlib.suppress(ValueError):  # another thread forked, and was here first
+                    self._pins.remove(pin)
 
     def _find_room(self, size: int) -> _Slot:
         if size > self.max_bytes:

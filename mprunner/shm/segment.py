@@ -31,8 +31,12 @@ class Segment:
     def create(cls, size: int) -> Segment:
         """New zeroed memory, reserved and mapped. Raises `OSError` if it cannot be had."""
         segment = cls(int.from_bytes(os.urandom(7)), size, system.anonymous_file())
-        system.reserve(segment.fd, size)
-        segment._memory = mmap.mmap(segment.fd, size)
+        try:
+            system.reserve(segment.fd, size)
+            segment._memory = mmap.mmap(segment.fd, size)
+        except BaseException:
+            del segment  # or the traceback would hold its pages
+            raise
         return segment
 
     @staticmethod

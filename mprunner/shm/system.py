@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+_RESERVED_AT_ONCE = 1 << 26
 
 
 def is_linux() -> bool:
@@ -27,7 +28,8 @@ def anonymous_file() -> int:
 def reserve(fd: int, size: int) -> None:
     """Give the file real pages now, so that shortage is an `OSError` here and no SIGBUS later."""
     if is_linux():
-        os.posix_fallocate(fd, 0, size)
+        for start in range(0, size, _RESERVED_AT_ONCE):  # Ctrl-C is heard in between
+            os.posix_fallocate(fd, start, min(_RESERVED_AT_ONCE, size - start))
         return
     zeros, done = bytes(min(size, 1 << 20)), 0
     while done < size:

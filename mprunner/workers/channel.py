@@ -52,6 +52,8 @@ class Channel:
         """The next message and its descriptors, which the caller must close. Empty at the end."""
         try:
             message, extra, flags, _ = self.socket.recvmsg(_INLINE_BYTES, _FD_SPACE)
+        except ConnectionResetError:  # reported once, ahead of what the peer sent before it went
+            return self.receive()
         except ConnectionError:
             return b"", []
         if not extra and not flags & _TRUNCATED:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import io
 import os
 import pickle
 import select
@@ -19,7 +20,7 @@ from mprunner import pickling
 from mprunner.shm import Segment
 from mprunner.workers import imports, system
 from mprunner.workers.channel import Channel, Spinner
-from mprunner.workers.pulse import Pulse, words_of
+from mprunner.workers.pulse import ANSWERED, Pulse, words_of
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -41,6 +42,7 @@ def main(settings: Settings, fds: list[int], recipe: Recipe | None) -> NoReturn:
     """Serve requests until told to stop. `fds`: socket, lifeline, stack log, control memory."""
     code = 1
     try:
+        gc.freeze()  # inherited garbage must not run its finalizers here
         end, lifeline, log, control = fds
         for fd in fds:
             os.set_inheritable(fd, False)
@@ -49,7 +51,7 @@ def main(settings: Settings, fds: list[int], recipe: Recipe | None) -> NoReturn:
         pulse = Pulse(words_of(memory, settings.index), settings.timed)
         imports.on_every_import(pulse.beat)
         pulse.beat()
-        _serve(Channel(socket.socket(fileno=end), blocking=True), Dispatcher(pulse, recipe), settings.spins)
+        _serve(Channel(socket.socket(fileno=end), blocking=True), Dispatcher(pulse, recipe), pulse, settings.spins)
         code = 0
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
@@ -91,7 +93,7 @@ def _detach(lifeline: int, log: int) -> None:
     with open(os.devnull, "rb") as null:
         if null.fileno() != 0:
             os.dup2(null.fileno(), 0)
-    gc.freeze()  # inherited garbage must not run its finalizers here
+    _renew_output()
     pickling.become_worker()
     if (process := sys.modules.get("multiprocessing.process")) is not None:
         process.current_process()._config.pop("daemon", None)  # or envs could start no process
@@ -100,6 +102,15 @@ def _detach(lifeline: int, log: int) -> None:
     if "torch" in sys.modules:
         _one_torch_thread(sys.modules["torch"])
     imports.when_torch_loads(_one_torch_thread)
+
+
+def _renew_output() -> None:
+    """A thread that was printing at the fork has left the stream locked, and part of its text in it."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            buffer = stream.buffer  # type: ignore[union-attr]
+            if type(buffer) in (io.BufferedWriter, io.BufferedRandom):
+                buffer.__init__(buffer.raw)  # in place, since logging handlers refer to it
     with contextlib.suppress(Exception):
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
@@ -108,7 +119,7 @@ def _one_torch_thread(torch: Any) -> None:
     torch.set_num_threads(1)  # also what keeps a fork from waiting for the parent's thread pool
 
 
-def _serve(channel: Channel, dispatcher: Dispatcher, spins: bool) -> None:
+def _serve(channel: Channel, dispatcher: Dispatcher, pulse: Pulse, spins: bool) -> None:
     segments: dict[int, Segment] = {}
     poller, spinner = select.poll(), Spinner()
     poller.register(channel.socket, select.POLLIN)
@@ -123,7 +134,10 @@ def _serve(channel: Channel, dispatcher: Dispatcher, spins: bool) -> None:
             wanted, new = pickle.loads(message[8:])
             segments = {key: segment for key, segment in segments.items() if key in wanted}
             for fd in fds:
-                segments[new[0]] = Segment(new[0], new[1], fd)
+                if new[0] in segments:
+                    os.close(fd)
+                else:
+                    segments[new[0]] = Segment(new[0], new[1], fd)
             continue
         reply = dispatcher.answer(message)
         if os.getpid() != pid:
@@ -132,4 +146,5 @@ def _serve(channel: Channel, dispatcher: Dispatcher, spins: bool) -> None:
             channel.send(reply)
         except (OSError, MemoryError) as error:
             channel.send(failure_reply(message, error))
+        pulse.words[ANSWERED] = pulse.call_id
         del reply

@@ -26,7 +26,8 @@ class Failure:
     def of(cls, error: BaseException) -> Failure:
         report = traceback.TracebackException.from_exception(error)
         summary = f"{type(error).__qualname__}: {report}"
-        return cls(summary, "".join(report.format()), tuple(getattr(error, "__notes__", ())), _pickle(error))
+        notes = tuple(map(str, getattr(error, "__notes__", ())))
+        return cls(summary, "".join(report.format()), notes, _pickle(error))
 
     def rebuild(self, worker: str) -> BaseException:
         """The exception itself if it loads here, and otherwise a `WorkerError`."""

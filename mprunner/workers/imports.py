@@ -16,9 +16,11 @@ class _Watcher:
         self.on_any: Callable[[], None] | None = None
         self.on_torch: list[Callable[[Any], None]] = []
         self._searching = False
+        self._seen: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if self.on_any is not None:
+        if self.on_any is not None and name not in self._seen:  # retrying for ever is no progress
+            self._seen.add(name)
             self.on_any()
         if name != "torch" or self._searching:
             return None

@@ -35,6 +35,10 @@ class Link:
         """A count that moves whenever the worker makes progress. 0 until it has booted."""
         return 0
 
+    def answered(self) -> int:
+        """The id of a call whose reply `receive` can give or has given, or 0. Shows up lost replies."""
+        return 0
+
     def cancel(self, call_id: int) -> None:
         """Ask the worker to drop this call and earlier ones, at its next step."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mprunner.workers.pulse import Pulse
@@ -17,16 +17,18 @@ class Objects:
         self._pulse = pulse
         try:
             for index, function in functions.items():
-                with self._about(index):
-                    self.objects[index] = function()
-        except Exception:
+                self.objects[index] = self._call_for(index, function)
+        except BaseException:
             with contextlib.suppress(Exception):
                 self.stop()
             raise
 
     def exec(self, index: int, name: str, arguments: tuple[Any, Any]) -> Any:
-        with self._about(index):
+        try:
             return getattr(self.objects[index], name)(*arguments[0], **arguments[1])
+        except Exception as error:
+            self._blame(error, index)
+            raise
 
     def stop(self) -> None:
         """Stop every object that has a `stop`, also when some of them raise."""
@@ -37,17 +39,17 @@ class Objects:
     def _stop(self, index: int) -> None:
         stop = getattr(self.objects[index], "stop", None)
         if callable(stop):
-            with self._about(index):
-                stop()
+            self._call_for(index, stop)
 
-    @contextlib.contextmanager
-    def _about(self, index: int) -> Iterator[None]:
+    def _call_for(self, index: int, function: Callable[[], Any]) -> Any:
         try:
-            yield
+            result = function()
         except Exception as error:
             self._blame(error, index)
             raise
         self._pulse.beat()
+        return result
 
     def _blame(self, error: Exception, index: int) -> None:
-        error.add_note(f"in object {index}")
+        with contextlib.suppress(AttributeError):  # a frozen dataclass takes no notes
+            error.add_note(f"in object {index}")

@@ -8,11 +8,16 @@
 A worker answers in order, and each reply bears its call's id, so an old reply is never taken for
 a new one. A call keeps the memory that it lends to the worker until it is answered or the worker
 is reaped. The pool is not thread-safe: `Session` serialises its callers.
+
+Ctrl-C may strike anywhere. Starting and reaping put it off. Sending and receiving, which must be
+quick, are ordered so that it costs at most one call, which is then failed.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import operator
 import select
 import time
 import warnings
@@ -20,9 +25,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
+from mprunner.errors import ClosedError, MPRunnerError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.pickling import ByValue
-from mprunner.workers import service, system
+from mprunner.workers import interrupts, service, system
 from mprunner.workers.channel import Spinner
 from mprunner.workers.link import Host, Link
 
@@ -48,10 +53,11 @@ class _Worker:
     name: str
     link: Link = field(default_factory=Link)
     pending: collections.deque[Call] = field(default_factory=collections.deque)
+    unsent: collections.deque[Call] = field(default_factory=collections.deque)  # the tail of `pending`
     generation: int = 0
     beats: int = 0
-    heard_at: float = 0.0
-    error: WorkerError | None = None  # why it is gone for good
+    silence: float | None = None  # seconds since `beats` moved, while someone waits for it
+    error: MPRunnerError | None = None  # why it is gone for good
 
 
 class Pool:
@@ -71,7 +77,8 @@ class Pool:
         self._recipes, self._timeout, self._max_restarts = recipes, timeout, max_restarts
         self._poller, self._spinner = select.poll(), Spinner()
         self._by_fd: dict[int, int] = {}
-        self._last_id, self._next_check, self._failures = 0, 0.0, 0
+        self._last_id, self._checked_at, self._failures = 0, 0.0, 0
+        self._backed_up = self._stopping = self._closed = False
         self._cores = system.available_cores()
 
     def __len__(self) -> int:
@@ -83,8 +90,11 @@ class Pool:
 
     def start(self) -> None:
         """Start all workers side by side, and wait until their services are built."""
+        builds = []
         with self.host.starting():
-            builds = [self._launch(index) for index in range(len(self))]
+            for index in range(len(self)):
+                with interrupts.held():
+                    builds.append(self._launch(index))
         self.results([self._send(call) for call in builds])
 
     def submit(self, worker: int, method: str, *args: Any, keep: Any = None) -> Call:
@@ -101,15 +111,15 @@ class Pool:
 
     def results(self, calls: Sequence[Call]) -> list[Any]:
         """The values of `calls`. Raises the first error among them as soon as it is known."""
-        failures = -1
         try:
+            _raise_first(calls)
+            failures = self._failures
             for call in calls:
-                while not call.done or failures != self._failures:
+                while not call.done:
+                    self._pump(_TICK)
                     if failures != self._failures:
                         failures = self._failures
                         _raise_first(calls)
-                    else:
-                        self._pump(_TICK)
         except BaseException:
             for call in calls:
                 call.wanted = False
@@ -136,49 +146,61 @@ class Pool:
             for call in worker.pending:
                 call.wanted = False
 
-    def close(self, patience: float) -> list[BaseException]:
-        """Stop the services, kill what is left after `patience` seconds, and return what went wrong."""
-        self.closing, self._max_restarts, self._timeout = False, 0, None
-        problems: list[BaseException] = []
-        try:
-            if patience:
-                problems = self._stop_services(time.monotonic() + patience, patience)
-        finally:
-            for worker in self._workers:
-                worker.link.kill()
-            for worker in self._workers:
-                worker.link.close()
-                worker.link = Link()
-                worker.pending.clear()
-            self.closing = True
-            self.host.close()
-        return problems
+    def kill(self) -> None:
+        """Start to end every worker. Unlike the other methods, any thread may call this."""
+        for worker in self._workers:
+            worker.link.kill()
 
-    def _stop_services(self, deadline: float, patience: float) -> list[BaseException]:
+    def close(self, patience: float) -> list[BaseException]:
+        """Stop the services, kill what is left after `patience` seconds, and return what went wrong.
+
+        A second call only finishes what an interrupt left undone.
+        """
+        if self._closed:
+            return []
+        waiting = [call for worker in self._workers for call in worker.pending]
+        try:
+            first, self._stopping, self._max_restarts, self._timeout = not self._stopping, True, 0, None
+            return self._stop_services(patience) if first and patience else []
+        finally:
+            with interrupts.held():
+                self.kill()
+                for index, worker in enumerate(self._workers):
+                    waiting += self._retire(index)
+                    worker.error = ClosedError("this was stopped")
+                for call in waiting:
+                    self._settle(call, None, ClosedError("stopped while this call was waiting"))
+                self.closing, self._stopping, self._closed = True, False, True
+                self.host.close()
+
+    def _stop_services(self, patience: float) -> list[BaseException]:
+        deadline = time.monotonic() + patience
+        self._poller = select.poll()  # a signal handler may be calling from inside the old one's wait
+        for fd in self._by_fd:
+            self._poller.register(fd, select.POLLIN)
         self.cancel()
         self._check()
-        calls = []
-        for index, worker in enumerate(self._workers):
-            if worker.error is None and type(worker.link) is not Link:
-                self._last_id += 1
-                call = Call(index, self._last_id, service.encode_request(self._last_id, service.STOP, ()), None)
-                calls.append(self._send(call, deadline))
+        running = [at for at, worker in enumerate(self._workers) if not worker.error and type(worker.link) is not Link]
+        calls = [self.submit(index, service.STOP) for index in running]
         while not all(call.done for call in calls) and time.monotonic() < deadline:
             self._pump(_TICK)
+        problems, deadline = [], min(deadline, time.monotonic() + _EXIT_PATIENCE)
         for call in calls:
             worker = self._workers[call.worker]
-            if call.done and worker.error is None:
-                worker.link.end(_EXIT_PATIENCE)  # it is still flushing its output
-            elif not call.done:
+            if not call.done:
                 call.error = WorkerTimeout(f"{worker.name} did not stop within {patience:g} s and was killed")
-        return [call.error for call in calls if call.error is not None]
+            elif worker.error is None:
+                worker.link.end(max(0.0, deadline - time.monotonic()))  # it is still flushing its output
+            if call.error is not None:
+                problems.append(call.error)
+        return problems
 
     def _launch(self, index: int) -> Call:
         """Start a worker. Returns the build request, which must be the first that it gets."""
         worker = self._workers[index]
         recipe = self._recipes(index, worker.generation)
         worker.link = self.host.launch(index, recipe)
-        worker.beats, worker.heard_at = 0, time.monotonic()
+        worker.beats, worker.silence = 0, None
         if (fd := worker.link.fileno()) is not None:
             self._by_fd[fd] = index
             self._poller.register(fd, select.POLLIN)
@@ -186,31 +208,44 @@ class Pool:
         self._last_id += 1
         return Call(index, self._last_id, service.encode_build(self._last_id, shipped), None)
 
-    def _send(self, call: Call, deadline: float = float("inf")) -> Call:
+    def _send(self, call: Call) -> Call:
+        """Never waits: what the link cannot take yet is sent during later waits."""
         worker = self._workers[call.worker]
         if worker.error is not None:
             self._settle(call, None, type(worker.error)(*worker.error.args))
             return call
         if not worker.pending:
-            worker.heard_at = time.monotonic()
-        link = worker.link
-        worker.pending.append(call)  # before sending, so that no interrupt can free lent memory
-        while link is worker.link:  # a restart sends the pending calls itself
-            try:
-                outcome = link.send(call.request)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    break
-                self._pump(0.001)
-                continue
-            except BaseException:
-                call.wanted = False
-                raise
-            if outcome is not None:
-                worker.pending.clear()
-                self._settle(call, *outcome)
-            break
+            worker.silence = None
+        try:
+            worker.pending.append(call)  # before sending, so that no interrupt can free lent memory
+            if worker.unsent:
+                raise BlockingIOError
+            outcome = worker.link.send(call.request)
+        except BlockingIOError:
+            self._backed_up = True
+            worker.unsent.append(call)
+            return call
+        except BaseException:
+            call.wanted = False
+            raise
+        if outcome is not None:
+            worker.pending.clear()
+            self._settle(call, *outcome)
         return call
+
+    def _send_unsent(self) -> None:
+        with interrupts.held():
+            for worker in self._workers:
+                while worker.unsent:
+                    try:
+                        worker.link.send(worker.unsent[0].request)
+                    except BlockingIOError:
+                        break
+                    except Exception as error:
+                        worker.pending.remove(worker.unsent[0])
+                        self._settle(worker.unsent[0], None, error)
+                    worker.unsent.popleft()
+            self._backed_up = any(worker.unsent for worker in self._workers)
 
     def _settle(self, call: Call, value: Any, error: BaseException | None) -> None:
         self._failures += error is not None
@@ -218,19 +253,24 @@ class Pool:
 
     def _pump(self, patience: float) -> None:
         """Take in the replies that arrive within `patience` seconds."""
-        if self.closing:
+        if self.closing and not self._stopping:
             raise ClosedError("stopped while this call was waiting")
         events = None
-        if patience and len(self._workers) <= self._cores:
-            events = self._spinner.spin(self._poller) if self._has_free_core() else None
+        if self._backed_up:
+            self._send_unsent()
+            patience = min(patience, 0.002)
+        elif patience and self._has_free_core():
+            events = self._spinner.spin(self._poller)
         for fd, _ in events or self._poller.poll(patience * 1000):
             if fd in self._by_fd:
                 self._receive(self._by_fd[fd])
-        if time.monotonic() >= self._next_check:
+        if time.monotonic() - self._checked_at >= _TICK:
             self._check()
 
     def _has_free_core(self) -> bool:
-        return sum(1 for worker in self._workers if worker.pending) < self._cores
+        if len(self._workers) != self._cores:
+            return len(self._workers) < self._cores
+        return not all(map(_pending_of, self._workers))
 
     def _receive(self, index: int) -> bool:
         """Take in one reply. False if there was none."""
@@ -240,67 +280,109 @@ class Pool:
             if reply is not None:
                 self._lose(index, WorkerDied, worker.link.end(_EXIT_PATIENCE) or "closed its connection")
             return False
-        call_id, pending = service.call_id_of(reply), worker.pending
-        if any(call.id == call_id for call in pending):
-            while pending[0].id != call_id:  # never sent, or its reply was lost to an interrupt
-                self._settle(pending.popleft(), None, WorkerError("an interrupt cut this call short"))
-            self._settle(pending[0], *service.decode_reply(reply, worker.name))
-            if pending.popleft().error is not None:
+        call_id, pending = int.from_bytes(reply[:8]), worker.pending
+        if (pending and pending[0].id == call_id) or self._skip_to(worker, call_id):
+            value, error = service.decode_reply(reply, worker.name)
+            if error is not None:
                 worker.link.resend_memory()  # in case it failed for want of a descriptor
+            self._settle(pending[0], value, error)
+            pending.popleft()
         return True
+
+    def _skip_to(self, worker: _Worker, call_id: int) -> bool:
+        """Fail the calls before this one, if it is pending. They were never sent, or their replies were lost."""
+        if not any(call.id == call_id for call in worker.pending):
+            return False
+        while worker.pending[0].id != call_id:
+            self._drop_oldest(worker)
+        return True
+
+    def _drop_oldest(self, worker: _Worker) -> None:
+        if not worker.pending[0].done:
+            self._settle(worker.pending[0], None, WorkerError("an interrupt cut this call short"))
+        worker.pending.popleft()
 
     def _check(self) -> None:
         now = time.monotonic()
-        self._next_check = now + _TICK
+        elapsed, self._checked_at = now - self._checked_at, now
         for index, worker in enumerate(self._workers):
             link = worker.link
-            if (cause := link.end()) is not None:  # processes of its envs may keep its socket open
+            cause, answered = link.end(), link.answered()
+            if cause is not None or any(call.id == answered for call in worker.pending):
                 while link is worker.link and self._receive(index):
                     pass
-                if link is worker.link:
-                    self._lose(index, WorkerDied, cause)
-            elif self._timeout is not None and worker.pending:
-                beats = link.beats()
-                if beats != worker.beats:
-                    worker.beats, worker.heard_at = beats, now
-                elif now - worker.heard_at > (self._timeout if beats else max(self._timeout, _BOOT_PATIENCE)):
+            if link is not worker.link:
+                continue
+            if cause is not None:  # processes of its envs may keep its socket open
+                self._lose(index, WorkerDied, cause)
+            elif self._skip_to(worker, answered):  # that reply was sent, and is no longer on its way
+                self._drop_oldest(worker)
+            elif self._timeout is not None and _is_stuck(worker, elapsed, self._timeout):
+                with interrupts.held():  # once it has been resumed, it must be killed
                     cause = f"made no progress for {self._timeout:g} s and was killed\n{link.stack()}"
                     self._lose(index, WorkerTimeout, cause.rstrip())
+
+    def _retire(self, index: int) -> list[Call]:
+        """Reap a worker, and return the calls that it has not answered."""
+        worker = self._workers[index]
+        for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
+            del self._by_fd[fd]
+            with contextlib.suppress(KeyError):  # an interrupt left the poller of `close` half filled
+                self._poller.unregister(fd)
+        worker.link.close()
+        calls = [call for call in worker.pending if not call.done]
+        worker.link, worker.pending, worker.unsent = Link(), collections.deque(), collections.deque()
+        return calls
 
     def _lose(self, index: int, kind: type[WorkerError], cause: str) -> None:
         """Reap a worker, then replace it or fail its calls."""
         worker = self._workers[index]
         pid = "" if worker.link.pid is None else f", pid {worker.link.pid},"
-        error = worker.error = kind(f"{worker.name}{pid} {cause}")
-        for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
-            del self._by_fd[fd]
-            self._poller.unregister(fd)
-        worker.link.close()
-        worker.link = Link()
-        calls, worker.pending = list(worker.pending), collections.deque()
-        try:
+        story = f"{worker.name}{pid} {cause}"
+        with interrupts.held():
+            worker.error, calls = kind(story), self._retire(index)
             if self.restarts < self._max_restarts:
-                self._restart(index, calls)
-        finally:
+                try:
+                    self._restart(index, [call for call in calls if call.wanted])
+                except Exception as error:
+                    worker.error = kind(f"{story}\nIt could not be replaced: {error!r}")
+                    self._retire(index)
             for call in calls:
-                if not call.done and call not in worker.pending:
-                    self._settle(call, None, kind(*error.args))
+                if worker.error is not None or not call.wanted:
+                    self._settle(call, None, kind(str(worker.error or story)))
         if worker.error is None:
-            message = f"restart {self.restarts} of {self._max_restarts}: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(f"restart {self.restarts} of {self._max_restarts}: {story}", RuntimeWarning, stacklevel=2)
 
     def _restart(self, index: int, calls: list[Call]) -> None:
         worker = self._workers[index]
-        self.restarts += 1
         worker.generation += 1
         with self.host.starting():
             build = self._launch(index)
         worker.error = None
+        if calls and service.is_build(calls[0].request):  # whoever waits for the old build gets the new one
+            calls[0].id, calls[0].request = build.id, build.request
+        else:
+            calls = [build, *calls]
         for call in calls:
-            if call.wanted and service.is_build(call.request):
-                call.id, call.request, build = build.id, build.request, call
-        for call in [build, *(call for call in calls if call.wanted and call is not build)]:
             self._send(call)
+        self.restarts += 1
+
+
+_pending_of = operator.attrgetter("pending")
+
+
+def _is_stuck(worker: _Worker, elapsed: float, timeout: float) -> bool:
+    """Add `elapsed` seconds to the worker's silence, unless it has made progress or has nothing to do."""
+    beats, before = worker.link.beats(), worker.beats
+    if not any(call.wanted for call in worker.pending):
+        worker.silence = None
+    elif worker.silence is None or beats != before:
+        worker.beats, worker.silence = beats, 0.0
+    else:
+        # A long gap means that this process was away or suspended, perhaps with the worker.
+        worker.silence += min(elapsed, max(timeout / 4, 2 * _TICK))
+        return worker.silence > (timeout if beats else max(timeout, _BOOT_PATIENCE))
+    return False
 
 
 def _raise_first(calls: Sequence[Call]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ from mprunner.workers.link import Host, Link
 from mprunner.workers.service import Recipe
 
 START_METHODS = ("fork", "spawn", "forkserver")
-_STACK_PATIENCE = 0.3
+_STACK_PATIENCE = 0.6
 _REAP_PATIENCE = 5.0  # even SIGKILL waits for a process that is inside a driver
 _LONGEST_LOG = 1 << 14
 
@@ -49,7 +50,7 @@ class ProcessLink(Link):
     def __init__(self, host: ProcessHost, settings: child.Settings, recipe: Recipe) -> None:
         self._starter, self._catalog, self.inherits = host.starter, host.catalog, host.starter.inherits
         self._words = pulse.words_of(host.control.memory, settings.index)
-        self._words[pulse.BEATS] = 0
+        self._words[pulse.BEATS] = self._words[pulse.ANSWERED] = 0
         self._sent: set[int] = set()
         self._sent_version = -1
         self._status: int | None = None
@@ -85,8 +86,12 @@ class ProcessLink(Link):
             if self._sent_version != self._catalog.version:
                 self._send_memory()
             self._channel.send(request)
-        except ConnectionError:
-            pass  # the pool finds the death, and its cause, while it waits for the reply
+        except OSError as error:
+            if error.errno == errno.ENOBUFS:  # how the BSDs say that the socket is full
+                raise BlockingIOError from error
+            # The pool finds a death, and its cause, while it waits for the reply.
+            if not isinstance(error, ConnectionError) and error.errno not in (errno.ENOTCONN, errno.EDESTADDRREQ):
+                raise
 
     def _send_memory(self) -> None:
         version, segments = self._catalog.version, self._catalog.segments()
@@ -110,6 +115,9 @@ class ProcessLink(Link):
     def beats(self) -> int:
         return self._words[pulse.BEATS]
 
+    def answered(self) -> int:
+        return self._words[pulse.ANSWERED]
+
     def cancel(self, call_id: int) -> None:
         self._words[pulse.CANCELLED] = call_id
 
@@ -131,9 +139,9 @@ class ProcessLink(Link):
     def _reaped(self, patience: float) -> bool:
         deadline, pause = time.monotonic() + patience, 1e-4
         while self._status is None and self.pid is not None:
-            self._status = self._starter.reap(self.pid)
-            if self._status is not None:
+            if (status := self._starter.reap(self.pid)) is not None:
                 _signal(-self.pid, signal.SIGKILL)  # now, while the group's id cannot be another's
+                self._status = status
             elif time.monotonic() >= deadline:
                 return False
             else:

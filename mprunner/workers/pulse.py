@@ -1,6 +1,6 @@
-"""Two words of shared memory by which a worker shows progress and learns that a call is unwanted.
+"""Words of shared memory by which a worker shows progress and learns that a call is unwanted.
 
-Both are advisory, so they need no ordering: a late read only delays a timeout or a cancellation.
+They are advisory, so they need no ordering: a late read only delays a timeout or a cancellation.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 STRIDE = 64  # bytes for each worker: a cache line
-BEATS, CANCELLED = 0, 1
+BEATS, CANCELLED, ANSWERED = 0, 1, 2
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -17,6 +17,7 @@ from mprunner.workers.failure import Failure
 from mprunner.workers.pulse import Cancelled, Pulse
 
 STOP = "stop"
+_BUILD = ord("!")  # no pickle starts with it
 Recipe = Callable[[Pulse], Any]
 """Builds a service in the worker. A service has `stop()`, which is called once."""
 
@@ -27,7 +28,7 @@ def encode_request(call_id: int, method: str, args: tuple[Any, ...]) -> bytes:
 
 def encode_build(call_id: int, recipe: pickling.ByValue | None) -> bytes:
     """A worker's first request. It brings the recipe, unless the worker inherited it."""
-    return call_id.to_bytes(8) + b"!" + pickle.dumps(recipe, pickle.HIGHEST_PROTOCOL)
+    return call_id.to_bytes(8) + bytes([_BUILD]) + pickle.dumps(recipe, pickle.HIGHEST_PROTOCOL)
 
 
 def call_id_of(message: bytes) -> int:
@@ -35,7 +36,7 @@ def call_id_of(message: bytes) -> int:
 
 
 def is_build(request: bytes) -> bool:
-    return request[8:9] == b"!"
+    return request[8] == _BUILD
 
 
 def decode_reply(message: bytes, worker: str) -> tuple[Any, BaseException | None]:
@@ -57,12 +58,12 @@ class Dispatcher:
         self.stopped = False
         self._pulse, self._recipe = pulse, recipe
         self._service: Any = None
-        self._broken: Exception | None = None
+        self._broken: BaseException | None = WorkerError("this worker was never told what to build")
 
     def run(self, request: bytes) -> Any:
         """The request's result. Exceptions propagate."""
-        self._pulse.call_id = call_id_of(request)
-        if is_build(request):
+        self._pulse.call_id = int.from_bytes(request[:8])
+        if request[8] == _BUILD:
             return self._build(request)
         method, args = pickle.loads(request[8:])
         if method == STOP:
@@ -74,9 +75,9 @@ class Dispatcher:
 
     def _build(self, request: bytes) -> None:
         try:
-            recipe = pickle.loads(request[9:])
-            self._service = (self._recipe or recipe)(self._pulse)
-        except Exception as error:
+            recipe, self._recipe = self._recipe or pickle.loads(request[9:]), None
+            self._service, self._broken = recipe(self._pulse), None
+        except BaseException as error:
             self._broken = error
             raise
 

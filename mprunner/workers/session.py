@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import operator
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mprunner import arguments
 from mprunner.errors import ClosedError, WorkerDied, WorkerTimeout
 from mprunner.shm import Catalog
-from mprunner.workers import system
+from mprunner.workers import interrupts, system
 from mprunner.workers.link import Host, InlineHost
 from mprunner.workers.pool import Pool
 from mprunner.workers.process import START_METHODS, ProcessHost
@@ -23,6 +24,7 @@ from mprunner.workers.service import Recipe
 STOP_PATIENCE = 5.0
 DROP_PATIENCE = 1.0
 MAX_WORKERS = 1024
+_NOT_STARTED = "this has not been started; call start() first"
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,17 @@ def worker_names(noun: str, shares: Sequence[range], scale: int = 1) -> list[str
     ]
 
 
+class _Forwarded(property):
+    """A special method that is another object's. Also callable on the class, as `ExitStack` does it."""
+
+    def __call__(self, owner: object, *args: object) -> Any:
+        return self.__get__(owner)(*args)
+
+
 class Session:
     """Owns a pool. `with session as pool:` gives it to one thread at a time.
 
-    Whoever drops the session ends its workers, so `recipes` must not refer to its owner.
+    Whoever drops the session ends its workers.
     """
 
     def __init__(self, options: Options, names: Sequence[str], recipes: Callable[[int, int], Recipe]) -> None:
@@ -97,34 +106,54 @@ class Session:
                 raise ClosedError("this was stopped and cannot be started again; make a new one")
             if self.pool is not None:
                 return
-            options = self.options
-            if host is None and options.n_workers == 0:
-                host = InlineHost()
-            elif host is None:
-                timed = options.timeout is not None
-                host = ProcessHost(options.start_method, options.n_workers, self.catalog, timed, preload)
-            pool = self.pool = Pool(host, self._names, self._recipes, options.timeout, options.max_restarts)
-            patience = DROP_PATIENCE if options.daemon else STOP_PATIENCE
-            self._finalizer = weakref.finalize(self, _close_quietly, pool, self._pid, patience)
-            self._finalizer.atexit = False
-            _running.add(self)
             try:
+                with interrupts.held():
+                    pool = self._open(preload, host)
                 pool.start()
             except BaseException:
                 self.abort()
                 raise
 
+    def _open(self, preload: str, host: Host | None) -> Pool:
+        options = self.options
+        if host is None and options.n_workers == 0:
+            host = InlineHost()
+        elif host is None:
+            timed = options.timeout is not None
+            host = ProcessHost(options.start_method, options.n_workers, self.catalog, timed, preload)
+        # The finalizer keeps the pool alive, and a user's function may well refer to this session's owner.
+        session = weakref.proxy(self)
+        self.pool = Pool(
+            host, self._names, lambda *args: session._recipes(*args), options.timeout, options.max_restarts
+        )
+        patience = DROP_PATIENCE if options.daemon else STOP_PATIENCE
+        self._finalizer = weakref.finalize(self, _close_quietly, self.pool, self._pid, patience)
+        self._finalizer.atexit = False
+        _running.add(self)
+        return self.pool
+
     def __enter__(self) -> Pool:
         if os.getpid() != self._pid:
             raise ClosedError(f"these workers belong to process {self._pid}; make new ones in this process")
-        self._lock.acquire()
-        if self.pool is None or self.stopped:
-            self._lock.release()
-            raise ClosedError("this was stopped" if self.stopped else "this has not been started; call start() first")
-        return self.pool
+        taken = False
+        try:
+            with self._lock:  # Only here is it certain whether an interrupt came before or after `acquire`.
+                if self.pool is None or self.stopped:
+                    raise ClosedError("this was stopped" if self.stopped else _NOT_STARTED)
+                taken = True
+                self._lock.acquire()
+            return self.pool
+        except BaseException:
+            if taken:
+                self._lock.release()
+            raise
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    if TYPE_CHECKING:
+
+        def __exit__(self, *_: object) -> None: ...
+
+    else:  # A method written in Python could be interrupted before it has released the lock.
+        __exit__ = _Forwarded(operator.attrgetter("_lock.__exit__"))
 
     def stop(self) -> None:
         """Stop every service, within `STOP_PATIENCE`. Raises what a service's `stop` raised."""
@@ -144,13 +173,26 @@ class Session:
         if os.getpid() != self._pid:
             return []
         if self.pool is not None:
-            self.pool.closing = not self.stopped  # ends another thread's wait, which has the lock
+            self.pool.closing = True  # ends another thread's wait, which has the lock
+            if not self._is_free_within(max(patience, DROP_PATIENCE)):  # it is stuck in the user's code
+                self.stopped = True
+                self.pool.kill()
+                return [WorkerTimeout("another thread did not leave its call, so the workers were killed")]
         with self._lock:
-            running, self.stopped = self.pool is not None and not self.stopped, True
-            if self.pool is None or not running:
+            self.stopped = True
+            if self.pool is None:
                 return []
+            problems = self.pool.close(patience)
             self._finalizer.detach()
-            return self.pool.close(patience)
+            return problems
+
+    def _is_free_within(self, seconds: float) -> bool:
+        for _ in range(round(seconds / 0.1)):
+            with interrupts.held():
+                if self._lock.acquire(timeout=0.1):
+                    self._lock.release()
+                    return True
+        return False
 
     def __reduce__(self) -> Any:
         raise TypeError("a runner's workers cannot be pickled; refer to its spaces, not to the runner")

@@ -7,19 +7,22 @@ children from a daemonic process, and leaves its fork server running.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from mprunner.errors import WorkerDied
 from mprunner.shm import forks
-from mprunner.workers import child, system
+from mprunner.workers import child, interrupts, system
 from mprunner.workers.channel import Channel
 from mprunner.workers.service import Recipe
 
@@ -51,19 +54,22 @@ class Starter:
         try:
             found, status = os.waitpid(pid, os.WNOHANG)
         except ChildProcessError:
-            return UNKNOWN_STATUS if not _exists(pid) else None
+            return UNKNOWN_STATUS if system.is_running(pid) is False else None
         return os.waitstatus_to_exitcode(status) if found else None
 
     def close(self) -> None:
         """Called once every worker has been reaped."""
 
 
-def _exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
+_fork_lock = threading.RLock()  # the libraries' thread counts belong to the whole process
+
+
+def _renew_fork_lock() -> None:
+    global _fork_lock
+    _fork_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_fork_lock)
 
 
 class Fork(Starter):
@@ -71,7 +77,7 @@ class Fork(Starter):
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        with system.one_blas_thread(), forks.own_fork():
+        with _fork_lock, system.one_blas_thread(), forks.own_fork():
             yield
 
     def start(self, settings: child.Settings, fds: list[int], recipe: Recipe | None) -> int:
@@ -99,52 +105,80 @@ class Spawn(Starter):
         return process.pid
 
     def reap(self, pid: int) -> int | None:
-        code = self._processes[pid].poll()
-        if code is not None:
-            del self._processes[pid]
-        return code
+        process = self._processes[pid]
+        if process.returncode is None:  # an interrupt inside `poll` can leave it locked for ever
+            process.returncode = super().reap(pid)
+        return process.returncode
 
 
 class ForkServer(Starter):
     """Spawns one clean interpreter, which imports `preload` once and forks each worker."""
 
     def __init__(self, preload: str) -> None:
+        self._preload, self._asked = preload, 0
+        self._server: subprocess.Popen[bytes] | None = None
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        with interrupts.held():
+            if self._server is None or self._server.poll() is not None:
+                self._start_server()
+        self._ask(None, [])  # the wait for its imports, which Ctrl-C may end
+        yield
+
+    def _start_server(self) -> None:
+        self.close()
         ours, theirs = system.message_pair()
-        self._channel = Channel(ours, blocking=True)
-        ours.settimeout(_SERVER_PATIENCE)
-        self._asked = 0
         with theirs, contextlib.ExitStack() as on_error:
             on_error.callback(ours.close)
-            self._server = _launch("run_server", (theirs.fileno(), preload, os.getpid()), [theirs.fileno()])
+            self._channel = Channel(ours, blocking=True)
+            ours.settimeout(0.2)
+            self._server = _launch("run_server", (theirs.fileno(), self._preload, os.getpid()), [theirs.fileno()])
             on_error.pop_all()
 
     def start(self, settings: child.Settings, fds: list[int], recipe: Recipe) -> int:
         return int(self._ask(settings, fds))
 
     def reap(self, pid: int) -> int | None:
+        if system.is_running(pid):
+            return None
         try:
             code: int | None = self._ask(pid, [])
         except WorkerDied:
             return super().reap(pid)
         return code
 
-    def _ask(self, question: child.Settings | int, fds: list[int]) -> Any:
+    def _ask(self, question: child.Settings | int | None, fds: list[int]) -> Any:
+        if self._server is None:
+            raise WorkerDied("the fork server has died")
         self._asked += 1  # a question that Ctrl-C interrupted has left its answer behind
-        with contextlib.suppress(ConnectionError, TimeoutError):
+        deadline, pid = time.monotonic() + _SERVER_PATIENCE, self._server.pid
+        with contextlib.suppress(ConnectionError):
             self._channel.send(pickle.dumps((self._asked, question)), fds)
-            while message := self._channel.receive()[0]:
+            while time.monotonic() < deadline:
+                try:
+                    message = self._channel.receive()[0]
+                except TimeoutError:
+                    if super().reap(pid) is None:  # a datagram socket does not tell that its peer has gone
+                        continue
+                    break
+                if not message:
+                    break
                 number, answer = pickle.loads(message)
                 if number == self._asked and isinstance(answer, OSError):
                     raise answer
                 if number == self._asked:
                     return answer
-        self._server.kill()
-        raise WorkerDied(f"the fork server (pid {self._server.pid}) has died or stopped answering")
+        self.close()
+        raise WorkerDied(f"the fork server (pid {pid}) has died or stopped answering")
 
     def close(self) -> None:
-        self._channel.close()
-        self._server.kill()
-        self._server.wait()
+        with interrupts.held():
+            if self._server is not None:
+                server, self._server = self._server, None
+                self._channel.close()
+                server.kill()
+                server.wait()
 
 
 def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Popen[bytes]:
@@ -179,7 +213,13 @@ def run_server(fd: int, preload: str, parent: int) -> None:
             break
         number, question = pickle.loads(message)
         try:
-            answer: Any = fork.reap(question) if isinstance(question, int) else fork.start(question, fds, None)
+            answer: Any = None
+            if isinstance(question, child.Settings):
+                if len(fds) < 4:
+                    raise OSError(errno.EMFILE, "Too many open files in the fork server")
+                answer = fork.start(question, fds, None)
+            elif question is not None:
+                answer = fork.reap(question)
         except OSError as error:
             answer = error
         for received in fds:

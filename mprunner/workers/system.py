@@ -63,6 +63,18 @@ def _wait_and_die(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def is_running(pid: int) -> bool | None:
+    """Whether a process that is not our child has yet to exit. None if that cannot be told."""
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):
+        if is_linux():
+            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"ZX"
+    return None
+
+
 def available_cores() -> int:
     """The cores that this process may use, within its affinity and its cgroup's quota."""
     if not is_linux():

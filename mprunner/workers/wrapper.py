@@ -91,7 +91,10 @@ class MultiProcWrapper:
         if not (args is None or isinstance(args, tuple | list)):
             raise TypeError(f"args: expected a tuple such as (value,), found a {type(args).__name__}")
         chosen = range(self.n_procs) if proc is None else [arguments.index("proc", proc, self.n_procs)]
-        shipped = ByValue((tuple(args or ()), dict(kwargs or {})), "args and kwargs")
+        if not (kwargs is None or isinstance(kwargs, Mapping)):
+            raise TypeError(f"kwargs: expected a dict, found a {type(kwargs).__name__}")
+        given = (tuple(args or ()), dict(kwargs or {}))
+        shipped = ByValue(given, "args and kwargs") if args or kwargs else given
         with self._session as pool:
             homes = [worker for worker, share in enumerate(self._shares) for _ in share]
             results = pool.results([pool.submit(homes[at], "exec", at, fn_string, shipped) for at in chosen])
