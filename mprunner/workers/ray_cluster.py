@@ -37,7 +37,7 @@ def loopback_only() -> Iterator[Mapping[str, str]]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{nowhere.getsockname()[1]}/",
-            "no_proxy": ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")])),  # noqa: SIM112
+            "no_proxy": ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")])),
         }
         arguments.require("ray", "ray")
         constants: Any = sys.modules["ray._private.ray_constants"]  # read from the environment on import

@@ -1,0 +1,195 @@
+"""Workers as Ray actors: the same requests and replies, with no shared memory."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import concurrent.futures
+import contextlib
+import os
+import socket
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from mprunner.workers import child, imports, interrupts, ray_cluster
+from mprunner.workers.link import Host, Link
+from mprunner.workers.pulse import BEATS, CANCELLED, Pulse
+from mprunner.workers.service import Dispatcher, Recipe
+
+PLACEMENT_PATIENCE = 120.0
+_STACK_PATIENCE = 0.5
+
+_arrived: dict[bytes, Any] = {}  # in an actor: what was broadcast for the request at hand
+
+
+class _Actor:
+    """Runs requests in order on one thread, while the event loop answers for its pulse."""
+
+    def __init__(self, path: list[str], timed: bool, home: str | None) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        os.environ.update(child.ONE_THREAD | ({"HOME": home} if home else {}))
+        self._pulse = Pulse(timed=timed)
+        imports.on_every_import(self._pulse.beat)
+        imports.when_torch_loads(lambda torch: torch.set_num_threads(1))
+        self._pulse.beat()
+        self._dispatcher = Dispatcher(self._pulse, None)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
+        self._shared: dict[bytes, Any] = {}
+        self._turns: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
+
+    async def answer(self, number: int, request: bytes, shared: dict[bytes, Any]) -> bytes:
+        if number:  # Ray does not keep the order of an asynchronous actor's calls
+            await self._turns[number].wait()
+            del self._turns[number]
+        try:
+            if shared:
+                self._shared = {
+                    key: self._shared[key] if key in self._shared else await ref for key, ref in shared.items()
+                }
+            reply = self._thread.submit(self._answer, request, self._shared)
+        finally:
+            self._turns[number + 1].set()
+        return await asyncio.wrap_future(reply)
+
+    def _answer(self, request: bytes, shared: dict[bytes, Any]) -> bytes:
+        global _arrived
+        _arrived = shared
+        try:
+            return self._dispatcher.answer(request)
+        except SystemExit:
+            os._exit(1)
+
+    async def beats(self) -> int:
+        return self._pulse.words[BEATS]
+
+    async def cancel(self, call_id: int) -> None:
+        self._pulse.words[CANCELLED] = max(call_id, self._pulse.words[CANCELLED])
+
+    async def stack(self) -> str:
+        frames = sys._current_frames()
+        return "".join(
+            line for thread in self._thread._threads for line in traceback.format_stack(frames[thread.ident or 0])
+        )
+
+
+def _find(key: bytes) -> Any:
+    return _arrived[key]
+
+
+class _Broadcast:
+    """Data in the object store. In a request it is only a key, and the link sends the reference along."""
+
+    def __init__(self, data: Any) -> None:
+        self.key, self.ref = os.urandom(16), ray.put(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self.key,)
+
+
+class RayHost(Host):
+    shares_memory = False
+
+    def __init__(self, options: Mapping[str, Any], timed: bool) -> None:
+        # Reserving no CPU by default, workers never wait for one, however many there are.
+        self._actors: Any = ray.remote(_Actor).options(**{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options})
+        self._timed = timed
+        self._broadcasts: weakref.WeakSet[_Broadcast] = weakref.WeakSet()
+        self._cluster = contextlib.ExitStack()
+        local = not ray.is_initialized()
+        self._cluster.enter_context(ray_cluster.joined())
+        self._home = os.environ.get("HOME") if local else None  # envs may look for files there
+
+    def launch(self, index: int, recipe: Recipe) -> Link:
+        path = [os.path.abspath(folder) for folder in sys.path]
+        return RayLink(self._actors.remote(path, self._timed, self._home), self._broadcasts)
+
+    def broadcast(self, data: Any) -> Any:
+        shared = _Broadcast(data)
+        self._broadcasts.add(shared)
+        return shared
+
+    def close(self) -> None:
+        self._cluster.close()
+
+
+class RayLink(Link):
+    def __init__(self, actor: Any, broadcasts: weakref.WeakSet[_Broadcast]) -> None:
+        self._actor, self._broadcasts = actor, broadcasts
+        self._wake, self._waker = socket.socketpair()  # a byte for each reply that has arrived
+        self._wake.setblocking(False)
+        self._replies: collections.deque[concurrent.futures.Future[bytes]] = collections.deque()
+        self._sent, self._beats, self._launched = 0, 0, time.monotonic()
+        self._cause: str | None = None
+        self._asked = actor.beats.remote().future()
+
+    def fileno(self) -> int:
+        return self._wake.fileno()
+
+    def send(self, request: bytes) -> None:
+        shared = {one.key: one.ref for one in self._broadcasts if one.key in request}
+        with interrupts.held():  # a number that went missing would stall the actor
+            reply = self._actor.answer.remote(self._sent, request, shared).future()
+            self._sent += 1
+            self._replies.append(reply)
+            reply.add_done_callback(self._on_reply)
+
+    def _on_reply(self, _: object) -> None:
+        with contextlib.suppress(OSError):
+            self._waker.send(b"!")
+
+    def receive(self) -> bytes | None:
+        reply = None
+        if self._replies and self._replies[0].done():
+            reply = self._result(self._replies.popleft()) or b""
+        if not (self._replies and self._replies[0].done()):
+            with contextlib.suppress(BlockingIOError):
+                self._wake.recv(4096)
+        if self._replies and self._replies[0].done():  # also one that arrived just now
+            self._on_reply(None)
+        return reply
+
+    def _result(self, future: concurrent.futures.Future[Any]) -> Any:
+        try:
+            return future.result()
+        except ray.exceptions.RayError as error:
+            self._cause = self._cause or f"was lost: {error}"
+            return None
+
+    def beats(self) -> int:
+        if self._cause is None and self._asked.done():
+            self._beats = self._result(self._asked) or self._beats
+            self._asked = self._actor.beats.remote().future()
+        return self._beats
+
+    def cancel(self, call_id: int) -> None:
+        if self._replies and ray.is_initialized():
+            self._actor.cancel.remote(call_id)
+
+    def end(self, patience: float = 0) -> str | None:
+        if not ray.is_initialized():
+            return "was lost when Ray shut down"
+        if not (self._beats or self.beats()) and time.monotonic() - self._launched > PLACEMENT_PATIENCE:
+            return self._cause or f"found no node with its resources in {PLACEMENT_PATIENCE:g} s"
+        return self._cause
+
+    def stack(self) -> str:
+        try:
+            return str(ray.get(self._actor.stack.remote(), timeout=_STACK_PATIENCE))
+        except ray.exceptions.RayError:
+            return "It does not answer, so it is stopped, cut off, or stuck in C code."
+
+    def kill(self) -> None:
+        if self._actor is not None and ray.is_initialized():
+            ray.kill(self._actor)
+        self._actor = None
+
+    def close(self) -> None:
+        self.kill()
+        self._wake.close()
+        self._waker.close()

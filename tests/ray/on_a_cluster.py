@@ -1,0 +1,146 @@
+"""Run by test_ray.py."""
+
+import contextlib
+import ipaddress
+import itertools
+import os
+import time
+
+import psutil
+import pytest
+import ray
+from gymnasium import spaces
+from ray.cluster_utils import Cluster
+
+from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
+from mprunner.workers import ray_cluster
+from tests.envs import Counting, check_rollout, cycle
+from tests.reference import assert_same, fields
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster.loopback_only() as variables, ray_cluster.environment(variables):
+        cluster = Cluster()
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=2, **ray_cluster.NODE_OPTIONS)
+            cluster.connect()
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+class Located(Counting):
+    """Knows its node, and can be made to hang."""
+
+    def node(self):
+        return ray.get_runtime_context().get_node_id()
+
+    def pid(self):
+        return os.getpid()
+
+    def step(self, action):
+        if self.length == -1:
+            time.sleep(1000)
+        return super().step(action)
+
+
+def everything(runner, root):
+    import torch
+
+    class Net(torch.nn.Linear):
+        def forward(self, obs):
+            logits = super().forward(obs)
+            return {"action": torch.multinomial(logits.softmax(1), 1)[:, 0], "logits": logits}
+
+    torch.manual_seed(0)
+    policy = Net(4, 3)
+    results = [
+        runner.rollout(policy, 9),
+        runner.rollout(policy, 9, next_obs=False),
+        *runner.collect(policy, 4, store=True),
+    ]
+    for batch in itertools.islice(runner.stream(policy, 5), 3):
+        results.append(batch)
+        policy.bias.data[0] += 1
+    results += runner.episodes(policy, 9, seed=3)
+    datasets.record(runner, policy, "counting/net-v0", episodes=5, seed=4, root=root)
+    results += datasets.load("counting/net-v0", root).episodes()
+    return [fields(result) for result in results], runner.evaluate(policy, 6).returns
+
+
+@pytest.mark.filterwarnings("ignore:.*rebuilt")
+def test_every_call_gives_the_bits_of_local_workers(cluster, tmp_path):
+    found = {}
+    for backend in ("process", "ray"):
+        with MultiEpisodeRunner(
+            Counting, envs_per_runner=2, info_keys=["t"], backend=backend, start_method="spawn"
+        ) as runner:
+            found[backend] = everything(runner, tmp_path / backend)
+    assert_same(found["ray"], found["process"])
+
+
+def test_weights_are_stored_once_for_each_version_and_ragged_items_arrive(cluster, monkeypatch):
+    class Wordy(Counting):
+        def __init__(self):
+            super().__init__(9)
+            self.observation_space = spaces.Text(9)
+
+        def observe(self, action):
+            return "é" * self.t
+
+    puts, put, action = [], ray.put, [0]
+    monkeypatch.setattr(ray, "put", lambda data: puts.append(1) or put(data))
+
+    def policy(obs):
+        return action
+
+    with MultiEpisodeRunner(Wordy, backend="ray") as runner:
+        for step, action[0] in enumerate((0, 0, 1, 1)):
+            batch = runner.rollout(policy, 1)
+            assert (batch.action.tolist(), list(batch.obs[0])) == ([action * 2], ["é" * step] * 2)
+    assert len(puts) == 2
+
+
+def test_errors_and_timeouts_reach_the_caller(cluster):
+    with MultiEpisodeRunner(Located, n_runners=1, backend="ray", timeout=3) as runner:
+        with pytest.raises(ZeroDivisionError):
+            runner.rollout(lambda obs: 1 // 0, 1)
+        runner.set_attr("length", -1)
+        with pytest.raises(WorkerTimeout, match=r"time\.sleep"):
+            runner.rollout(cycle, 1)
+
+
+def test_the_cluster_talks_to_loopback_alone(cluster):
+    assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+    peers = set()
+    for process in psutil.Process().children(recursive=True):
+        try:
+            peers |= {connection.raddr.ip for connection in process.net_connections() if connection.raddr}
+        except psutil.NoSuchProcess:
+            continue
+    assert peers and all(ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+
+
+def test_a_lost_node_is_covered_by_restarts(cluster):
+    (doomed,) = cluster.worker_nodes
+    with MultiEpisodeRunner(Located, n_runners=3, backend="ray", max_restarts=2, resources={"num_cpus": 0.6}) as runner:
+        lost = [node == doomed.node_id for node in runner.call("node")]
+        assert 0 < sum(lost) < 3
+        runner.rollout(cycle, 1)
+        actors = [psutil.Process(pid) for pid, gone in zip(runner.call("pid"), lost, strict=True) if gone]
+        for actor in actors:  # they would outlive the node's raylet for a moment, as on no real machine
+            actor.suspend()
+        cluster.remove_node(doomed, allow_graceful=False)
+        for actor in actors:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                actor.kill()
+        with pytest.warns(RuntimeWarning, match="restart .*was lost"):
+            batch = runner.rollout(cycle, 8)
+        assert runner.restarts == sum(lost)
+    check_rollout(batch)
+    assert batch.first[0].tolist() == lost
