@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mprunner.envs.thread import ThreadEnvironment, TimeStep
     from mprunner.errors import (
         ClosedError,
         EpisodeEnded,
@@ -15,7 +16,11 @@ if TYPE_CHECKING:
         WorkerTimeout,
     )
     from mprunner.evaluation import Comparison, Evaluation
+    from mprunner.learning.advantages import gae
+    from mprunner.learning.reward_norm import RewardNorm
+    from mprunner.learning.running_norm import RunningNorm
     from mprunner.multi import MultiEpisodeRunner
+    from mprunner.policy.accelerated import accelerate
     from mprunner.policy.calling import Policy
     from mprunner.policy.learner import BaseLearner
     from mprunner.policy.publish import Snapshot
@@ -51,6 +56,7 @@ __all__ = [
     "WorkerDied",
     "WorkerError",
     "WorkerTimeout",
+    "accelerate",
     "gae",
     "make_runner",
 ]
@@ -65,6 +71,7 @@ _HOMES = {
     "learning.reward_norm": "RewardNorm",
     "learning.running_norm": "RunningNorm",
     "multi": "MultiEpisodeRunner",
+    "policy.accelerated": "accelerate",
     "policy.calling": "Policy",
     "policy.learner": "BaseLearner",
     "policy.publish": "Snapshot",

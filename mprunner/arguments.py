@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import numbers
+import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -55,3 +57,11 @@ def require(module: str, extra: str) -> ModuleType:
             f'In your clone of mprunner, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error
+
+
+def warn(message: str) -> None:
+    """A `RuntimeWarning` that points at the caller's own code, however deep in mprunner it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("mprunner.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -105,10 +105,10 @@ class RunnerHost(Objects):
 
     # What the parent asks between jobs
 
-    def describe(self) -> list[tuple[Any, Any, Any, tuple[Any, ...] | None]]:
-        """Each runner's codecs, its first env's spec, and its agents if it has several."""
+    def describe(self) -> list[tuple[Any, Any, bytes | None]]:
+        """Each runner's codecs, and its first env's spec."""
         groups = [stepper.group for stepper in self._steppers.values()]
-        return [(g.observations, g.actions, adapters.spec_of(g.envs[0]), adapters.agents_of(g.envs[0])) for g in groups]
+        return [(group.observations, group.actions, adapters.spec_of(group.envs[0])) for group in groups]
 
     def done(self) -> list[bool]:
         return [done for stepper in self._steppers.values() for done in stepper.group.done]

@@ -256,11 +256,12 @@ class MultiEpisodeRunner(MultiProcWrapper):
         """
         with self._session:
             plan, evaluations = self._plan("evaluate", n, seed, None), {}
-            for name, one in policy.items() if isinstance(policy, Mapping) else [(None, policy)]:
+            compares = isinstance(policy, Mapping) and set(policy) != set(self._team.agents or ())
+            for name, one in policy.items() if compares else [(None, policy)]:
                 one = one if deterministic is None else with_keyword(one, "deterministic", deterministic)
                 used, returns, lengths = zip(*self._episodes(one, plan, store=False), strict=True)
                 evaluations[name] = Evaluation.of(returns, lengths, used)
-        return Comparison(evaluations) if isinstance(policy, Mapping) else evaluations[None]
+        return Comparison(evaluations) if compares else evaluations[None]
 
     def call(self, name: str, /, *args: Any, envs: Any = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through its wrappers. `envs` is an index or a list; None means all."""
@@ -284,6 +285,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         """Call a method of every `EpisodeRunner`, or of runner `proc`."""
         with self._session as pool:
             self._team.prepare()
+            self._team.new_call()  # it may step the envs
             result = super().exec_remote(fn_string, args, kwargs, proc)
             self._team.done = [done for worker in pool.ask_all("done") for done in worker]
             return result

@@ -15,6 +15,7 @@ from mprunner.ragged import Ragged
 
 _PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "done", "first", "valid")
 _OPTIONAL = ("extras", "info", "alive")
+_STORED = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
 
 
 class _Result:
@@ -186,13 +187,22 @@ class Rollout(_Result):
         following[self.done] = final
         return following
 
+    def agent(self, name: Any) -> Rollout:
+        """One agent's views of a multi-agent rollout, with `valid` False where it did not act.
+
+        The `episode_*` arrays still describe the env, whose return is the sum over its agents.
+        """
+        if self.alive is None or name not in self.alive:
+            raise KeyError(f"name: expected one of the agents {list(self.alive or ())}, found {name!r}")
+        own = {field: getattr(self, field).get(name, {}) for field in _STORED}
+        return dataclasses.replace(self, **own | {"alive": None}, initial_state=(self.initial_state or {}).get(name))
+
     def flat(self) -> Rollout:
         """Views with steps and envs as one axis, `[steps * n_envs, ...]`."""
         shape = _first_shape(self.done)
         if len(shape) == 1:
             return self
-        names = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
-        return self._replace(names, lambda array: array.reshape(shape[0] * shape[1], *array.shape[2:]))
+        return self._replace(_STORED, lambda array: array.reshape(shape[0] * shape[1], *array.shape[2:]))
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
         return self._replace([name for name in vars(self) if name != "version"], function)

@@ -163,12 +163,14 @@ class Batches:
             raise EpisodeEnded(f"the episode has ended in envs {ended}; call reset(i) on each env i that is_done()")
 
     def fill(self, buffer: Any, frozen: Frozen, steps: int) -> EpisodeStats:
-        """`buffer._filling(team, steps)` is a context manager that assigns the slots and gives a `Sink`."""
+        """`buffer._filling` assigns the slots, which count only once they are committed."""
         team = self._team
-        with buffer._filling(team, steps) as sink:
-            reports = team.jobs("fill", frozen, steps, sink, keep=buffer).finish(lambda _: ())
+        with buffer._filling(team, steps) as filling:
+            found = team.jobs("fill", frozen, steps, filling.sink, keep=buffer).finish(lambda _: ())
+            reports = [report for some in found.values() for report in some]
+            filling.commit([note for report in reports for note in report[2]])
         team.done, team.stale = [False] * team.n_envs, False
-        return _episode_stats([report for some in reports.values() for report in some])
+        return _episode_stats(reports)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mprunner.envs.group import blame
+from mprunner.policy.agents import make_caller
 from mprunner.policy.calling import Caller, Decision, Policy, is_random
 from mprunner.policy.memory import Memory, arrange
 from mprunner.policy.publish import Snapshot
@@ -70,10 +71,11 @@ class Central:
             if isinstance(one, Snapshot):
                 raise TypeError('policy: inference="central" calls the policy itself, so pass that and no Snapshot')
             unit.caller = (
-                None if is_random(one) else Caller(Policy(one), self._schema.observations, self._schema.actions)
+                None if is_random(one) else make_caller(Policy(one), self._schema.observations, self._schema.actions)
             )
             if unit.caller is None:
                 unit.memory.begin(None, [])
+        self._answers, self._extras = None, {}
         return next(self._versions)
 
     @property
@@ -159,20 +161,21 @@ class Central:
 
     def _write(self, envs: slice, decision: Decision, inline: Columns) -> None:
         extras = {key: ((self._count, *value.shape[1:]), value.dtype) for key, value in decision.extras.items()}
+        if self._schema.agents is not None or not self._batch:  # other passes may have had others
+            extras = self._extras | extras
         if self._answers is None or extras != self._extras:
-            before, self._extras = self._answers, extras
+            before, self._extras = {} if self._answers is None else self._answers.columns, extras
             self._answers = self._ring.lease(Layout(self._schema.actions.specs(("action",), (self._count,)) | extras))
-            for key, column in before.columns.items() if before else ():
-                if key[0] == "action":  # other runners of this worker may have their answers already
-                    self._answers.columns[key][...] = column
+            for key, column in self._answers.columns.items():  # other runners may have their answers already
+                column[...] = before[key] if key in before and before[key].shape == column.shape else 0
         columns = self._answers.columns
         for at, value in enumerate(decision.action):
             if value.dtype == object:
                 inline.setdefault(("action", at), np.empty(self._count, object))[envs] = value
             else:
                 columns["action", at][envs] = value
-        for key, value in decision.extras.items():
-            columns[key][envs] = value
+        for key in extras:
+            columns[key][envs] = decision.extras.get(key, 0)
 
     def latency(self) -> dict[str, Any]:
         if not self._passes:

@@ -93,7 +93,7 @@ class Policies:
     def freeze(self, policy: Any) -> Frozen:
         if not isinstance(policy, list | tuple):
             source, snapshot = self._source(policy, 0)
-            return Frozen([source] * self._count, snapshot.version if snapshot else 0, snapshot)
+            return Frozen([source] * self._count, snapshot.version if snapshot else 0, (source, snapshot))
         if len(policy) != self._count:
             raise ValueError(
                 f"policy: expected one policy or a list of {self._count}, one per runner, found {len(policy)}"
@@ -130,11 +130,12 @@ class Team:
     ) -> None:
         self.blueprint, self.pool, self.catalog, self.restartable = blueprint, pool, catalog, restartable
         described = [runner for worker in pool.ask_all("describe") for runner in worker]
-        observations, actions, self.spec, self.agents = described[0]
-        for index, (other_observations, other_actions, _, _) in enumerate(described):
+        observations, actions, self.spec = described[0]
+        for index, (other_observations, other_actions, _) in enumerate(described):
             require_alike(observations, other_observations, 0, index * blueprint.width)
             require_alike(actions, other_actions, 0, index * blueprint.width)
         self.schema = Schema(observations, actions)
+        self.agents = self.schema.agents
         self.n_runners, self.n_envs = len(described), len(blueprint.sources)
         self.ring, self.policies = Ring(catalog, max_bytes), Policies(catalog, pool, self.n_runners)
         self.central: Central | None = None
@@ -232,7 +233,7 @@ class Exchange:
 
     def _finish(self, plan: Callable[[dict[int, list[Report]]], Sequence[Assembly]]) -> dict[int, list[Report]]:
         team, calls = self._team, self.calls
-        reports: dict[int, list[Report]] = dict.fromkeys(self._jobs, [])
+        reports: dict[int, list[Report]] = {worker: [] for worker in self._jobs}
         while calls:
             if team.central is None:
                 reports.update(zip([call.worker for call in calls], team.pool.results(calls), strict=True))

@@ -2,26 +2,71 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 import warnings
 from typing import Any
 
-from mprunner import pickling
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
+
+from mprunner import arguments, pickling
+from mprunner.envs.agents import Joint
+
+_INNER = ("env", "gym_env", "aec_env")  # where wrappers keep what they wrap
 
 
 def adapt(env: Any) -> Any:
-    """`env` with Gymnasium's interface."""
+    """`env` with Gymnasium's interface, if it is a PettingZoo env or an old Gym one."""
     missing = [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]
     if missing:
         raise TypeError(f"expected an env, found {env!r}, which has no {missing[0]}")
-    return env
+    if callable(env.observation_space) and hasattr(env, "possible_agents"):
+        return Joint(env)
+    gym = sys.modules.get("gym")
+    if gym is not None and isinstance(env.observation_space, gym.Space):
+        shimmy = arguments.require("shimmy", "gym")
+        old = tuple(map(int, gym.__version__.split(".")[:2])) < (0, 26) or _takes_no_seed(env)
+        return shimmy.GymV21CompatibilityV0(env=env) if old else shimmy.GymV26CompatibilityV0(env=env)
+    return _OldInterface(env) if _takes_no_seed(env) else env
+
+
+def _takes_no_seed(env: Any) -> bool:
+    try:
+        inspect.signature(env.reset).bind(seed=0)
+    except TypeError:
+        return True
+    except ValueError:  # written in C
+        pass
+    return False
+
+
+class _OldInterface(gymnasium.Env[Any, Any]):
+    """Old Gym's methods with Gymnasium's spaces, which shimmy does not take."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
+        self.render, self.close = (getattr(env, name, lambda: None) for name in ("render", "close"))  # type: ignore[method-assign]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        return self.env.reset(), {}
+
+    def step(self, action: Any) -> Any:
+        return convert_to_terminated_truncated_step_api(self.env.step(action))
 
 
 def layers(env: Any) -> list[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     found = [env]
-    while hasattr(inner := vars(found[-1]).get("env"), "step") and inner not in found:
+    while True:
+        attributes = getattr(found[-1], "__dict__", {})
+        inner = next((attributes[name] for name in _INNER if hasattr(attributes.get(name), "step")), None)
+        if inner is None or any(inner is layer for layer in found):
+            return found
         found.append(inner)
-    return found
 
 
 def access(env: Any, verb: str, name: str, value: Any) -> Any:
@@ -42,10 +87,6 @@ def spec_of(env: Any) -> bytes | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return None if env.spec is None else pickling.dumps_reply(env.spec)
+            return pickling.dumps_reply(env.spec) if isinstance(env.spec, EnvSpec) else None
     except Exception:
         return None
-
-
-def agents_of(env: Any) -> tuple[Any, ...] | None:
-    return None

@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,7 @@ def resolve(env_id: Any, name: str = "env_id") -> Source:
     raise TypeError(f"{name}: expected an id, an EnvSpec or a function that makes an env, found {env_id!r}{hint}")
 
 
-def _find_spec(env_id: str, name: str) -> EnvSpec:
+def _find_spec(env_id: str, name: str) -> Source:
     module, _, plain_id = env_id.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -40,6 +41,10 @@ def _find_spec(env_id: str, name: str) -> EnvSpec:
     try:
         return registration._find_spec(plain_id)
     except gymnasium.error.Error as error:
+        if (gym := sys.modules.get("gym")) is not None:
+            with contextlib.suppress(gym.error.Error):
+                spec = gym.spec(plain_id)
+                return spec.make  # type: ignore[no-any-return]
         close = difflib.get_close_matches(plain_id, list(gymnasium.registry), 3)
         raise ValueError(
             f"{name}: no env is registered as {env_id!r} ({error}). "

@@ -54,8 +54,8 @@ class Leaf:
         return column.copy()
 
     def rows(self, column: np.ndarray) -> Sequence[Any]:
-        if self.discrete:
-            return column.tolist()  # type: ignore[no-any-return]
+        if self.discrete:  # numpy scalars, as `sample` gives; `Discrete.contains` is slow on an int
+            return list(column.flat)
         column = column.copy()
         return list(column) if self.shape else [column[at, ...] for at in range(len(column))]
 

@@ -52,7 +52,7 @@ def save(env: Any) -> bytes:
     for layer in layers:
         try:
             states.append(_state_of(layer, layers))
-            _Pickler(layers).dumps(states[-1])
+            _Unpickler(_Pickler(layers).dumps(states[-1]), layers).load()
         except Unsaveable:
             raise
         except Exception as error:

@@ -26,7 +26,11 @@ class Tape:
     in lists reaches the columns in `close`.
     """
 
-    def __init__(self, columns: Columns, observations: Codec, actions: Codec, with_next_obs: bool) -> None:
+    def __init__(
+        self, columns: Columns, observations: Codec, actions: Codec, with_next_obs: bool, sparse_extras: bool
+    ) -> None:
+        """With `sparse_extras` a step may lack some, as when an agent's policy is not called."""
+        self._sparse_extras = sparse_extras
         self.columns = columns
         self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
         self.steps, self.width = self.first.shape
@@ -55,9 +59,11 @@ class Tape:
         self.infos: dict[Key, list[tuple[int, Any, Any]]] = {}  # step, envs, values
 
     def add_extras(self, step: int, extras: Columns) -> None:
-        if not self.optional and step == 0:
-            self.optional = {key: np.empty((self.steps, *v.shape), v.dtype) for key, v in extras.items()}
-        if len(extras) != len(self.optional):
+        if step == 0 or self._sparse_extras:
+            for key, value in extras.items():
+                if key not in self.optional:
+                    self.optional[key] = np.zeros((self.steps, *value.shape), value.dtype)
+        elif len(extras) != len(self.optional):
             raise self._changed(extras)
         for key, value in extras.items():
             column = self.optional.get(key)

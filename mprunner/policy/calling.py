@@ -37,6 +37,12 @@ class Policy:
             obj, method, outputs, kwargs = obj.obj, method or obj.method, outputs or obj.outputs, obj.kwargs | kwargs
         if _is_sb3(obj, "base_class", "BaseAlgorithm"):
             obj = obj.policy
+        if isinstance(obj, dict) and not callable(obj):  # by agent; those that share a policy still do
+            wrapped = {
+                id(one): one if is_random(one) else Policy(one, method, outputs=outputs, **kwargs)
+                for one in obj.values()
+            }
+            obj, method, outputs, kwargs = {agent: wrapped[id(one)] for agent, one in obj.items()}, None, None, {}
         if outputs is not None and (isinstance(outputs, str) or list(outputs).count("action") != 1):
             raise ValueError(
                 f'outputs: expected names with one "action", such as ("action", "value"), found {outputs!r}'
@@ -45,7 +51,7 @@ class Policy:
         self.method: str | None = method
         self.outputs: tuple[str | None, ...] | None = None if outputs is None else tuple(outputs)
         self.kwargs: dict[str, Any] = kwargs
-        if not callable(convention(self).function):
+        if not (isinstance(obj, dict) or callable(convention(self).function)):
             expected = (
                 f"an object with a method {method!r}" if method else 'a callable, an object with act(), or "random"'
             )
@@ -101,6 +107,9 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> Any:
     """`policy`, called with `keyword=value` if it has a parameter of that name."""
     if isinstance(policy, list | tuple):
         return [with_keyword(one, keyword, value) for one in policy]
+    if isinstance(policy, dict):
+        distinct = {id(one): with_keyword(one, keyword, value) for one in policy.values()}
+        return {agent: distinct[id(one)] for agent, one in policy.items()}
     if is_random(policy):
         return policy
     if hasattr(policy, "_skeleton_id"):
@@ -186,7 +195,7 @@ class Caller:
 
     def _read(self, output: Any, count: int) -> Decision:
         if self._outputs is not None:
-            output = self._named(output, self._outputs)
+            output = named_outputs(output, self._outputs)
         if isinstance(output, dict) and "action" in output and output.keys() != self._action_keys:
             extras: Columns = {}
             for key, value in output.items():
@@ -194,14 +203,6 @@ class Caller:
                     _add_extra(extras, ("extras", key), value, count)
             return Decision(self._fit(output["action"], count), extras, output.get("state"))
         return Decision(self._fit(output, count), {})
-
-    @staticmethod
-    def _named(output: Any, names: tuple[str | None, ...]) -> dict[str, Any]:
-        if not isinstance(output, tuple | list) or len(output) != len(names):
-            raise SpaceMismatch(
-                f"policy: expected a tuple of {len(names)} for outputs={names}, found {describe(output)}"
-            )
-        return {name: value for name, value in zip(names, output, strict=True) if name is not None}
 
     def _fit(self, action: Any, count: int) -> list[np.ndarray]:
         plain = self._actions.plain
@@ -223,6 +224,12 @@ class Caller:
         if self._kind == "act" and hasattr(part, "shape") and part.shape == padded:
             return as_array(part)[:, 0]
         return part
+
+
+def named_outputs(output: Any, names: tuple[str | None, ...]) -> dict[str, Any]:
+    if not isinstance(output, tuple | list) or len(output) != len(names):
+        raise SpaceMismatch(f"policy: expected a tuple of {len(names)} for outputs={names}, found {describe(output)}")
+    return {name: value for name, value in zip(names, output, strict=True) if name is not None}
 
 
 def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) -> None:

@@ -29,8 +29,7 @@ class Memory:
         if caller is None or caller.initial_state is None:
             self.axes, self.leaves = None, []
             return
-        one, other = (self._initial(caller, count) for count in (self.count, self.count + 1))
-        axes = tree.apply(_batch_axis, one, other)
+        one, axes = _initial(caller, self.count), batch_axes(caller)
         fresh = [np.moveaxis(leaf, axis, 0) for leaf, axis in zip(tree.leaves(one), tree.leaves(axes), strict=True)]
         if axes != self.axes or [(a.shape, a.dtype) for a in fresh] != [(a.shape, a.dtype) for a in self.leaves]:
             self.axes, self.leaves = axes, [leaf.copy() for leaf in fresh]
@@ -42,7 +41,7 @@ class Memory:
         if caller.initial_state is None:
             return caller(obs, self.count)
         if len(starting):
-            self._keep(self._initial(caller, self.count), starting)
+            self._keep(_initial(caller, self.count), starting)
         decision = caller(obs, self.count, tree.apply(caller.to_input, arrange(self.axes, self.leaves)))
         if decision.state is None:
             raise SpaceMismatch('policy: it has initial_state, so expected a dict with "action" and "state"')
@@ -62,11 +61,16 @@ class Memory:
                 raise SpaceMismatch(f"the policy's state: expected {describe(kept)}, found {describe(array)}")
             leaf[rows] = np.moveaxis(array, axis, 0)[rows]
 
-    @staticmethod
-    def _initial(caller: Caller, count: int) -> Any:
-        assert caller.initial_state is not None
-        state = caller.without_gradients(caller.initial_state, count)
-        return tree.apply(as_array, tuple(state) if isinstance(state, list) else state)
+
+def _initial(caller: Caller, count: int) -> Any:
+    assert caller.initial_state is not None
+    state = caller.without_gradients(caller.initial_state, count)
+    return tree.apply(as_array, tuple(state) if isinstance(state, list) else state)
+
+
+def batch_axes(caller: Caller) -> Any:
+    """The axis of each leaf of the policy's state that grows with the batch."""
+    return tree.apply(_batch_axis, _initial(caller, 2), _initial(caller, 3))
 
 
 def arrange(axes: Any, leaves: list[np.ndarray]) -> Any:

@@ -8,13 +8,13 @@ import inspect
 import os
 import pickle
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from mprunner import arguments
 from mprunner.policy.calling import Policy
 from mprunner.policy.skeleton import Dumped
 from mprunner.policy.watch import Watch, watch
@@ -91,7 +91,7 @@ class Publisher:
         else:
             self._repeats += 1
             if self._repeats & (self._repeats - 1) == 0:  # ever more rarely, should watching not pay
-                self._watch = watch(policy, dumped.arrays)
+                self._watch = watch((given, policy), dumped.arrays)
         self._given, self._dumped = given, dumped
 
     def _warn_of_baggage(self, policy: Policy, dumped: Dumped) -> None:
@@ -102,12 +102,10 @@ class Publisher:
         self._warned = True
         sizes = {name: _size(part) or 0 for name, part in _attributes(policy.obj).items()}
         culprit = _culprit(policy.obj, lambda part: (_size(part) or 0) >= max(baggage / 3, *sizes.values(), 0) * 0.9)
-        warnings.warn(
+        arguments.warn(
             f"the policy carries {baggage / 1e6:.2f} MB beside {weights / 1e6:.2f} MB of weights, most of it in "
             f"{culprit}, and all of it is copied to the workers on each call. Leave it out with __getstate__, "
-            "or pass only the network.",
-            RuntimeWarning,
-            stacklevel=5,
+            "or pass only the network."
         )
 
 
@@ -133,6 +131,8 @@ def _attributes(obj: Any) -> dict[str, Any]:
     if inspect.isfunction(obj):
         variables = inspect.getclosurevars(obj)
         return {**variables.globals, **variables.nonlocals}
+    if isinstance(obj, dict):
+        return {str(key): value for key, value in obj.items()}
     attributes = dict(getattr(obj, "__dict__", {}))
     for group in ("_modules", "_buffers"):
         attributes |= attributes.pop(group, {})
@@ -144,7 +144,7 @@ def _culprit(obj: Any, guilty: Any) -> str:
     path: list[str] = []
     for _ in range(3):
         found = next(((name, part) for name, part in _attributes(obj).items() if guilty(part)), None)
-        if found is None:
+        if found is None or (path and found[0].startswith("_")):
             break
         path.append(found[0])
         obj = found[1]

@@ -8,6 +8,7 @@ import copyreg
 import ctypes
 import io
 import sys
+import warnings
 from typing import Any
 
 import gymnasium
@@ -36,6 +37,7 @@ class Dumped(pickling.Pickler):
     def __init__(self, obj: Any) -> None:
         super().__init__()
         self.arrays: list[Any] = []
+        self.generators: list[Any] = []
         self.nbytes = self.weight_bytes = 0
         self._pieces: list[np.ndarray] = []
         self._on_device: list[tuple[int, Any]] = []
@@ -54,6 +56,7 @@ class Dumped(pickling.Pickler):
         if type(obj) is np.ndarray and obj.size and not obj.dtype.hasobject:
             return self._reduce_array(obj)
         if (kind := generators.NUMPY_DEFAULT if isinstance(obj, _Unseeded) else generators.kind_of(obj)) is not None:
+            self.generators += [] if isinstance(obj, _Unseeded) else [obj]
             return _placeholder, ("generator", kind)
         if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None:
             return copyreg.__newobj__, (type(obj),), vars(obj) | {"_np_random": _Unseeded()}  # type: ignore[attr-defined]
@@ -77,10 +80,10 @@ class Dumped(pickling.Pickler):
             return torch.device, ("cpu",)
         if isinstance(obj, torch.optim.Optimizer) and self._drops_optimisers:
             return type(None), ()
+        if isinstance(obj, torch.fx.GraphModule):
+            return _reduce_graph(torch, obj)
         if isinstance(obj, torch.jit.ScriptModule):
-            file = io.BytesIO()
-            torch.jit.save(obj, file)
-            return _load_script, (file.getvalue(),)
+            return _load_script, (obj.save_to_buffer(),)
         return None
 
     def _reduce_tensor(self, torch: Any, tensor: Any) -> Any:
@@ -116,10 +119,39 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
+def _reduce_graph(torch: Any, module: Any) -> Any:
+    """An exported program's module, without the input checks that it keeps, which cannot be pickled."""
+    _, (body, imports) = module.__reduce__()
+    if "_guards_fn" not in body["_modules"] and not hasattr(module, "_in_spec"):
+        return None
+    plain = {name: body[name] for name in ("_code", "_in_spec", "_out_spec", *vars(torch.nn.Module())) if name in body}
+    plain |= {name: value for name, value in body.items() if isinstance(value, torch.Tensor)}
+    plain["_modules"] = {
+        name: _Unchecked() if name == "_guards_fn" else part for name, part in body["_modules"].items()
+    }
+    return _load_graph, (plain | {name: {} for name in plain if "hooks" in name}, imports)
+
+
+class _Unchecked:
+    def __call__(self, *_: Any) -> None:
+        pass
+
+
+def _load_graph(body: dict[str, Any], imports: str) -> Any:
+    import torch
+
+    namespace: dict[str, Any] = {}
+    exec(imports + body["_code"], namespace)  # the code that torch generated, as torch's own pickles run it
+    module = type("Exported", (torch.nn.Module,), {"forward": namespace["forward"]})()
+    vars(module).update(body)
+    return module
+
+
 def _load_script(data: bytes) -> Any:
     import torch
 
-    return torch.jit.load(io.BytesIO(data), map_location="cpu")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return torch.jit.load(io.BytesIO(data), map_location="cpu")
 
 
 class Loaded(pickling.Unpickler):

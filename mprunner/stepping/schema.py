@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import gymnasium
 import numpy as np
 
 from mprunner import tree
+from mprunner.envs.agents import agents_in, by_agent
 from mprunner.envs.spaces import Codec
 from mprunner.envs.tape import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, Tape
 from mprunner.results import History
@@ -47,7 +49,13 @@ class Schema:
 
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
-        return self.observations.space
+        space = self.observations.space
+        return space if self.agents is None else space["obs"]  # type: ignore[index, no-any-return]
+
+    @functools.cached_property
+    def agents(self) -> tuple[Any, ...] | None:
+        """None unless the env has several."""
+        return agents_in(self.observations.space)
 
     @property
     def action_space(self) -> gymnasium.Space[Any]:
@@ -64,7 +72,7 @@ class Schema:
         return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.specs(kind, ()).values())
 
     def tape(self, kind: int, columns: Columns) -> Tape:
-        return Tape(columns, self.observations, self.actions, kind in _WITH_NEXT_OBS)
+        return Tape(columns, self.observations, self.actions, kind in _WITH_NEXT_OBS, self.agents is not None)
 
     def private_tape(self, kind: int, steps: int, width: int) -> Tape:
         specs = self.specs(kind, (steps, width))
@@ -83,13 +91,13 @@ class Schema:
             fields["next_obs"] = self.observations.view(("next_obs",), columns, lead)
         optional = tree.from_paths((key, column) for key, column in columns.items() if is_optional(key))
         fields["extras"], fields["info"], fields["alive"] = optional.get("extras", {}), optional.get("info", {}), None
-        return fields
+        return fields if self.agents is None else by_agent(fields, self.agents)
 
     def history(self, columns: Columns) -> History:
         """A `History` on columns `[rows, ...]`."""
         fields = self.fields(Kind.HISTORY, columns, columns[REWARD].shape)
-        for (name,) in _SCALARS[Kind.HISTORY]:
-            fields[name] = fields[name][:, None]
+        for (name,) in (*_SCALARS[Kind.HISTORY], ("alive",)):
+            fields[name] = tree.apply(lambda column: column[:, None], fields[name])
         leaves = zip(self.actions.leaves, self.actions.split(fields["action"]), strict=True)
         fields["action"] = self.actions.join([column[:, None] if leaf.discrete else column for leaf, column in leaves])
         return History(**fields)

@@ -13,7 +13,8 @@ from mprunner import seeds as seeding
 from mprunner.envs.group import Group, SerialGroup
 from mprunner.envs.tape import FIRST, Tape
 from mprunner.errors import RingFull
-from mprunner.policy.calling import Caller, Decision
+from mprunner.policy.agents import make_caller
+from mprunner.policy.calling import Decision
 from mprunner.policy.memory import Memory
 from mprunner.policy.replica import Replicas, Ticket
 from mprunner.shm import Columns
@@ -34,8 +35,11 @@ _CHUNK_BYTES = 1 << 22
 class Sink(Protocol):
     """Takes the steps of a `fill`, in the worker."""
 
-    def write(self, first_env: int, first_step: int, tape: Tape, latest: list[np.ndarray]) -> None:
-        """Store a closed tape without `next_obs`. `latest` are the observations after its last row."""
+    def write(self, first_env: int, first_step: int, tape: Tape, latest: list[np.ndarray]) -> Any:
+        """Store a closed tape without `next_obs`. `latest` are the observations after its last row.
+
+        Returns what the parent must know to commit the chunk, or None.
+        """
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Stepper:
         if isinstance(source, tuple):
             replica, columns = self._replicas.find(source)
             policy, generators = replica.renew(columns)
-            caller = replica.caller = replica.caller or Caller(policy, group.observations, group.actions)
+            caller = replica.caller = replica.caller or make_caller(policy, group.observations, group.actions)
             self.streams.lend(generators)
         memory.begin(caller, group.starting)
         if caller is None:
@@ -112,16 +116,17 @@ class Stepper:
 
     def fill(self, source: Source, steps: int, sink: Sink) -> Stepping[Outcome]:
         """Exactly `steps` steps, handed to `sink` in chunks."""
-        group, decide, episodes, start = self.group, self.decider(source), [], 0
+        group, decide, episodes, notes, start = self.group, self.decider(source), [], [], 0
         while start < steps:
             tape = self._reused_tape(Kind.LEAN_ROLLOUT, min(steps - start, _FIRST_CHUNK))
             yield from advance(group, decide, tape, True, self._pulse, self.times)
-            sink.write(group.offset, start, tape, group.obs)
+            if (note := sink.write(group.offset, start, tape, group.obs)) is not None:
+                notes.append(note)
             if (ended := _stacked(tape.episodes)) is not None:
                 episodes.append(ended + np.array([start, 0, 0, 0]))
             start += tape.steps
         self.taken = [steps] * group.width
-        return Outcome(episodes=_stacked(episodes))
+        return Outcome(episodes=_stacked(episodes), facts=notes)
 
     def collect(
         self, source: Source, steps: int | None, shared: Columns | None, budget: int | None, fps: float | None

@@ -1,0 +1,157 @@
+"""PettingZoo envs as one Gymnasium env, so that the one stepping loop serves them too.
+
+The *joint* observation carries everything that is by agent: observations, who acts next, and the
+rewards and flags of the step that led to it. `by_agent` takes results apart again.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from mprunner import tree
+from mprunner.envs.casting import as_reward
+from mprunner.envs.spaces import Codec
+
+MASK = "action_mask"
+_FLAGS = ("alive", "first", "terminated", "truncated")
+
+
+class JointSpace(spaces.Dict):
+    """The space of joint observations. `["obs"]` is by agent, and the other entries have a value for each."""
+
+    @classmethod
+    def of(cls, by_agent: dict[Any, spaces.Space[Any]]) -> JointSpace:
+        flags = {name: spaces.Box(0, 1, (len(by_agent),), np.bool_) for name in _FLAGS}  # type: ignore[arg-type]
+        reward = spaces.Box(-np.inf, np.inf, (len(by_agent),), np.float64)
+        return cls({"obs": spaces.Dict(list(by_agent.items())), "reward": reward, **flags})
+
+
+def agents_in(space: spaces.Space[Any]) -> tuple[Any, ...] | None:
+    return tuple(space["obs"].keys()) if isinstance(space, JointSpace) else None  # type: ignore[attr-defined]
+
+
+class Joint(gymnasium.Env[Any, Any]):
+    """A parallel env, or a turn-based one, in which a step is one turn. The reward is the agents' sum."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self._agents, self._in_turns = env, list(env.possible_agents), hasattr(env, "agent_iter")
+        self.action_space = spaces.Dict([(agent, copy.deepcopy(env.action_space(agent))) for agent in self._agents])
+        own = {agent: env.observation_space(agent) for agent in self._agents}
+        self._masks_in_info = any(MASK in info for info in self._start(0, None)[1].values() if isinstance(info, dict))
+        if self._masks_in_info:  # policies see only observations, so the mask joins those
+            own = {agent: _with_mask(space, self.action_space[agent]) for agent, space in own.items()}
+        self.observation_space = JointSpace.of(own)
+        self._blank = {agent: _blank(space) for agent, space in own.items()}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        self._have_acted: set[Any] = set()
+        obs, infos = self._start(seed, options)
+        return self._observe(obs, {}, {}, {}, infos), infos
+
+    def _start(self, seed: int | None, options: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        result = self.env.reset(seed=seed, options=options)
+        return (self._seen(), dict(self.env.infos)) if self._in_turns else result
+
+    def _seen(self) -> dict[Any, Any]:
+        return {agent: self.env.observe(agent) for agent in self.env.agents}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
+        self._have_acted.update(self._acting)
+        result = self._take_turn(action) if self._in_turns else self.env.step({a: action[a] for a in self._acting})
+        joint = self._observe(*result)
+        cut_short = bool(joint["truncated"].any())
+        over = not self._acting
+        return joint, float(joint["reward"].sum()), over and not cut_short, over and cut_short, result[4]
+
+    def _take_turn(self, action: Any) -> tuple[Any, ...]:
+        env = self.env
+        env.step(action[env.agent_selection])
+        result = (self._seen(), *map(dict, (env.rewards, env.terminations, env.truncations, env.infos)))
+        while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
+            env.step(None)  # how a turn-based env retires an agent
+        return result
+
+    def _observe(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> dict[str, Any]:
+        env, agents = self.env, self._agents
+        playing = [env.agent_selection] if self._in_turns and env.agents else env.agents
+        self._acting = [agent for agent in playing if not (terminations.get(agent) or truncations.get(agent))]
+        if self._masks_in_info:
+            masks = {agent: infos.get(agent, {}).get(MASK, self._blank[agent][MASK] + 1) for agent in obs}
+            obs = {agent: {"observation": obs[agent], MASK: masks[agent]} for agent in obs}
+        self._masks = {a: obs[a][MASK] for a in self._acting if isinstance(obs[a], dict) and MASK in obs[a]}
+        return {
+            "obs": {agent: obs.get(agent, self._blank[agent]) for agent in agents},
+            "reward": np.array([as_reward(rewards.get(agent, 0.0)) for agent in agents]),
+            "alive": np.array([agent in self._acting for agent in agents]),
+            "first": np.array([agent in self._acting and agent not in self._have_acted for agent in agents]),
+            "terminated": np.array([bool(terminations.get(agent)) for agent in agents]),
+            "truncated": np.array([bool(truncations.get(agent)) for agent in agents]),
+        }
+
+    def sample_action(self, sampler: spaces.Dict) -> dict[Any, Any]:
+        """Random actions that obey the masks. Agents that do not act draw too, and are ignored."""
+        return {agent: sample(space, self._masks.get(agent)) for agent, space in sampler.items()}
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def sample(space: spaces.Space[Any], mask: Any) -> Any:
+    if mask is None:
+        return space.sample()
+    if isinstance(space, spaces.MultiDiscrete) and isinstance(mask, np.ndarray):
+        mask = tuple(np.split(mask, np.cumsum(space.nvec)[:-1]))
+    return space.sample(mask=tree.apply(lambda part: np.asarray(part, np.int8), mask))
+
+
+def _with_mask(space: spaces.Space[Any], actions: spaces.Space[Any]) -> spaces.Dict:
+    if not isinstance(actions, spaces.Discrete):
+        raise TypeError(
+            f"info[{MASK!r}]: expected a Discrete action space, found {actions}; put the mask in the observation"
+        )
+    return spaces.Dict({"observation": space, MASK: spaces.MultiBinary(int(actions.n))})
+
+
+def _blank(space: spaces.Space[Any]) -> Any:
+    """What stands for an absent agent's observation: zeros, or some fixed item of a variable-size space."""
+    codec = Codec(space, "obs")
+    if codec.fixed:
+        return codec.join([np.zeros(leaf.shape, leaf.dtype) for leaf in codec.leaves])
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space.sample()
+
+
+def by_agent(fields: dict[str, Any], agents: tuple[Any, ...]) -> dict[str, Any]:
+    """A result's joint fields as dicts by agent. Observations and actions stay views."""
+    if "next_obs" in fields:
+        before, after = fields["obs"], fields["next_obs"]
+        own = {"obs": before["obs"], "next_obs": after["obs"]}
+    else:  # an episode
+        scalars = {name: fields["obs"][name] for name in (*_FLAGS, "reward")}
+        before, after = (
+            {name: column[rows] for name, column in scalars.items()} for rows in (slice(-1), slice(1, None))
+        )
+        own = {"obs": fields["obs"]["obs"]}
+    terminated = after["terminated"]
+    remaining = before["alive"] | after["alive"]
+    truncated = after["truncated"] | (fields["truncated"][..., None] & remaining & ~terminated)  # by max_steps
+    columns = {"reward": after["reward"], "terminated": terminated, "truncated": truncated}
+    columns |= {
+        "done": terminated | truncated,
+        "first": before["first"],
+        "valid": before["alive"],
+        "alive": before["alive"],
+    }
+    for name in columns.keys() & fields.keys():
+        dtype = bool if name == "alive" else fields[name].dtype
+        own[name] = {agent: columns[name][..., at].astype(dtype, order="C") for at, agent in enumerate(agents)}
+    return fields | own

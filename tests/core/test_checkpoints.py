@@ -1,0 +1,80 @@
+import io
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils import EzPickle
+
+from mprunner import MultiEpisodeRunner
+from tests.core.test_rollout import Noisy, Sampler, pong
+from tests.core.test_training import Counter
+from tests.envs import Counting, cycle
+from tests.reference import assert_same, fields
+
+
+def hopper():
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make("Hopper-v5"))
+    env.unwrapped.model.body_mass[1:] *= 1 + np.random.random()
+    return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(env))
+
+
+CASES = {
+    "streams": (Noisy, Sampler(), {}),
+    "recurrent": (Counting, Counter(), {}),
+    "central": (Noisy, lambda obs: np.random.randint(3, size=len(obs)), {"inference": "central"}),
+    "classic": ("CartPole-v1", "random", {"max_steps": 15, "envs_per_runner": 2}),
+    "native": ("CartPole-v1", "random", {"native": True, "envs_per_runner": 8}),
+    "mujoco": (hopper, "random", {}),
+    "ant": ("Ant-v5", "random", {}),
+    "atari": (pong, "random", {}),
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("case", CASES)
+def test_another_runner_goes_on_bit_for_bit(case):
+    env, policy, options = CASES[case]
+    with (
+        MultiEpisodeRunner(env, **options) as runner,
+        MultiEpisodeRunner(env, base_seed=9, n_workers=1, **options) as other,
+    ):
+        for steps in (23, 1, 2, 1, 3):
+            runner.rollout(policy, steps)
+            file = io.BytesIO()
+            torch.save(runner.state_dict(), file)
+            other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+            expected, found = runner.rollout(policy, 30), other.rollout(policy, 30)
+            assert_same(fields(found), fields(expected))
+            assert_same(found.episode_returns, expected.episode_returns)
+
+
+class Forgetful(Counting, EzPickle):
+    def __init__(self):
+        Counting.__init__(self, 50)
+        EzPickle.__init__(self)
+
+
+def test_an_env_whose_pickle_drops_its_state_starts_again_with_one_warning():
+    with MultiEpisodeRunner([Forgetful, Forgetful, lambda: Counting(50)], n_runners=3) as runner:
+        runner.rollout(cycle, 5)
+        with pytest.warns(RuntimeWarning, match="Forgetful pickles only") as warned:
+            state = runner.state_dict()
+        batches = []
+        for _ in range(2):
+            runner.load_state_dict(state)
+            batches.append(runner.rollout(cycle, 2))
+    assert len(warned) == 1
+    assert batches[0].first[0].tolist() == [True, True, False]
+    assert_same(fields(batches[0]), fields(batches[1]))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [({"n_runners": 3}, "n_runners=3"), ({"env_id": "CartPole-v1"}, "expected envs made as")]
+)
+def test_another_layout_is_refused_by_name(options, words):
+    with MultiEpisodeRunner(Counting) as runner, MultiEpisodeRunner(**{"env_id": Counting} | options) as other:
+        with pytest.raises(ValueError, match=words):
+            other.load_state_dict(runner.state_dict())
+        with pytest.raises(ValueError, match="format 2"):
+            runner.load_state_dict(runner.state_dict() | {"format": 2})

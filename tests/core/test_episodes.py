@@ -1,0 +1,140 @@
+import itertools
+import os
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from mprunner import Evaluation, MultiEpisodeRunner
+from tests.envs import Counting, check_rollout, cycle
+from tests.reference import assert_same, fields
+
+
+class Noisy:
+    def __init__(self):
+        self.rng, self.calls = np.random.default_rng(), 0
+
+    def __call__(self, obs):
+        self.calls += 1
+        noise = self.rng.random(len(obs)) + np.random.random(len(obs))
+        return {"action": (noise > 1).astype(int), "calls": np.full(len(obs), self.calls)}
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_episode_k_depends_on_the_seed_and_the_width_alone(width):
+    runs = []
+    for n, n_runners, n_workers in [(40, 1, 0), (40, 4, 4), (23, 3, 2), (1, 2, 1)]:
+        with MultiEpisodeRunner(
+            "CartPole-v1", n_runners=n_runners, envs_per_runner=width, n_workers=n_workers, base_seed=n
+        ) as runner:
+            runner.rollout("random", n)
+            runs.append([fields(episode) for episode in runner.episodes(Noisy(), n, seed=7)])
+        assert len(runs[-1]) == n
+        assert_same(runs[-1], runs[0][:n])
+    assert len({episode["seed"] for episode in runs[0]}) == 40
+
+
+def test_an_episode_replays_from_its_seed_options_and_actions():
+    options = [{"low": -0.01 * k, "high": 0.01} for k in range(5)]
+    with MultiEpisodeRunner("CartPole-v1", envs_per_runner=2) as runner:
+        episodes = list(runner.episodes("random", 5, seed=[9, 8, 7, 6, 5], options=options))
+    assert [(episode.seed, episode.options) for episode in episodes] == list(zip([9, 8, 7, 6, 5], options, strict=True))
+    env = gym.make("CartPole-v1")
+    for episode in episodes:
+        obs = [env.reset(seed=episode.seed, options=episode.options)[0]]
+        steps = [env.step(action) for action in episode.action]
+        assert_same(episode.obs, np.array(obs + [step[0] for step in steps]))
+        for at, name in enumerate(("reward", "terminated", "truncated"), 1):
+            assert_same(getattr(episode, name), np.array([step[at] for step in steps]))
+        assert episode.total_reward == len(episode) == len(steps)
+
+
+def test_without_a_seed_calls_differ_and_runs_repeat():
+    def two_calls():
+        with MultiEpisodeRunner(Counting) as runner:
+            return [[episode.seed for episode in runner.episodes(cycle, 3)] for _ in range(2)]
+
+    first, second = two_calls()
+    assert not set(first) & set(second)
+    assert two_calls() == [first, second]
+
+
+def test_memory_does_not_grow_with_n():
+    with MultiEpisodeRunner(lambda: Counting(40), max_bytes=100_000) as runner:
+        assert sum(len(episode) for episode in runner.episodes(cycle, 400)) == 16_000
+
+
+def test_a_slow_episode_does_not_idle_the_other_runner():
+    read_end, write_end = os.pipe()
+
+    class Gated(Counting):
+        """Episode 0 cannot go on until episode 9 has begun."""
+
+        def reset(self, *, seed=None, options=None):
+            if seed == 109:
+                os.write(write_end, b"!")
+            if seed == 100:
+                os.read(read_end, 1)
+            return super().reset(seed=seed)
+
+    with MultiEpisodeRunner(Gated, timeout=20) as runner:
+        assert [e.seed for e in runner.episodes(cycle, 12, seed=range(100, 112))] == list(range(100, 112))
+    os.close(read_end), os.close(write_end)
+
+
+def test_unlike_envs_take_episodes_in_turn():
+    with MultiEpisodeRunner([lambda n=n: Counting(n) for n in (2, 3, 4)], n_runners=3, n_workers=2) as runner:
+        assert [len(episode) for episode in runner.episodes(cycle, 8)] == [2, 3, 4, 2, 3, 4, 2, 3]
+
+
+def test_after_leaving_early_new_episodes_start():
+    batches = []
+    for taken in (1, 30):
+        with MultiEpisodeRunner(Counting) as runner:
+            episodes = runner.episodes(cycle, 10**9, seed=0)
+            list(itertools.islice(episodes, taken))
+            batches.append(runner.rollout(cycle, 6))
+            with pytest.raises(RuntimeError, match="second runner"):
+                next(episodes)
+    check_rollout(batches[0])
+    assert batches[0].first[0].all()
+    assert_same(fields(batches[0]), fields(batches[1]))
+
+
+class Drifting(gym.ObservationWrapper):
+    seen = 0
+
+    def observation(self, obs):
+        self.seen += 1
+        return obs + self.seen
+
+
+@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Drifting])
+def test_a_wrapper_that_remembers_is_named(wrapper):
+    with (
+        MultiEpisodeRunner(lambda: gym.wrappers.TimeLimit(wrapper(Counting()), 9)) as runner,
+        pytest.warns(RuntimeWarning, match=f"{wrapper.__name__} remembers"),
+    ):
+        runner.evaluate(cycle, 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_evaluate_scores_the_same_episodes():
+    def balance(obs, deterministic=False):
+        return (obs[:, 2] + obs[:, 3] > 0).astype(int) if deterministic else np.zeros(len(obs), int)
+
+    with MultiEpisodeRunner("CartPole-v1", 100, envs_per_runner=2) as runner:
+        result = runner.evaluate({"balance": balance, "noisy": Noisy()}, 9, seed=1, deterministic=True)
+        episodes = list(runner.episodes(Noisy(), 9, seed=1))
+        assert runner.evaluate(balance, 3).mean < 12
+    assert result["noisy"].returns.tolist() == result["noisy"].lengths.tolist() == [e.total_reward for e in episodes]
+    difference = result.differences["balance", "noisy"]
+    assert_same(difference.returns, 100 - result["noisy"].returns)
+    assert 0 < difference.ci[0] < difference.mean < difference.ci[1]
+
+
+def test_statistics_of_returns():
+    result = Evaluation.of([0, 1, 2, 3, 4, 5, 6, 99], [1] * 8, range(8))
+    assert (result.mean, result.iqm, result.std) == (15, 3.5, 34)
+    normal = Evaluation.of(np.random.default_rng(0).normal(size=400), [1] * 400, range(400))
+    assert normal.ci[1] - normal.ci[0] == pytest.approx(2 * 1.96 / 20, rel=0.1)

@@ -1,0 +1,54 @@
+import gym
+import gymnasium
+import numpy as np
+import pytest
+
+from mprunner import MultiEpisodeRunner
+from tests.reference import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+def test_equals_a_plain_old_gym_loop():
+    def policy(obs):
+        return (obs[:, 1] > 0).astype(np.int64)
+
+    gym.register("OldPole-v0", entry_point="gym.envs.classic_control:CartPoleEnv", max_episode_steps=9)
+    with MultiEpisodeRunner("OldPole-v0", start_method="spawn", n_workers=1) as runner:
+        batch = runner.rollout(policy, 100)
+    assert isinstance(runner.action_space, gymnasium.spaces.Discrete)
+    env = gym.make("OldPole-v0")
+    env.seed(2)
+    obs = env.reset()
+    for step in range(100):
+        assert_same(batch.obs[step, 1], obs)
+        obs, _, done, info = env.step(policy(obs[None])[0])
+        assert_same(batch.next_obs[step, 1], obs)
+        truncated = info.get("TimeLimit.truncated", False)
+        assert (batch.terminated[step, 1], batch.truncated[step, 1]) == (done and not truncated, truncated)
+        obs = env.reset() if done else obs
+    assert batch.terminated[:, 1].any() and batch.truncated[:, 1].any()
+
+
+@pytest.mark.parametrize("library", [gym, gymnasium])
+def test_a_handwritten_old_env(library):
+    class Old(library.Env):
+        observation_space = library.spaces.Dict({"n": library.spaces.Discrete(99)})
+        action_space = library.spaces.Box(-1, 1, (2,))
+
+        def seed(self, seed):
+            self.start = seed
+
+        def reset(self):
+            self.n = self.start
+            return {"n": self.n}
+
+        def step(self, action):
+            self.n += 1
+            return {"n": self.n}, 1, self.n == self.start + 2, {}
+
+    with MultiEpisodeRunner(Old, base_seed=9) as runner:
+        batch = runner.rollout("random", 3)
+        assert runner.get_attr("start") == [10, 11]
+    assert batch.next_obs["n"].T.tolist() == [[11, 12, 11], [12, 13, 12]]
+    assert batch.terminated[:, 0].tolist() == [False, True, False]
