@@ -129,10 +129,10 @@ def sb3_subproc(task: Task) -> Iterator[Work]:
 
 
 def _torchrl_env(env_fns: list[Callable[[], gym.Env[Any, Any]]]) -> Any:
-    """A wrapped Gymnasium vector env, which TorchRL steps faster than its own `SerialEnv`."""
+    """A Gymnasium vector env that TorchRL resets itself. That is faster than autoreset, and than `SerialEnv`."""
     from torchrl.envs import GymWrapper
 
-    env = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    env = gym.vector.SyncVectorEnv(env_fns, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
     return GymWrapper(env, categorical_action_encoding=True)
 
 
