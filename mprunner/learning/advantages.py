@@ -1,0 +1,125 @@
+"""Generalised advantage estimation."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.learning.signals import Signals, agents_of, as_numpy, fraction, is_tensor, like, signals_of
+from mprunner.ragged import Ragged
+from mprunner.results import Rollout
+
+
+def gae(
+    batch: Rollout, values: Any, next_values: Any, gamma: float = 0.99, lam: float = 0.95, *, reward: Any = None
+) -> tuple[Any, Any]:
+    """The `advantages` and `returns` of a rollout, each `[steps, n_envs]`.
+
+    A termination is worth nothing more. Whatever else cuts an episode short (a truncation, a
+    restart, the batch's end) is worth the value of `next_obs`. Rows that are not `valid` get an
+    advantage of 0 and affect no other. The results are tensors if `values` is, without gradients.
+
+    Args:
+        batch: a `Rollout` of arrays or tensors. If it has several agents, the arguments below and
+            the results are dicts by agent, for the agents in `values`.
+        values: `[steps, n_envs]`, the value of each `obs`.
+        next_values: `[steps, n_envs]`, the value of each `next_obs`. Or the value function itself,
+            which is called once, on just the rows of `next_obs` that `values` does not cover.
+        gamma: the discount.
+        lam: 0 gives one-step errors, and 1 discounted sums of rewards.
+        reward: `[steps, n_envs]` to use in place of `batch.reward`, such as `RewardNorm`'s.
+    """
+    gamma, lam, agents = fraction("gamma", gamma), fraction("lam", lam), agents_of(batch)
+    if agents is None:
+        return _estimate(batch, None, values, next_values, reward, gamma, lam)
+    if not isinstance(values, Mapping) or not set(values) <= set(agents):
+        raise TypeError(f"values: expected a dict by agent, with keys among {agents}, found {values!r:.80}")
+    advantages, returns = {}, {}
+    for agent in values:
+        given = [_of_agent(name, one, agent) for name, one in (("next_values", next_values), ("reward", reward))]
+        advantages[agent], returns[agent] = _estimate(batch, agent, values[agent], given[0], given[1], gamma, lam)
+    return advantages, returns
+
+
+def _of_agent(name: str, given: Any, agent: Any) -> Any:
+    if isinstance(given, Mapping) and agent in given:
+        return given[agent]
+    if given is None or callable(given):
+        return given
+    raise TypeError(f"{name}: expected a dict with the agent {agent!r}, found {given!r:.80}")
+
+
+def _estimate(
+    batch: Rollout, agent: Any, values: Any, next_values: Any, reward: Any, gamma: float, lam: float
+) -> tuple[Any, Any]:
+    signals = signals_of(batch, agent)
+    shape, valid = signals.done.shape, signals.valid
+    value = _shaped("values", values, shape)
+    gain = signals.reward if reward is None else _shaped("reward", reward, shape)
+    goes_on = _goes_on(signals)
+    if callable(next_values):
+        following, cut = np.roll(value, -1, 0), valid & ~goes_on & ~signals.terminated
+        if cut.any():
+            following[cut] = _evaluate(next_values, batch, agent, cut)
+    else:
+        following = _shaped("next_values", next_values, shape)
+    # `where` and not a product, so that a nan in an entry that does not count stays out.
+    advantages = np.where(valid, gain + gamma * np.where(signals.terminated, 0, following) - value, 0)
+    carry = gamma * lam * goes_on
+    for step in range(len(advantages) - 2, -1, -1):
+        advantages[step] += carry[step] * advantages[step + 1]
+    return like(values, advantages), like(values, advantages + value)
+
+
+def _goes_on(signals: Signals) -> np.ndarray:
+    """Whether the next row holds the next step of the same episode."""
+    goes_on = np.zeros(signals.done.shape, bool)
+    goes_on[:-1] = ~signals.done[:-1] & signals.valid[:-1] & signals.valid[1:] & ~signals.first[1:]
+    return goes_on
+
+
+def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """`given` as float64 of `shape`. A critic's last axis of 1 is fine, but nothing is broadcast."""
+    array = as_numpy(given)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name}: expected numbers of shape {shape}, found {given!r:.80}")
+    if array.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"{name}: expected shape {shape}, found {array.shape}")
+    return array.reshape(shape).astype(np.float64)
+
+
+def _evaluate(function: Callable[[Any], Any], batch: Rollout, agent: Any, cut: np.ndarray) -> np.ndarray:
+    """`function` of the rows of `next_obs` in `cut`, in row-major order."""
+    steps, envs = cut.nonzero()
+    if batch._next_obs is not None:
+        obs = tree.apply(
+            lambda column: _rows(column, steps, envs), batch.next_obs if agent is None else batch.next_obs[agent]
+        )
+    else:  # after `next_obs=False`, and reading `next_obs` would copy every observation
+        done = as_numpy(batch.done)
+        ended, last = done[steps, envs], steps == len(done) - 1
+        finals = (np.cumsum(done).reshape(done.shape) - 1)[steps[ended], envs[ended]]
+
+        def gather(column: Any, latest: Any, final: Any) -> Any:
+            rows = column[np.where(last, steps, steps + 1), envs]
+            rows[last] = latest[envs[last]]
+            rows[ended] = final[finals]
+            return rows
+
+        obs = tree.apply(gather, batch.obs, batch.last_obs, batch.final_obs)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(function, torch.nn.Module) and not is_tensor(tree.leaves(obs)[0]):
+        raise TypeError("next_values: a torch module needs tensors, so pass batch.torch()")
+    with contextlib.nullcontext() if torch is None else torch.no_grad():
+        return _shaped("what next_values returned", function(obs), (len(steps),))
+
+
+def _rows(column: Any, steps: np.ndarray, envs: np.ndarray) -> Any:
+    if isinstance(column, Ragged):
+        raise TypeError("next_values: observations of variable size need the values themselves, [steps, n_envs]")
+    return column[steps, envs]

@@ -1,0 +1,93 @@
+"""`RunningNorm`: observations normalised inside the policy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mprunner import arguments
+from mprunner.learning.moments import EPSILON, Moments
+from mprunner.learning.signals import as_numpy
+from mprunner.results import Episode, History, Rollout
+
+
+class RunningNorm(torch.nn.Module):
+    """`(x - mean) / std` within `±clip`, by the statistics of everything given to `update`.
+
+    Calling it never changes them, in training mode or not. They are buffers, so they reach the
+    workers with the policy's weights and are saved with them. Update after a batch's last gradient
+    step, so that its stored log-probabilities are those of the policy being trained.
+
+    Args:
+        shape: of one item, such as `observation_space.shape`. Inputs have any axes before it.
+        clip: `math.inf` clips nothing.
+
+    Attributes:
+        count, mean, var: the statistics, to read. Before any update they are 0, 0 and 1.
+    """
+
+    shift: torch.Tensor
+    scale: torch.Tensor
+    count: torch.Tensor
+    mean: torch.Tensor
+    var: torch.Tensor
+
+    def __init__(self, shape: int | Sequence[int], clip: float = 10.0) -> None:
+        super().__init__()
+        self.shape = tuple(arguments.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape]))
+        self.clip = arguments.positive("clip", clip)
+        # Acting uses these two, in the network's dtype. The statistics need float64 to go on moving.
+        self.register_buffer("shift", torch.zeros(self.shape))
+        self.register_buffer("scale", torch.ones(self.shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(self.shape, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(self.shape, dtype=torch.float64))
+
+    def forward(self, x: Any) -> Any:
+        """`x` `[..., *shape]` normalised, in the module's dtype. An array gives an array."""
+        shift = self.shift
+        if isinstance(x, np.ndarray):
+            return as_numpy(self.forward(torch.tensor(x.copy(), device=shift.device)))
+        if not torch.jit.is_tracing():  # a trace would record the comparison, and warn of it
+            self._leading("x", x.shape)
+        return (((x if x.dtype is shift.dtype else x.to(shift.dtype)) - shift) * self.scale).clamp(
+            -self.clip, self.clip
+        )
+
+    def update(self, data: Any, valid: Any = None) -> None:
+        """Add `data` to the statistics: the `obs` of a result, or an array or tensor `[..., *shape]`.
+
+        `valid` marks the rows that count, on the first axes. A `Rollout` brings its own.
+        """
+        if isinstance(data, Rollout | History | Episode):
+            data, valid = data.obs, getattr(data, "valid", None) if valid is None else valid
+        if isinstance(data, Mapping | tuple):
+            raise TypeError("data: expected one array, found several; call update(batch.obs[key], batch.valid)")
+        rows = as_numpy(data)
+        if rows.dtype.kind not in "biuf":
+            raise TypeError(f"data: expected a result, or numbers [..., *{self.shape}], found {data!r:.80}")
+        leading = self._leading("data", rows.shape)
+        if valid is not None:
+            mask = as_numpy(valid)
+            if mask.dtype != bool or mask.shape != leading[: mask.ndim]:
+                raise ValueError(f"valid: expected bools of shape {leading}, found {mask.dtype} of shape {mask.shape}")
+            rows = rows if mask.all() else rows[mask]
+        before = Moments(int(self.count), as_numpy(self.mean), as_numpy(self.var))
+        count, mean, var = before.including("data", rows.reshape(rows.size // math.prod(self.shape), *self.shape))
+        if count > before.n:
+            values = {"count": count, "mean": mean, "var": var, "shift": mean, "scale": (var + EPSILON) ** -0.5}
+            for name, value in values.items():
+                self.get_buffer(name).copy_(torch.as_tensor(value))
+
+    def _leading(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        split = len(shape) - len(self.shape)
+        if split < 0 or shape[split:] != self.shape:
+            raise ValueError(f"{name}: expected a shape that ends in {self.shape}, found {tuple(shape)}")
+        return tuple(shape[:split])
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, clip={self.clip:g}"

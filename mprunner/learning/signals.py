@@ -1,0 +1,71 @@
+"""A rollout's rewards and flags as plain numpy, whether it holds arrays or tensors."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.results import Rollout
+
+
+class Signals(NamedTuple):
+    """Each `[steps, n_envs]`."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    done: np.ndarray
+    first: np.ndarray
+    valid: np.ndarray
+
+
+def agents_of(batch: Rollout) -> list[Any] | None:
+    """The agents of a rollout that has several, and otherwise None."""
+    if not isinstance(batch, Rollout):
+        raise TypeError(f"batch: expected a Rollout, from rollout() or stream(), found {type(batch).__name__}")
+    return list(batch.reward) if isinstance(batch.reward, Mapping) else None
+
+
+def signals_of(batch: Rollout, agent: Any = None) -> Signals:
+    """Those of `agent`, if the rollout has several. Its rows are valid only while it is alive."""
+
+    def field(name: str) -> np.ndarray:
+        value = getattr(batch, name)
+        return as_numpy(value[agent] if isinstance(value, Mapping) else value)
+
+    signals = Signals(*map(field, Signals._fields))
+    if signals.done.ndim != 2:
+        raise ValueError(f"batch: expected [steps, n_envs], found {signals.done.shape}; call flat() afterwards")
+    return signals if batch.alive is None else signals._replace(valid=signals.valid & field("alive"))
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach")
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    if not is_tensor(value):
+        return np.asarray(value)
+    tensor = value.detach().cpu()
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
+    return np.asarray((tensor.float() if narrow else tensor).numpy())
+
+
+def like(model: Any, array: np.ndarray) -> Any:
+    """`array` as what `model` is: an array, or a tensor on its device. In its dtype, or float32 for integers."""
+    if is_tensor(model):
+        return (model if model.is_floating_point() else model.float()).new_tensor(array)
+    dtype = np.asarray(model).dtype
+    return array.astype(dtype if dtype.kind == "f" else np.float32)
+
+
+def fraction(name: str, value: Any) -> float:
+    """`value` as a float from 0 to 1."""
+    problem = f"{name}: expected a number from 0 to 1, found {value!r:.80}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(problem)
+    if not 0 <= float(value) <= 1:
+        raise ValueError(problem)
+    return float(value)
