@@ -1,0 +1,63 @@
+"""The commands for other machines: `connect` and `keygen`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from mprunner import remote
+from mprunner.errors import MPRunnerError
+
+
+def _address(_context: click.Context, _parameter: click.Parameter, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
+        raise click.BadParameter(f"expected HOST:PORT, such as 127.0.0.1:5555, found {text!r}")
+    return host, int(port)
+
+
+@click.command()
+@click.argument("env")
+@click.argument("address", metavar="HOST:PORT", callback=_address)
+@click.option("--seed", type=click.IntRange(min=0), help="For the first reset.")
+@click.option(
+    "--credentials", type=click.Path(exists=True, dir_okay=False), help="The client.json from `mprunner keygen`."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    default=60.0,
+    show_default=True,
+    help="Seconds to wait for the server to appear.",
+)
+def connect(env: str, address: tuple[str, int], seed: int | None, credentials: str | None, timeout: float) -> None:
+    """Run an env here for a RemoteEnvServer, until that closes.
+
+    ENV is a Gymnasium id, or module:Id if a module registers it.
+    """
+    try:
+        client = remote.RemoteEnvClient(env, *address, seed=seed, credentials=credentials, timeout=timeout)
+    except (ValueError, TypeError, ModuleNotFoundError) as error:
+        raise click.ClickException(str(error)) from error
+    try:
+        with client:
+            client.run()
+    except (MPRunnerError, ConnectionError, TimeoutError) as error:  # others are the env's, and keep their traceback
+        raise click.ClickException(str(error)) from error
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def keygen(folder: Path) -> None:
+    """Make credentials for servers that other machines can reach.
+
+    Writes server.json and client.json into FOLDER, with a TLS certificate and a token for gRPC, and
+    CURVE keys for ZeroMQ.
+    """
+    try:
+        transports = remote.make_credentials(folder)
+    except (OSError, ModuleNotFoundError) as error:
+        raise click.ClickException(str(error)) from error
+    click.echo(f"Made credentials for {' and '.join(transports)}. Both files are secret.")
+    click.echo(f"Keep {folder / 'server.json'} on the server, and copy {folder / 'client.json'} to each client.")

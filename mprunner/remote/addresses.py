@@ -1,0 +1,48 @@
+"""Hosts and ports, and the rule for where a server may listen."""
+
+from __future__ import annotations
+
+import ipaddress
+from typing import Any
+
+from mprunner import arguments
+
+
+def checked(host: Any, port: Any, *, lowest_port: int, name: str = "host") -> tuple[str, int]:
+    if not isinstance(host, str) or not host or any(mark in host for mark in "/; "):
+        raise ValueError(f"{name}: expected a name or address such as '127.0.0.1', found {host!r}")
+    host = host.strip("[]")
+    if ":" in host and _parsed(host) is None:
+        raise ValueError(f"{name}: expected a name or address without a port, found {host!r}")
+    if arguments.integer("port", port, lowest_port) > 65535:
+        raise ValueError(f"port: expected at most 65535, found {port}")
+    return host, int(port)
+
+
+def to_listen_on(host: Any, port: Any, credentials: Any, insecure: Any) -> tuple[str, int]:
+    """The address to bind. Raises if other machines could use it unasked."""
+    host, port = checked(host, port, lowest_port=0)
+    if not (is_loopback(host) or credentials is not None or insecure is True):
+        raise ValueError(
+            f"host: expected a loopback address, found {host!r}, where others could connect. "
+            'Run `mprunner keygen keys` and pass credentials="keys/server.json", '
+            "or pass insecure=True if you trust the whole network"
+        )
+    return "127.0.0.1" if host == "localhost" else host, port
+
+
+def is_loopback(host: str) -> bool:
+    """Names are not looked up, since the answer could change before the bind."""
+    address = _parsed(host)
+    return host == "localhost" if address is None else address.is_loopback
+
+
+def joined(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _parsed(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,129 @@
+"""Consecutive steps as columns, and the messages of the stream that carries them.
+
+    sender                                                server
+    ["hello", version, rollout_id, session, resumed, n]   ["hello", version, obs space, action space]
+    ["steps", n, count] + obs, action, reward, flags      ["stored", n + count]
+
+`n` is the sequence number of the first step that is not confirmed. A session is one sender's life.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from mprunner.envs.casting import as_array
+from mprunner.envs.spaces import Codec, Leaf
+from mprunner.errors import SpaceMismatch
+from mprunner.remote import protos, wire
+from mprunner.remote.carrier import Carrier
+from mprunner.remote.errors import RefusedError
+from mprunner.remote.step_queue import StepData
+
+_OUTCOMES = {"reward": wire.DTYPES["f8"], "terminal": wire.DTYPES["b1"], "timeout": wire.DTYPES["b1"]}
+
+
+class Batch(NamedTuple):
+    """Columns `[N, ...]`."""
+
+    obs: list[np.ndarray]
+    action: list[np.ndarray]
+    reward: np.ndarray
+    terminal: np.ndarray
+    timeout: np.ndarray
+
+    def rows(self, index: Any) -> Batch:
+        return self._make([leaf[index] for leaf in part] if isinstance(part, list) else part[index] for part in self)
+
+    def followed_by(self, other: Batch) -> Batch:
+        return self._make(
+            [np.concatenate(same) for same in zip(*both, strict=True)]
+            if isinstance(both[0], list)
+            else np.concatenate(both)
+            for both in zip(self, other, strict=True)
+        )
+
+
+class Format:
+    """Batches of steps in a pair of spaces."""
+
+    def __init__(self, observations: Carrier, actions: Carrier) -> None:
+        self.observations, self.actions = observations, actions
+        self.step_bytes = observations.row_bytes + actions.row_bytes + sum(d.itemsize for d in _OUTCOMES.values())
+        self.most_steps = max(1, min(protos.BATCH_STEPS, protos.BATCH_BYTES // self.step_bytes))
+
+    def stack(self, steps: Sequence[StepData]) -> Batch:
+        """As many of `steps` as fit the spaces before one does not. Raises `SpaceMismatch` if that is the first."""
+        try:
+            return self._stack(steps)
+        except SpaceMismatch:
+            if len(steps) == 1:
+                raise
+        return self.stack(steps[: len(steps) // 2])
+
+    def _stack(self, steps: Sequence[StepData]) -> Batch:
+        return Batch(
+            _columns(self.observations.codec, [step.observation for step in steps]),
+            _columns(self.actions.codec, [step.action for step in steps]),
+            np.array([step.reward for step in steps], np.float64),
+            np.array([step.terminal for step in steps], bool),
+            np.array([step.timeout for step in steps], bool),
+        )
+
+    def write(self, number: int, batch: Batch) -> list[bytes]:
+        columns = [*self.observations.write(batch.obs), *self.actions.write(batch.action)]
+        return wire.pack(["steps", number, len(batch.reward)], *columns, *(part.tobytes() for part in batch[2:]))
+
+    def read(self, kind: str, fields: list[Any], frames: wire.Frames) -> tuple[int, Batch]:
+        if kind != "steps":
+            raise RefusedError(f"expected 'steps', found {kind!r:.40}")
+        number, count = wire.expect(kind, fields, int, int)
+        if not 0 < count <= self.most_steps:
+            raise RefusedError(f"expected a batch of 1 to {self.most_steps} steps, found {count}")
+        obs, action = self.observations.read(frames, count), self.actions.read(frames, count)
+        outcomes = [wire.take(frames, (count,), dtype, name) for name, dtype in _OUTCOMES.items()]
+        wire.finish(frames)
+        return number, Batch(obs, action, *outcomes)
+
+
+def serialized(frames: list[bytes]) -> bytes:
+    return protos.Frames(frame=frames).SerializeToString()  # type: ignore[no-any-return]
+
+
+def parsed(data: bytes) -> tuple[str, list[Any], wire.Frames]:
+    try:
+        return wire.unpack(protos.Frames.FromString(data).frame[: wire.MAX_FRAMES + 1])
+    except DecodeError:
+        raise RefusedError("expected a protobuf message of frames, found other bytes") from None
+
+
+def fit_number(leaf: Leaf, value: Any) -> Any:
+    """`Leaf.store`, but as in kiox one number has the shape () and (1,) alike."""
+    if (
+        leaf.shape in ((), (1,))
+        and not isinstance(value, dict | tuple)
+        and (array := as_array(value)).shape in ((), (1,))
+    ):
+        value = array.reshape(leaf.shape)
+    return leaf.store(value)
+
+
+def _columns(codec: Codec, values: list[Any]) -> list[np.ndarray]:
+    parts = [values] if codec.plain is not None else zip(*map(codec.split, values), strict=True)
+    return [_column(leaf, same) for leaf, same in zip(codec.leaves, parts, strict=True)]
+
+
+def _column(leaf: Leaf, values: Sequence[Any]) -> np.ndarray:
+    try:
+        stacked = np.array(values)
+        if stacked.dtype.kind != "f" or leaf.dtype.kind == "f":  # or large integers may have been rounded
+            return leaf.fit(stacked, len(values))
+    except ValueError:
+        pass  # one by one, the error is about one value
+    column = np.empty((len(values), *leaf.shape), leaf.dtype)
+    for row, value in enumerate(values):
+        column[row] = fit_number(leaf, value)
+    return column

@@ -1,0 +1,91 @@
+"""A space's values as frames: the raw columns of its `Codec`, with nothing in them that the space does not say."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from mprunner.envs.spaces import SIZES, Codec, VariableLeaf
+from mprunner.ragged import offsets_of
+from mprunner.remote import descriptions, wire
+from mprunner.remote.errors import RefusedError
+from mprunner.shm import Columns, Key
+
+MAX_ELEMENTS = 1 << 22  # of one part of a variable-size value, such as a text's bytes or a graph's nodes
+_LENGTH = np.dtype("<i8")
+
+
+class Carrier:
+    """Writes and reads values of `space`. A space that would need a pickle raises `TypeError`."""
+
+    def __init__(self, space: spaces.Space[Any], name: str) -> None:
+        self.codec = Codec(space, name)
+        self.description = descriptions.describe(space, name)
+        self.row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.codec.leaves)
+        if self.row_bytes > wire.MAX_BYTES:
+            raise ValueError(f"{name}: expected values of at most {wire.MAX_BYTES} bytes, found {self.row_bytes}")
+
+    @classmethod
+    def described(cls, description: Any, name: str) -> Carrier:
+        """The carrier of a space that a peer sent."""
+        space = descriptions.build(description, name)
+        try:
+            return cls(space, name)
+        except (ValueError, TypeError) as error:
+            raise RefusedError(str(error)) from None
+
+    def write(self, columns: Sequence[np.ndarray]) -> list[bytes]:
+        return [column.tobytes() for column in (columns if self.codec.fixed else self.codec.pack((), columns).values())]
+
+    def write_one(self, value: Any) -> list[bytes]:
+        """Raises `SpaceMismatch` if `value` does not fit."""
+        if (plain := self.codec.plain) is not None:
+            return [np.asarray(plain.store(value), plain.dtype).tobytes()]
+        columns = self.codec.empty(1)
+        self.codec.write(columns, 0, value)
+        return self.write(columns)
+
+    def read(self, frames: wire.Frames, count: int) -> list[np.ndarray]:
+        """The columns of `count` values, which may be read-only. Each frame's size is checked before it is used."""
+        codec = self.codec
+        if codec.fixed:
+            return [wire.take(frames, (count, *leaf.shape), leaf.dtype, leaf.name) for leaf in codec.leaves]
+        packed: Columns = {}
+        try:
+            _read_packed(codec, (), frames, count, packed)
+            return codec.fit(codec.view((), packed, (count,)), count)
+        except RefusedError:
+            raise
+        except (ValueError, TypeError, IndexError, RuntimeError, StopIteration) as error:
+            raise RefusedError(f"{codec.name}: expected parts that make up a value: {error!s:.200}") from None
+
+    def field(self, rows: Sequence[Sequence[np.ndarray]]) -> Any:
+        """A result's field, of arrays and `Ragged`s, from columns of one row each."""
+        packed = self.codec.pack((), [np.concatenate(same) for same in zip(*rows, strict=True)])
+        packed = {key: offsets_of(column) if key[-1] == SIZES else column for key, column in packed.items()}
+        return self.codec.view((), packed, (len(rows),))
+
+
+def _read_packed(codec: Codec, prefix: Key, frames: wire.Frames, count: int, packed: Columns) -> None:
+    """Undoes `Codec.pack`, with offsets for its lengths."""
+    for at, leaf in enumerate(codec.leaves):
+        if not isinstance(leaf, VariableLeaf):
+            packed[(*prefix, at)] = wire.take(frames, (count, *leaf.shape), leaf.dtype, leaf.name)
+            continue
+        for part, inner in enumerate(leaf.codecs):
+            lengths = wire.take(frames, (count,), _LENGTH, inner.name)
+            if lengths.min(initial=0) < 0 or lengths.sum(dtype=float) > MAX_ELEMENTS:
+                raise RefusedError(f"{inner.name}: expected 0 to {MAX_ELEMENTS} elements, found lengths {lengths}")
+            offsets = packed[(*prefix, at, part, SIZES)] = offsets_of(lengths)
+            _read_packed(inner, (*prefix, at, part), frames, int(offsets[-1]), packed)
+
+
+def hello(observations: Carrier, actions: Carrier, *more: Any) -> list[bytes]:
+    """The message that tells a peer the spaces."""
+    arrays: list[bytes] = []
+    described = [wire.plain(carrier.description, arrays) for carrier in (observations, actions)]
+    return wire.pack(["hello", wire.VERSION, *described, *more], *arrays)

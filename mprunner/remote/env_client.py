@@ -1,0 +1,197 @@
+"""`RemoteEnvClient`: an env that dials in to a server and does as it is told."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from typing import Any, Self
+
+from mprunner import arguments
+from mprunner.envs import adapters, make
+from mprunner.envs.casting import as_reward, mismatch
+from mprunner.errors import ClosedError
+from mprunner.remote import addresses, carrier, env_protocol, wire
+from mprunner.remote import credentials as credential_files
+from mprunner.remote.dealer import Dealer
+from mprunner.remote.env_protocol import CLOSED, RUNNING, RemoteStep
+from mprunner.remote.errors import RefusedError
+
+
+class RemoteEnvClient:
+    """Serves one env to the `RemoteEnvServer` at `hostname` and `port`, and closes the env when it ends.
+
+    Args:
+        env: an env, an id, an `EnvSpec`, or a function that makes an env.
+        seed: for the first reset.
+        credentials: the path of the `client.json` from `mprunner keygen`, if the server has credentials.
+        timeout: the seconds for which `connect` waits for a server to appear.
+        heartbeat: the seconds between heartbeats. A server that is silent for five is lost.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        hostname: str,
+        port: int,
+        *,
+        seed: int | None = None,
+        credentials: credential_files.File | None = None,
+        timeout: float = 60.0,
+        heartbeat: float = 1.0,
+    ) -> None:
+        self._address = addresses.checked(hostname, port, lowest_port=1, name="hostname")
+        self._seed = None if seed is None else arguments.integer("seed", seed, 0)
+        self._keys = credential_files.load(credentials, "client", "zmq")
+        self._timeout, self._heartbeat = (
+            arguments.positive("timeout", timeout),
+            arguments.positive("heartbeat", heartbeat),
+        )
+        is_made = hasattr(env, "step") and not isinstance(env, type)
+        self.env = adapters.adapt(env) if is_made else make.make(make.resolve(env, "env"))
+        try:
+            self._observations = carrier.Carrier(self.env.observation_space, "obs")
+            self._actions = carrier.Carrier(self.env.action_space, "action")
+        except Exception:
+            if not is_made:
+                self.env.close()
+            raise
+        finishers = (getattr(layer, "is_finish", None) for layer in adapters.layers(env if is_made else self.env))
+        self._is_finish = next(filter(callable, finishers), lambda: False)
+        self.state = RUNNING
+        self._line: Dealer | None = None
+        self._env_open = True
+        self._busy = threading.RLock()  # ZeroMQ sockets are for one thread at a time
+
+    def connect(self) -> None:
+        """Wait for the server and introduce the env. `run` does this if you have not.
+
+        Raises `TimeoutError` if no server appears, and `RefusedError` if the credentials do not match.
+        """
+        with self._busy:
+            if self.state == CLOSED:
+                raise ClosedError("this RemoteEnvClient is closed; make a new one")
+            if self._line is not None:
+                return
+            line = self._line = Dealer(*self._address, self._keys, self._heartbeat)
+            try:
+                if self.state == RUNNING and line.establish(self._timeout):
+                    line.send(carrier.hello(self._observations, self._actions))
+            except BaseException:
+                self._line = None
+                line.close()
+                raise
+
+    def run(self) -> None:
+        """Send a first reset, then answer commands until closed or until the env's `is_finish()` is true.
+
+        An exception of the env is sent to the server and raised here too. Raises `ConnectionError`
+        if the server is lost, and `RefusedError` if it turns this client away.
+        """
+        with self._busy:
+            try:
+                self.connect()
+                assert self._line is not None
+                self._serve(self._line)
+            finally:
+                self.close()
+
+    def resolve_command(self, command: str, data: Any = None) -> RemoteStep:
+        """Carry out one command on the env, and return the answer without sending it.
+
+        `data` is the action for "step", `reset`'s keyword arguments or None for "reset", and nothing
+        for "close". Any other command raises `ValueError`.
+        """
+        if command == "step":
+            obs, reward, terminated, truncated, info = self.env.step(data)
+            reward = reward if type(reward) is float else as_reward(reward)
+            return RemoteStep(obs, reward, bool(terminated), bool(truncated), info, False, self._state_now())
+        if command == "reset":
+            result = self.env.reset(**(data or {}))
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise mismatch("reset", "(obs, info)", result)
+            return RemoteStep(result[0], 0.0, False, False, result[1], True, self._state_now())
+        arguments.choice("command", command, ("step", "reset", "close"))
+        self.state = CLOSED
+        self._close_env()
+        return env_protocol.left()
+
+    def close(self) -> None:
+        """Leave the server and close the env. From another thread, this ends `run` after its current command."""
+        self.state = CLOSED
+        if (line := self._line) is not None:
+            line.wake()
+        with self._busy:
+            line, self._line = self._line, None
+            if line is not None:
+                line.say_last(wire.pack(["close", CLOSED]))
+                line.close()
+            self._close_env()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _serve(self, line: Dealer) -> None:
+        command: tuple[str, Any] | None = ("reset", _keywords(self._seed, None))
+        while command is not None and self.state == RUNNING:
+            try:
+                answer = self.resolve_command(*command)
+                frames = self._write(command[0], answer)
+            except Exception as error:
+                line.say_last(env_protocol.report(error))
+                raise
+            if answer.state == CLOSED:
+                return line.say_last(frames)
+            line.send(frames)
+            command = self._next_command(line)
+
+    def _next_command(self, line: Dealer) -> tuple[str, Any] | None:
+        while self.state == RUNNING and (message := line.receive()) is not None:
+            if message[-1] == env_protocol.TORN:
+                continue
+            kind, fields, frames = wire.unpack(message)
+            if kind == "step":
+                return kind, self._actions.codec.rows(self._actions.read(frames, 1))[0]
+            if kind == "reset" and len(fields) == 2:
+                return kind, _keywords(*fields)
+            if kind in ("end", "refused"):
+                line.heard = False
+                if kind == "end":
+                    break
+                raise RefusedError(f"the server refused this client: {wire.expect(kind, fields, str)[0]}")
+            if kind == "sync":
+                line.send(message)
+            elif kind != "ping":
+                return kind, None
+        return None
+
+    def _write(self, command: str, answer: RemoteStep) -> list[bytes]:
+        if command == "close":
+            return wire.pack(["close", CLOSED])
+        arrays: list[bytes] = []
+        info = wire.plain(answer.info, arrays, _left_out) if answer.info else {}
+        outcome = () if answer.first else answer[1:4]
+        header = [command, answer.state, *outcome, info if type(info) is dict else {}]
+        return wire.pack(header, *arrays, *self._observations.write_one(answer.obs))
+
+    def _state_now(self) -> str:
+        if self._is_finish():
+            self.state = CLOSED
+        return self.state
+
+    def _close_env(self) -> None:
+        if self._env_open:
+            self._env_open = False
+            getattr(self.env, "close", lambda: None)()
+
+
+def _keywords(seed: Any, options: Any) -> dict[str, Any]:
+    return {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
+
+
+def _left_out(value: Any) -> None:
+    warnings.warn(
+        f"info: a {type(value).__name__} cannot be sent without a pickle, so it arrives as None", stacklevel=1
+    )

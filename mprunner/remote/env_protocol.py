@@ -1,0 +1,64 @@
+"""What a remote env and its server say to each other.
+
+    client                                           server
+    ["hello", version, obs space, action space]      ["step"] + action
+    ["reset", state, info] + obs                     ["reset", seed, options]
+    ["step", state, reward, term, trunc, info] + obs ["close"]
+    ["close", "closed"]                              ["end"], a close that wants no answer
+    ["error", type, text, traceback]                 ["ping"], ["refused", reason]
+    ["sync", n]                                      ["sync", n]
+
+A client has at most one command to answer at a time. It echoes "sync", by which a server that was
+interrupted learns whether an answer is still on its way. It skips a message that ends in `TORN`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import traceback
+from typing import Any, NamedTuple
+
+from mprunner import errors
+from mprunner.remote import wire
+
+RUNNING, CLOSED = "running", "closed"
+TORN = b"the rest of this message was never sent"
+_MOST_TEXT = 1 << 16
+
+
+class RemoteStep(NamedTuple):
+    """A remote env's answer to a command.
+
+    `first` marks the answer to a reset. `state` is "running", or "closed" in a client's last
+    answer, whose `obs` is None if it left without one.
+    """
+
+    obs: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[Any, Any]
+    first: bool
+    state: str
+
+
+def left() -> RemoteStep:
+    return RemoteStep(None, 0.0, False, False, {}, False, CLOSED)
+
+
+def report(error: BaseException) -> list[bytes]:
+    lines = "".join(traceback.format_exception(error))
+    return wire.pack(["error", type(error).__name__, str(error)[:_MOST_TEXT], lines[-_MOST_TEXT:]])
+
+
+def rebuild(client: int, name: str, text: str, lines: str) -> Exception:
+    """A client's exception, with its own type if that is Python's or mprunner's. A peer's word imports nothing."""
+    error: Exception = errors.WorkerError(f"{name}: {text}")
+    kind = vars(errors).get(name) or vars(builtins).get(name)
+    if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith("Stop"):
+        with contextlib.suppress(TypeError):  # it takes other arguments
+            error = kind(text)
+    error.__cause__ = errors.WorkerError(f"the client's traceback:\n{lines}")
+    error.add_note(f"in remote env {client}")
+    return error

@@ -1,0 +1,150 @@
+"""`RemoteEnvServer`: commands envs that dial in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from gymnasium import spaces
+
+from mprunner import arguments, seeds
+from mprunner.errors import ClosedError, SpaceMismatch
+from mprunner.remote import addresses, wire
+from mprunner.remote import credentials as credential_files
+from mprunner.remote.carrier import Carrier
+from mprunner.remote.env_episodes import Episodes, reset_command
+from mprunner.remote.env_protocol import RemoteStep
+from mprunner.remote.router import Router
+from mprunner.results import Episode
+
+
+class RemoteEnvServer:
+    """Listens at once for `RemoteEnvClient`s, which join and leave at any time and are numbered from 0.
+
+    Use it from one thread. Only `close` may come from another.
+
+    Args:
+        port: 0 picks a free one, which `get_address_port` gives.
+        observation_space, action_space: clients whose values have other keys, shapes or dtypes
+            are refused. None takes the first client's.
+        credentials: the path of the `server.json` from `mprunner keygen`.
+        insecure: allows a `host` other than loopback without credentials.
+        heartbeat: the seconds between heartbeats. A client that is silent for five is lost.
+    """
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        observation_space: spaces.Space[Any] | None = None,
+        action_space: spaces.Space[Any] | None = None,
+        credentials: credential_files.File | None = None,
+        insecure: bool = False,
+        heartbeat: float = 1.0,
+    ) -> None:
+        host, port = addresses.to_listen_on(host, port, credentials, insecure)
+        keys = credential_files.load(credentials, "server", "zmq")
+        given = ((observation_space, "obs"), (action_space, "action"))
+        carriers = [None if space is None else Carrier(space, name) for space, name in given]
+        self._router = Router(host, port, keys, arguments.positive("heartbeat", heartbeat), carriers)
+        self._iteration: Episodes | None = None
+
+    @property
+    def observation_space(self) -> spaces.Space[Any] | None:
+        """None until it is given or a client has been heard."""
+        return None if (carrier := self._router.carriers[0]) is None else carrier.codec.space
+
+    @property
+    def action_space(self) -> spaces.Space[Any] | None:
+        return None if (carrier := self._router.carriers[1]) is None else carrier.codec.space
+
+    @property
+    def idle_clients(self) -> list[int]:
+        """The clients whose last answer has been collected, and which wait for a command."""
+        return [client for client in self._router.peers if self._router.is_idle(client)]
+
+    def get_address_port(self) -> tuple[str, int]:
+        return self._router.address
+
+    def step_async(self, actions: Mapping[int, Any]) -> None:
+        """Send each of these idle clients its action. If one does not fit, none is sent."""
+        if not isinstance(actions, dict | Mapping):
+            raise TypeError(f"actions: expected a dict from client to action, found {actions!r:.60}")
+        carrier, commands = self._router.carriers[1], []
+        for client, action in actions.items():
+            self._claim(client)
+            assert carrier is not None
+            try:
+                commands.append((client, wire.pack(["step"], *carrier.write_one(action))))
+            except SpaceMismatch as error:
+                raise SpaceMismatch(f"remote env {client}: {error}") from None
+        for client, frames in commands:
+            self._router.command(client, "step", frames)
+
+    def reset_async(self, client: int, *, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Tell an idle client to start a new episode. Clients never do so unasked, but for their first."""
+        self._claim(client)
+        seed = None if seed is None else arguments.integer("seed", seed, 0)
+        self._router.command(client, "reset", reset_command(seed, options))
+
+    def close_async(self, client: int) -> None:
+        """Tell an idle client to close its env and leave."""
+        self._claim(client)
+        self._router.command(client, "close", wire.pack(["close"]))
+
+    def collect_async(self, timeout: float | None = None) -> dict[int, RemoteStep]:
+        """The answers of whichever clients are ready, as soon as one is, or `{}` after `timeout` seconds.
+
+        A new client appears with its first reset, and one that leaves or is lost with `state` "closed".
+        A client's exception is raised here, and the other answers are kept for the next call.
+        """
+        self._iteration = None
+        answers = self._router.collect(timeout if timeout in (None, 0) else arguments.positive("timeout", timeout))
+        carrier = self._router.carriers[0]
+        for client, answer in answers.items():
+            if carrier is not None and answer.obs is not None:
+                answers[client] = RemoteStep(carrier.codec.rows(answer.obs)[0], *answer[1:])
+        return answers
+
+    def episodes(
+        self, policy: Any, n: int, *, seed: seeds.Seed = None, options: Any = None, timeout: float | None = None
+    ) -> Iterator[Episode]:
+        """Yield exactly `n` whole episodes in index order, with one policy call for all clients that are ready.
+
+        An episode whose client leaves starts again on another. `seed` and `options` are those of
+        `MultiEpisodeRunner.episodes`, but with no seed the resets have none. Raises `TimeoutError` if
+        no client answers for `timeout` seconds. Any other command ends the iteration.
+        """
+        self._router.check_open()
+        timeout = None if timeout is None else arguments.positive("timeout", timeout)
+        self._iteration = Episodes(self._router, policy, n, seed, options, timeout)
+        return self._iterate(self._iteration)
+
+    def close(self) -> None:
+        """Stop listening and end every client. May be called twice."""
+        self._router.close()
+
+    stop = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _iterate(self, iteration: Episodes) -> Iterator[Episode]:
+        for index in range(iteration.count):
+            if self._iteration is not iteration:
+                raise ClosedError("episodes: this iteration ended when the server was given another command")
+            yield iteration.wait_for(index)
+
+    def _claim(self, client: int) -> None:
+        router = self._router
+        if not (router.is_idle(client) or router.is_leaving(client)):
+            router.check_open()
+            why = "owes an answer: call collect_async first" if client in router.peers else "is not connected"
+            raise ValueError(
+                f"client: expected one of the idle clients {self.idle_clients}, found {client!r}, which {why}"
+            )
+        self._iteration = None

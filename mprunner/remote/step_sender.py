@@ -1,0 +1,108 @@
+"""`StepSender`: sends steps from a process that owns its loop, without holding that loop up."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from typing import Any, Self
+
+from mprunner import arguments
+from mprunner.envs.casting import as_reward
+from mprunner.errors import ClosedError
+from mprunner.remote import addresses
+from mprunner.remote import credentials as credential_files
+from mprunner.remote.errors import SendError
+from mprunner.remote.step_queue import StepData, StepQueue, snapshot
+from mprunner.remote.step_uplink import Uplink
+
+
+class StepSender:
+    """Sends steps, on a background thread, to the `StepServer` or kiox server at `host` and `port`.
+
+    Args:
+        rollout_id: tells this sender's steps from those of the others.
+        credentials: the path of the `client.json` from `mprunner keygen`, if the server has credentials.
+        max_bytes: `collect` waits while the unconfirmed steps take this much memory.
+        patience: the seconds for which a server may be away or silent before sending fails.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        rollout_id: int,
+        *,
+        credentials: credential_files.File | None = None,
+        max_bytes: int = 64 << 20,
+        patience: float = 30.0,
+    ) -> None:
+        host, port = addresses.checked(host, port, lowest_port=1)
+        self.rollout_id = _checked_id(rollout_id)
+        self._queue = StepQueue(arguments.integer("max_bytes", max_bytes))
+        keys = credential_files.load(credentials, "client", "grpc")
+        uplink = Uplink(host, port, self.rollout_id, keys, arguments.positive("patience", patience))
+        self._failure: Exception | None = None
+        self._reported, self._pid = False, os.getpid()
+        self._thread = threading.Thread(target=self._send, args=(uplink,), name="mprunner-sender", daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)
+
+    def collect(
+        self, observation: Any, action: Any, reward: Any, terminal: float | bool, timeout: bool | None = None
+    ) -> None:
+        """Copy one step and return: `action` was taken on `observation`, and gave `reward` and `terminal`.
+
+        `timeout` ends the episode and defaults to `terminal`, so a step is truncated only if `timeout` is
+        set and `terminal` is not. Waits only while the queue is full. Raises `SendError` once the
+        thread has failed.
+        """
+        if os.getpid() != self._pid:
+            raise ClosedError("this StepSender belongs to another process; make one in this process")
+        (observation, size), (action, more) = snapshot(observation, "observation"), snapshot(action, "action")
+        reward = reward if type(reward) is float else as_reward(reward)
+        step = StepData(observation, action, reward, float(terminal), bool(terminal if timeout is None else timeout))
+        if not self._queue.put(step, size + more):
+            self._raise_failure()
+            raise ClosedError("this StepSender is stopped; make a new one")
+
+    def stop(self) -> None:
+        """Wait until the server has stored every step. Raises `SendError` if not, unless that was raised already."""
+        if os.getpid() != self._pid:
+            return
+        atexit.unregister(self.stop)
+        self._queue.close()
+        self._thread.join()
+        if not self._reported:
+            self._raise_failure()
+
+    close = stop
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _send(self, uplink: Uplink) -> None:
+        try:
+            while steps := self._queue.oldest(uplink.most_steps):
+                self._queue.confirm(uplink.deliver(steps))
+        except Exception as error:
+            self._failure = error
+        finally:
+            self._queue.close()
+            uplink.close()
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            self._reported, unsent = True, len(self._queue)
+            raise SendError(
+                f"{unsent} steps of rollout {self.rollout_id} are unsent: {self._failure}", unsent
+            ) from self._failure
+
+
+def _checked_id(rollout_id: Any) -> int:
+    if (checked := arguments.integer("rollout_id", rollout_id, 0)) >= 1 << 31:
+        raise ValueError(f"rollout_id: expected less than 2**31, found {checked}")
+    return checked

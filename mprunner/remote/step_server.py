@@ -1,0 +1,103 @@
+"""`StepServer`: fills a replay buffer with the steps that other processes send."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import grpc
+
+from mprunner.remote import addresses
+from mprunner.remote import credentials as credential_files
+from mprunner.remote.step_service import StepService
+from mprunner.replay import ReplayBuffer
+
+MAX_SENDERS = 1024
+
+
+class StepServer:
+    """Pairs each `rollout_id`'s consecutive steps into transitions in `buffer`, which can be sampled meanwhile.
+
+    It takes steps from `StepSender`s and from kiox's. A terminal step gives a transition whose next
+    observation is zeros. A truncated step is only the next observation of the step before it.
+
+    Args:
+        port: 0 picks a free one. The port is taken at once, and `start` begins to serve on it.
+        credentials: the path of the `server.json` from `mprunner keygen`.
+        insecure: allows a `host` other than loopback without credentials.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        credentials: credential_files.File | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"buffer: expected an mprunner.replay.ReplayBuffer, found {buffer!r:.60}")
+        self.buffer = buffer
+        self.host, self.port = addresses.to_listen_on(host, port, credentials, insecure)
+        self._keys = credential_files.load(credentials, "server", "grpc")
+        self._service = StepService(buffer, None if self._keys is None else self._keys["token"])
+        self._lock = threading.Lock()
+        self._server: Any = None
+        self._started = False
+        self._bind()
+
+    def start(self) -> None:
+        """Serve on background threads. After `stop`, this carries on where that left off."""
+        with self._lock:
+            if self._server is None:
+                self._bind()
+            if not self._started:
+                self._server.start()
+                self._started = True
+
+    def stop(self) -> None:
+        """Drop every connection and free the port. Nothing reaches the buffer after this returns."""
+        with self._lock:
+            if self._server is None:
+                return
+            if not self._started:
+                self._server.start()  # gRPC frees only the port of a server that has run
+            self._server.stop(0).wait()
+            self._threads.shutdown()
+            self._server, self._started = None, False
+
+    close = stop
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _bind(self) -> None:
+        options = {
+            "grpc.so_reuseport": 0,  # or a second server would silently share the port
+            "grpc.max_receive_message_length": self._service.most_bytes,
+            "grpc.keepalive_time_ms": 30_000,  # frees the thread of a sender that has vanished
+            "grpc.http2.min_ping_interval_without_data_ms": 1_000,
+            "grpc.http2.max_pings_without_data": 0,
+        }
+        self._threads = ThreadPoolExecutor(MAX_SENDERS, "mprunner-steps")
+        server = grpc.server(self._threads, [self._service], None, list(options.items()), MAX_SENDERS)
+        address, port = addresses.joined(self.host, self.port), 0
+        with contextlib.suppress(RuntimeError):
+            if self._keys is None:
+                port = server.add_insecure_port(address)
+            else:
+                pair = (self._keys["key"], self._keys["certificate"])
+                port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        if not port:
+            raise OSError(
+                f"cannot listen on {address}: the port is taken, the address is not this machine's"
+                + ", or the credentials are damaged" * (self._keys is not None)
+            )
+        self._server, self.port = server, port
