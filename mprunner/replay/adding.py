@@ -31,7 +31,7 @@ class Steps(NamedTuple):
     valid: np.ndarray
 
     def part(self, span: slice) -> Steps:
-        return self._make([leaf[span] for leaf in field] if isinstance(field, list) else field[span] for field in self)
+        return Steps._make([leaf[span] for leaf in field] if isinstance(field, list) else field[span] for field in self)
 
 
 def steps_of(data: Any, observations: Codec, actions: Codec) -> Steps:
@@ -112,7 +112,9 @@ class Adder:
         if store.rows.stacked:
             require_shifted(steps.obs, steps.next_obs, steps.valid, 0)
         most = links.capacity // width
-        with store, store.lock:
+        store.require_owner()
+        with store.turn, store.lock:
+            store.take_back()
             end = self.ends.pop(stream, None) if named and length else None
             for start in range(0, length, most):
                 end = self._write(steps if length <= most else steps.part(slice(start, start + most)), end)

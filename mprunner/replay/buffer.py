@@ -24,6 +24,7 @@ from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout
 
 _SETTINGS = ("capacity", "n_step", "gamma", "frame_stack")
+_SPACES = ("observation_space", "action_space")
 
 
 class ReplayBuffer:
@@ -91,6 +92,7 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The number of transitions that can be sampled."""
+        self._store.require_owner()
         with self._store.lock:
             return len(self._store.links)
 
@@ -139,9 +141,10 @@ class ReplayBuffer:
         store, links = self._store, self._store.links
         bounds: dict[str, np.ndarray] = {}
         header = {name: getattr(self, name) for name in _SETTINGS}
-        for name in ("observation_space", "action_space"):
+        for name in _SPACES:
             header[name] = files.describe_space(getattr(self, name), name, bounds)
-        with store:
+        store.require_owner()
+        with store.turn:
             ends = [(name, end) for name, end in self._adder.ends.items() if isinstance(name, str | int | None)]
             header |= {
                 "span": links.span,
@@ -157,10 +160,8 @@ class ReplayBuffer:
         """The buffer that `save` wrote to `path`. Runs no pickle. A damaged file raises `ValueError`."""
         with files.reading(Path(path)) as reader:
             header = reader.header
-            spaces = {
-                name: files.build_space(header[name], name, reader) for name in ("observation_space", "action_space")
-            }
-            buffer = cls(**{name: header[name] for name in _SETTINGS} | spaces)
+            settings = {name: header[name] for name in _SETTINGS}
+            buffer = cls(**settings | {name: files.build_space(header[name], name, reader) for name in _SPACES})
             links = buffer._store.links
             links.span, links.spare = Span(*header["span"]), Spare(links.rows.frames, header["spare"][0])
             links.spare.oldest, links.spare.end = header["spare"][1:]

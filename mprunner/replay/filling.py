@@ -88,27 +88,29 @@ class Fillers:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._marks: weakref.WeakKeyDictionary[Team, Mark] = weakref.WeakKeyDictionary()
+        # With each mark goes the team's `counts`, which a seeded reset or a loaded state replaces.
+        self._marks: weakref.WeakKeyDictionary[Team, tuple[Mark, object]] = weakref.WeakKeyDictionary()
         self.loaded: list[Mark] = []  # from a file, for runners that `load_state_dict` puts back there
 
     def marks(self) -> list[Mark]:
-        return [mark for mark in (*self._marks.values(), *self.loaded) if self._store.links.remembers(mark.row)]
+        current = [mark for team, (mark, counts) in self._marks.items() if counts is team.counts]
+        return [mark for mark in current + self.loaded if self._store.links.remembers(mark.row)]
 
     def previous(self, team: Team) -> int | None:
         """The row that `team`'s first env goes on from, if any. Raises if `team` cannot fill this buffer."""
-        mark, now = self._marks.get(team), _position(team)
-        if mark is not None:
-            return mark.row if mark[:3] == now else None
+        known = self._marks.get(team)
+        if known is not None and known[1] is team.counts:
+            return known[0].row if known[0].calls == team.counts["calls"] else None
         _require_suitable(team, self._store)
         team.catalog.add(self._store.segment)
         for mark in self.loaded:
-            if mark[:3] == now:
+            if mark[:3] == _position(team):
                 self.loaded.remove(mark)
                 return mark.row
         return None
 
     def remember(self, team: Team, row: int) -> None:
-        self._marks[team] = Mark(*_position(team), row)
+        self._marks[team] = Mark(*_position(team), row), team.counts
 
 
 def _position(team: Team) -> tuple[int, int, int]:
@@ -142,25 +144,29 @@ class Filling:
 
     def __enter__(self) -> Filling:
         store, team = self._store, self._team
-        store.__enter__()
+        store.require_owner()
+        store.turn.acquire()
         try:
+            store.take_back()
             previous = self._fillers.previous(team)
             with store.lock:
                 self._place = store.links.reserve(self._steps, team.n_envs, previous)
             store.lent = True
             self.sink = Sink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
         except BaseException:
-            store.__exit__()
+            store.turn.release()
             raise
         return self
 
     def commit(self, breaks: list[Breaks]) -> None:
         """Call once every worker has answered, with all that `Sink.write` returned."""
         store, place = self._store, self._place
+        if store.fence.ticket != self.sink.ticket:
+            raise RuntimeError("fill: a policy, env or signal handler wrote to the buffer during this call")
         store.lent = False
         with store.lock:
             store.links.commit(place, self._steps, Breaks.joined(breaks) if breaks else None)
         self._fillers.remember(self._team, place.start + (self._steps - 1) * place.width)
 
     def __exit__(self, *_: object) -> None:
-        self._store.__exit__()
+        self._store.turn.release()

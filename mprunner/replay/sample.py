@@ -29,7 +29,7 @@ class Sample(_Result, _Fields):
     """
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        return self._make([tree.apply(function, field) for field in self])
+        return type(self)(*[tree.apply(function, field) for field in self])
 
     def __repr__(self) -> str:
         return f"Sample({len(self.reward)} transitions)"

@@ -32,7 +32,7 @@ class Spare:
         new = np.ones((count, depth), bool)
         if depth > 1:
             new[:, 1:] = ~same([leaf[:, 1:] for leaf in stacks], [leaf[:, :-1] for leaf in stacks], (count, depth - 1))
-        numbers = (new.cumsum() + (self.end - 1)).reshape(count, depth)
+        numbers: np.ndarray = (new.cumsum() + (self.end - 1)).reshape(count, depth)
         stored = numbers[new]
         if self.end + len(stored) - self.oldest > self.size:
             oldest = oldest_in_use()

@@ -31,9 +31,10 @@ def views(block: Block, stacked: bool) -> tuple[rows.Rows, Fence]:
 
 
 class Store:
-    """`with store:` is a writer's turn, which lasts as long as its `add`, `fill` or `save`.
+    """`turn` is held for the whole of an `add`, `fill` or `save`.
 
     `lock` guards `links`, and is held only briefly, so sampling goes on while workers write.
+    Both are re-entrant, so that a signal handler can save.
     """
 
     def __init__(self, capacity: int, observations: Codec, actions: Codec, frame_stack: int | None) -> None:
@@ -52,33 +53,20 @@ class Store:
         self.segment = Segment.create(layout.nbytes)
         self.block: Block = (self.segment.id, 0, layout.wire)
         self.rows, self.fence = views(self.block, stacked)
-        self.links, self.lock = Links(self.rows, capacity, depth, reach), threading.Lock()
+        self.links, self.lock = Links(self.rows, capacity, depth, reach), threading.RLock()
         self.lent = False  # workers have slots and have not all answered
-        self._turn, self._writing, self._pid = threading.RLock(), False, os.getpid()
+        self.turn, self._pid = threading.RLock(), os.getpid()
 
     def require_owner(self) -> None:
         """A forked copy would read rows that change under its frozen links."""
         if os.getpid() != self._pid:
             raise ClosedError(f"this ReplayBuffer belongs to process {self._pid}; sample there and send the samples")
 
-    def __enter__(self) -> None:
-        self.require_owner()
-        self._turn.acquire()
-        if self._writing:
-            self._turn.release()
-            raise RuntimeError("a policy, env or signal handler cannot write or save a buffer that is being written")
-        try:
-            self._writing = True
-            if self.lent:
-                self.fence.revoke()
-                self.lent = False
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self._writing = False
-        self._turn.release()
+    def take_back(self) -> None:
+        """Start a writer's turn: shut out the workers of a `fill` that never committed."""
+        if self.lent:
+            self.fence.revoke()
+            self.lent = False
 
     @property
     def nbytes(self) -> int:
