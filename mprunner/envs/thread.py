@@ -1,0 +1,226 @@
+"""`ThreadEnvironment`: an env that is tied to a thread, as a batch of one in torch."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from mprunner import arguments, seeds, tree
+from mprunner.envs import make
+from mprunner.envs.casting import as_array, as_reward, mismatch
+from mprunner.envs.pinned import PinnedEnv
+from mprunner.envs.spaces import Codec
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["TensorSpec", "ThreadEnvironment", "TimeStep"]
+
+
+class TimeStep(NamedTuple):
+    """One step, as nested tensors with a leading 1. `discount` is 0 only on termination."""
+
+    step_type: torch.Tensor
+    reward: torch.Tensor
+    discount: torch.Tensor
+    observation: Any
+    prev_action: Any
+    env_id: torch.Tensor
+    env_info: dict[str, Any]
+
+    FIRST = 0  # type: ignore[misc]
+    MID = 1  # type: ignore[misc]
+    LAST = 2  # type: ignore[misc]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSpec:
+    """One tensor without its leading 1. The bounds are inclusive, and None if there are none."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    minimum: Any = None
+    maximum: Any = None
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, TensorSpec)
+            and (self.shape, self.dtype) == (other.shape, other.dtype)
+            and np.array_equal(self.minimum, other.minimum)
+            and np.array_equal(self.maximum, other.maximum)
+        )
+
+
+class ThreadEnvironment:
+    """Builds, resets, steps, renders and closes an env on one thread of its own.
+
+    `env_constructor` is a function that makes the env, an id or an `EnvSpec`. Attributes that this
+    class lacks are the env's: they are read and set, and their methods run, on that thread.
+    Exceptions reach the caller.
+    """
+
+    batched = True
+    batch_size = 1
+
+    def __init__(self, env_constructor: Any) -> None:
+        self._env = env = PinnedEnv(make.resolve(env_constructor, "env_constructor"))
+        try:
+            self._observations, self._actions = Codec(env.observation_space, "obs"), Codec(env.action_space, "action")
+        except BaseException:
+            env.close()
+            raise
+        self._lock = threading.RLock()
+        self._seed: int | None = None
+        self._running = self._stepped = False
+        self._blank_info: dict[str, Any] = {}  # zeros for each numeric entry that has been seen
+
+    def as_gymnasium(self) -> gymnasium.Env[Any, Any]:
+        """The same env, on the same thread, with Gymnasium's interface. Closing either closes both."""
+        return self._env
+
+    def observation_spec(self) -> Any:
+        """A `TensorSpec` for each array, nested as the space is. A variable-size space stands for itself."""
+        return _spec(self._env.observation_space)
+
+    def action_spec(self) -> Any:
+        return _spec(self._env.action_space)
+
+    def reward_spec(self) -> TensorSpec:
+        return TensorSpec((), _tensor(np.zeros(1, np.float32)).dtype)
+
+    def env_info_spec(self) -> dict[str, Any]:
+        """The numeric entries that infos have had so far, which every later `env_info` has too.
+
+        If no episode has begun, this resets the env and takes one random step to find out.
+        """
+        with self._lock:
+            if not (self._stepped or self._running):
+                self._env_info(self._env.reset()[1])
+                self._env_info(self._env.step(copy.deepcopy(self._env.action_space).sample())[4])
+                self._stepped = True
+            specs: dict[str, Any] = tree.apply(lambda t: TensorSpec(tuple(t.shape[1:]), t.dtype), self._blank_info)
+            return specs
+
+    def seed(self, seed: int | None = None) -> None:
+        """Seed the next reset, and the action space."""
+        self._seed = None if seed is None else arguments.integer("seed", seed, 0)
+        self._env.action_space.seed(None if self._seed is None else seeds.for_actions(self._seed))
+
+    def reset(self) -> TimeStep:
+        """Start an episode. Its reward and `prev_action` are zeros."""
+        with self._lock:
+            self._running = False
+            result = self._env.reset(seed=self._seed)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise mismatch("reset", "(obs, info)", result)
+            blank = [(None,) if c.dtype == object else _tensor(np.zeros_like(c)) for c in self._actions.empty(1)]
+            first = self._time_step(TimeStep.FIRST, 0.0, 1.0, result[0], self._actions.join(blank), result[1])
+            self._seed, self._running = None, True
+            return first
+
+    def step(self, action: Any) -> TimeStep:
+        """Apply `action`. Before any reset, after LAST, and after a step that raised, this resets instead."""
+        with self._lock:
+            if not self._running:
+                return self.reset()
+            columns = self._actions.fit(action, 1)
+            taken = _tensors(self._actions, columns)
+            self._running = False
+            obs, reward, terminated, truncated, info = self._env.step(self._actions.rows(columns)[0])
+            kind = TimeStep.LAST if terminated or truncated else TimeStep.MID
+            result = self._time_step(kind, as_reward(reward), float(not terminated), obs, taken, info)
+            self._running, self._stepped = kind == TimeStep.MID, True
+            return result
+
+    def _time_step(self, kind: int, reward: float, discount: float, obs: Any, action: Any, info: Any) -> TimeStep:
+        columns = self._observations.empty(1)
+        self._observations.write(columns, 0, obs)
+        return TimeStep(
+            _tensor(np.array([kind], np.int32)),
+            _tensor(np.array([reward], np.float32)),
+            _tensor(np.array([discount], np.float32)),
+            _tensors(self._observations, columns),
+            action,
+            _tensor(np.zeros(1, np.int32)),
+            self._env_info(info),
+        )
+
+    def _env_info(self, info: Any) -> dict[str, Any]:
+        return _info_tensors(info or {}, self._blank_info)
+
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        return self._env.render(*args, **kwargs)  # type: ignore[call-arg]
+
+    def close(self) -> None:
+        """Close the env and end its thread. May be called twice."""
+        self._env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_env" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._env, name, value)
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    import torch  # here, since `as_gymnasium` needs none
+
+    return torch.from_numpy(array)
+
+
+def _tensors(codec: Codec, columns: list[np.ndarray]) -> Any:
+    """A private copy. A variable-size item comes as a tuple of one."""
+    copies = [leaf.batch(column) for leaf, column in zip(codec.leaves, columns, strict=True)]
+    return codec.join([_tensor(one) if isinstance(one, np.ndarray) else one for one in copies])
+
+
+def _info_tensors(info: dict[Any, Any], blank: dict[Any, Any]) -> dict[Any, Any]:
+    """`info` with a leading 1, and zeros from `blank` for what it lacks. Adds new entries to `blank`."""
+    found = {key: tree.apply(lambda zeros: zeros.clone(), blank[key]) for key in blank if key not in info}
+    for key, value in info.items():
+        numeric = isinstance(value, bool | int | float | np.generic | np.ndarray) or hasattr(value, "detach")
+        if isinstance(value, dict):
+            if not isinstance(blank.get(key), dict):
+                blank[key] = {}
+            found[key] = _info_tensors(value, blank[key])
+        elif numeric and (array := as_array(value)).dtype.kind in "biuf":
+            found[key] = _tensor(array[None].copy())
+            blank[key] = _tensor(np.zeros_like(array[None]))
+        else:
+            found[key] = (copy.deepcopy(value),)
+    return found
+
+
+def _spec(space: spaces.Space[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _spec(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_spec, space.spaces))
+    if (leaf := Codec(space, "space").plain) is None:
+        return space
+    bounded = functools.partial(TensorSpec, leaf.shape, _tensor(np.zeros(1, leaf.dtype)).dtype)
+    if isinstance(space, spaces.Box):
+        return bounded(space.low, space.high)
+    if isinstance(space, spaces.Discrete):
+        return bounded(int(space.start), int(space.start + space.n - 1))
+    if isinstance(space, spaces.MultiDiscrete):
+        return bounded(space.start, space.start + space.nvec - 1)
+    return bounded(0, 1)
