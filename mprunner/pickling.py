@@ -60,8 +60,9 @@ def importable(name: str) -> bool:
 
 
 def _found(name: str, path: Any) -> bool:
-    for finder in [importlib.machinery.PathFinder, *sys.meta_path]:
-        if type(finder).__module__.startswith("_pytest"):
+    finders: list[Any] = [importlib.machinery.PathFinder, *sys.meta_path]
+    for finder in finders:
+        if type(finder).__module__.startswith("_pytest") or not hasattr(finder, "find_spec"):
             continue
         spec = finder.find_spec(name, path)
         if spec is not None:
@@ -126,7 +127,8 @@ class _HomewardPickler(Pickler):
 
 def _inherited_class(address: int, name: str, base: type, by_value: bytes) -> Any:
     """A class keeps its address across a fork, which tells local classes of one name apart."""
-    for candidate in type.__subclasses__(base):
+    candidates: list[type] = type.__subclasses__(base)
+    for candidate in candidates:
         if id(candidate) == address and candidate.__qualname__ == name:
             return candidate
     return loads(by_value)

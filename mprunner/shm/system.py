@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 _RESERVED_AT_ONCE = 1 << 26
 
 
@@ -40,7 +41,7 @@ def cgroup_folders(controller: str) -> list[Path]:
     """The folders, innermost first, whose limits on `controller` bind this process."""
     folders = []
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 inner = Path(name.lstrip("/"))

@@ -19,13 +19,22 @@ from mprunner.shm.system import anonymous_file
 _INLINE_BYTES = 1 << 15
 _MOST_FDS = 8
 _FD_SPACE = socket.CMSG_SPACE(_MOST_FDS * 4)
-_IN_FILE = b"@"  # no pickle is one byte long
+_HEAD = 8  # bytes of a large message that are sent inline too: its call id
+_IN_FILE = b"@"  # follows them. No pickle ends with it
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 _SPIN_SECONDS = 400e-6
 _CONTENDED_SECONDS = 1.5e-3
 _BACK_OFF = 30
+
+
+class Unreadable(OSError):
+    """A large message has been lost, but for its `head`."""
+
+    def __init__(self, head: bytes) -> None:
+        super().__init__(errno.EMFILE, "Too many open files to receive a large message (ulimit -n)")
+        self.head = head
 
 
 class Channel:
@@ -41,7 +50,7 @@ class Channel:
             with open(anonymous_file(), "wb") as file:
                 file.write(message)
                 file.flush()
-                self.send(_IN_FILE, [*fds, file.fileno()])
+                self.send(message[:_HEAD] + _IN_FILE, [*fds, file.fileno()])
         elif fds:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
             self.socket.sendmsg([message], [rights], _NO_SIGPIPE)
@@ -61,9 +70,9 @@ class Channel:
         fds = [fd for _, _, data in extra for fd in array.array("i", data)]
         for fd in fds:
             os.set_inheritable(fd, False)
-        if message == _IN_FILE:
+        if message[_HEAD:] == _IN_FILE:
             if flags & _TRUNCATED:
-                raise OSError(errno.EMFILE, "Too many open files to receive a large message")
+                raise Unreadable(message[:_HEAD])
             with open(fds.pop(), "rb") as file:
                 file.seek(0)
                 message = file.read()

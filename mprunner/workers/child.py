@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from mprunner import pickling
 from mprunner.shm import Segment
 from mprunner.workers import imports, system
-from mprunner.workers.channel import Channel, Spinner
+from mprunner.workers.channel import Channel, Spinner, Unreadable
 from mprunner.workers.pulse import ANSWERED, Pulse, words_of
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
 
@@ -51,7 +51,8 @@ def main(settings: Settings, fds: list[int], recipe: Recipe | None) -> NoReturn:
         pulse = Pulse(words_of(memory, settings.index), settings.timed)
         imports.on_every_import(pulse.beat)
         pulse.beat()
-        _serve(Channel(socket.socket(fileno=end), blocking=True), Dispatcher(pulse, recipe), pulse, settings.spins)
+        channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
+        _serve(channel, Dispatcher(pulse, recipe), pulse, settings.spins)
         code = 0
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
@@ -108,7 +109,7 @@ def _renew_output() -> None:
     """A thread that was printing at the fork has left the stream locked, and part of its text in it."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(AttributeError, OSError, ValueError):
-            buffer = stream.buffer  # type: ignore[union-attr]
+            buffer: Any = stream.buffer  # type: ignore[union-attr]
             if type(buffer) in (io.BufferedWriter, io.BufferedRandom):
                 buffer.__init__(buffer.raw)  # in place, since logging handlers refer to it
     with contextlib.suppress(Exception):
@@ -127,7 +128,11 @@ def _serve(channel: Channel, dispatcher: Dispatcher, pulse: Pulse, spins: bool) 
     while not dispatcher.stopped:
         if spins:
             spinner.spin(poller)
-        message, fds = channel.receive()
+        try:
+            message, fds = channel.receive()
+        except Unreadable as error:
+            channel.send(failure_reply(error.head, OSError(*error.args)))
+            continue
         if not message:
             return
         if message.startswith(SEGMENTS):

@@ -20,11 +20,11 @@ import contextlib
 import operator
 import select
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mprunner import arguments
 from mprunner.errors import ClosedError, MPRunnerError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.pickling import ByValue
 from mprunner.workers import interrupts, service, system
@@ -351,7 +351,7 @@ class Pool:
                 if worker.error is not None or not call.wanted:
                     self._settle(call, None, kind(str(worker.error or story)))
         if worker.error is None:
-            warnings.warn(f"restart {self.restarts} of {self._max_restarts}: {story}", RuntimeWarning, stacklevel=2)
+            arguments.warn(f"restart {self.restarts} of {self._max_restarts}: {story}")
 
     def _restart(self, index: int, calls: list[Call]) -> None:
         worker = self._workers[index]

@@ -13,9 +13,9 @@ import weakref
 from mprunner.shm import Catalog, Segment
 from mprunner.shm.system import anonymous_file
 from mprunner.workers import child, pulse, start, system
-from mprunner.workers.channel import Channel
+from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.link import Host, Link
-from mprunner.workers.service import Recipe
+from mprunner.workers.service import Recipe, failure_reply
 
 START_METHODS = ("fork", "spawn", "forkserver")
 _STACK_PATIENCE = 0.6
@@ -111,6 +111,8 @@ class ProcessLink(Link):
             return self._channel.receive()[0]
         except BlockingIOError:
             return None
+        except Unreadable as error:
+            return failure_reply(error.head, OSError(*error.args))
 
     def beats(self) -> int:
         return self._words[pulse.BEATS]

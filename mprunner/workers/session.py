@@ -6,7 +6,6 @@ import atexit
 import operator
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -160,7 +159,7 @@ class Session:
         problems = self._close(STOP_PATIENCE)
         for problem in problems:
             if isinstance(problem, WorkerDied | WorkerTimeout):
-                warnings.warn(f"while stopping: {problem}", RuntimeWarning, stacklevel=3)
+                arguments.warn(f"while stopping: {problem}")
         for problem in problems:
             if not isinstance(problem, WorkerDied | WorkerTimeout):
                 raise problem
