@@ -9,12 +9,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from mprunner import ragged
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Codec, Leaf
 from mprunner.errors import SpaceMismatch
@@ -36,15 +37,14 @@ class Batch(NamedTuple):
     timeout: np.ndarray
 
     def rows(self, index: Any) -> Batch:
-        return self._make([leaf[index] for leaf in part] if isinstance(part, list) else part[index] for part in self)
+        return Batch(*[_each(lambda column: column[index], part) for part in self])
 
     def followed_by(self, other: Batch) -> Batch:
-        return self._make(
-            [np.concatenate(same) for same in zip(*both, strict=True)]
-            if isinstance(both[0], list)
-            else np.concatenate(both)
-            for both in zip(self, other, strict=True)
-        )
+        return Batch(*[_each(ragged.join, *both) for both in zip(self, other, strict=True)])
+
+
+def _each(function: Callable[..., Any], *parts: Any) -> Any:
+    return list(map(function, *parts)) if isinstance(parts[0], list) else function(*parts)
 
 
 class Format:

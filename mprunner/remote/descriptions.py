@@ -120,6 +120,6 @@ _BUILDERS: dict[str, Callable[..., spaces.Space[Any]]] = {
     "Tuple": lambda parts: spaces.Tuple([_build(part) for part in parts]),
     "OneOf": lambda parts: spaces.OneOf([_build(part) for part in parts]),
     "Sequence": lambda part, stack: spaces.Sequence(_build(part), stack=stack is True),
-    "Graph": lambda nodes, edges: spaces.Graph(_build(nodes), None if edges is None else _build(edges)),  # type: ignore[arg-type]
+    "Graph": lambda nodes, edges: spaces.Graph(_build(nodes), None if edges is None else _build(edges)),
     "Text": _text,
 }

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from mprunner import arguments
 from mprunner.envs import adapters, make
+from mprunner.envs.agents import agents_in
 from mprunner.envs.casting import as_reward, mismatch
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses, carrier, env_protocol, wire
@@ -49,6 +50,8 @@ class RemoteEnvClient:
         is_made = hasattr(env, "step") and not isinstance(env, type)
         self.env = adapters.adapt(env) if is_made else make.make(make.resolve(env, "env"))
         try:
+            if agents_in(self.env.observation_space) is not None:
+                raise TypeError("env: expected an env of one agent, found a multi-agent one, which cannot be remote")
             self._observations = carrier.Carrier(self.env.observation_space, "obs")
             self._actions = carrier.Carrier(self.env.action_space, "action")
         except Exception:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent import futures
 from typing import Any, Self
 
 import grpc
@@ -66,7 +67,7 @@ class StepServer:
             if not self._started:
                 self._server.start()  # gRPC frees only the port of a server that has run
             self._server.stop(0).wait()
-            self._threads.shutdown()
+            self._threads.join()
             self._server, self._started = None, False
 
     close = stop
@@ -86,7 +87,7 @@ class StepServer:
             "grpc.http2.min_ping_interval_without_data_ms": 1_000,
             "grpc.http2.max_pings_without_data": 0,
         }
-        self._threads = ThreadPoolExecutor(MAX_SENDERS, "mprunner-steps")
+        self._threads = _Threads()
         server = grpc.server(self._threads, [self._service], None, list(options.items()), MAX_SENDERS)
         address, port = addresses.joined(self.host, self.port), 0
         with contextlib.suppress(RuntimeError):
@@ -101,3 +102,26 @@ class StepServer:
                 + ", or the credentials are damaged" * (self._keys is not None)
             )
         self._server, self.port = server, port
+
+
+class _Threads:
+    """A daemon thread for each call. Python waits at exit for a `ThreadPoolExecutor`, and so for every sender."""
+
+    def __init__(self) -> None:
+        self._running: set[futures.Future[None]] = set()
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[None]:
+        def run() -> None:
+            try:
+                function(*args, **kwargs)
+            finally:
+                done.set_result(None)
+                self._running.discard(done)
+
+        done: futures.Future[None] = futures.Future()
+        self._running.add(done)
+        threading.Thread(target=run, name="mprunner-steps", daemon=True).start()
+        return done
+
+    def join(self) -> None:
+        futures.wait(self._running.copy())

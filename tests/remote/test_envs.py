@@ -126,6 +126,13 @@ def test_a_custom_space_is_refused_by_name(silent_port):
         RemoteEnvClient(Echo(gym.spaces.Dict({"m": Molecules()})), "127.0.0.1", silent_port)
 
 
+def test_a_multi_agent_env_is_refused(silent_port):
+    from mpe2 import simple_v3
+
+    with pytest.raises(TypeError, match="multi-agent"):
+        RemoteEnvClient(simple_v3.parallel_env, "127.0.0.1", silent_port)
+
+
 def test_resolve_command_needs_no_server(silent_port):
     with RemoteEnvClient(Closing, "127.0.0.1", silent_port) as client:
         assert client.resolve_command("reset", {"seed": 3}).obs.tolist() == [3, 0, 0, 0]
