@@ -1,0 +1,68 @@
+"""The group of commands, and how their errors and warnings reach the user."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from mprunner import __version__
+from mprunner.cli import bench, collect, evaluate, info, remote, replay
+
+_INTERRUPTED = 130
+_REMOTE = "RemoteTraceback"  # the cause of whatever an env or a policy raises in a worker
+_SELF_EXPLAINING = (ValueError, TypeError, RuntimeError, OSError, ImportError, IndexError, MemoryError)
+
+
+@click.group(
+    commands=[collect.collect, evaluate.evaluate, info.info, replay.replay, bench.bench, remote.connect, remote.keygen],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+)
+@click.version_option(__version__, message="mprunner %(version)s")
+@click.option("--traceback", "tracing", is_flag=True, help="Show an error's whole traceback.")
+@click.pass_context
+def group(context: click.Context, tracing: bool) -> None:
+    """Collect reinforcement-learning experience on every core."""
+    context.obj["tracing"] = tracing
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def run(argv: Sequence[str] | None) -> int:
+    flags = {"tracing": False}
+    if os.getcwd() not in sys.path:  # so that `module:Id` finds the user's files, as under `python -m`
+        sys.path.insert(0, os.getcwd())
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return int(group.main(argv, "mprunner", standalone_mode=False, obj=flags) or 0)
+    except click.Abort as abort:
+        _say("interrupted", *getattr(abort.__cause__, "__notes__", ()))
+        return _INTERRUPTED
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        _say(f"error: {error.format_message()}", *[f"see {context.command_path} --help"] if context else ())
+        return error.exit_code
+    except Exception as error:
+        if flags["tracing"]:
+            traceback.print_exc()
+        notes = getattr(error, "__notes__", ())
+        plain = isinstance(error, _SELF_EXPLAINING) and str(error) and type(error.__cause__).__name__ != _REMOTE
+        _say(f"error: {error}" if plain else f"error: {type(error).__name__}: {error}", *notes)
+        return 1
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    _say(f"warning: {message}")
+
+
+def _say(text: str, *notes: str) -> None:
+    """One line on standard error."""
+    click.echo(" ".join(f"{text} ({'; '.join(notes)})".split() if notes else text.split()), err=True)

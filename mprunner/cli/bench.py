@@ -1,0 +1,138 @@
+"""`mprunner bench`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from mprunner.cli import options
+
+_WIDTHS, _NATIVE_WIDTHS = (1, 4, 16, 64, 256), (64, 256, 1024)
+_WORTH_WIDENING = 1.1
+_CALL_SECONDS, _CALL_BYTES = 0.1, 1 << 26
+_PARTS = ("env", "policy", "wait")
+
+Result = dict[str, Any]
+
+
+def _counts(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[int] | None:
+    parts = [] if text is None else [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise click.BadParameter(f"expected counts such as 1,4,16, found {text!r}")
+    return sorted(set(map(int, parts))) or None
+
+
+@click.command(short_help="Find the quickest layout for an env and a policy.")
+@options.env
+@options.policy
+@click.option("--runners", callback=_counts, metavar="N,N", help="Counts to try.  [default: 1, half, all cores]")
+@click.option(
+    "--envs-per-runner",
+    "widths",
+    callback=_counts,
+    metavar="N,N",
+    help="Counts to try.  [default: 1, 4, 16, ... while that helps]",
+)
+@click.option("--seconds", type=click.FloatRange(0, min_open=True), default=1.0, help="Timing for each layout.")
+@options.reporting
+def bench(
+    env: str,
+    env_kwargs: dict[str, Any],
+    runners: list[int] | None,
+    widths: list[int] | None,
+    seconds: float,
+    **actor: Any,
+) -> options.Report:
+    """Time rollouts of ENV, an id or module:Id, over layouts of runners and envs."""
+    from mprunner.cli import envs, policies
+    from mprunner.workers.system import available_cores
+
+    policies.require_sb3([actor["policy"]], actor["vecnormalize"])
+    with envs.start(env, env_kwargs, 1, 1) as runner:
+        spaces = (runner.observation_space, runner.action_space)
+    policy = policies.load(actor["policy"], spaces, actor["vecnormalize"], actor["deterministic"])
+
+    def measure(count: int, width: int, native: bool) -> Result:
+        with envs.start(env, env_kwargs, count, width, native=native) as runner:
+            return {"n_runners": count, "envs_per_runner": width, "native": native} | _timed(runner, policy, seconds)
+
+    cores, results = available_cores(), list[Result]()
+    for count in runners or sorted({1, max(1, cores // 2), cores}):
+        results += _sweep(measure, count, widths, False, bool(results))
+    if not env_kwargs and envs.source(env, {}).vector_entry_point is not None:
+        results += _sweep(measure, max(runners or [cores]), widths, True, True)
+    return _report(env, env_kwargs, results)
+
+
+def _sweep(
+    measure: Callable[[int, int, bool], Result], count: int, widths: list[int] | None, native: bool, forgiving: bool
+) -> Iterator[Result]:
+    """Ever wider runners. Once some layout has worked, one that fails only ends the sweep."""
+    best = 0.0
+    for width in widths or (_NATIVE_WIDTHS if native else _WIDTHS):
+        try:
+            result = measure(count, width, native)
+        except Exception as error:  # such as a policy that was exported for one batch size
+            if not (forgiving or best):
+                raise
+            reason = " ".join(str(error).split())
+            click.echo(f"warning: left out {count} x {width}{' native' * native}: {reason:.200}", err=True)
+            return
+        yield result
+        if widths is None and result["steps_per_second"] < _WORTH_WIDENING * best:
+            return
+        best = max(best, result["steps_per_second"])
+
+
+def _timed(runner: Any, policy: Any, seconds: float) -> Result:
+    from mprunner.stepping.schema import Kind
+
+    most = max(1, _CALL_BYTES // (runner._team.schema.row_bytes(Kind.ROLLOUT) * runner.n_envs))
+    runner.rollout(policy, 1)  # ships the policy
+    steps = 1
+    while steps < most:  # until a call is long enough to hide its own cost
+        began = time.perf_counter()
+        runner.rollout(policy, steps)
+        if time.perf_counter() - began > min(_CALL_SECONDS, seconds) / 2:
+            break
+        steps = min(2 * steps, most)
+    taken, elapsed, spent = 0, 0.0, dict.fromkeys(_PARTS, 0.0)
+    while elapsed < seconds:
+        began = time.perf_counter()
+        taken += int(runner.rollout(policy, steps).valid.sum())
+        elapsed += time.perf_counter() - began
+        for stats in runner.get_stats():
+            spent = {part: spent[part] + stats[f"{part}_time"] for part in _PARTS}
+    return {"steps_per_second": taken / elapsed, "time": {part: spent[part] / sum(spent.values()) for part in _PARTS}}
+
+
+def _report(env: str, env_kwargs: dict[str, Any], results: list[Result]) -> options.Report:
+    best = max(results, key=lambda result: result["steps_per_second"])
+    call = _call(env, env_kwargs, best)
+    rows = [
+        [
+            str(result["n_runners"]),
+            f"{result['envs_per_runner']}{' native' * result['native']}",
+            f"{result['steps_per_second']:,.0f}",
+            *(f"{result['time'][part]:.0%}" for part in _PARTS),
+        ]
+        for result in results
+    ]
+    shares = "{env:.0%} of its time goes to the env, {policy:.0%} to the policy and {wait:.0%} to waiting."
+    lines = [options.table([["runners", "envs each", "steps/s", *_PARTS], *rows]), "", f"Best: {call}"]
+    lines.append(shares.format(**best["time"]))
+    data = {"env": env, "layouts": results, "best": best | {"call": call}}
+    if best["native"]:
+        serial = max((result for result in results if not result["native"]), key=lambda r: r["steps_per_second"])
+        lines.append(f"For whole episodes, which a native env cannot give: {_call(env, env_kwargs, serial)}")
+    return options.Report(data, "\n".join(lines))
+
+
+def _call(env: str, env_kwargs: dict[str, Any], result: Result) -> str:
+    given = "".join(f", {key}={value!r}" for key, value in env_kwargs.items())
+    source = f"lambda: gymnasium.make({env!r}{given})" if given else repr(env)
+    layout = f"n_runners={result['n_runners']}, envs_per_runner={result['envs_per_runner']}"
+    return f"mprunner.MultiEpisodeRunner({source}, {layout}{', native=True' * result['native']})"

@@ -1,0 +1,121 @@
+"""From the text of --policy to a policy. Loading one runs its code, as importing it would."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mprunner.cli.options import POLICY_HELP
+from mprunner.policy.calling import RANDOM, with_keyword
+
+
+def load(text: str, spaces: tuple[Any, Any], vecnormalize: str | None, deterministic: bool) -> Any:
+    """`spaces` are the env's observation and action spaces."""
+    policy = _named(text, spaces, vecnormalize)
+    return with_keyword(policy, "deterministic", True) if deterministic else policy
+
+
+def is_sb3(text: str) -> bool:
+    return "policy.pth" in _members(Path(text).expanduser())
+
+
+def require_sb3(texts: list[str], vecnormalize: str | None) -> None:
+    if vecnormalize is not None and not any(map(is_sb3, texts)):
+        raise ValueError(f"--vecnormalize: expected an SB3 .zip as --policy, found {', '.join(texts)}")
+
+
+def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:
+    path = Path(text).expanduser()
+    if text == RANDOM:
+        return RANDOM
+    if is_sb3(text):
+        from mprunner.cli import sb3
+
+        return sb3.load(path, spaces[1], vecnormalize)
+    if path.suffix == ".py":
+        raise ValueError(f"--policy: expected the policy's name after the file, as in {text}:policy")
+    if path.is_file():
+        return _from_torch_file(path)
+    where, _, attribute = text.rpartition(":")
+    if not (where and attribute):
+        raise FileNotFoundError(f"--policy: there is no file {text!r}. Expected {POLICY_HELP}")
+    module = _run_file(Path(where).expanduser()) if where.endswith(".py") else importlib.import_module(where)
+    try:
+        found = functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise ValueError(f"--policy: {where} has no attribute {attribute!r}") from None
+    return _instance(found, spaces) if isinstance(found, type) else found
+
+
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise FileNotFoundError(f"--policy: there is no file {str(path)!r}")
+    path = path.resolve()
+    if str(path.parent) not in sys.path:  # for its neighbours, as when it runs as a script
+        sys.path.insert(0, str(path.parent))
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found is not None and found.origin and Path(found.origin).resolve() == path:
+        return importlib.import_module(path.stem)
+    # Its name is taken or no identifier, so it gets another and travels to the workers by value.
+    spec = importlib.util.spec_from_file_location(f"_policy_file_{len(sys.modules)}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _instance(kind: type, spaces: tuple[Any, Any]) -> Any:
+    """A class is built from the env's spaces, as a `BaseLearner` is, or from nothing."""
+    parameters = inspect.signature(kind).parameters.values()
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if needed and not (len(needed) == 2 and all("space" in name for name in needed)):
+        raise TypeError(
+            f"--policy: the class {kind.__name__} needs {', '.join(needed)}. Expected an instance, or a class that "
+            "takes nothing or (observation_space, action_space)"
+        )
+    return kind(*spaces) if needed else kind()
+
+
+def _members(path: Path) -> set[str]:
+    """The names of the files in a zip archive, without their folders. Empty for anything else."""
+    if not zipfile.is_zipfile(path):
+        return set()
+    with zipfile.ZipFile(path) as archive:
+        return {name.rpartition("/")[2] for name in archive.namelist()}
+
+
+def _from_torch_file(path: Path) -> Any:
+    import torch
+
+    members = _members(path)
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns of its own code when it copies an exported program
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about torch's own plans, which the user of a file cannot act on
+            if members & {"archive_format", "serialized_exported_program.json"}:
+                with path.open("rb") as file:
+                    return torch.export.load(file).module()  # whose mode was fixed when it was exported
+            if "constants.pkl" in members:
+                return torch.jit.load(path, map_location="cpu").eval()
+            saved = torch.load(path, map_location="cpu", weights_only=False)
+    except (AttributeError, ImportError) as error:
+        raise ImportError(
+            f"--policy: {path} needs a class that cannot be imported here ({error}). Run from the folder that has "
+            "its module, or save it with torch.export"
+        ) from error
+    except Exception as error:
+        raise ValueError(f"--policy: cannot read {path} ({error!r:.200}). Expected {POLICY_HELP}") from error
+    if isinstance(saved, dict):
+        raise TypeError(
+            f"--policy: {path} holds weights without their network. Save the whole module with "
+            "torch.save(module, path), or load the weights in a file and pass file.py:attribute"
+        )
+    return saved.eval() if isinstance(saved, torch.nn.Module) else saved

@@ -1,0 +1,13 @@
+"""Offline datasets in Minari's format: recorded on every core, safe against crashes, and read back."""
+
+from mprunner import arguments
+
+for _module in ("minari", "h5py", "PIL", "tqdm"):
+    arguments.require(_module, "datasets")
+
+from mprunner.datasets.histories import from_histories  # noqa: E402
+from mprunner.datasets.reading import Dataset, load  # noqa: E402
+from mprunner.datasets.recording import record  # noqa: E402
+from mprunner.datasets.transitions import Transitions  # noqa: E402
+
+__all__ = ["Dataset", "Transitions", "from_histories", "load", "record"]

@@ -1,0 +1,177 @@
+"""The metadata with which a dataset starts, and the checks that Minari can hold its env."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import string
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import minari
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from minari.serialization import serialize_space
+
+from mprunner import __version__, arguments, pickling
+from mprunner.datasets import encoding, hdf5
+from mprunner.envs import forms
+from mprunner.envs.agents import agents_in
+from mprunner.multi import MultiEpisodeRunner
+from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
+_LOOSE_TEXT_LENGTH = 1024  # only declared; longer strings are stored whole
+_LISTS = ("author", "author_email", "requirements")  # Minari would take a string letter by letter
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The env that a dataset comes from. `spec` is an `EnvSpec`, or the reason why there is none."""
+
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    spec: EnvSpec | str
+    max_steps: int
+
+    @classmethod
+    def of(cls, source: Any) -> Origin:
+        """Of a runner or an env. Refuses what Minari cannot hold."""
+        if isinstance(source, MultiEpisodeRunner):
+            env, agents, spec = source, source._team.agents, _common_spec(source)
+        else:
+            env = source.env if isinstance(source, EpisodeRunner) else source
+            if not hasattr(env, "observation_space"):
+                raise TypeError(f"runner: expected a runner or an env, found {source!r:.80}")
+            agents = getattr(env, "possible_agents", None) or agents_in(env.observation_space)
+            spec = getattr(env, "spec", None)
+        if agents is not None:
+            raise TypeError(f"runner: a Minari dataset holds one agent, found a multi-agent env with {agents!r:.80}")
+        limit = source.max_steps if isinstance(source, MultiEpisodeRunner | EpisodeRunner) else DEFAULT_MAX_STEPS
+        spec = spec if isinstance(spec, EnvSpec | str) else "it has none, as gymnasium.make did not make it"
+        return cls(_storable(env.observation_space, "obs"), _storable(env.action_space, "action"), spec, limit)
+
+
+def _common_spec(runner: MultiEpisodeRunner) -> Any:
+    team = runner._team
+    if team.spec is None:
+        return None
+    if team.blueprint.attributes:
+        return f"set_attr has changed its {next(iter(team.blueprint.attributes))[1]!r}"
+    spec = pickling.loads(team.spec)
+    if not team.blueprint.envs_are_alike() and any(repr(other) != repr(spec) for other in runner.get_attr("spec")):
+        return "the runner's envs have different specs"
+    return spec
+
+
+def _storable(space: spaces.Space[Any], name: str) -> spaces.Space[Any]:
+    """`space` as Minari can declare it."""
+    if isinstance(space, spaces.Dict):
+        for key in space.spaces:
+            if not isinstance(key, str) or key in ("", ".") or "/" in key or not key.isprintable():
+                raise ValueError(f'{name}: Minari needs Dict keys that are printable text without "/", found {key!r}')
+        return spaces.Dict([(key, _storable(part, f"{name}[{key!r}]")) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(_storable(part, f"{name}[{at}]") for at, part in enumerate(space.spaces))
+    if isinstance(space, _LEAVES):
+        return space
+    if isinstance(forms.form_of(space)[0], forms.TextForm):  # such as MiniGrid's missions
+        return spaces.Text(_LOOSE_TEXT_LENGTH, min_length=0, charset=string.printable)
+    raise TypeError(
+        f"{name}: a Minari dataset cannot hold a {type(space).__name__} space. Expected Box, Discrete, "
+        "MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of them; wrap the env to convert or drop it"
+    )
+
+
+def describe(dataset_id: str, origin: Origin, given: Any, compression: str | None) -> dict[str, Any]:
+    """The metadata of an empty dataset. Warns if its env cannot be recovered."""
+    if compression is not None:
+        arguments.choice("compression", compression, hdf5.COMPRESSIONS)
+    metadata = {
+        "dataset_id": dataset_id,
+        "total_episodes": 0,
+        "total_steps": 0,
+        "dataset_size": 0.0,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "minari_version": minari.__version__,
+        "observation_space": serialize_space(origin.observation_space),
+        "action_space": serialize_space(origin.action_space),
+        "mprunner": {"format": encoding.FORMAT, "version": __version__, "complete": False, "bytes": 0},
+    }
+    metadata |= own_metadata(given, [*metadata, "env_spec"])
+    try:
+        metadata["env_spec"] = _spec_json(origin)
+    except Exception as error:  # whatever the env raises when it is rebuilt
+        arguments.warn(
+            f"dataset {dataset_id!r}: this env cannot be rebuilt from its spec, so recover_environment() will not "
+            f"work: {error}"
+        )
+    return metadata
+
+
+def own_metadata(given: Any, reserved: list[str]) -> dict[str, Any]:
+    """The user's entries, as JSON would give them back."""
+    if not (given is None or isinstance(given, Mapping)):
+        raise TypeError(f'metadata: expected a dict, such as {{"algorithm_name": "PPO"}}, found {given!r:.80}')
+    entries = {}
+    for key, value in (given or {}).items():
+        if key in reserved or not isinstance(key, str):
+            raise ValueError(f"metadata: expected text keys other than the dataset's own, found {key!r}")
+        try:
+            entries[key] = json.loads(
+                json.dumps([value] if key in _LISTS and isinstance(value, str) else value, default=_plain)
+            )
+        except (TypeError, ValueError, RecursionError) as error:
+            raise TypeError(f"metadata[{key!r}]: expected what JSON can hold: {error}") from None
+        if key in _LISTS and not (isinstance(entries[key], list) and all(isinstance(x, str) for x in entries[key])):
+            raise TypeError(f"metadata[{key!r}]: expected a string or a list of them, found {value!r:.80}")
+        if key == "eval_env_spec" and not isinstance(entries[key], str):
+            raise TypeError(f"metadata[{key!r}]: expected an EnvSpec or its JSON text, found {value!r:.80}")
+    return entries
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if isinstance(value, EnvSpec):
+        return value.to_json()
+    raise TypeError(f"found {type(value).__name__}")
+
+
+def _spec_json(origin: Origin) -> str:
+    """The spec as Minari stores it, with the runner's time limit. Raises if it would not give this env."""
+    if isinstance(origin.spec, str):
+        raise ValueError(origin.spec)
+    spec = dataclasses.replace(origin.spec, entry_point=_importable(origin.spec.entry_point))
+    if callable(spec.vector_entry_point):
+        spec.vector_entry_point = None
+    for wrapper in spec.additional_wrappers:
+        _importable(wrapper.entry_point)
+        if wrapper.kwargs is None:
+            raise ValueError(f"its wrapper {wrapper.name} does not use gymnasium.utils.RecordConstructorArgs")
+    if origin.max_steps != DEFAULT_MAX_STEPS:
+        if spec.additional_wrappers:  # they may skip frames, and the runner counts outside them
+            limit = WrapperSpec("TimeLimit", "gymnasium.wrappers:TimeLimit", {"max_episode_steps": origin.max_steps})
+            spec.additional_wrappers += (limit,)
+        else:
+            spec.max_episode_steps = min(origin.max_steps, spec.max_episode_steps or origin.max_steps)
+    text = spec.to_json()
+    if EnvSpec.from_json(text) != spec:  # tuples come back as lists, which only some envs take
+        gymnasium.make(EnvSpec.from_json(text)).close()
+    return text
+
+
+def _importable(entry_point: Any) -> str:
+    if not isinstance(entry_point, str):
+        if not (hasattr(entry_point, "__qualname__") and pickling.by_reference(entry_point)):
+            raise ValueError(f"another process cannot import {entry_point!r:.80}")
+        entry_point = f"{entry_point.__module__}:{entry_point.__qualname__}"
+    module, _, name = entry_point.partition(":")
+    if module in ("__main__", "__mp_main__") or "." in name:
+        raise ValueError(f"another process cannot import {entry_point}")
+    return str(entry_point)

@@ -1,0 +1,166 @@
+"""An `Episode` as the arrays and attributes that Minari keeps, and back.
+
+Minari's infos have L + 1 rows, the first for the reset. That row is blank here, and the row after
+it belongs to step 0. A policy's extras lie among the infos, since Minari's reader shows nothing else.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.datasets import objects
+from mprunner.ragged import Ragged
+from mprunner.results import Episode
+
+FORMAT = 1
+EXTRAS = "policy_extras"
+_OPTIONS, _JSON_INFOS = "options_json", "json_infos"
+_UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNSAFE_IN_NAMES = re.compile("[%/\0\ud800-\udfff]|^\\.$")
+
+
+def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays and the attributes of an episode's group."""
+    reward, as_json = episode.reward, list[list[str]]()
+    arrays = {
+        "observations": _of_space(episode.obs, "obs"),
+        "actions": _of_space(episode.action, "action"),
+        "rewards": reward,
+        "terminations": episode.terminated,
+        "truncations": episode.truncated,
+        "infos": _infos(episode.info | ({EXTRAS: episode.extras} if episode.extras else {}), [], as_json),
+    }
+    attributes = {"total_steps": len(reward), "total_reward": float(episode.total_reward), **_statistics(reward)}
+    if episode.seed is not None:
+        attributes["seed"] = episode.seed if episode.seed.bit_length() <= 64 else str(episode.seed)
+    if episode.options is not None:
+        attributes |= {_OPTIONS: objects.dumps(episode.options, "options"), **_flat(episode.options, "options")}
+    if as_json:
+        attributes[_JSON_INFOS] = json.dumps(as_json)
+    return arrays, attributes
+
+
+def _statistics(reward: np.ndarray) -> dict[str, Any]:
+    """What Minari's own collector notes of each episode."""
+    with np.errstate(all="ignore"):
+        total = float(np.add.reduce(reward))
+        spread = reward - total / len(reward)
+        return {
+            "rewards_sum": total,
+            "rewards_mean": total / len(reward),
+            "rewards_std": float(np.add.reduce(spread * spread) / len(reward)) ** 0.5,
+            "rewards_min": float(np.minimum.reduce(reward)),
+            "rewards_max": float(np.maximum.reduce(reward)),
+        }
+
+
+def _of_space(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _of_space(part, f"{name}[{key!r}]") for key, part in value.items()}
+    if isinstance(value, tuple):
+        return {f"_index_{at}": _of_space(part, f"{name}[{at}]") for at, part in enumerate(value)}
+    if not isinstance(value, Ragged) and value.dtype.kind != "O":
+        return value
+    texts = list(value)
+    if not any(map(_UNSAFE_TEXT.search, texts)):
+        return np.array([text.encode() for text in texts], object)
+    if lost := [text for text in texts if re.search("[\ud800-\udfff]|\0\\Z", text)]:
+        raise ValueError(f"{name}: Minari cannot hold text that ends in NUL or has a lone surrogate: {lost[0]!r:.80}")
+    return np.array([text.encode() for text in texts])  # only strings of a fixed width can hold NUL
+
+
+def _infos(node: dict[Any, Any], path: list[str], as_json: list[list[str]]) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
+    for key, value in node.items():
+        here = [*path, str(key)]
+        if isinstance(value, dict):
+            stored[_escaped(key)] = _infos(value, here, as_json)
+        elif value.dtype.kind != "O":
+            stored[_escaped(key)] = np.concatenate([np.zeros((1, *value.shape[1:]), value.dtype), value])
+        else:
+            present = node.get(f"_{key}", np.ones(len(value), bool)).reshape(-1)
+            if all(type(item) is str and not _UNSAFE_TEXT.search(item) for item in value[present]):
+                texts = [item if there else "" for item, there in zip(value, present, strict=True)]
+            else:
+                texts = [objects.dumps(item, f"info_keys: {'/'.join(here)!r}") for item in value]
+                as_json.append(here)
+            stored[_escaped(key)] = np.array([b"", *(text.encode() for text in texts)], object)
+    return stored
+
+
+def _escaped(key: Any) -> str:
+    """A key as a name in HDF5, where "/" would nest."""
+    escape = _UNSAFE_IN_NAMES.sub
+    return escape(lambda m: "".join(f"%{b:02X}" for b in m[0].encode(errors="surrogatepass")), str(key)) or "%"
+
+
+def _flat(options: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
+    """The options that HDF5 attributes can hold, where Minari's reader looks for them."""
+    flat: dict[str, Any] = {}
+    for key, value in options.items():
+        name = f"{prefix}/{_escaped(key)}"
+        if isinstance(value, Mapping):
+            flat |= _flat(value, name)
+        elif isinstance(value, str):
+            flat |= {} if _UNSAFE_TEXT.search(value) else {name: str(value)}
+        else:
+            try:
+                array = np.asarray(value)
+            except ValueError:  # ragged
+                continue
+            flat |= {name: array} if array.dtype.kind in "biuf" else {}
+    return flat
+
+
+def decode(stored: dict[str, Any], attributes: dict[str, Any], ours: bool) -> Episode:
+    """An episode from what Minari's reader gives. `ours` says whether mprunner wrote it."""
+    reward, info = np.asarray(stored["rewards"], np.float64), stored.get("infos") or {}
+    if ours:
+        info = _restored(info, [], json.loads(attributes.get(_JSON_INFOS, "[]")), len(reward))
+    else:
+        info = tree.apply(lambda rows: _steps(rows, len(reward)), info)
+    return Episode(
+        tree.apply(_as_array, stored["observations"]),
+        tree.apply(_as_array, stored["actions"]),
+        reward,
+        np.asarray(stored["terminations"], bool),
+        np.asarray(stored["truncations"], bool),
+        seed=None if attributes.get("seed") is None else int(attributes["seed"]),
+        options=objects.loads(attributes[_OPTIONS]) if _OPTIONS in attributes else attributes.get("options"),
+        total_reward=float(attributes.get("total_reward", reward.sum())),
+        extras=info.pop(EXTRAS, {}) if ours else {},
+        info=info,
+    )
+
+
+def _as_array(rows: Any) -> Any:
+    return np.array(rows, object) if isinstance(rows, list) and rows and isinstance(rows[0], str) else np.asarray(rows)
+
+
+def _steps(rows: Any, steps: int) -> Any:
+    """Without the reset's row, if there is one."""
+    return rows[1:] if (isinstance(rows, list) or np.ndim(rows)) and len(rows) == steps + 1 else rows
+
+
+def _restored(node: dict[str, Any], path: list[str], as_json: list[list[str]], steps: int) -> dict[str, Any]:
+    info: dict[str, Any] = {}
+    for name, value in node.items():
+        key = "" if name == "%" else urllib.parse.unquote(name, errors="surrogatepass")
+        if isinstance(value, dict):
+            info[key] = _restored(value, [*path, key], as_json, steps)
+        elif value.dtype.kind != "O":
+            info[key] = _steps(value, steps)
+        else:
+            read = objects.loads if [*path, key] in as_json else bytes.decode
+            info[key] = np.fromiter(map(read, _steps(value, steps)), object)
+    for key, value in info.items():
+        if not isinstance(value, dict) and value.dtype.kind == "O" and f"_{key}" in info:
+            value[~info[f"_{key}"].reshape(-1)] = None
+    return info

@@ -1,0 +1,135 @@
+"""`record`: a policy's episodes, from every core into a dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from mprunner import arguments, seeds
+from mprunner.calls.episodes import Plan
+from mprunner.datasets import description, encoding, resuming
+from mprunner.datasets.folder import Folder, locate
+from mprunner.datasets.reading import Dataset, load
+from mprunner.datasets.writer import Writer
+from mprunner.multi import MultiEpisodeRunner
+
+MAX_EPISODES = 10**9 - 1  # shards have nine digits in their names
+_PROGRESS = ("total_episodes", "total_steps", "dataset_size", "mprunner")
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # or tqdm leaves a thread behind
+
+
+@dataclasses.dataclass(frozen=True)
+class _Goal:
+    unit: str  # "episodes" or "steps"
+    count: int
+
+    @classmethod
+    def checked(cls, episodes: int | None, steps: int | None, seed: Any, options: Any) -> _Goal:
+        if (episodes is None) == (steps is None):
+            raise ValueError(f"expected either episodes or steps, found episodes={episodes!r} and steps={steps!r}")
+        if episodes is None:
+            if hasattr(seed, "__len__") or isinstance(options, list | tuple):
+                raise ValueError("steps: a list of seeds or options needs a known number of episodes; pass episodes")
+            return cls("steps", arguments.integer("steps", steps))
+        if arguments.integer("episodes", episodes) > MAX_EPISODES:
+            raise ValueError(f"episodes: expected at most {MAX_EPISODES}, found {episodes}")
+        return cls("episodes", int(episodes))
+
+    def progress(self, writer: Writer) -> int:
+        return writer.steps if self.unit == "steps" else writer.episodes
+
+
+def record(
+    runner: MultiEpisodeRunner,
+    policy: Any,
+    dataset_id: str,
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    seed: seeds.Seed = None,
+    options: Any = None,
+    root: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    compression: str | None = None,
+) -> Dataset:
+    """Write the episodes that `runner.episodes` would give as a Minari dataset, and open it.
+
+    Episodes are committed every two seconds and when an exception ends the call. However the
+    process ends, those survive.
+
+    Args:
+        dataset_id: `(namespace/)name-vN`.
+        episodes: how many to store.
+        steps: instead of `episodes`: store whole episodes until they have at least this many steps.
+        seed: as for `runner.episodes`, like `options`. With None, a resumed run keeps its seed.
+        root: the folder of all datasets. By default Minari's.
+        resume: go on with the dataset if it exists, up to the same or a larger size.
+        metadata: more entries for Minari's metadata, such as "algorithm_name" or "author".
+        compression: "gzip" or "lzf". Both are lossless.
+
+    Raises:
+        FileExistsError: the dataset exists, and `resume` is not set.
+        ValueError: it was recorded with other settings.
+        RuntimeError: another writer has it.
+    """
+    if not isinstance(runner, MultiEpisodeRunner):
+        raise TypeError(f"runner: expected a MultiEpisodeRunner, found {runner!r:.80}")
+    goal = _Goal.checked(episodes, steps, seed, options)
+    locate(dataset_id, root)
+    runner._settings.refuse_if_native("record")
+    if any(path[0] == encoding.EXTRAS for path in runner._team.blueprint.rules.info_paths):
+        raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
+    fresh = description.describe(dataset_id, description.Origin.of(runner), metadata, compression)
+    with contextlib.closing(Folder(dataset_id, root)) as folder:
+        if not resume:
+            folder.require_absent("pass resume=True (--resume) to go on with it, ")
+        stored = folder.stored()
+        with runner._session:
+            plan = runner._plan("record", min(goal.count, MAX_EPISODES), seed, options)
+        if stored is not None and seed is None:
+            plan = dataclasses.replace(plan, root=resuming.recording_of(stored)["root"])
+        settings = resuming.settings_of(runner, policy, plan, compression)
+        fresh["mprunner"]["recording"] = {"root": plan.root, "settings": settings}
+        if stored is not None:
+            resuming.require_same_settings(stored, fresh)
+            plan = dataclasses.replace(plan, start=stored["total_episodes"])
+            _check_end(runner, policy, plan, goal, load(dataset_id, root))
+            fresh = stored | fresh | {key: stored[key] for key in _PROGRESS}
+        with Writer(folder, fresh, compression) as writer:
+            if goal.progress(writer) < goal.count:
+                _fill(writer, runner._episodes(policy, plan), goal, dataset_id)
+    return load(dataset_id, root)
+
+
+def _check_end(runner: MultiEpisodeRunner, policy: Any, plan: Plan, goal: _Goal, dataset: Dataset) -> None:
+    """Raise unless an unbroken run would have stored the last episode of `dataset` too."""
+    if not len(dataset):
+        return
+    last = dataset[-1]
+    least = len(dataset) if goal.unit == "episodes" else dataset.total_steps - len(last) + 1
+    if goal.count < least:
+        raise ValueError(
+            f"{goal.unit}: {dataset.id!r} holds more already, so expected at least {least}, found {goal.count}"
+        )
+    resuming.require_same_episode(runner, policy, plan, last)
+
+
+def _fill(writer: Writer, episodes: Any, goal: _Goal, name: str) -> None:
+    unit, done = f" {goal.unit}", goal.progress(writer)
+    with contextlib.closing(episodes), _Bar(desc=name, total=goal.count, initial=done, unit=unit, disable=None) as bar:
+        for episode in episodes:
+            writer.add(episode)
+            del episode  # its part of the ring is free for the next
+            before, done = done, min(goal.progress(writer), goal.count)
+            bar.update(done - before)
+            if done == goal.count:
+                break

@@ -1,0 +1,122 @@
+"""Makes sure that a resumed recording goes on as the first one would have.
+
+Settings that can be written down are compared. Code cannot be, so the last stored episode is also
+run again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+from mprunner import arguments
+from mprunner.calls.episodes import Plan
+from mprunner.datasets import encoding, objects
+from mprunner.datasets.comparing import first_difference
+from mprunner.multi import MultiEpisodeRunner
+from mprunner.policy.calling import Policy, is_random
+from mprunner.policy.publish import DATA, Snapshot
+from mprunner.policy.skeleton import Dumped
+from mprunner.results import Episode
+
+_FIX = "Resume with the settings of the first run, or choose another id"
+
+
+def settings_of(runner: MultiEpisodeRunner, policy: Any, plan: Plan, compression: str | None) -> dict[str, Any]:
+    """What the episodes depend on, by the names that a user knows, as JSON would give it back."""
+    team = runner._team
+    alike = team.blueprint.envs_are_alike() and not isinstance(policy, list | tuple) and team.central is None
+    settings = {
+        "max_steps": runner.max_steps,
+        "envs_per_runner": team.blueprint.width,
+        "inference": "local" if team.central is None else "central",
+        "n_runners": "any" if alike else team.n_runners,
+        "info_keys": sorted([str(key) for key in path] for path in team.blueprint.rules.info_paths),
+        "compression": compression,
+        "seed": _digest(repr((plan.root, plan.seeds)).encode()),
+        "options": None if plan.options is None else _digest(_sorted(objects.dumps(plan.options, "options"))),
+        "policy": _weights(policy),
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
+def _sorted(text: str) -> bytes:
+    return json.dumps(json.loads(text), sort_keys=True).encode()
+
+
+def _digest(data: Any) -> str:
+    return "digest " + hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _weights(policy: Any) -> Any:
+    """A digest of a policy's arrays and tensors. The rest of its pickle differs from process to process."""
+    if isinstance(policy, list | tuple):
+        return [_weights(one) for one in policy]
+    if is_random(policy):
+        return policy
+    if isinstance(policy, Snapshot):
+        return _digest(policy._lease.columns[DATA])
+    policy = Policy(policy)
+    try:
+        dumped = Dumped(policy)
+    except Exception:  # central inference needs no pickle, and local inference explains the failure itself
+        return None
+    data = np.empty(dumped.nbytes, np.uint8)
+    dumped.write(data)
+    return _digest(data)
+
+
+def recording_of(stored: dict[str, Any]) -> dict[str, Any]:
+    """The `root` seed and the `settings` of a stored dataset that `record` can go on with."""
+    own = stored.get("mprunner")
+    if not isinstance(own, dict) or "recording" not in own:
+        raise ValueError(f"resume: {stored.get('dataset_id')!r} was not made by record(); choose another id")
+    if own["format"] != encoding.FORMAT:
+        raise ValueError(f"resume: expected a dataset of format {encoding.FORMAT}, found {own['format']!r}")
+    return dict(own["recording"])
+
+
+def require_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> None:
+    before, now = (_compared(metadata) for metadata in (stored, fresh))
+    changes = [
+        f"{name} (expected {before.get(name)!r:.80}, found {value!r:.80})"
+        for name, value in now.items()
+        if json.dumps(before.get(name), sort_keys=True) != json.dumps(value, sort_keys=True)
+    ]
+    if changes:
+        raise ValueError(f"resume: {stored['dataset_id']!r} was recorded with another {', '.join(changes)}. {_FIX}")
+
+
+def _compared(metadata: dict[str, Any]) -> dict[str, Any]:
+    spec = json.loads(metadata.get("env_spec") or "{}")
+    env = {f"env {key}": spec.get(key) for key in ("id", "kwargs", "max_episode_steps", "additional_wrappers")}
+    spaces = {name: metadata[name] for name in ("observation_space", "action_space")}
+    return recording_of(metadata)["settings"] | env | spaces  # type: ignore[no-any-return]
+
+
+def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, last: Episode) -> None:
+    """`last` is the stored episode before `plan.start`. Only a change that repeats is refused."""
+
+    def again() -> Episode:
+        # The plan keeps its end, which decides the seeds and options of the others in the batch.
+        episodes: Any = runner._episodes(policy, dataclasses.replace(plan, start=plan.start - 1))
+        try:
+            return next(episodes)  # type: ignore[no-any-return]
+        finally:
+            episodes.close()
+
+    difference = first_difference(last, rerun := again())
+    if difference is None:
+        return
+    culprit = "policy" if difference.field == "action" else "env"
+    finding = f"episode {plan.start - 1} now has another {difference.field} at step {difference.row}"
+    if not difference.slight and first_difference(rerun, again()) is None:
+        raise ValueError(f"resume: the dataset was recorded with another {culprit}: {finding}. {_FIX}")
+    arguments.warn(
+        f"resume: the {culprit} does not repeat itself exactly ({finding}), so the data will differ from that of "
+        "an unbroken run"
+    )

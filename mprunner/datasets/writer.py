@@ -1,0 +1,112 @@
+"""Adds episodes to a dataset, and commits them in the background.
+
+The caller's thread writes into the open shard. The committer takes that shard once it is due, also
+while the caller waits for a slow episode. If the disk falls behind, the caller waits for it, so at
+most two shards are uncommitted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from types import TracebackType
+from typing import Any, Self
+
+from mprunner.datasets import encoding, hdf5
+from mprunner.datasets.folder import Folder
+from mprunner.results import Episode
+
+COMMIT_SECONDS = 2.0
+
+
+class Writer:
+    """Goes on from `metadata`, and creates the dataset if need be. Leaving the block commits all.
+
+    A dataset that ends up without episodes is removed, so that a failed start blocks no second try.
+    """
+
+    def __init__(self, folder: Folder, metadata: dict[str, Any], compression: str | None) -> None:
+        self._folder, self._metadata, self._compression = folder, metadata, compression
+        self.episodes: int = metadata["total_episodes"]  # added, whether committed or not
+        self.steps: int = metadata["total_steps"]
+        self._changed = threading.Condition()
+        self._shard: hdf5.Shard | None = None
+        self._due = 0.0
+        self._complete: bool | None = None  # set at the end
+        self._error: BaseException | None = None
+        self._committer = threading.Thread(target=self._commit_when_due, name="mprunner-dataset")
+
+    def __enter__(self) -> Self:
+        if self._folder.data.exists():
+            self._folder.tidy()
+        else:
+            self._folder.create(self._metadata)
+        self._committer.start()
+        return self
+
+    def add(self, episode: Episode) -> None:
+        arrays, attributes = encoding.encode(episode)
+        with self._changed:
+            while self._error is None and self._shard is not None and time.monotonic() >= self._due:
+                self._changed.wait()
+            if self._error is not None:
+                raise self._error
+            if self._shard is None:
+                self._due = time.monotonic() + COMMIT_SECONDS
+                self._shard = hdf5.Shard(self._folder.shard(self.episodes), self.episodes, self._compression)
+                self._changed.notify_all()
+            self._shard.add(arrays, attributes)
+        self.episodes, self.steps = self.episodes + 1, self.steps + attributes["total_steps"]
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._changed:
+            self._complete = error is None
+            self._changed.notify_all()
+        interrupt = None
+        while self._committer.is_alive():  # the folder's lock must outlast the last commit
+            try:
+                self._committer.join()
+            except KeyboardInterrupt as again:
+                interrupt = again
+        if self._shard is not None:  # opened after a commit had failed
+            with contextlib.suppress(Exception):
+                self._shard.close()
+        self._folder.tidy()
+        if not (kept := (self._folder.stored() or {})["total_episodes"]):
+            self._folder.remove()
+        if (failure := error or self._error or interrupt) is not None and kept:
+            with contextlib.suppress(AttributeError):  # a frozen dataclass takes no notes
+                failure.add_note(f"{kept} episodes of {self._folder.dataset_id!r} are committed")
+        if failure is not None and failure is not error:
+            raise failure
+
+    def _commit_when_due(self) -> None:
+        try:
+            complete = None
+            while complete is None:
+                with self._changed:
+                    while self._complete is None and (self._shard is None or time.monotonic() < self._due):
+                        self._changed.wait(None if self._shard is None else self._due - time.monotonic())
+                    shard, self._shard, complete = self._shard, None, self._complete
+                    size = 0 if shard is None else shard.close()
+                    self._changed.notify_all()
+                self._commit(shard, size, bool(complete))
+        except BaseException as error:
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+
+    def _commit(self, shard: hdf5.Shard | None, size: int, complete: bool) -> None:
+        before = self._metadata
+        episodes, steps = (
+            (range(before["total_episodes"], before["total_episodes"]), 0) if shard is None else shard.held
+        )
+        size = before["mprunner"]["bytes"] + (size if episodes else 0)
+        self._metadata = before | {
+            "total_episodes": episodes.stop,
+            "total_steps": before["total_steps"] + steps,
+            "dataset_size": round(size / 1e6, 1),
+            "mprunner": before["mprunner"] | {"complete": complete, "bytes": size},
+        }
+        self._folder.commit(episodes, self._metadata)
