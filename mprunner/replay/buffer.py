@@ -161,7 +161,8 @@ class ReplayBuffer:
         with files.reading(Path(path)) as reader:
             header = reader.header
             settings = {name: header[name] for name in _SETTINGS}
-            buffer = cls(**settings | {name: files.build_space(header[name], name, reader) for name in _SPACES})
+            settings.update((name, files.build_space(header[name], name, reader)) for name in _SPACES)
+            buffer = cls(**settings)
             links = buffer._store.links
             links.span, links.spare = Span(*header["span"]), Spare(links.rows.frames, header["spare"][0])
             links.spare.oldest, links.spare.end = header["spare"][1:]
