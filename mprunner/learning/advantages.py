@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mprunner import tree
-from mprunner.learning.signals import Signals, agents_of, as_numpy, fraction, is_tensor, like, signals_of
+from mprunner.learning.signals import Signals, as_numpy, fraction, is_tensor, like, signals_of
 from mprunner.ragged import Ragged
 from mprunner.results import Rollout
 
@@ -25,8 +25,7 @@ def gae(
     advantage of 0 and affect no other. The results are tensors if `values` is, without gradients.
 
     Args:
-        batch: a `Rollout` of arrays or tensors. If it has several agents, the arguments below and
-            the results are dicts by agent, for the agents in `values`.
+        batch: a `Rollout` of arrays or tensors. With several agents, `batch.agent(name)`.
         values: `[steps, n_envs]`, the value of each `obs`.
         next_values: `[steps, n_envs]`, the value of each `next_obs`. Or the value function itself,
             which is called once, on just the rows of `next_obs` that `values` does not cover.
@@ -34,30 +33,7 @@ def gae(
         lam: 0 gives one-step errors, and 1 discounted sums of rewards.
         reward: `[steps, n_envs]` to use in place of `batch.reward`, such as `RewardNorm`'s.
     """
-    gamma, lam, agents = fraction("gamma", gamma), fraction("lam", lam), agents_of(batch)
-    if agents is None:
-        return _estimate(batch, None, values, next_values, reward, gamma, lam)
-    if not isinstance(values, Mapping) or not set(values) <= set(agents):
-        raise TypeError(f"values: expected a dict by agent, with keys among {agents}, found {values!r:.80}")
-    advantages, returns = {}, {}
-    for agent in values:
-        given = [_of_agent(name, one, agent) for name, one in (("next_values", next_values), ("reward", reward))]
-        advantages[agent], returns[agent] = _estimate(batch, agent, values[agent], given[0], given[1], gamma, lam)
-    return advantages, returns
-
-
-def _of_agent(name: str, given: Any, agent: Any) -> Any:
-    if isinstance(given, Mapping) and agent in given:
-        return given[agent]
-    if given is None or callable(given):
-        return given
-    raise TypeError(f"{name}: expected a dict with the agent {agent!r}, found {given!r:.80}")
-
-
-def _estimate(
-    batch: Rollout, agent: Any, values: Any, next_values: Any, reward: Any, gamma: float, lam: float
-) -> tuple[Any, Any]:
-    signals = signals_of(batch, agent)
+    gamma, lam, signals = fraction("gamma", gamma), fraction("lam", lam), signals_of(batch)
     shape, valid = signals.done.shape, signals.valid
     value = _shaped("values", values, shape)
     gain = signals.reward if reward is None else _shaped("reward", reward, shape)
@@ -65,7 +41,7 @@ def _estimate(
     if callable(next_values):
         following, cut = np.roll(value, -1, 0), valid & ~goes_on & ~signals.terminated
         if cut.any():
-            following[cut] = _evaluate(next_values, batch, agent, cut)
+            following[cut] = _evaluate(next_values, batch, cut)
     else:
         following = _shaped("next_values", next_values, shape)
     # `where` and not a product, so that a nan in an entry that does not count stays out.
@@ -93,13 +69,11 @@ def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array.reshape(shape).astype(np.float64)
 
 
-def _evaluate(function: Callable[[Any], Any], batch: Rollout, agent: Any, cut: np.ndarray) -> np.ndarray:
+def _evaluate(function: Callable[[Any], Any], batch: Rollout, cut: np.ndarray) -> np.ndarray:
     """`function` of the rows of `next_obs` in `cut`, in row-major order."""
     steps, envs = cut.nonzero()
     if batch._next_obs is not None:
-        obs = tree.apply(
-            lambda column: _rows(column, steps, envs), batch.next_obs if agent is None else batch.next_obs[agent]
-        )
+        obs = tree.apply(lambda column: _rows(column, steps, envs), batch.next_obs)
     else:  # after `next_obs=False`, and reading `next_obs` would copy every observation
         done = as_numpy(batch.done)
         ended, last = done[steps, envs], steps == len(done) - 1

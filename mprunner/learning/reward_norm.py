@@ -10,7 +10,7 @@ import numpy as np
 
 from mprunner import arguments
 from mprunner.learning.moments import EPSILON, Moments
-from mprunner.learning.signals import Signals, agents_of, as_numpy, fraction, like, signals_of
+from mprunner.learning.signals import as_numpy, fraction, like, signals_of
 from mprunner.results import Rollout
 
 FORMAT = 1
@@ -34,9 +34,8 @@ class RewardNorm:
         return math.sqrt(self._moments.var + EPSILON) if self._moments.n else 1.0
 
     def update(self, batch: Rollout) -> None:
-        """Add the returns at the `valid` rows of `batch`. Several agents share one spread."""
-        each = [signals_of(batch, agent) for agent in agents_of(batch) or [None]]
-        reward, _, done, first, valid = Signals(*map(np.hstack, zip(*each, strict=True)))
+        """Add the returns at the `valid` rows of `batch`. With several agents, keep one for each."""
+        reward, _, done, first, valid = signals_of(batch)
         running = self._returns if len(self._returns) else np.zeros(reward.shape[1])
         if len(running) != reward.shape[1]:
             raise ValueError(
@@ -50,9 +49,7 @@ class RewardNorm:
         self._moments, self._returns = self._moments.including("batch.reward", returns[valid]), running
 
     def __call__(self, reward: Any) -> Any:
-        """A scaled copy of `reward`: an array, a tensor, or a dict of them by agent. Updates nothing."""
-        if isinstance(reward, Mapping):
-            return {agent: self(one) for agent, one in reward.items()}
+        """A scaled copy of `reward`: an array or a tensor. Updates nothing."""
         array = as_numpy(reward)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"reward: expected numbers, such as batch.reward, found {reward!r:.80}")

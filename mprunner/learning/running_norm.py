@@ -52,11 +52,10 @@ class RunningNorm(torch.nn.Module):
         shift = self.shift
         if isinstance(x, np.ndarray):
             return as_numpy(self.forward(torch.tensor(x.copy(), device=shift.device)))
-        if not torch.jit.is_tracing():  # a trace would record the comparison, and warn of it
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]  # `accelerate` refuses branches on sizes
             self._leading("x", x.shape)
-        return (((x if x.dtype is shift.dtype else x.to(shift.dtype)) - shift) * self.scale).clamp(
-            -self.clip, self.clip
-        )
+        x = x if x.dtype is shift.dtype else x.to(shift.dtype)
+        return ((x - shift) * self.scale).clamp(-self.clip, self.clip)
 
     def update(self, data: Any, valid: Any = None) -> None:
         """Add `data` to the statistics: the `obs` of a result, or an array or tensor `[..., *shape]`.
@@ -66,7 +65,10 @@ class RunningNorm(torch.nn.Module):
         if isinstance(data, Rollout | History | Episode):
             data, valid = data.obs, getattr(data, "valid", None) if valid is None else valid
         if isinstance(data, Mapping | tuple):
-            raise TypeError("data: expected one array, found several; call update(batch.obs[key], batch.valid)")
+            raise TypeError(
+                "data: expected one array, found several; call update(batch.obs[key], batch.valid), "
+                "or with several agents update(batch.agent(name))"
+            )
         rows = as_numpy(data)
         if rows.dtype.kind not in "biuf":
             raise TypeError(f"data: expected a result, or numbers [..., *{self.shape}], found {data!r:.80}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,24 +20,15 @@ class Signals(NamedTuple):
     valid: np.ndarray
 
 
-def agents_of(batch: Rollout) -> list[Any] | None:
-    """The agents of a rollout that has several, and otherwise None."""
+def signals_of(batch: Rollout) -> Signals:
     if not isinstance(batch, Rollout):
         raise TypeError(f"batch: expected a Rollout, from rollout() or stream(), found {type(batch).__name__}")
-    return list(batch.reward) if isinstance(batch.reward, Mapping) else None
-
-
-def signals_of(batch: Rollout, agent: Any = None) -> Signals:
-    """Those of `agent`, if the rollout has several. Its rows are valid only while it is alive."""
-
-    def field(name: str) -> np.ndarray:
-        value = getattr(batch, name)
-        return as_numpy(value[agent] if isinstance(value, Mapping) else value)
-
-    signals = Signals(*map(field, Signals._fields))
+    if batch.alive is not None:
+        raise TypeError(f"batch: expected one agent's, found the agents {list(batch.alive)}; pass batch.agent(name)")
+    signals = Signals(*(as_numpy(getattr(batch, name)) for name in Signals._fields))
     if signals.done.ndim != 2:
         raise ValueError(f"batch: expected [steps, n_envs], found {signals.done.shape}; call flat() afterwards")
-    return signals if batch.alive is None else signals._replace(valid=signals.valid & field("alive"))
+    return signals
 
 
 def is_tensor(value: Any) -> bool:

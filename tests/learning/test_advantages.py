@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from mpe2 import simple_spread_v4
 
 from mprunner import gae, make_runner
 from tests.envs import Counting
@@ -108,6 +109,15 @@ def test_other_rewards_can_be_given_and_nothing_is_overwritten():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         gae(**{"batch": one_env([1, 2, 3]), "values": VALUES, "next_values": NEXT_VALUES} | change)
+
+
+def test_several_agents_are_taken_one_at_a_time():
+    (batch,) = collected(lambda: simple_spread_v4.parallel_env(max_cycles=4), 6)
+    one, zeros = batch.agent("agent_1"), np.zeros((6, 6))
+    _, returns = gae(one, zeros, lambda obs: np.ones(len(obs)), 1, 1)
+    np.testing.assert_allclose(returns[0], one.reward[:4].sum(0) + 1, rtol=1e-5)
+    with pytest.raises(TypeError, match=r"pass batch\.agent\(name\)"):
+        gae(batch, zeros, zeros)
 
 
 def test_a_history_is_refused():

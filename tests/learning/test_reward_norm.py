@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -8,7 +9,6 @@ import pytest
 import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-import mprunner.learning
 from mprunner import RewardNorm
 from tests.envs import Counting
 from tests.learning.batches import collected, one_env
@@ -88,4 +88,4 @@ norm.update(batch)
 gae(batch, batch.reward, lambda obs: obs, reward=norm(batch.reward))
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=mprunner.learning.__path__[0] + "/../..")
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

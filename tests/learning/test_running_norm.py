@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from mprunner import MultiEpisodeRunner, RunningNorm, make_runner
+from mprunner import MultiEpisodeRunner, RunningNorm, accelerate, make_runner
 from tests.envs import Counting
 from tests.learning.batches import collected
 
@@ -76,6 +76,15 @@ def test_workers_act_with_the_latest_update():
             np.testing.assert_array_equal(batch.extras["seen"], policy.norm(batch.obs))
             policy.norm.update(batch)
             assert not np.allclose(batch.extras["seen"], policy.norm(batch.obs))
+
+
+def test_updates_reach_an_accelerated_policy():
+    policy = Reporting()
+    accelerated = accelerate(policy)
+    with MultiEpisodeRunner(Counting, n_runners=1, envs_per_runner=2) as runner:
+        policy.norm.update(runner.rollout(accelerated, 10))
+        batch = runner.rollout(accelerated, 10)
+    np.testing.assert_allclose(batch.extras["seen"], policy.norm(batch.obs), atol=1e-5)
 
 
 def test_a_saved_one_goes_on_alike():
