@@ -1,0 +1,178 @@
+"""PPO for discrete or continuous actions. It stops once the env counts as solved.
+
+python examples/ppo.py
+python examples/ppo.py --env InvertedPendulum-v5 --tensorboard runs/pendulum
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torch import nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+from tqdm import tqdm
+
+from mprunner import MultiEpisodeRunner, RewardNorm, Rollout, RunningNorm, gae
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--total-steps", type=int, default=200_000)
+    parser.add_argument("--envs", type=int, default=16)
+    parser.add_argument("--runners", type=int, help="processes that share the envs; by default one per core")
+    parser.add_argument("--steps", type=int, default=128, help="of each env in a batch")
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--minibatch", type=int, default=512)
+    parser.add_argument("--lr", type=float, default=2e-3)
+    parser.add_argument("--gamma", type=float, default=0.99)
+    parser.add_argument("--lam", type=float, default=0.95)
+    parser.add_argument("--clip", type=float, default=0.2)
+    parser.add_argument("--curve", type=Path, metavar="FILE", help="write a line `step,return` for each episode")
+    parser.add_argument("--tensorboard", metavar="FOLDER", help="log there; needs `pip install tensorboard`")
+    args = parser.parse_args(argv)
+    if args.runners is None:
+        args.runners = max(n for n in range(1, (os.cpu_count() or 1) + 1) if args.envs % n == 0)
+    if args.runners < 1 or args.envs % args.runners:
+        parser.error(f"--runners: expected a divisor of --envs {args.envs}, found {args.runners}")
+    return args
+
+
+def make_env(env_id: str) -> gym.Env[Any, Any]:
+    env = gym.make(env_id)
+    if len(env.observation_space.shape or ()) != 1:
+        env = gym.wrappers.FlattenObservation(env)
+    return gym.wrappers.ClipAction(env) if isinstance(env.action_space, gym.spaces.Box) else env
+
+
+def mlp(inputs: int, outputs: int, last_gain: float) -> nn.Module:
+    layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
+    for layer, gain in zip(layers, (2**0.5, 2**0.5, last_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+class Agent(nn.Module):
+    """Workers call `forward`. What it returns beside the action is stored in the batch's `extras`."""
+
+    def __init__(self, observation_space: Any, action_space: Any) -> None:
+        super().__init__()
+        discrete = isinstance(action_space, gym.spaces.Discrete)
+        inputs, outputs = observation_space.shape[0], int(action_space.n) if discrete else action_space.shape[0]
+        self.norm: nn.Module = RunningNorm(inputs)
+        self.actor, self.critic = mlp(inputs, outputs, 0.01), mlp(inputs, 1, 1.0)
+        self.log_std = None if discrete else nn.Parameter(torch.zeros(outputs))
+
+    def distribution(self, obs: torch.Tensor) -> Distribution:
+        out = self.actor(self.norm(obs))
+        if self.log_std is None:
+            return Categorical(logits=out, validate_args=False)
+        return Independent(Normal(out, self.log_std.exp(), validate_args=False), 1, validate_args=False)
+
+    def value(self, obs: torch.Tensor) -> torch.Tensor:
+        return self.critic(self.norm(obs)).squeeze(-1)
+
+    def forward(self, obs: torch.Tensor) -> dict[str, torch.Tensor]:
+        distribution = self.distribution(obs)
+        action = distribution.sample()
+        return {"action": action, "logprob": distribution.log_prob(action)}
+
+
+def learn(
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    batch: Rollout,
+    targets: tuple[torch.Tensor, torch.Tensor],
+    args: argparse.Namespace,
+    remaining: float,
+) -> None:
+    """Some epochs on the clipped objective. The step size and the clip range shrink with `remaining`."""
+    flat, (advantages, returns) = batch.flat(), (target.flatten() for target in targets)
+    optimizer.param_groups[0]["lr"], clip = args.lr * remaining, args.clip * remaining
+    for _ in range(args.epochs):
+        for rows in torch.randperm(len(returns)).split(args.minibatch):
+            obs, advantage = flat.obs[rows], advantages[rows]
+            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+            ratio = (agent.distribution(obs).log_prob(flat.action[rows]) - flat.extras["logprob"][rows]).exp()
+            gain = torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+            loss = 0.5 * (agent.value(obs) - returns[rows]).square().mean() - gain
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.5)
+            optimizer.step()
+
+
+class Log(contextlib.ExitStack):
+    """The progress bar, the curve and TensorBoard."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__()
+        self.curve, self.board = args.curve and self.enter_context(args.curve.open("w")), None
+        if args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = self.enter_context(SummaryWriter(args.tensorboard))
+        self.bar = self.enter_context(tqdm(total=args.total_steps, unit=" steps", unit_scale=True))
+        self.step, self.recent = 0, collections.deque[float](maxlen=20)
+
+    def add(self, batch: Rollout, seconds: float) -> None:
+        steps, n_envs = batch.done.shape
+        for at, episode_return in zip(batch.episode_steps.tolist(), batch.episode_returns.tolist(), strict=True):
+            step = self.step + (at + 1) * n_envs
+            self.recent.append(episode_return)
+            if self.curve:
+                self.curve.write(f"{step},{episode_return:g}\n")
+            if self.board:
+                self.board.add_scalar("episode/return", episode_return, step)
+        self.step += steps * n_envs
+        speed = steps * n_envs / seconds
+        self.bar.set_postfix_str(f"return {self.mean_return:.0f}, collecting {speed:,.0f} steps/s", refresh=False)
+        self.bar.update(min(steps * n_envs, self.bar.total - self.bar.n))
+
+    @property
+    def mean_return(self) -> float:
+        return statistics.fmean(self.recent or [float("nan")])
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, began = parse(argv), time.perf_counter()
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)  # more only slow a network of this size
+    with contextlib.closing(make_env(args.env)) as env:
+        goal = env.spec and env.spec.reward_threshold
+    with MultiEpisodeRunner(
+        lambda: make_env(args.env),
+        n_runners=args.runners,
+        envs_per_runner=args.envs // args.runners,
+        base_seed=args.seed,
+    ) as runner:
+        agent, reward_norm = Agent(runner.observation_space, runner.action_space), RewardNorm(args.gamma)
+        optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
+        with Log(args) as log:
+            while log.step < args.total_steps:
+                start = time.perf_counter()
+                batch = runner.rollout(agent, args.steps).torch()
+                log.add(batch, time.perf_counter() - start)
+                if goal is not None and len(log.recent) == log.recent.maxlen and log.mean_return >= goal:
+                    break
+                reward_norm.update(batch)
+                values, reward = agent.value(batch.obs), reward_norm(batch.reward)
+                targets = gae(batch, values, agent.value, args.gamma, args.lam, reward=reward)
+                learn(agent, optimizer, batch, targets, args, max(0.0, 1 - log.step / args.total_steps))
+                agent.norm.update(batch)  # only now, or the stored log-probabilities would be another policy's
+    verb = "Solved" if goal is not None and log.mean_return >= goal else "Trained on"
+    seconds = time.perf_counter() - began
+    print(f"{verb} {args.env} in {log.step:,} steps and {seconds:.0f} s: mean return {log.mean_return:.1f}")
+
+
+if __name__ == "__main__":
+    main()
