@@ -63,12 +63,11 @@ def stepping(workload: Workload, policy: nn.Module, width: int, steps: int, core
     envs = [workload.make_env() for _ in range(width)]
     obs = np.stack([env.reset(seed=core * width + at)[0] for at, env in enumerate(envs)])
     obs = obs.astype(np.float32) if obs.dtype == np.float64 else obs
-    batch, discrete = torch.from_numpy(obs), envs[0].action_space.shape == ()
-    slots = [(at, env.step, env.reset) for at, env in enumerate(envs)]
+    batch, slots = torch.from_numpy(obs), [(at, env.step, env.reset) for at, env in enumerate(envs)]
 
     def work() -> float:
         for _ in range(steps):
-            actions = policy(batch).tolist() if discrete else policy(batch).numpy()
+            actions = policy(batch).numpy()  # Gymnasium checks numpy integers faster than Python's
             for at, step, reset in slots:
                 seen, _, terminated, truncated, _ = step(actions[at])
                 obs[at] = reset()[0] if terminated or truncated else seen

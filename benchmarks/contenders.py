@@ -220,10 +220,10 @@ CONTENDERS = {
     "accelerate": Contender(
         "mprunner `accelerate`",
         functools.partial(rollout, accelerate=True),
-        lambda w: w.small_network and hasattr(mprunner, "accelerate"),
+        lambda w: w.small_network,
         needs="onnxruntime",
     ),
-    "shm": Contender("mprunner `ShmVectorEnv`", shm_vector_env, needs="mprunner.vector"),
+    "shm": Contender("mprunner `ShmVectorEnv`", shm_vector_env),
     "sync": Contender("Gymnasium SyncVectorEnv", gymnasium_sync, peer=True),
     "async": Contender("Gymnasium AsyncVectorEnv", gymnasium_async, peer=True),
     "sb3": Contender("SB3 SubprocVecEnv", sb3_subproc, needs="stable_baselines3", peer=True),

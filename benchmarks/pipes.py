@@ -59,7 +59,7 @@ class _Episode:
     def collect(self, learner: Any, steps: int, store: bool) -> list[np.ndarray] | None:
         rows: list[tuple[Any, ...]] = []
         while len(rows) < steps and not self.done:
-            action = learner.act(torch.from_numpy(self.obs[None])).item()
+            action = learner.act(torch.from_numpy(self.obs[None])).numpy()[0, 0]
             next_obs, reward, terminated, truncated, _ = self.env.step(action)
             self.done = terminated or truncated
             rows.append((self.obs, [action], [reward], next_obs, [int(self.done)]))
