@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 __all__ = ["TensorSpec", "ThreadEnvironment", "TimeStep"]
 
+FIRST, MID, LAST = 0, 1, 2
+
 
 class TimeStep(NamedTuple):
     """One step, as nested tensors with a leading 1. `discount` is 0 only on termination."""
@@ -35,9 +37,8 @@ class TimeStep(NamedTuple):
     env_id: torch.Tensor
     env_info: dict[str, Any]
 
-    FIRST = 0  # type: ignore[misc]
-    MID = 1  # type: ignore[misc]
-    LAST = 2  # type: ignore[misc]
+    if not TYPE_CHECKING:  # type checkers would take these for fields
+        FIRST, MID, LAST = FIRST, MID, LAST
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +122,7 @@ class ThreadEnvironment:
             if not isinstance(result, tuple) or len(result) != 2:
                 raise mismatch("reset", "(obs, info)", result)
             blank = [(None,) if c.dtype == object else _tensor(np.zeros_like(c)) for c in self._actions.empty(1)]
-            first = self._time_step(TimeStep.FIRST, 0.0, 1.0, result[0], self._actions.join(blank), result[1])
+            first = self._time_step(FIRST, 0.0, 1.0, result[0], self._actions.join(blank), result[1])
             self._seed, self._running = None, True
             return first
 
@@ -134,9 +135,9 @@ class ThreadEnvironment:
             taken = _tensors(self._actions, columns)
             self._running = False
             obs, reward, terminated, truncated, info = self._env.step(self._actions.rows(columns)[0])
-            kind = TimeStep.LAST if terminated or truncated else TimeStep.MID
+            kind = LAST if terminated or truncated else MID
             result = self._time_step(kind, as_reward(reward), float(not terminated), obs, taken, info)
-            self._running, self._stepped = kind == TimeStep.MID, True
+            self._running, self._stepped = kind == MID, True
             return result
 
     def _time_step(self, kind: int, reward: float, discount: float, obs: Any, action: Any, info: Any) -> TimeStep:
@@ -156,7 +157,7 @@ class ThreadEnvironment:
         return _info_tensors(info or {}, self._blank_info)
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
-        return self._env.render(*args, **kwargs)  # type: ignore[call-arg]
+        return self._env.render(*args, **kwargs)
 
     def close(self) -> None:
         """Close the env and end its thread. May be called twice."""
