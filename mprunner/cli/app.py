@@ -42,6 +42,7 @@ def run(argv: Sequence[str] | None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns of its own code in an exported program
             return int(group.main(argv, "mprunner", standalone_mode=False, obj=flags) or 0)
     except click.Abort as abort:
         _say("interrupted", *getattr(abort.__cause__, "__notes__", ()))

@@ -57,6 +57,8 @@ def bench(
 
     def measure(count: int, width: int, native: bool) -> Result:
         with envs.start(env, env_kwargs, count, width, native=native) as runner:
+            if native and runner.observation_space.shape != spaces[0].shape:  # Atari's preprocesses its frames
+                raise ValueError(f"its observations differ: {runner.observation_space}")
             return {"n_runners": count, "envs_per_runner": width, "native": native} | _timed(runner, policy, seconds)
 
     cores, results = available_cores(), list[Result]()

@@ -96,7 +96,6 @@ def _from_torch_file(path: Path) -> Any:
     import torch
 
     members = _members(path)
-    warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns of its own code when it copies an exported program
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about torch's own plans, which the user of a file cannot act on

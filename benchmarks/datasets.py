@@ -1,0 +1,116 @@
+"""Recording datasets: `mprunner.datasets.record` beside Minari's `DataCollector`.
+
+Both store the very same episodes of a random policy, with their seeds, as uncompressed HDF5 in a
+temporary folder, and take turns. A turn ends when the dataset can be opened, so it includes
+`create_dataset` for Minari, and the syncs to disk that only mprunner makes. Envs and workers are
+started beforehand. On Pong, Minari also runs with its default JPEG frames, which are smaller but lossy.
+
+Growth is measured in a fresh interpreter for each size. Its memory is the peak resident size of the
+parent, and of the largest worker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import gymnasium
+import minari
+
+import mprunner
+from benchmarks.harness import Table
+from mprunner import datasets, seeds
+from mprunner.workers.system import available_cores
+
+DATASET = "benchmark/random-v0"
+PONG = "ale_py:ALE/Pong-v5"
+
+
+def run(quick: bool) -> list[Table]:
+    speed = Table("Recording a dataset", ["env", "recorder", "episodes/s", "MB on disk", "mprunner's ratio"])
+    with tempfile.TemporaryDirectory() as root, mock.patch.dict(os.environ, MINARI_DATASETS_PATH=root):
+        speed.rows += _compare("CartPole-v1", 10 if quick else 500, 1 if quick else 3, None)
+        speed.rows += _compare(PONG, 2 if quick else 6, 1 if quick else 3, 10 if quick else None)
+        return [speed, _growth((20, 200) if quick else (1_000, 10_000))]
+
+
+def _compare(env_id: str, count: int, rounds: int, limit: int | None) -> list[list[str]]:
+    make = functools.partial(gymnasium.make, env_id, max_episode_steps=limit)
+    with contextlib.ExitStack() as stack:
+        runner = stack.enter_context(mprunner.MultiEpisodeRunner(make, n_runners=available_cores()))
+        contenders: dict[str, Callable[[list[int]], int]] = {"mprunner": functools.partial(_record, runner)}
+        for name, jpeg in [("DataCollector", False), ("DataCollector, JPEG", True)][: 1 + (env_id == PONG)]:
+            collector = stack.enter_context(minari.DataCollector(make(), jpeg_encoding=jpeg))
+            contenders[name] = functools.partial(_collect, collector)
+        for contender in contenders.values():
+            _turn(contender, list(range(max(2, count // 10))))
+        turns = [{name: _turn(one, list(range(count))) for name, one in contenders.items()} for _ in range(rounds)]
+    if len({steps for turn in turns for _, steps, _ in turn.values()}) != 1:
+        raise RuntimeError(f"the recorders stored different episodes: {turns}")
+    rates = {name: count / statistics.median(turn[name][0] for turn in turns) for name in contenders}
+    env = env_id.rpartition(":")[2]
+    return [
+        [env, name, f"{rate:,.4g}", f"{turns[0][name][2] / 1e6:,.1f}", f"{rates['mprunner'] / rate:.2f}"]
+        for name, rate in rates.items()
+    ]
+
+
+def _turn(contender: Callable[[list[int]], int], episode_seeds: list[int]) -> tuple[float, int, int]:
+    """Seconds, steps and bytes."""
+    began = time.perf_counter()
+    steps = contender(episode_seeds)
+    seconds, folder = time.perf_counter() - began, Path(os.environ["MINARI_DATASETS_PATH"], DATASET)
+    size = sum(file.stat().st_size for file in (folder / "data").iterdir())
+    shutil.rmtree(folder)
+    return seconds, steps, size
+
+
+def _record(runner: mprunner.MultiEpisodeRunner, episode_seeds: list[int]) -> int:
+    return datasets.record(runner, "random", DATASET, episodes=len(episode_seeds), seed=episode_seeds).total_steps
+
+
+def _collect(env: minari.DataCollector, episode_seeds: list[int]) -> int:
+    for seed in episode_seeds:
+        env.action_space.seed(seeds.for_actions(seed))
+        env.reset(seed=seed)
+        while not any(env.step(env.action_space.sample())[2:4]):
+            pass
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that no author is named, and the like
+        return int(env.create_dataset(DATASET).total_steps)
+
+
+def _growth(sizes: tuple[int, ...]) -> Table:
+    table = Table("Growth of a CartPole recording", ["episodes", "seconds", "ms/episode", "parent MB", "worker MB"])
+    for count in sizes:
+        command = [sys.executable, "-c", f"from benchmarks.datasets import measure; measure({count})"]
+        seconds, parent, worker = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+        table.rows.append(
+            [f"{count:,}", f"{seconds:.2f}", f"{1e3 * seconds / count:.2f}", f"{parent:.1f}", f"{worker:.1f}"]
+        )
+    return table
+
+
+def measure(count: int) -> None:
+    """Print the seconds and the peak megabytes of one recording in this process."""
+    with mprunner.MultiEpisodeRunner("CartPole-v1", n_runners=available_cores()) as runner:
+        began = time.perf_counter()
+        datasets.record(runner, "random", f"benchmark/growth-v{count}", episodes=count)
+        seconds = time.perf_counter() - began
+        print(json.dumps([seconds, _peak_megabytes(os.getpid()), max(map(_peak_megabytes, runner.pids))]))
+
+
+def _peak_megabytes(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from mprunner import datasets
+
+SOURCE = """
+import numpy as np
+from mprunner import BaseLearner
+
+def left(obs):
+    return np.zeros(len(obs), int)
+
+def either(obs, deterministic=False):
+    return left(obs) + deterministic
+
+class Right(BaseLearner):
+    def act(self, obs):
+        return obs.new_ones((len(obs), 1)).long()
+
+class Needy:
+    def __init__(self, width): ...
+
+if __name__ == "__main__":
+    raise SystemExit("run as a script")
+"""
+
+
+def collected(run, env, arguments):
+    outcome = run(f"collect {env} --episodes 2 --max-steps 5 --dataset out-v0 {arguments}")
+    assert (outcome.code, outcome.err) == (0, "")
+    arrays = datasets.load("out-v0").arrays()
+    return arrays["observations"], arrays["actions"]
+
+
+@pytest.mark.parametrize(
+    ("file", "arguments", "action"),
+    [
+        ("agent.py", "agent:left", 0),
+        ("agent.py", "agent:Right", 1),
+        ("deep/agent.py", "deep/agent.py:either", 0),
+        ("my agent.py", "'my agent.py:either' --deterministic", 1),
+        ("deep/json.py", "deep/json.py:left --deterministic", 0),
+    ],
+)
+def test_a_policy_from_source(run, file, arguments, action):
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text(SOURCE)
+    assert set(collected(run, "CartPole-v1", f"--policy {arguments}")[1]) == {action}
+
+
+def test_eval_compares_policies_on_the_same_seeds(run):
+    Path("agent.py").write_text(SOURCE)
+    line = "eval CartPole-v1 --episodes 6 --policy random --policy agent:left"
+    data = run(f"{line} --json").data
+    random, left = data["policies"].values()
+    assert random["seeds"] == left["seeds"] and len(set(left["seeds"])) == 6
+    difference = data["differences"]["random - agent:left"]
+    assert difference["mean"] == pytest.approx(random["mean"] - left["mean"])
+    assert f"{difference['mean']:.5g}" in run(line).out.splitlines()[-1]
+    assert "the class Needy needs width" in run("eval CartPole-v1 --policy agent:Needy").err
+
+
+def export(network, path):
+    batch = {0: torch.export.Dim("batch")}
+    torch.export.save(torch.export.export(network.eval(), (torch.zeros(2, 3),), dynamic_shapes=(batch,)), path)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("save", [torch.save, lambda network, path: torch.jit.script(network).save(path), export])
+def test_a_saved_torch_module_acts_in_eval_mode(run, save):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    save(network, "network.pt2")
+    obs, actions = collected(run, "Pendulum-v1", "--policy network.pt2")
+    np.testing.assert_allclose(actions, network.eval()(torch.from_numpy(obs)).detach(), atol=1e-6)
+
+
+def test_files_that_hold_no_policy_are_explained(run):
+    torch.save(torch.nn.Linear(3, 1).state_dict(), "weights.pt")
+    assert "weights without their network" in run("eval Pendulum-v1 --policy weights.pt").err
+    Path("notes.txt").write_text("not a policy")
+    assert "cannot read notes.txt" in run("eval Pendulum-v1 --policy notes.txt").err
+
+
+@pytest.mark.parametrize(("algorithm", "given"), [(PPO, {"use_sde": True}), (SAC, {"buffer_size": 1})])
+def test_an_sb3_model_with_its_normalisation(run, algorithm, given):
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]), clip_obs=2)
+    env.obs_rms.update(np.random.default_rng(0).normal(0.5, 0.3, (50, 3)))
+    model = algorithm("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [8]}, **given)
+    model.save("model")
+    env.save("stats.pkl")
+    obs, actions = collected(run, "Pendulum-v1", "--policy model.zip --vecnormalize stats.pkl --deterministic")
+    np.testing.assert_allclose(actions, model.predict(env.normalize_obs(obs), deterministic=True)[0], atol=1e-6)
+    line = "eval Pendulum-v1 --episodes 1 --max-steps 5 --policy model.zip --json"
+    means = {run(line + flag).data["policies"]["model.zip"]["mean"] for flag in ("", " --deterministic")}
+    assert len(means) == 2
+    assert "action space" in run("eval CartPole-v1 --policy model.zip").err
+    assert "VecNormalize.save" in run("eval Pendulum-v1 --policy model.zip --vecnormalize model.zip").err

@@ -1,0 +1,74 @@
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from mprunner import EpisodeRunner, MultiEpisodeRunner, SpaceMismatch, datasets, make_runner
+from tests.datasets.helpers import ID, NO_SPEC, Sampling
+from tests.envs import Counting, cycle
+
+pytestmark = pytest.mark.filterwarnings(NO_SPEC)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_each_env_gives_an_episode_and_an_unfinished_one_is_truncated(merged):
+    with MultiEpisodeRunner(Counting, n_runners=3, base_seed=[0, 4, 1], info_keys=["t"]) as runner:
+        histories = runner.collect(lambda obs: {"action": cycle(obs), "step": obs[:, 2]}, 5, store=True)
+        if merged:
+            histories = EpisodeRunner.merge_histories(runner.observation_space, runner.action_space, *histories)
+        dataset = datasets.from_histories(runner, histories, ID)
+    assert dataset.lengths.tolist() == [3, 5, 4]
+    assert [(one.terminated[-1], one.truncated[-1]) for one in dataset] == [(True, False), (False, True), (True, False)]
+    for episode, tag in zip(dataset, [0, 4, 1], strict=True):
+        steps = np.arange(len(episode))
+        assert episode.obs[:, [0, 2]].tolist() == [[tag, t] for t in range(len(episode) + 1)]
+        np.testing.assert_array_equal(episode.action, (tag + steps) % 3, strict=True)
+        np.testing.assert_array_equal(episode.extras["step"], steps)
+        np.testing.assert_array_equal(episode.info["t"], steps + 1)
+        assert episode.seed is None
+
+
+def test_merged_pieces_are_joined_only_where_one_goes_on_from_the_other():
+    with MultiEpisodeRunner(lambda: Counting(9)) as runner:
+        (a0, a1), (b0, b1) = (runner.collect(cycle, 2, store=True) for _ in range(2))
+        merged = EpisodeRunner.merge_histories(runner.observation_space, runner.action_space, a0, b0, b1, a1)
+        assert datasets.from_histories(runner, merged, ID).lengths.tolist() == [4, 2, 2]
+    assert not any(history.truncated.any() for history in (a0, a1, b0, b1, merged))
+
+
+def test_a_single_runner_an_env_and_plain_tuples():
+    with make_runner("CartPole-v1", seed=0) as runner:
+        history = runner.collect("random", store=True)
+        datasets.from_histories(runner, history, ID)
+    plain = datasets.from_histories(gym.make("CartPole-v1"), [tuple(history)], "plain-v0")
+    theirs = minari.load_dataset(ID)
+    assert theirs.recover_environment().spec.id == "CartPole-v1"
+    np.testing.assert_array_equal(theirs[0].observations[1:], history.next_obs)
+    np.testing.assert_array_equal(plain[0].action, history.action[:, 0])
+
+
+def test_text_and_nested_actions():
+    action_space = spaces.Dict(move=spaces.Discrete(3), say=spaces.Text(4))
+    with MultiEpisodeRunner(lambda: Sampling(spaces.Text(5, charset="aß語"), action_space), n_runners=1) as runner:
+        (history,) = runner.collect("random", store=True)
+        (episode,) = datasets.from_histories(runner, [history], ID)
+    assert episode.obs.tolist() == [*history.obs, history.next_obs[-1]]
+    assert episode.action["say"].tolist() == list(history.action["say"])
+    assert episode.action["move"].shape == (4,)
+
+
+def test_misuse_is_named_and_leaves_nothing(cartpole, root):
+    with pytest.raises(TypeError, match="store=True"):
+        datasets.from_histories(cartpole, cartpole.collect("random", 1), ID)
+    with pytest.raises(ValueError, match="at least one step"):
+        datasets.from_histories(cartpole, [], ID)
+    histories = cartpole.collect("random", 1, store=True)
+    with pytest.raises(SpaceMismatch, match="obs"):
+        datasets.from_histories(gym.make("Acrobot-v1"), histories, ID)
+    with pytest.raises(TypeError, match="runner: expected a runner or an env"):
+        datasets.from_histories(histories, cartpole, ID)
+    assert not (root / ID).exists()
+    datasets.from_histories(cartpole, histories, ID)
+    with pytest.raises(FileExistsError):
+        datasets.from_histories(cartpole, histories, ID)
