@@ -54,7 +54,7 @@ class Comparison(Mapping[Any, Evaluation]):
     """
 
     def __init__(self, evaluations: Mapping[Any, Evaluation]) -> None:
-        self._evaluations = dict(evaluations)
+        self._evaluations: dict[Any, Evaluation] = dict(evaluations)
         self.differences = {
             (name, other_name): Evaluation.of(one.returns - other.returns, one.lengths - other.lengths, one.seeds)
             for (name, one), (other_name, other) in itertools.permutations(evaluations.items(), 2)

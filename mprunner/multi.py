@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -90,7 +88,10 @@ class MultiEpisodeRunner(MultiProcWrapper):
         if self._started is None or self._session.stopped:
             team = self._settings.start(self._session)
             self._started = team, Batches(team)
-            weakref.finalize(self, team.release).atexit = False
+
+    def __del__(self) -> None:
+        if getattr(self, "_started", None) is not None:  # an open stream would keep the ring until a collection
+            self._team.release()
 
     def stop(self) -> None:
         """Close every env once and end the workers, within about five seconds. Results stay valid."""
@@ -240,11 +241,9 @@ class MultiEpisodeRunner(MultiProcWrapper):
         )
         team.counts["episodes"] += seed is None
         if (layer := control.remembering(team)) is not None:
-            warnings.warn(
+            arguments.warn(
                 f"{call}: {layer} remembers earlier episodes through a seeded reset, so an episode depends on "
-                "which worker ran it and cannot be replayed from its seed. Freeze its statistics or leave it out.",
-                RuntimeWarning,
-                stacklevel=3,
+                "which worker ran it and cannot be replayed from its seed. Freeze its statistics or leave it out."
             )
         return plan
 

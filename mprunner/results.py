@@ -194,8 +194,8 @@ class Rollout(_Result):
         """
         if self.alive is None or name not in self.alive:
             raise KeyError(f"name: expected one of the agents {list(self.alive or ())}, found {name!r}")
-        own = {field: getattr(self, field).get(name, {}) for field in _STORED}
-        return dataclasses.replace(self, **own | {"alive": None}, initial_state=(self.initial_state or {}).get(name))
+        own = {field: getattr(self, field).get(name, {}) for field in _STORED if field != "alive"}
+        return dataclasses.replace(self, **own, alive=None, initial_state=(self.initial_state or {}).get(name))
 
     def flat(self) -> Rollout:
         """Views with steps and envs as one axis, `[steps * n_envs, ...]`."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import gymnasium
@@ -26,7 +26,7 @@ from mprunner.shm.system import available_memory
 from mprunner.stepping.loop import Times, resume
 from mprunner.stepping.schema import Kind, Schema
 from mprunner.stepping.stepper import Source, Stepper, stream_seed
-from mprunner.stepping.streams import Streams, one_torch_thread
+from mprunner.stepping.streams import Streams, as_in_a_worker
 from mprunner.workers.pulse import Pulse
 
 DEFAULT_MAX_STEPS = 1_000_000
@@ -44,8 +44,7 @@ class EpisodeRunner:
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
         group = SerialGroup([adapters.adapt(env)], 0, rules, pulse.beating)
         self._adopt(Stepper(group, Streams(stream_seed(first, 0)), Replicas(2), pulse))
-        with self._running():
-            group.reset([0], first, [None])
+        self._run(group.reset, [0], first, [None])
 
     @classmethod
     def _around(cls, stepper: Stepper) -> EpisodeRunner:
@@ -60,9 +59,8 @@ class EpisodeRunner:
 
     def reset(self) -> None:
         """Start a new episode."""
-        with self._running() as stepper:
-            width = stepper.group.width
-            stepper.group.reset(range(width), None, [None] * width)
+        group = self._stepper.group
+        self._run(group.reset, range(group.width), None, [None] * group.width)
 
     def is_done(self) -> bool:
         """Whether the episode is over, so that `collect` needs a `reset` first."""
@@ -70,14 +68,7 @@ class EpisodeRunner:
 
     def act(self, learner: Any) -> Any:
         """The action that `learner` gives for the present observation. Nothing steps."""
-        source = self._freeze(learner)
-        with self._running() as stepper:
-            decide, group = stepper.decider(source), stepper.group
-            assert decide is not None
-            state = [leaf.copy() for leaf in stepper.memory.leaves]
-            action = group.actions.rows(decide(group.obs).action)[0]
-            stepper.memory.leaves = state
-            return action
+        return self._run(self._stepper.peek, self._freeze(learner))
 
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
@@ -88,15 +79,13 @@ class EpisodeRunner:
         """
         steps = None if steps is None else arguments.integer("steps", steps)
         rate = arguments.positive("fps", fps) if render else None
-        began, source = time.perf_counter(), self._freeze(learner)
-        with self._running() as stepper:
-            if not isinstance(stepper.group, SerialGroup):
-                raise TypeError("collect: a native env resets itself; use rollout")
-            if self.is_done():
-                raise EpisodeEnded("the episode has ended; call reset() first")
-            stepper.times = Times()
-            budget = available_memory() // 2 if store else None
-            _, outcome = resume(stepper.collect(source, steps, None, budget, rate))
+        began, stepper = time.perf_counter(), self._stepper
+        if not isinstance(stepper.group, SerialGroup):
+            raise TypeError("collect: a native env resets itself; use rollout")
+        if self.is_done() and stepper.group.envs:
+            raise EpisodeEnded("the episode has ended; call reset() first")
+        stepper.times = Times()
+        _, outcome = self._run(resume, stepper.collect(self._freeze(learner), steps, None, self._budget * store, rate))
         self._duration = time.perf_counter() - began
         if not store:
             return None
@@ -150,16 +139,17 @@ class EpisodeRunner:
             policy = self._publisher.publish(policy)
         return policy._skeleton_id, policy._lease.columns
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[Stepper]:
-        stepper = self._stepper
-        if not stepper.group.envs:
+    @functools.cached_property
+    def _budget(self) -> int:
+        return available_memory() // 2
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        if not self._stepper.group.envs:
             raise ClosedError("this runner was stopped")
-        with stepper.streams.borrowed(), one_torch_thread():
-            try:
-                yield stepper
-            finally:
-                stepper.streams.take_back()
+        try:
+            return as_in_a_worker(self._stepper.streams, function, *args)
+        finally:
+            self._stepper.streams.take_back()
 
 
 def _history(schema: Schema, columns: Columns) -> History:

@@ -12,9 +12,9 @@ from mprunner.calls.assembly import Assembly, Part
 from mprunner.calls.team import Exchange, Frozen, Team
 from mprunner.envs.tape import DONE
 from mprunner.errors import EpisodeEnded
-from mprunner.hosting import Report
 from mprunner.results import History, Rollout
 from mprunner.shm import Columns, Layout, Lease
+from mprunner.stepping.jobs import Report
 from mprunner.stepping.schema import Kind, Specs, is_guessed
 from mprunner.stepping.stepper import CENTRAL
 
@@ -82,17 +82,17 @@ class Batches:
         )
 
     def finish_rollout(self, pending: PendingRollout) -> Rollout:
-        team, kind, tables = self._team, pending.kind, {}
+        team, kind = self._team, pending.kind
+        found: dict[str, Columns] = {}
 
         def plan(reports: dict[int, list[Report]]) -> list[Assembly]:
             if not any(report[0] for some in reports.values() for report in some):
                 return []
             assembly = self._plan_rollout(pending, reports)
-            tables.update(of=assembly.tables)
+            found.update(assembly.tables)
             return [assembly]
 
         reports = [report for some in pending.exchange.finish(plan).values() for report in some]
-        found: dict[str, Columns] = tables.get("of", {})
         columns = pending.columns
         if found or self._optional[kind]:
             columns = {key: c for key, c in columns.items() if not is_guessed(key)}
@@ -128,7 +128,8 @@ class Batches:
         return assembly
 
     def collect(self, frozen: Frozen, steps: int | None, fps: float | None, store: bool) -> list[History | None]:
-        team, lease, whole = self._team, None, {}
+        team, lease = self._team, None
+        whole: dict[str, Any] = {}
         largest = min(_LARGEST_GUESS, team.ring.max_bytes // 8)
         if store and steps is not None and steps * team.n_envs * self._history_row_bytes <= largest:
             lease = self._lease(Kind.HISTORY, (team.n_envs, steps))

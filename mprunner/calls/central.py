@@ -17,14 +17,13 @@ from mprunner.policy.calling import Caller, Decision, Policy, is_random
 from mprunner.policy.memory import Memory, arrange
 from mprunner.policy.publish import Snapshot
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
-from mprunner.stepping.board import Asking, Finished
+from mprunner.stepping.board import SAMPLES, Asking, Finished
 from mprunner.stepping.schema import Schema
 from mprunner.stepping.stepper import stream_seed
 from mprunner.stepping.streams import Streams
 from mprunner.workers.pool import Call, Pool
 
 PERCENTILES = (50, 75, 90, 95)
-_SAMPLES = 10_000
 
 
 @dataclass
@@ -53,8 +52,8 @@ class Central:
         self._obs = _leaves(self._questions.columns, "obs", len(schema.observations.leaves), self._count)
         self._answers: Lease | None = None
         self._extras: dict[Any, Any] = {}
-        self._passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=_SAMPLES)
-        self._waits = [collections.deque[float](maxlen=_SAMPLES) for _ in range(self._count // width)]
+        self._passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=SAMPLES)
+        self._waits = [collections.deque[float](maxlen=SAMPLES) for _ in range(self._count // width)]
 
     def reseed(self, seeds: list[int], first_label: int = 0) -> None:
         """Start the streams over, as far as `seeds` reaches."""
@@ -88,8 +87,7 @@ class Central:
         """Answer until every job has finished. Returns each worker's reports."""
         for unit in self.units:
             unit.initial, unit.asking, unit.starting = None, [], []
-        with self.units[0].streams.borrowed():
-            return self._serve({call.worker: call for call in calls}, token, redo)
+        return self.units[0].streams.run(self._serve, {call.worker: call for call in calls}, token, redo)
 
     def _serve(self, calls: dict[int, Call], token: Any, redo: Callable[[Sequence[int]], list[Call]]) -> dict[int, Any]:
         pool, reports, asking = self._pool, {}, []

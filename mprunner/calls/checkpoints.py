@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from mprunner import pickling
+from mprunner import arguments, pickling
 from mprunner import seeds as seeding
 from mprunner.calls.team import Team
 
@@ -30,11 +29,7 @@ def save(team: Team) -> dict[str, Any]:
     runners = [runner for worker in team.pool.ask_all("save") for runner in worker]
     reasons = sorted({reason for _, some in runners for reason in some})
     if reasons:
-        warnings.warn(
-            f"state_dict: {'; '.join(reasons)}. Once this state is loaded, such envs start a new seeded episode.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+        arguments.warn(f"state_dict: {'; '.join(reasons)}. After loading, such envs start a new seeded episode.")
     units = [] if team.central is None else team.central.units
     central = [(unit.memory.axes, unit.memory.leaves, unit.streams.state()) for unit in units]
     return {

@@ -33,7 +33,7 @@ def _reset_one(team: Team, env: int, seed: Any, options: Any) -> None:
     shipped = None if options is None else ByValue(options, "options")
     team.prepare()
     worker, team.stale = team.blueprint.worker_of(env), True
-    (done,) = team.pool.results([team.pool.submit(worker, "reset", env, given, shipped)])
+    (done,) = team.pool.results([team.pool.submit(worker, "reset_one", env, given, shipped)])
     team.done[team.blueprint.envs_of(worker)], team.stale = done, False
 
 
@@ -65,7 +65,7 @@ def on_envs(team: Team, verb: str, envs: Any, name: str, value: Any) -> list[Any
         team.pool.submit(worker, "on_envs", verb, [chosen[at] for at in some], name, [pickles[at] for at in some])
         for worker, some in positions.items()
     ]
-    results = {}
+    results: dict[int, Any] = {}
     for some, values in zip(positions.values(), team.pool.results(calls), strict=True):
         results.update(zip(some, values, strict=True))
     if verb == "set":

@@ -16,9 +16,9 @@ from mprunner import arguments
 from mprunner import seeds as seeding
 from mprunner.calls.assembly import Assembly, Part
 from mprunner.calls.team import Exchange, Frozen, Team, deliver
-from mprunner.hosting import Report
 from mprunner.pickling import ByValue
 from mprunner.results import Episode
+from mprunner.stepping.jobs import Report
 from mprunner.stepping.schema import Kind
 from mprunner.workers.pool import Call
 
@@ -210,20 +210,27 @@ class Episodes:
 
     def _in_waves(self) -> Iterator[Any]:
         """Central inference gives every runner one block, and waits for all of them."""
+        pool, n_runners = self._team.pool, self._team.n_runners
+        for first in range(self._next - self._next % n_runners, self._end, n_runners):
+            restarts = -1
+            while restarts != pool.restarts:  # runners share the policy's noise, so after a restart all go again
+                restarts, jobs = pool.restarts, self._wave(first)
+            for job in jobs:
+                yield from self._results(job)
+
+    def _wave(self, first: int) -> list[_Job]:
         team = self._team
         assert team.central is not None
-        for first in range(self._next - self._next % team.n_runners, self._end, team.n_runners):
-            shares = [range(first + share.start, min(first + share.stop, self._end)) for share in team.blueprint.shares]
-            jobs = {worker: self._job(worker, blocks, True) for worker, blocks in enumerate(shares) if blocks}
-            episodes = range(first * self._width, min(first + team.n_runners, self._end) * self._width)
-            team.central.reseed([self._plan.seed(k) for k in episodes], first)
+        shares = [range(first + share.start, min(first + share.stop, self._end)) for share in team.blueprint.shares]
+        jobs = {worker: self._job(worker, blocks, True) for worker, blocks in enumerate(shares) if blocks}
+        episodes = range(first * self._width, min(first + team.n_runners, self._end) * self._width)
+        team.central.reseed([self._plan.seed(k) for k in episodes], first)
 
-            def plan(reports: dict[int, list[Report]], jobs: dict[int, _Job] = jobs) -> list[Assembly]:
-                for worker, some in reports.items():
-                    jobs[worker].reports = some
-                return [assembly for job in jobs.values() for assembly in self._assemble(job)]
+        def plan(reports: dict[int, list[Report]]) -> list[Assembly]:
+            for worker, some in reports.items():
+                jobs[worker].reports = some
+            return [assembly for job in jobs.values() for assembly in self._assemble(job)]
 
-            arguments_by_worker = {worker: job.args for worker, job in jobs.items()}
-            Exchange(team, "episodes", arguments_by_worker, None, (team.new_call(), first)).finish(plan)
-            for job in jobs.values():
-                yield from self._results(job)
+        args = {worker: job.args for worker, job in jobs.items()}
+        Exchange(team, "episodes", args, None, (team.new_call(), first)).finish(plan)
+        return list(jobs.values())

@@ -14,11 +14,12 @@ from mprunner.calls.central import Central
 from mprunner.envs import make
 from mprunner.envs.group import Rules
 from mprunner.envs.spaces import require_alike
-from mprunner.hosting import Report, RunnerHost, Setup, Token
+from mprunner.hosting import RunnerHost, Setup
 from mprunner.pickling import ByValue
 from mprunner.policy.calling import is_random
 from mprunner.policy.publish import Publisher, Snapshot
 from mprunner.shm import Catalog, Ring
+from mprunner.stepping.jobs import Report, Token
 from mprunner.stepping.schema import Schema
 from mprunner.stepping.stepper import CENTRAL, Source
 from mprunner.workers.pool import Call, Pool
@@ -169,7 +170,7 @@ class Team:
     def reset_all(self, seeds: list[int] | None, options: Any) -> None:
         shipped, self.stale = None if options is None else ByValue(options, "options"), True
         shares = [self.blueprint.envs_of(worker) for worker in range(len(self.pool))]
-        calls = [self.pool.submit(w, "reset", None, seeds and seeds[envs], shipped) for w, envs in enumerate(shares)]
+        calls = [self.pool.submit(w, "reset", seeds and seeds[envs], shipped) for w, envs in enumerate(shares)]
         self.pool.results(calls)
         if seeds is not None and self.central is not None:
             self.central.reseed(seeds)

@@ -122,7 +122,12 @@ def form_of(space: spaces.Space[Any]) -> tuple[BaseForm, dict[str, spaces.Space[
         return SequenceForm(space.stack), {"[...]": space.feature_space}
     if isinstance(space, spaces.Graph):
         edges = _BYTE if space.edge_space is None else space.edge_space
-        parts = {".nodes": space.node_space, ".edges": edges, ".edge_links": _LINK, "": _BYTE}
+        parts: dict[str, spaces.Space[Any]] = {
+            ".nodes": space.node_space,
+            ".edges": edges,
+            ".edge_links": _LINK,
+            "": _BYTE,
+        }
         return GraphForm(space.edge_space is not None), parts
     if isinstance(space, spaces.OneOf):
         return OneOfForm(len(space.spaces)), {f"<{at}>": part for at, part in enumerate(space.spaces)}

@@ -36,10 +36,12 @@ class Group:
 
     def __init__(self, envs: list[Any], offset: int, width: int, rules: Rules, spaces: tuple[Any, Any]) -> None:
         self.envs, self.offset, self.width, self.rules = envs, offset, width, rules
+        self.span = slice(offset, offset + width)
         self.observations, self.actions = Codec(spaces[0], "obs"), Codec(spaces[1], "action")
         self.obs = self.observations.empty(width)
         self.done = [False] * width  # ended and not reset
         self.starting: Any = []  # the envs whose next step begins an episode
+        self.reported: list[tuple[float, int] | None] = [None] * width  # by the env, for the episode just ended
         self.monitored = [any(type(layer).__name__ in _MONITORS for layer in adapters.layers(env)) for env in envs]
 
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None, options: Sequence[Any]) -> None:
@@ -56,6 +58,10 @@ class Group:
     def sample(self) -> list[np.ndarray]:
         """Random actions."""
         raise NotImplementedError
+
+    def totals(self, at: int) -> tuple[float, int]:
+        """The return and length of env `at`'s running or just ended episode."""
+        return self.reported[at] or (float(self.returns[at]), int(self.lengths[at]))
 
     def close(self) -> None:
         """Close every env once, also when some of them raise."""
@@ -94,7 +100,6 @@ class SerialGroup(Group):
             require_alike(self.observations, Codec(env.observation_space, "obs"), offset, at)
             require_alike(self.actions, Codec(env.action_space, "action"), offset, at)
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
-        self.reported: list[tuple[float, int] | None] = [None] * self.width  # by the env, at its last end
         # Envs of one class may share a space, and then its stream would depend on who shares a worker.
         self.samplers = [copy.deepcopy(env.action_space) for env in envs]
         self._beating = beating

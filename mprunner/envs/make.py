@@ -53,7 +53,7 @@ def _find_spec(env_id: str, name: str) -> Source:
         ) from None
 
 
-def make(source: Source) -> gymnasium.Env[Any, Any]:
+def make(source: Source) -> Any:
     """A Gymnasium env, adapted if the source makes another kind."""
     return adapters.adapt(gymnasium.make(source) if isinstance(source, EnvSpec) else source())
 

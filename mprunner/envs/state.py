@@ -91,7 +91,7 @@ def _state_of(layer: Any, layers: list[Any]) -> tuple[str, Any, Any]:
         return "mujoco", attributes(*_MUJOCO), (layer.model, layer.data)
     if _is_a(layer, "ale_py.env", "AtariEnv"):
         return "atari", attributes(*_ATARI), layer.clone_state(include_rng=True)
-    kind = type(layer)
+    kind: Any = type(layer)
     if isinstance(layer, EzPickle):
         raise Unsaveable(f"{kind.__name__} pickles only its constructor's arguments")
     if kind.__getstate__ is not object.__getstate__ or kind.__reduce__ is not object.__reduce__:

@@ -89,7 +89,7 @@ class Tape:
         """Complete the filled rows. `latest` are the observations that follow the last of them."""
         filled, columns = self.filled, self.columns
         if self.rewards:
-            columns[REWARD][:filled].flat = self.rewards
+            columns[REWARD].flat[: len(self.rewards)] = self.rewards
         if DONE in columns:
             np.bitwise_or(self.terminated, self.truncated, out=columns[DONE])
         for at, following in enumerate(self.next_obs):
@@ -114,6 +114,7 @@ class Tape:
         values = [value for _, _, value in entries]
         batched = not isinstance(entries[0][1], int)
         shapes = {value.shape[batched:] if isinstance(value, np.ndarray) else None for value in values}
+        column: np.ndarray
         if len(shapes) == 1 and None not in shapes:
             column = np.zeros(mask.shape + shapes.pop(), np.result_type(*{v.dtype for v in values}))  # type: ignore[operator]
         else:

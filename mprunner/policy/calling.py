@@ -140,7 +140,7 @@ class Caller:
         if not callable(self.initial_state):
             self.initial_state = None
         self.to_input: Callable[[Any], Any] = lambda array: array
-        self._to_obs = self.to_input
+        self._to_obs: Callable[[Any], Any] = self.to_input
         if self._kind != "numpy":
             self._use_tensors(owner)
         # A Dict action space may itself have the key "action".

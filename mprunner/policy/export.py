@@ -171,7 +171,7 @@ def _tracing() -> Iterator[None]:
     finally:
         distribution._validate_args = validated
     for warning in seen:
-        if warning.category is torch.jit.TracerWarning and str(warning.message).startswith("Converting a tensor"):
+        if warning.category.__name__ == "TracerWarning" and str(warning.message).startswith("Converting a tensor"):
             raise _refusal(f"it reads a tensor's value in Python, at {warning.filename}:{warning.lineno}")
 
 

@@ -35,14 +35,18 @@ def make(kind: Kind, seed: int) -> Any:
 
 def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+        return _bits(generator).state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+        _bits(generator).state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)

@@ -52,7 +52,9 @@ class Replicas:
 
     def find(self, ticket: Ticket) -> tuple[Replica, Columns]:
         skeleton_id, where = ticket
-        replica = self._replicas[skeleton_id] = self._replicas.pop(skeleton_id, None) or Replica()
+        replica = self._replicas[skeleton_id] = (
+            self._replicas.pop(skeleton_id) if skeleton_id in self._replicas else Replica()
+        )
         if len(self._replicas) > self._most:
             del self._replicas[next(iter(self._replicas))]
         return replica, attach(where) if isinstance(where, tuple) else where

@@ -9,7 +9,7 @@ import ctypes
 import io
 import sys
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -61,7 +61,7 @@ class Dumped(pickling.Pickler):
         if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None:
             return copyreg.__newobj__, (type(obj),), vars(obj) | {"_np_random": _Unseeded()}  # type: ignore[attr-defined]
         if isinstance(obj, BaseLearner) and vars(obj).get("is_cuda"):
-            function, args, state, *rest = obj.__reduce_ex__(5)
+            function, args, state, *rest = cast(tuple[Any, ...], obj.__reduce_ex__(5))
             return (function, args, state | {"is_cuda": False} if isinstance(state, dict) else state, *rest)
         torch = sys.modules.get("torch")
         reduced = None if torch is None else self._reduce_torch(torch, obj)

@@ -13,6 +13,8 @@ from mprunner.envs.group import Group
 from mprunner.policy.calling import Decision
 from mprunner.shm import Block, Columns, attach
 
+SAMPLES = 10_000  # how many of the latest latencies are kept
+
 Answers = tuple[Block, Columns]
 """The block of actions and extras, and the columns of variable-size actions."""
 
@@ -39,13 +41,12 @@ def ask(questions: Block | None, waiting: list[tuple[Group, list[np.ndarray]]]) 
             if column.dtype == object:
                 inline["obs", at] = column
             else:
-                board["obs", at][group.offset : group.offset + group.width] = column
+                board["obs", at][group.span] = column
         groups.append((group.offset, list(group.starting), inline))
     return Asking(groups)
 
 
 def read_answer(answers: Answers, group: Group) -> Decision:
-    mine = slice(group.offset, group.offset + group.width)
-    columns = attach(answers[0]) | answers[1]
+    columns, mine = attach(answers[0]) | answers[1], group.span
     action = [columns["action", at][mine] for at in range(len(group.actions.leaves))]
     return Decision(action, {key: column[mine] for key, column in columns.items() if key[0] == "extras"})

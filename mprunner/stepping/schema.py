@@ -50,7 +50,7 @@ class Schema:
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
         space = self.observations.space
-        return space if self.agents is None else space["obs"]  # type: ignore[index, no-any-return]
+        return space if self.agents is None else space["obs"]  # type: ignore[index]
 
     @functools.cached_property
     def agents(self) -> tuple[Any, ...] | None:
@@ -84,7 +84,9 @@ class Schema:
 
     def fields(self, kind: int, columns: Columns, lead: tuple[int, ...]) -> dict[str, Any]:
         """A result's fields by name. An episode's `obs` has one more row than `lead` says."""
-        fields = {key[0]: columns[key] for key in _SCALARS[kind] if key != FIRST or kind != Kind.EPISODE}
+        fields: dict[str, Any] = {
+            key[0]: columns[key] for key in _SCALARS[kind] if key != FIRST or kind != Kind.EPISODE
+        }
         fields["obs"] = self.observations.view(("obs",), columns, (lead[0] + 1,) if kind == Kind.EPISODE else lead)
         fields["action"] = self.actions.view(("action",), columns, lead)
         if kind in _WITH_NEXT_OBS:
@@ -104,7 +106,7 @@ class Schema:
 
 
 def is_optional(key: Key) -> bool:
-    return key[0] == "extras" or key[0] == "info"
+    return key[0] in ("extras", "info")
 
 
 def is_guessed(key: Key) -> bool:

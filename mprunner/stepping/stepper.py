@@ -11,13 +11,14 @@ import numpy as np
 
 from mprunner import seeds as seeding
 from mprunner.envs.group import Group, SerialGroup
-from mprunner.envs.tape import FIRST, Tape
+from mprunner.envs.tape import Tape
 from mprunner.errors import RingFull
 from mprunner.policy.agents import make_caller
 from mprunner.policy.calling import Decision
 from mprunner.policy.memory import Memory
 from mprunner.policy.replica import Replicas, Ticket
 from mprunner.shm import Columns
+from mprunner.stepping import pieces
 from mprunner.stepping.loop import Decide, Stepping, Times, advance
 from mprunner.stepping.outbox import Pieces
 from mprunner.stepping.schema import Kind, Schema, is_guessed
@@ -27,6 +28,9 @@ from mprunner.workers.pulse import Pulse
 CENTRAL = "central"
 Source = Ticket | str | None
 """Where actions come from: a snapshot, `CENTRAL` for the parent's policy, or None for random ones."""
+
+EpisodeBlock = tuple[int, list[int], list[Any], int]
+"""A block's number, each env's seed and options, and how many of the episodes are wanted."""
 
 _FIRST_CHUNK = 64
 _CHUNK_BYTES = 1 << 22
@@ -58,7 +62,7 @@ class Stepper:
         self.memory, self.times = Memory(group.width), Times()
         self.taken = [0] * group.width  # steps in the last call
         self._replicas, self._pulse = replicas, pulse
-        self._scratch: Tape | None = None
+        self._scratch: tuple[tuple[int, int], Tape] | None = None
 
     def reseed(self, seeds: Sequence[int], label: int, options: Sequence[Any]) -> None:
         """Start over as a new runner would whose envs have these seeds and whose index is `label`."""
@@ -88,6 +92,15 @@ class Stepper:
 
         return decide
 
+    def peek(self, source: Source) -> Any:
+        """The first env's action for its present observation. A recurrent state stays as it is."""
+        decide = self.decider(source)
+        assert decide is not None
+        state = [leaf.copy() for leaf in self.memory.leaves]
+        action = self.group.actions.rows(decide(self.group.obs).action)[0]
+        self.memory.leaves = state
+        return action
+
     def rollout(self, source: Source, steps: int, kind: int, shared: Columns | None) -> Stepping[Outcome]:
         """Exactly `steps` steps, into this runner's stretch of `shared` if there is one."""
         group, decide, outcome = self.group, self.decider(source), Outcome()
@@ -97,20 +110,14 @@ class Stepper:
         if shared is None:
             tape = self.schema.private_tape(kind, steps, group.width)
         else:
-            mine = (slice(None), slice(group.offset, group.offset + group.width))
+            mine = (slice(None), group.span)
             tape = self.schema.tape(kind, {key: column[mine] for key, column in shared.items() if not is_guessed(key)})
         yield from advance(group, decide, tape, True, self._pulse, self.times)
         self.taken = [steps] * group.width
-        left = tape.optional if shared is not None else tape.optional | tape.columns
-        if not self.schema.fixed:
-            packed = self.schema.pack(tape.obs, tape.action, tape.next_obs)
-            left |= {key: column for key, column in packed.items() if key not in tape.columns}
-        if left:
-            outcome.parts["steps"] = {key: [column] for key, column in left.items()}
+        if left := pieces.of_rollout(self.schema, tape, shared is not None):
+            outcome.parts["steps"] = left
         if kind == Kind.LEAN_ROLLOUT:
-            finals = zip(group.observations.empty(0), *(final for _, _, final in tape.finals), strict=True)
-            outcome.parts["final"] = {("obs", at): [np.concatenate(same)] for at, same in enumerate(finals)}
-            outcome.parts["last"] = {("obs", at): [column.copy()] for at, column in enumerate(group.obs)}
+            outcome.parts |= pieces.instead_of_next_obs(tape, group.obs)
         outcome.episodes = _stacked(tape.episodes)
         return outcome
 
@@ -137,35 +144,30 @@ class Stepper:
         """
         group, tape = self.group, None
         if shared is not None:
-            mine = slice(group.offset, group.offset + group.width)
-            columns = {key: column[mine].swapaxes(0, 1) for key, column in shared.items() if not is_guessed(key)}
+            columns = {key: column[group.span].swapaxes(0, 1) for key, column in shared.items() if not is_guessed(key)}
             tape = self.schema.tape(Kind.HISTORY, columns)
         render = None if fps is None else self._renderer(fps)
         tapes = yield from self._until_done(self.decider(source), Kind.HISTORY, steps, tape, budget, render)
-        parts = {at: self._pieces(tapes, at, False) for at in range(group.width)} if tapes else {}
+        parts = {at: pieces.of_env(self.schema, tapes, at, n) for at, n in enumerate(self.taken) if tapes}
         return Outcome(parts, facts=(self.taken, group.done))
 
-    def episodes(
-        self, source: Source, label: int, seeds: list[int], options: list[Any], wanted: int, budget: int | None
-    ) -> Stepping[Outcome]:
+    def episodes(self, source: Source, block: EpisodeBlock, budget: int | None) -> Stepping[Outcome]:
         """One whole episode in each env, of which the first `wanted` are kept.
 
         The others are stepped too, so that the batches do not depend on how many are wanted.
         """
-        group = self.group
+        group, (label, seeds, options, wanted) = self.group, block
         assert isinstance(group, SerialGroup)
         began = time.perf_counter()
         self.reseed(seeds, label, options)
         tapes = yield from self._until_done(self.decider(source), Kind.EPISODE, None, None, budget, None, wanted)
-        totals = [group.reported[at] or (group.returns[at], group.lengths[at]) for at in range(wanted)]
         parts = {}
         for at in range(wanted if tapes else 0):
-            pieces = self._pieces(tapes, at, True)
-            parts[at, "obs"] = {key: pieces.pop(key) for key in list(pieces) if key[0] == "obs"}
-            parts[at, "steps"] = pieces
-        return Outcome(
-            parts, facts=(time.perf_counter() - began, [(self.taken[at], *totals[at]) for at in range(wanted)])
-        )
+            rows = pieces.of_env(self.schema, tapes, at, self.taken[at], group.obs)
+            parts[at, "obs"] = {key: rows.pop(key) for key in list(rows) if key[0] == "obs"}
+            parts[at, "steps"] = rows
+        totals = [(self.taken[at], *group.totals(at)) for at in range(wanted)]
+        return Outcome(parts, facts=(time.perf_counter() - began, totals))
 
     def _until_done(
         self,
@@ -182,9 +184,8 @@ class Stepper:
         before, row_bytes = list(group.lengths), 0 if tape else self.schema.row_bytes(kind) * group.width
         while total != steps and not all(group.done[:wanted]):
             if tape is None:
-                chunk = max(
-                    1, min(max(total, _FIRST_CHUNK), _CHUNK_BYTES // row_bytes, (steps or total + 2**31) - total)
-                )
+                chunk = min(max(total, _FIRST_CHUNK), max(1, _CHUNK_BYTES // row_bytes))
+                chunk = chunk if steps is None else min(chunk, steps - total)
                 tape = self.schema.private_tape(kind, chunk, group.width) if budget else self._reused_tape(kind, chunk)
             yield from advance(group, decide, tape, False, self._pulse, self.times, after_step)
             total += tape.filled
@@ -199,39 +200,11 @@ class Stepper:
         return tapes
 
     def _reused_tape(self, kind: int, steps: int) -> Tape:
-        tape = self._scratch
-        if tape is None or self._scratch_shape != (kind, steps):
-            tape = self._scratch = self.schema.private_tape(kind, steps, self.group.width)
-            self._scratch_shape: tuple[int, int] = (kind, steps)
+        if self._scratch is not None and self._scratch[0] == (kind, steps):
+            self._scratch[1].clear()
         else:
-            tape.clear()
-        return tape
-
-    def _pieces(self, tapes: list[Tape], at: int, whole_episode: bool) -> Pieces:
-        """Env `at`'s rows of each column, in order."""
-        pieces: Pieces = {}
-        spans, left = [], self.taken[at]
-        for tape in tapes:
-            if left > 0:
-                spans.append((tape, (slice(min(left, tape.filled)), at)))
-            left -= tape.filled
-        for key, like in {key: c for tape, _ in spans for key, c in (tape.columns | tape.optional).items()}.items():
-            pieces[key] = [_rows(tape, key, index, like) for tape, index in spans]
-        if whole_episode:
-            del pieces[FIRST]
-            for leaf, column in enumerate(self.group.obs):
-                pieces.setdefault(("obs", leaf), []).append(column[at : at + 1].copy())
-        if not self.schema.fixed:
-            self._pack_variable(pieces, spans, whole_episode)
-        return pieces
-
-    def _pack_variable(self, pieces: Pieces, spans: list[tuple[Tape, Any]], whole_episode: bool) -> None:
-        codecs = {"obs": self.schema.observations, "action": self.schema.actions}
-        for name, codec in (codecs if whole_episode else codecs | {"next_obs": codecs["obs"]}).items():
-            for at, leaf in enumerate(codec.leaves):
-                if leaf.dtype == object:
-                    items = [getattr(tape, name)[at][index] for tape, index in spans] + pieces.pop((name, at), [])
-                    pieces |= {key: [column] for key, column in leaf.pack((name, at), np.concatenate(items)).items()}
+            self._scratch = (kind, steps), self.schema.private_tape(kind, steps, self.group.width)
+        return self._scratch[1]
 
     def _renderer(self, fps: float) -> Callable[[], None]:
         due = time.monotonic()
@@ -250,23 +223,14 @@ class Stepper:
         group, times = self.group, self.times
         waited = max(0.0, duration - times.env - times.policy)
         shared = {"duration": duration, "env_time": times.env, "policy_time": times.policy, "wait_time": waited}
-        reported = group.reported if isinstance(group, SerialGroup) else [None] * group.width
-        totals = [reported[at] or (group.returns[at], group.lengths[at]) for at in range(group.width)]
         return [
-            shared | {"steps": steps, "episode_return": float(total), "episode_length": int(length)}
-            for steps, (total, length) in zip(self.taken, totals, strict=True)
+            shared | {"steps": steps, "episode_return": total, "episode_length": length}
+            for steps, (total, length) in zip(self.taken, map(group.totals, range(group.width)), strict=True)
         ]
 
 
 def stream_seed(seeds: Sequence[int], label: int) -> int:
     return seeding.derive(seeds[0], label)
-
-
-def _rows(tape: Tape, key: Any, index: tuple[slice, int], like: np.ndarray) -> np.ndarray:
-    column = tape.optional.get(key, tape.columns.get(key))
-    if column is None:  # an info that this chunk never saw
-        return np.full((index[0].stop, *like.shape[2:]), None if like.dtype == object else 0, like.dtype)
-    return column[index]
 
 
 def _stacked(episodes: list[Any]) -> np.ndarray | None:

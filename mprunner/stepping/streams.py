@@ -6,19 +6,20 @@ when the runner changes.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import random
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mprunner import seeds
 from mprunner.policy import generators
-from mprunner.workers import imports
+from mprunner.workers import imports, interrupts
+
+T = TypeVar("T")
 
 _active: Streams | None = None
 _borrowing = threading.RLock()
@@ -55,19 +56,23 @@ class Streams:
             _active = self
             self._load()
 
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Activate these streams in the caller's process, whose own are put back afterwards."""
+    def run(self, function: Callable[..., T], /, *args: Any) -> T:
+        """Call `function` on these streams in the caller's process, whose own are put back afterwards."""
         global _active
         with _borrowing:
             before = _active
-            outer = _active = before or Streams(int.from_bytes(os.urandom(7)))
+            outer = before or Streams(int.from_bytes(os.urandom(7)))
             try:
-                self.activate()
-                yield
+                with interrupts.held():
+                    _active = outer
+                    self.activate()
+                return function(*args)
             finally:
-                outer.activate()
-                _active = before
+                try:
+                    _give_back(outer, before)
+                except BaseException:  # a Ctrl-C that came before it could be put off
+                    _give_back(outer, before)
+                    raise
 
     def lend(self, found: Sequence[tuple[generators.Kind, Any]]) -> None:
         """Have a policy's generators draw from this runner's streams, until `take_back`."""
@@ -125,6 +130,14 @@ class Streams:
                 torch.cuda.manual_seed_all(seeds.derive(self._seed, "cuda"))
 
 
+def _give_back(outer: Streams, before: Streams | None) -> None:
+    global _active
+    with interrupts.held():
+        if _active is not before:
+            outer.activate()
+            _active = before
+
+
 def _keyed(found: Sequence[tuple[generators.Kind, Any]]) -> list[tuple[tuple[int, generators.Kind], Any]]:
     return [((at, kind), generator) for at, (kind, generator) in enumerate(found)]
 
@@ -135,15 +148,13 @@ def _on_torch(torch: Any) -> None:
         _active._load_torch(torch)
 
 
-@contextlib.contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """As in a worker, since the number of threads can change a result's last bit."""
+def as_in_a_worker(streams: Streams, function: Callable[..., T], /, *args: Any) -> T:
+    """Call `function` here on `streams` and on one torch thread, since their number can change a last bit."""
     torch = sys.modules.get("torch")
-    threads = 1 if torch is None else torch.get_num_threads()
-    if torch is not None and threads != 1:
-        torch.set_num_threads(1)
+    if torch is None or (threads := torch.get_num_threads()) == 1:
+        return streams.run(function, *args)
     try:
-        yield
+        torch.set_num_threads(1)
+        return streams.run(function, *args)
     finally:
-        if torch is not None and threads != 1:
-            torch.set_num_threads(threads)
+        torch.set_num_threads(threads)

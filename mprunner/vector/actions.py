@@ -6,7 +6,7 @@ Gymnasium and Stable-Baselines3: an env that is given float64 computes other bit
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,20 @@ from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Codec, Leaf, VariableLeaf
 
 
-def checked(codec: Codec, batch: Any, count: int) -> list[np.ndarray]:
-    """The columns of `count` actions. Raises `SpaceMismatch` if they do not fit the space."""
-    if codec.plain is not None:
-        return [_column(codec.plain, batch, count)]
-    return [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
+def pack(codec: Codec, batch: Any, spans: Sequence[range]) -> list[list[Any]]:
+    """The rows of each span, in a form that pickles many times faster than arrays do.
+
+    Raises `SpaceMismatch` unless `batch` fits the space and has as many rows as the spans.
+    """
+    count = spans[-1].stop
+    packed: list[list[Any]] = [[] for _ in spans]
+    for leaf, part in zip(codec.leaves, codec.split(batch), strict=True):
+        column = _column(leaf, part, count)
+        dtype = column.dtype.str
+        for at, span in enumerate(spans):
+            rows = column[span.start : span.stop]
+            packed[at].append(rows if dtype == "|O" else (dtype, rows.tobytes()))
+    return packed
 
 
 def _column(leaf: Leaf, batch: Any, count: int) -> np.ndarray:
@@ -29,12 +38,7 @@ def _column(leaf: Leaf, batch: Any, count: int) -> np.ndarray:
     return fitted if isinstance(leaf, VariableLeaf) else as_array(batch)
 
 
-def pack(columns: list[np.ndarray], start: int, stop: int) -> list[Any]:
-    """Some rows, in a form that pickles many times faster than arrays do."""
-    return [c[start:stop] if c.dtype.hasobject else (c.dtype.str, c[start:stop].tobytes()) for c in columns]
-
-
-def unpack(codec: Codec, packed: list[Any], count: int) -> Iterable[Any]:
+def unpack(codec: Codec, packed: list[Any], count: int) -> Any:
     """Each env's action, which it may keep or change."""
     if codec.plain is not None:
         return _rows(codec.plain, packed[0], count)

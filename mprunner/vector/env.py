@@ -34,7 +34,7 @@ class _Pending:
     """What an `_async` method has started."""
 
     name: str
-    work: list[Any]
+    work: Any
     calls: list[Call]
     overdue: bool = False
 
@@ -148,12 +148,12 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if everything and self._pending is not None and self._pending.overdue:
             self._pending = None
         self._require_idle("reset_async", beside_sent=everything)
-        requests = self._engine.reset(wanted)
-        self._pending = _Pending("reset", requests, [request.call for request in requests])
+        work = self._engine.reset(wanted)
+        self._pending = _Pending("reset", work, [request.call for request in work[1]])
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        batch = self._engine.finish(self._claim("reset", timeout))
-        return batch.obs, infos.merged(batch.infos, (), self.num_envs)
+        obs, *_, found, _ = self._engine.finish(self._claim("reset", timeout))
+        return obs, infos.merged(found, (), self.num_envs)
 
     def step(self, actions: Any) -> Step:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
@@ -162,8 +162,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
-        requests = self._engine.step(actions)
-        self._pending = _Pending("step", requests, [request.call for request in requests])
+        work = self._engine.step(actions, direct=False)
+        self._pending = _Pending("step", work, [request.call for request in work[1]])
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
@@ -180,7 +180,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise ValueError(f"env_ids: expected each env at most once, found {envs!r:.200}")
         if busy := [env for env in envs if env in self._engine.sent]:
             raise AlreadyPendingCallError(f"send: envs {busy} have a step that recv has not returned yet", "send")
-        self._engine.send(actions, envs)
+        if envs:
+            self._engine.send(actions, envs)
 
     def recv(self, min_ready: int = 1, timeout: float | None = None) -> Step:
         """Wait until `min_ready` of the envs that were sent actions have stepped, and return all that have.
@@ -256,7 +257,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if self._engine.sent and not beside_sent:
             raise AlreadyPendingCallError(f"{name}: some envs were sent actions; recv them first", "send")
 
-    def _claim(self, name: str, timeout: float | None) -> list[Any]:
+    def _claim(self, name: str, timeout: float | None) -> Any:
         """Take over the pending work, unless it is still running after `timeout`."""
         if self.closed:
             raise ClosedEnvironmentError(f"{name}_wait: this ShmVectorEnv has been closed")

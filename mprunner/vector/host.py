@@ -19,7 +19,8 @@ from mprunner.envs.spaces import Codec
 from mprunner.shm import Block, attach
 from mprunner.stepping import outbox
 from mprunner.stepping.streams import Streams
-from mprunner.vector import actions, infos
+from mprunner.vector import actions, infos, lane
+from mprunner.workers.channel import Spinner
 from mprunner.workers.objects import Objects
 from mprunner.workers.pulse import Pulse
 
@@ -66,7 +67,7 @@ class VectorHost(Objects):
         self._latest: dict[int, Any] = {}
         self._due: set[int] = set()  # envs whose next step is a reset
         self._held: dict[int, outbox.Pieces] = {}
-        self._unknown = set(setup.seeds)
+        self._unknown, self._spinner = set(setup.seeds), Spinner()
         self.apply(setup.replayed)
         for env, seed in setup.seeds.items():
             self._call_for(env, functools.partial(self._reset, env, seed=seed))
@@ -93,13 +94,15 @@ class VectorHost(Objects):
             for env, function, args in errands
         ]
 
-    def reset(self, block: Block, row: int, first: int, wanted: list[bytes | None], seed: int | None) -> Reply | None:
+    def reset(
+        self, block: Block, row: int, first: int, count: int, wanted: list[bytes | None], seed: int | None
+    ) -> Reply | None:
         """`wanted` has the pickled keywords of each env's reset, or None to leave that env as it is."""
         if any(kwargs is None and env in self._unknown for env, kwargs in enumerate(wanted, first)):
             return None
         if seed is not None and self._setup.own_process:
             self._streams.reseed(seed)
-        columns, found = self._columns(block, row, len(wanted)), []
+        columns, found = self._columns(block, row, count), []
         for env, kwargs in enumerate(wanted, first):
             self._pulse.check()
             try:
@@ -150,7 +153,10 @@ class VectorHost(Objects):
         except Exception as error:
             self._blame(error, env)
             raise
-        return rewards, ends, infos.pack(found), self._manifest(first, columns)
+        return rewards, ends, infos.pack(found), None if plain else self._manifest(first, columns)
+
+    def linger(self, block: Block, spins: bool) -> Reply | None:
+        return lane.linger(block, self.step, self._spinner if spins else None)  # type: ignore[no-any-return]
 
     def _end(self, env: int, info: Any) -> tuple[tuple[Any, infos.Info] | None, Any]:
         """The episode's last observation and info if the env is reset now, and the info to report."""

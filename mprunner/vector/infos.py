@@ -14,6 +14,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 Info: TypeAlias = dict[str, Any]
+Final: TypeAlias = tuple[int, Any, Info]
+"""An ended episode's row, last observation and last info."""
+
 Packed: TypeAlias = list[Info] | tuple[tuple[str, ...], tuple[int, ...], list[bytes]] | None
 """Consecutive envs' infos: none, each one's, or the keys, the indices in `_NUMBERS` and the columns."""
 
@@ -58,8 +61,8 @@ def listed(parts: Sequence[tuple[int, Packed]]) -> list[Info]:
     return infos
 
 
-def merged(parts: Sequence[tuple[int, Packed]], finals: Sequence[tuple[int, Any, Info]], count: int) -> Info:
-    """What `SyncVectorEnv` makes of these infos, and of `(row, last observation, last info)` of ended episodes."""
+def merged(parts: Sequence[tuple[int, Packed]], finals: Sequence[Final], count: int) -> Info:
+    """What `SyncVectorEnv` makes of these infos."""
     packs = [packed for _, packed in parts]
     first, result = packs[0], {}
     if isinstance(first, tuple) and all(isinstance(other, tuple) and other[:2] == first[:2] for other in packs):

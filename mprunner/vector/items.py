@@ -8,7 +8,7 @@ from typing import Any, Self
 from mprunner.ragged import Ragged
 
 
-class Items(Ragged, tuple[Any, ...]):  # type: ignore[misc]
+class Items(Ragged, tuple[Any, ...]):
     """A `Ragged` that is also the tuple of its items, which is what Gymnasium's batched spaces contain."""
 
     def __new__(cls, ragged: Ragged) -> Self:

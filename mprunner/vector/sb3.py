@@ -14,7 +14,7 @@ from mprunner import arguments
 from mprunner.envs import adapters
 from mprunner.vector import batching, errands, infos
 from mprunner.vector.blueprint import Blueprint
-from mprunner.vector.engine import Engine, Request
+from mprunner.vector.engine import Engine, Work
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -44,7 +44,7 @@ class ShmVecEnv(VecEnv):
     ) -> None:
         blueprint = Blueprint(env_fns, AutoresetMode.SAME_STEP, n_workers, start_method, True, timeout, max_restarts)
         self._engine = engine = Engine(blueprint, max_bytes)
-        self._stepping: list[Request] | None = None
+        self._stepping: Work | None = None
         try:
             observations, actions = zip(*engine.spaces, strict=True)
             batching.require_alike(observations, observations[0], "observation")
@@ -70,11 +70,11 @@ class ShmVecEnv(VecEnv):
             for env in range(self.num_envs)
         }
         self._stepping = None
-        batch = self._engine.finish(self._engine.reset(wanted))
-        self.reset_infos = infos.listed(batch.infos)
+        obs, *_, found, _ = self._engine.finish(self._engine.reset(wanted))
+        self.reset_infos = infos.listed(found)
         self._reset_seeds()
         self._reset_options()
-        return batch.obs
+        return obs
 
     def step_async(self, actions: np.ndarray) -> None:
         if self._stepping is not None:
@@ -82,16 +82,16 @@ class ShmVecEnv(VecEnv):
         self._stepping = self._engine.step(actions)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        requests, self._stepping = self._stepping, None
-        if requests is None:
+        work, self._stepping = self._stepping, None
+        if work is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
-        batch = self._engine.finish(requests)
-        found = infos.listed(batch.infos)
-        for env, obs, info in batch.finals:
-            self.reset_infos[env], found[env] = found[env], {**info, "terminal_observation": obs}
-        for info, cut_short in zip(found, (batch.truncated & ~batch.terminated).tolist(), strict=True):
+        obs, rewards, terminated, truncated, packed, finals = self._engine.finish(work)
+        found = infos.listed(packed)
+        for env, last, info in finals:
+            self.reset_infos[env], found[env] = found[env], {**info, "terminal_observation": last}
+        for info, cut_short in zip(found, (truncated & ~terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut_short
-        return batch.obs, batch.rewards.astype(np.float32), batch.terminated | batch.truncated, found
+        return obs, rewards.astype(np.float32), terminated | truncated, found
 
     def close(self) -> None:
         """Close every env and end the workers. May be called twice."""

@@ -53,12 +53,12 @@ class Noisy(gym.Env):
 
 
 class Troubled(Counting):
-    """Does what `trouble` says on the step after the one that it is set in. `gate` is a pipe to wait on."""
+    """Does what `trouble` says once `delay` more steps have gone well. `gate` is a pipe to wait on."""
 
-    trouble = gate = None
+    trouble, gate, delay = None, None, 0
 
     def step(self, action):
-        trouble, self.trouble = self.trouble, None
+        trouble, self.delay = self.trouble if self.delay == 0 else None, self.delay - 1
         if trouble == "raise":
             raise KeyError("bad step")
         if trouble == "die":
@@ -70,9 +70,9 @@ class Troubled(Counting):
         obs, *rest = super().step(action)
         return obs[:3] if trouble == "shape" else obs, *rest
 
-    def arm(self, tag, trouble):
+    def arm(self, tag, trouble, delay=0):
         if tag == self.tag:
-            self.trouble = trouble
+            self.trouble, self.delay = trouble, delay
 
 
 def box(*shape, dtype=np.float32):

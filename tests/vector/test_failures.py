@@ -22,8 +22,8 @@ def armed(trouble, **arguments):
     """Four envs that have taken one step. Env 3, in the second worker, has `trouble` on the next."""
     envs = ShmVectorEnv([lambda: Troubled(length=9)] * 4, n_workers=2, **arguments)
     envs.reset(seed=0)
+    envs.call("arm", 3, trouble, 1)
     envs.step(ZEROS)[0][:] = -1
-    envs.call("arm", 3, trouble)
     return envs
 
 
@@ -78,6 +78,7 @@ def test_ctrl_c_asks_for_a_reset():
     gate, key = os.pipe()
     with ShmVectorEnv([Interrupting] * 2, start_method="fork") as envs:
         envs.reset(seed=0)
+        envs.step([0, 0])
         with pytest.raises(KeyboardInterrupt):
             envs.step([0, 1])
         os.write(key, b"x")

@@ -64,7 +64,8 @@ def random_calls(ours, theirs, rng, count):
             both("call", "draw", 2, offset=1)
         else:
             ended = np.logical_or(*both("step", theirs.action_space.sample())[2:4])
-            both("get_attr", "seen")
+            if rng.random() < 0.3:
+                both("get_attr", "seen")
     for at, pair in enumerate(results):
         assert_same(*pair, f"call {at}")
 

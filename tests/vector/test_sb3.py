@@ -76,6 +76,17 @@ def test_training_ends_with_the_same_weights(algorithm, env_id, settings, tmp_pa
     assert_same(train(ShmVecEnv), train(DummyVecEnv))
 
 
+def test_envs_can_be_reached_while_a_step_is_pending():
+    envs = ShmVecEnv([lambda: Counting(length=9)] * 2)
+    envs.reset()
+    envs.step(np.zeros(2, np.int64))
+    envs.step_async(np.zeros(2, np.int64))
+    assert envs.get_attr("t") == [2, 2]
+    assert envs.step_wait()[0][:, 2].tolist() == [2, 2]
+    assert envs.step(np.zeros(2, np.int64))[0][:, 2].tolist() == [3, 3]
+    envs.close()
+
+
 def test_wrappers_attributes_and_images():
     class Local(gym.Wrapper):
         pass

@@ -1,0 +1,38 @@
+"""Each page's Python blocks run, top to bottom, as one script."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_of(page))
+    env = os.environ | {"MINARI_DATASETS_PATH": str(tmp_path / "minari")}
+    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_links_lead_somewhere():
+    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
+    assert {page.name for page in PAGES[1:]} <= {Path(target).name for page, target in links if page == PAGES[0]}
+
+
+def test_the_reference_names_everything_public():
+    import mprunner
+
+    text = (ROOT / "docs" / "api.md").read_text()
+    methods = [name for name in dir(mprunner.MultiEpisodeRunner) if not name.startswith("_")]
+    assert [name for name in [*mprunner.__all__, *methods] if f"`{name}" not in text] == []

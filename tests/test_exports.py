@@ -1,0 +1,69 @@
+"""The public surface is kept for ever, so any change to it must show up here."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import mprunner
+from mprunner import arguments
+
+NAMES = """
+    BaseLearner ClosedError Comparison DEFAULT_MAX_STEPS Episode EpisodeEnded EpisodeRunner Evaluation History
+    MPRunnerError MultiEpisodeRunner MultiProcWrapper Policy Ragged RewardNorm RingFull Rollout RunningNorm Snapshot
+    SpaceMismatch ThreadEnvironment TimeStep WorkerDied WorkerError WorkerTimeout accelerate gae make_runner
+"""
+CALLS = """
+    __init__(env_id, max_steps=1000000, n_runners=2, base_seed=0, daemon=True, autostart=True, *, envs_per_runner=1,
+        n_workers=None, native=False, start_method=None, timeout=None, max_restarts=0, max_bytes=None, info_keys=(),
+        inference='local', batch=True, backend='process', resources=None)
+    call(name, /, *args, envs=None, **kwargs)
+    close()
+    collect(learner, steps=None, render=False, fps=30, store=False)
+    episodes(policy, n, *, seed=None, options=None)
+    evaluate(policy, n, *, seed=None, deterministic=None)
+    exec_remote(fn_string, args=None, kwargs=None, proc=None)
+    fill(buffer, policy, steps)
+    get_attr(name, envs=None)
+    get_stats()
+    is_done()
+    latency()
+    load_state_dict(state)
+    publish(policy)
+    reset(env_id=None, *, seed=None, options=None)
+    rollout(policy, steps, *, next_obs=True)
+    set_attr(name, values, envs=None)
+    start()
+    state_dict()
+    stop()
+    stream(policy, steps, lag=1, *, next_obs=True)
+"""
+
+
+def test_the_public_names():
+    assert sorted(mprunner.__all__) == NAMES.split()
+    assert all(getattr(mprunner, name) is not None for name in mprunner.__all__)
+
+
+def test_the_runners_calls():
+    found = []
+    for name, method in inspect.getmembers(mprunner.MultiEpisodeRunner, inspect.isfunction):
+        if name == "__init__" or not name.startswith("_"):
+            parameters = list(inspect.signature(method).parameters.values())[1:]
+            found.append(f"{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}")
+    assert " ".join(found).split() == CALLS.split()
+
+
+def test_collecting_without_a_torch_policy_imports_no_torch_and_no_extra():
+    script = (
+        "import sys, mprunner; runner = mprunner.MultiEpisodeRunner('CartPole-v1', n_workers=0); "
+        "runner.rollout(lambda obs: [0], 3); runner.evaluate('random', 2); "
+        "print(sorted({'torch', 'ray', 'minari', 'grpc', 'zmq', 'click', 'pettingzoo', 'gym'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_missing_extra_gives_the_install_command():
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[datasets\]"'):
+        arguments.require("not_installed_anywhere", "datasets")
