@@ -149,6 +149,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         `env_time`, `policy_time` and `wait_time` divide the duration, in seconds, for its runner.
         """
         with self._session as pool:
+            self._team.cancel_abandoned()
             return [stats for worker in pool.ask_all("stats", self._team.duration) for stats in worker]
 
     def publish(self, policy: Any) -> Snapshot:

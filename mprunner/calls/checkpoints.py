@@ -26,6 +26,7 @@ def _shape_of(team: Team) -> dict[str, Any]:
 def save(team: Team) -> dict[str, Any]:
     if team.iteration_dropped:
         team.close_iteration()
+    team.cancel_abandoned()
     runners = [runner for worker in team.pool.ask_all("save") for runner in worker]
     reasons = sorted({reason for _, some in runners for reason in some})
     if reasons:

@@ -58,6 +58,7 @@ def on_envs(team: Team, verb: str, envs: Any, name: str, value: Any) -> list[Any
         pickles = [ByValue(one, "values").data for one in value]
     else:
         pickles = [ByValue(value, "values" if verb == "set" else "args and kwargs").data] * len(chosen)
+    team.cancel_abandoned()
     positions: dict[int, list[int]] = {}
     for position, env in enumerate(chosen):
         positions.setdefault(blueprint.worker_of(env), []).append(position)

@@ -49,7 +49,7 @@ class Iteration(Iterator[T]):
                 self._team.close_iteration()
 
     def __del__(self) -> None:
-        if self._team.iteration is self._work:
+        if hasattr(self, "_work") and self._team.iteration is self._work:  # a Ctrl-C may have cut `__init__` short
             self._team.iteration_dropped = True
 
 

@@ -155,12 +155,17 @@ class Team:
                 iteration.close()
             finally:
                 self.stale = True
+        self.cancel_abandoned()
+
+    def cancel_abandoned(self) -> None:
+        """A Ctrl-C between starting a job and waiting for it leaves it running, ahead of the next call."""
+        if self.stale and self.iteration is None and not self.released:
+            self.pool.cancel()
 
     def prepare(self) -> None:
         """Before a call that goes on from where the envs are: start new episodes if that is unknown."""
-        if self.iteration is not None:
+        if self.stale or self.iteration is not None:
             self.close_iteration()
-        if self.stale:
             self.reset_all(self.renewed_seeds(), None)
 
     def renewed_seeds(self) -> list[int]:

@@ -37,8 +37,9 @@ class TimeStep(NamedTuple):
     env_id: torch.Tensor
     env_info: dict[str, Any]
 
-    if not TYPE_CHECKING:  # type checkers would take these for fields
-        FIRST, MID, LAST = FIRST, MID, LAST
+
+# In the class's body, type checkers would take these for fields.
+TimeStep.FIRST, TimeStep.MID, TimeStep.LAST = FIRST, MID, LAST  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)

@@ -187,8 +187,8 @@ class Caller:
         torch = sys.modules.get("torch")
         if torch is None or not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        torch._C._set_grad_enabled(False)
-        try:
+        try:  # first, or a Ctrl-C could leave the caller without gradients
+            torch._C._set_grad_enabled(False)
             return function(*args, **kwargs)
         finally:
             torch._C._set_grad_enabled(True)

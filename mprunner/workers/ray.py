@@ -6,13 +6,14 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import os
 import socket
 import sys
 import time
 import traceback
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
@@ -23,6 +24,7 @@ from mprunner.workers.pulse import BEATS, CANCELLED, Pulse
 from mprunner.workers.service import Dispatcher, Recipe
 
 PLACEMENT_PATIENCE = 120.0
+_PLACEMENTS = 5
 _STACK_PATIENCE = 0.5
 
 _arrived: dict[bytes, Any] = {}  # in an actor: what was broadcast for the request at hand
@@ -43,7 +45,8 @@ class _Actor:
         self._shared: dict[bytes, Any] = {}
         self._turns: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
-    async def answer(self, number: int, request: bytes, shared: dict[bytes, Any]) -> bytes:
+    async def answer(self, number: int, request: bytes, shared: dict[bytes, Any], cancelled: int) -> bytes:
+        await self.cancel(cancelled)
         if number:  # Ray does not keep the order of an asynchronous actor's calls
             await self._turns[number].wait()
             del self._turns[number]
@@ -107,7 +110,7 @@ class RayHost(Host):
 
     def launch(self, index: int, recipe: Recipe) -> Link:
         path = [os.path.abspath(folder) for folder in sys.path]
-        return RayLink(self._actors.remote(path, self._timed, self._home), self._broadcasts)
+        return RayLink(functools.partial(self._actors.remote, path, self._timed, self._home), self._broadcasts)
 
     def broadcast(self, data: Any) -> Any:
         shared = _Broadcast(data)
@@ -119,22 +122,31 @@ class RayHost(Host):
 
 
 class RayLink(Link):
-    def __init__(self, actor: Any, broadcasts: weakref.WeakSet[_Broadcast]) -> None:
-        self._actor, self._broadcasts = actor, broadcasts
+    """Takes no request until its actor has answered once.
+
+    Ray goes on placing actors on a lost node until it has missed enough heartbeats. Such an actor
+    is placed again, so that one loss costs one restart.
+    """
+
+    def __init__(self, place: Callable[[], Any], broadcasts: weakref.WeakSet[_Broadcast]) -> None:
+        self._place, self._placements, self._broadcasts = place, 1, broadcasts
+        self._actor = place()
         self._wake, self._waker = socket.socketpair()  # a byte for each reply that has arrived
         self._wake.setblocking(False)
         self._replies: collections.deque[concurrent.futures.Future[bytes]] = collections.deque()
-        self._sent, self._beats, self._launched = 0, 0, time.monotonic()
+        self._sent, self._beats, self._cancelled, self._launched = 0, 0, 0, time.monotonic()
         self._cause: str | None = None
-        self._asked = actor.beats.remote().future()
+        self._asked = self._actor.beats.remote().future()
 
     def fileno(self) -> int:
         return self._wake.fileno()
 
     def send(self, request: bytes) -> None:
+        if not (self._beats or self.beats()):
+            raise BlockingIOError
         shared = {one.key: one.ref for one in self._broadcasts if one.key in request}
         with interrupts.held():  # a number that went missing would stall the actor
-            reply = self._actor.answer.remote(self._sent, request, shared).future()
+            reply = self._actor.answer.remote(self._sent, request, shared, self._cancelled).future()
             self._sent += 1
             self._replies.append(reply)
             reply.add_done_callback(self._on_reply)
@@ -162,12 +174,15 @@ class RayLink(Link):
             return None
 
     def beats(self) -> int:
-        if self._cause is None and self._asked.done():
+        if self._cause is None and self._actor is not None and self._asked.done():
             self._beats = self._result(self._asked) or self._beats
+            if not self._beats and self._placements < _PLACEMENTS:
+                self._actor, self._cause, self._placements = self._place(), None, self._placements + 1
             self._asked = self._actor.beats.remote().future()
         return self._beats
 
     def cancel(self, call_id: int) -> None:
+        self._cancelled = call_id
         if self._replies and ray.is_initialized():
             self._actor.cancel.remote(call_id)
 

@@ -1,6 +1,7 @@
 """Ctrl-C: from a terminal, and at every point of a call."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -16,7 +17,7 @@ import pytest
 import mprunner
 from mprunner import ClosedError, MultiEpisodeRunner, MultiProcWrapper, WorkerError
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Thing
+from tests.faults.sabotage import Busy, Thing
 from tests.faults.watching import START_METHODS, census, children, kill, python, wait_until
 
 PACKAGE = str(Path(mprunner.__file__).parent)
@@ -149,6 +150,30 @@ def test_runner_works_after_an_interrupt_at_any_point(call):
             assert np.random.get_state()[1].tobytes() == state, interrupt.where
             runner.reset()
         check_rollout(in_another_thread(lambda: runner.rollout(cycle, 9)))
+
+
+@pytest.mark.parametrize("after", [lambda runner: runner.reset(), lambda runner: runner.get_attr("t")])
+def test_a_long_job_is_dropped_wherever_an_interrupt_lands(after, tmp_path):
+    with MultiEpisodeRunner(functools.partial(Busy, tmp_path)) as runner:
+        (tmp_path / "busy").touch()
+        snapshot = runner.publish(cycle)
+        for interrupt in itertools.takewhile(lambda one: one.left < 150, interrupts()):
+            with interrupt:
+                runner.rollout(snapshot, 100_000)
+            in_another_thread(lambda: after(runner))
+        assert (tmp_path / "stepping").exists()
+
+
+def test_an_interrupt_leaves_the_callers_gradients_on():
+    import torch
+
+    policy = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Flatten(0))
+    policy.register_forward_hook(lambda _, __, output: (output > 0).long())
+    with MultiEpisodeRunner(Counting, inference="central") as runner:
+        for interrupt in interrupts(1, PACKAGE + "/policy/calling"):
+            with interrupt:
+                runner.rollout(policy, 1)
+            assert torch.is_grad_enabled(), interrupt.where
 
 
 def test_reply_that_an_interrupt_lost_fails_its_call_instead_of_hanging():

@@ -22,7 +22,9 @@ class Net(nn.Module):
         return {"action": torch.multinomial(logits.softmax(1), 1)[:, 0], "logits": logits}
 
 
-@pytest.mark.parametrize("options", [{}, {"n_workers": 0}, {"inference": "central"}, {"inference": "central", "batch": False}])
+@pytest.mark.parametrize(
+    "options", [{}, {"n_workers": 0}, {"inference": "central"}, {"inference": "central", "batch": False}]
+)
 def test_weights_on_a_device_are_fresh_and_its_stream_is_untouched(options):
     net = Net().to(DEVICE)
     torch.manual_seed(0)
@@ -46,7 +48,9 @@ def test_a_recurrent_policy_on_a_device(inference):
     with MultiEpisodeRunner(Counting, inference=inference) as runner:
         runner.rollout(policy, 2)
         batch = runner.rollout(policy, 1).torch(DEVICE)
-    torch.testing.assert_close(policy(batch.obs[0], batch.initial_state)["out"], batch.extras["out"][0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        policy(batch.obs[0], batch.initial_state)["out"], batch.extras["out"][0], atol=1e-3, rtol=0
+    )
 
 
 def test_a_learner_is_not_cuda_in_a_worker():
