@@ -23,10 +23,11 @@ class Table:
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], seconds: float, rounds: int) -> dict[str, float]:
-    """Each contender's median work per second. A contender does some work and returns how much.
+    """Each contender's mean work per second. A contender does some work and returns how much.
 
     After a warm-up, each round gives every contender `seconds` in turn, so that a noisy stretch
-    of the machine hits all of them alike.
+    of the machine hits all of them alike. A shared machine flips between a fast and a slow state,
+    and a median would jump from one to the other.
     """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
@@ -34,7 +35,7 @@ def interleaved(contenders: Mapping[str, Callable[[], float]], seconds: float, r
     for _ in range(rounds):
         for name, contender in contenders.items():
             rates[name].append(_rate(contender, seconds))
-    return {name: statistics.median(values) for name, values in rates.items()}
+    return {name: statistics.fmean(values) for name, values in rates.items()}
 
 
 def _rate(contender: Callable[[], float], seconds: float) -> float:

@@ -8,13 +8,18 @@ import numpy as np
 
 from mprunner.errors import SpaceMismatch
 
+_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+
 
 def as_array(value: Any) -> np.ndarray:
     """`value` as an array, without a copy if it can be had. Takes tensors on any device."""
-    if hasattr(value, "detach"):
+    if type(value) is np.ndarray or not hasattr(value, "detach"):
+        return np.asarray(value)
+    try:
+        return value.numpy()  # type: ignore[no-any-return]
+    except (RuntimeError, TypeError):  # it has gradients, lies on a device, or is bfloat16
         value = value.detach().cpu()
-        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()  # type: ignore[no-any-return]
-    return np.asarray(value)
+    return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()  # type: ignore[no-any-return]
 
 
 def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> np.ndarray:
@@ -48,7 +53,7 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> 
 
 def as_reward(value: Any) -> float:
     """A reward as envs really give it: any number, or an array or tensor with one element."""
-    if isinstance(value, float | int | np.floating | np.integer | np.bool_):
+    if isinstance(value, _NUMBERS):
         return float(value)
     array = as_array(value)
     if array.size != 1 or array.dtype.kind not in "biuf":

@@ -102,8 +102,9 @@ class SerialGroup(Group):
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
         # Envs of one class may share a space, and then its stream would depend on who shares a worker.
         self.samplers = [copy.deepcopy(env.action_space) for env in envs]
-        self._beating = beating
-        self._steps = [beating(env.step) for env in envs]
+        self._steps, self._resets = [beating(env.step) for env in envs], [beating(env.reset) for env in envs]
+        plain = self.observations.plain
+        self._plain = (None, None) if plain is None else (plain.dtype, plain.shape)
 
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None, options: Sequence[Any]) -> None:
         for position, at in enumerate(which):
@@ -117,7 +118,7 @@ class SerialGroup(Group):
         self.starting = sorted({*self.starting, *which})
 
     def _reset(self, at: int, out: list[np.ndarray], kwargs: dict[str, Any]) -> None:
-        result = self._beating(self.envs[at].reset)(**kwargs)
+        result = self._resets[at](**kwargs)
         if not isinstance(result, tuple) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
         self.observations.write(out, at, result[0])
@@ -128,8 +129,7 @@ class SerialGroup(Group):
             for at in self.starting:
                 tape.first[step, at] = True
             self.starting = []
-        plain, first, ndarray = self.observations.plain, out[0] if out else None, np.ndarray
-        dtype, shape = (None, None) if plain is None else (plain.dtype, plain.shape)
+        first, ndarray, (dtype, shape) = out[0] if out else None, np.ndarray, self._plain
         done, returns, lengths, steps = self.done, self.returns, self.lengths, self._steps
         max_steps, info_paths, add_reward = self.rules.max_steps, self.rules.info_paths, tape.rewards.append
         at = 0
@@ -145,15 +145,17 @@ class SerialGroup(Group):
                 else:
                     self.observations.write(out, at, obs)
                 if type(reward) is not float:
-                    reward = as_reward(reward)
+                    reward = float(reward) if type(reward) is np.float64 else as_reward(reward)
                 add_reward(reward)
                 returns[at] += reward
                 lengths[at] = length = lengths[at] + 1
                 if info_paths:
                     self._record_info(tape, step, at, info)
                 if terminated or truncated or length >= max_steps:
-                    tape.terminated[step, at] = bool(terminated)
-                    tape.truncated[step, at] = bool(truncated) or length >= max_steps
+                    if terminated:
+                        tape.terminated[step, at] = True
+                    if truncated or length >= max_steps:
+                        tape.truncated[step, at] = True
                     self._end(tape, step, at, out, info, bool(terminated or truncated), autoreset)
         except Exception as error:
             self.blame(error, at)

@@ -43,6 +43,8 @@ class Leaf:
 
     def store(self, value: Any) -> Any:
         """What to assign to a row of the column."""
+        if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == self.shape:
+            return value
         if type(value) is int and self.dtype == np.int64 and not self.shape and value.bit_length() < 64:
             return value
         return fit(value, self.shape, self.dtype, self.name)
@@ -57,7 +59,12 @@ class Leaf:
         if self.discrete:  # numpy scalars, as `sample` gives; `Discrete.contains` is slow on an int
             return list(column.flat)
         column = column.copy()
-        return list(column) if self.shape else [column[at, ...] for at in range(len(column))]
+        # Iterating over an array ends with an IndexError, whose message costs more than the rows.
+        return (
+            list(map(column.__getitem__, range(len(column))))
+            if self.shape
+            else [column[at, ...] for at in range(len(column))]
+        )
 
     def pack(self, key: Key, column: np.ndarray) -> Columns:
         return {key: column}
@@ -181,6 +188,9 @@ class Codec:
 
     def write(self, columns: Sequence[np.ndarray], row: Any, value: Any) -> None:
         """Check one value and copy it into `row`."""
+        if self.plain is not None:
+            columns[0][row] = self.plain.store(value)
+            return
         for leaf, column, part in zip(self.leaves, columns, self.split(value), strict=True):
             column[row] = leaf.store(part)
 

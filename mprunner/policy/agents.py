@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from mprunner import tree
 from mprunner.envs.agents import MASK, agents_in, sample
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Codec
-from mprunner.policy.calling import Caller, Decision, Policy, is_random
+from mprunner.policy.calling import Caller, Decide, Decision, Policy, is_random
 from mprunner.policy.memory import batch_axes
 from mprunner.shm import Columns
 
@@ -65,6 +66,9 @@ class AgentsCaller(Caller):
     def _initial_state(self, count: int) -> dict[Any, Any]:
         makers = {a: s.caller.initial_state for s in self._squads if s.caller for a in s.agents}
         return {agent: make(count) for agent, make in makers.items() if make is not None}
+
+    def for_batches_of(self, count: int) -> Decide:
+        return functools.partial(self, count=count)
 
     def __call__(self, obs: list[np.ndarray], count: int, *state: Any) -> Decision:
         joint = self._observations.join(obs)

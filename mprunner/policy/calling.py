@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -130,6 +131,10 @@ class Decision(NamedTuple):
     state: Any = None
 
 
+Decide: TypeAlias = Callable[[list[np.ndarray]], tuple[list[np.ndarray], Columns, Any]]
+"""Gives the fields of a `Decision` for columns of observations."""
+
+
 class Caller:
     """Calls one policy on columns of observations, without gradients."""
 
@@ -181,6 +186,31 @@ class Caller:
             batch = batch if self._kind == "numpy" else tree.apply(self._to_obs, batch)
         return self._read(self.without_gradients(self._function, batch, *state, **self._kwargs), count)
 
+    def for_batches_of(self, count: int) -> Decide:
+        """The same as calling this. Bare arrays in and out take a short cut, worth 5% on CartPole."""
+        actions, torch = self._actions.plain, sys.modules.get("torch")
+        if self._observations.plain is None or actions is None or torch is None:
+            return functools.partial(self, count=count)
+        function = functools.partial(self._function, **self._kwargs) if self._kwargs else self._function
+        to_obs, read, dtype, shape = self._to_obs, self._read, actions.dtype, (count, *actions.shape)
+        has_gradients, set_gradients = torch.is_grad_enabled, torch._C._set_grad_enabled
+        tensor = torch.Tensor if self._outputs is None else None
+
+        def decide(obs: list[np.ndarray]) -> tuple[list[np.ndarray], Columns, Any]:
+            before = has_gradients()
+            try:
+                set_gradients(False)
+                output = function(to_obs(obs[0].copy()))
+            finally:
+                set_gradients(before)
+            if type(output) is tensor:
+                output = as_array(output)
+                if output.dtype is dtype and output.shape == shape:
+                    return [output], {}, None
+            return read(output, count)
+
+        return decide
+
     @staticmethod
     def without_gradients(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only around the policy, since an env may train something. `no_grad()` costs more per call."""
@@ -211,6 +241,8 @@ class Caller:
                 array = action if type(action) is np.ndarray else action.numpy()
                 if array.dtype is plain.dtype and array.shape == (count, *plain.shape):
                     return [array]
+                if array.dtype is plain.dtype and array.shape == (count, 1, *plain.shape) and self._kind == "act":
+                    return [array[:, 0]]
             except (AttributeError, RuntimeError, TypeError):
                 pass  # not a plain CPU tensor
         try:
@@ -233,7 +265,7 @@ def named_outputs(output: Any, names: tuple[str | None, ...]) -> dict[str, Any]:
 
 
 def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) -> None:
-    if isinstance(value, Mapping):
+    if not hasattr(value, "shape") and isinstance(value, Mapping):  # the first test is much quicker
         for name, inner in value.items():
             _add_extra(extras, (*key, name), inner, count)
     elif value is not None:

@@ -11,11 +11,10 @@ import numpy as np
 
 from mprunner.envs.group import Group
 from mprunner.envs.tape import Tape
-from mprunner.policy.calling import Decision
-from mprunner.workers.pulse import Pulse
+from mprunner.policy.calling import Decide, Decision
+from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
 T = TypeVar("T")
-Decide: TypeAlias = Callable[[list[np.ndarray]], Decision]
 Stepping: TypeAlias = Generator[list[np.ndarray], Decision, T]
 """Work that yields observations whenever it needs the parent's policy, and returns a `T`."""
 
@@ -40,16 +39,27 @@ def advance(
     """Fill `tape`, or stop early once every env is done. With `decide=None`, yield for each decision."""
     obs = [column[0] for column in tape.obs]
     _copy(group.obs, obs)
-    last, going, clock = tape.steps - 1, True, perf_counter()
+    only_obs, only_action = (columns[0] if len(columns) == 1 else None for columns in (tape.obs, tape.action))
+    last, words, clock = tape.steps - 1, pulse.words, perf_counter()
     for step in range(tape.steps):
-        pulse.check()
-        action, extras, _ = decide(obs) if decide is not None else (yield obs)
-        for column, value in zip(tape.action, action):  # noqa: B905
-            column[step] = value
+        if words[CANCELLED] >= pulse.call_id:
+            raise Cancelled
+        try:
+            action, extras, _ = decide(obs) if decide is not None else (yield obs)
+        except Exception as error:
+            group.blame(error)
+            raise
+        if only_action is not None:
+            only_action[step] = action[0]
+        else:
+            _copy(action, [column[step] for column in tape.action])
         if extras or tape.optional:
             tape.add_extras(step, extras)
         decided = perf_counter()
-        obs = group.obs if step == last else [column[step + 1] for column in tape.obs]
+        if step == last:
+            obs = group.obs
+        else:
+            obs = [only_obs[step + 1]] if only_obs is not None else [column[step + 1] for column in tape.obs]
         going = group.step(action, tape, step, obs, autoreset)
         if tape.shifts_each_step and step != last:
             _copy(obs, [column[step] for column in tape.next_obs])

@@ -14,12 +14,12 @@ from mprunner.envs.group import Group, SerialGroup
 from mprunner.envs.tape import Tape
 from mprunner.errors import RingFull
 from mprunner.policy.agents import make_caller
-from mprunner.policy.calling import Decision
+from mprunner.policy.calling import Decide, Decision
 from mprunner.policy.memory import Memory
 from mprunner.policy.replica import Replicas, Ticket
 from mprunner.shm import Columns
 from mprunner.stepping import pieces
-from mprunner.stepping.loop import Decide, Stepping, Times, advance
+from mprunner.stepping.loop import Stepping, Times, advance
 from mprunner.stepping.outbox import Pieces
 from mprunner.stepping.schema import Kind, Schema, is_guessed
 from mprunner.stepping.streams import Streams
@@ -80,24 +80,16 @@ class Stepper:
         memory.begin(caller, group.starting)
         if caller is None:
             return None if source == CENTRAL else lambda _: Decision(group.sample(), {})
-
-        def decide(obs: list[np.ndarray]) -> Decision:
-            try:
-                if caller.initial_state is None:
-                    return caller(obs, group.width)
-                return memory.decide(caller, obs, group.starting)
-            except Exception as error:
-                group.blame(error)
-                raise
-
-        return decide
+        if caller.initial_state is None:
+            return caller.for_batches_of(group.width)
+        return lambda obs: memory.decide(caller, obs, group.starting)
 
     def peek(self, source: Source) -> Any:
         """The first env's action for its present observation. A recurrent state stays as it is."""
         decide = self.decider(source)
         assert decide is not None
         state = [leaf.copy() for leaf in self.memory.leaves]
-        action = self.group.actions.rows(decide(self.group.obs).action)[0]
+        action = self.group.actions.rows(decide(self.group.obs)[0])[0]
         self.memory.leaves = state
         return action
 
