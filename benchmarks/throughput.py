@@ -7,7 +7,7 @@ nothing and its processes never wait for each other; its second form meets after
 synchronous collector must. EnvPool and `native=True` step C++ or numpy ports of the envs, and
 EnvPool cannot host the frames env.
 
-All contenders of a workload are started first and then take turns, and each figure is the median of
+All contenders of a workload are started first and then take turns, and each figure is the mean of
 its turns. The run fails if they use CPU time while they wait for their turn.
 
 `--workloads` and `--contenders` pick some, by the keys in `workloads.py` and `contenders.py`.

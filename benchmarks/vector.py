@@ -3,7 +3,7 @@
 Each contender steps 16 envs with the same sampling 64x64 MLP in the parent, on one torch thread.
 The peers fork, and `AsyncVectorEnv` uses shared memory without copies. The contenders take turns,
 and so do the two conditions: an idle machine, and another program that is busy on one core. Each
-figure is the median of the rounds.
+figure is the mean of the rounds.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ import numpy as np
 from mprunner import tree
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would double the cost of each item
 class Run:
     """Consecutive elements of one space: an array (or nested items) for each leaf of `template`."""
 
@@ -22,9 +22,13 @@ class Run:
 
     def batch(self) -> Any:
         """The elements as `gymnasium.vector.utils.batch_space` arranges them."""
+        if self.template == 0 and type(self.leaves[0]) is np.ndarray:
+            return self.leaves[0]
         return tree.refill(self.template, (leaf if hasattr(leaf, "dtype") else tuple(leaf) for leaf in self.leaves))
 
     def element(self, at: int) -> Any:
+        if self.template == 0:
+            return self.leaves[0][at]
         return tree.refill(self.template, (leaf[at] for leaf in self.leaves))
 
 

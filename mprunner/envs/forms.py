@@ -22,6 +22,9 @@ class Elements(list[Any]):
     """A part given element by element, and not as a batch."""
 
 
+NOTHING = Elements()
+
+
 class BaseForm:
     def divide(self, item: Any, name: str) -> list[Any]:
         """Each part of `item`: `Elements`, or a batch of them."""
@@ -85,10 +88,14 @@ class GraphForm(BaseForm):
             raise mismatch(name, "a GraphInstance", item)
         if not self.has_edges and item[1] is not None:
             raise mismatch(f"{name}.edges", "None, since the space has no edge_space", item[1])
+        if item[0] is not None and item[1] is not None and item[2] is not None:
+            return [*item, NOTHING]
         absent = Elements(at for at, part in enumerate(item) if part is None)
-        return [*(Elements() if part is None else part for part in item), absent]
+        return [*(NOTHING if part is None else part for part in item), absent]
 
     def build(self, runs: Sequence[Run]) -> Any:
+        if not runs[3].length:
+            return spaces.GraphInstance(runs[0].batch(), runs[1].batch(), runs[2].batch())
         absent = runs[3].leaves[0].tolist()
         return spaces.GraphInstance(*(None if at in absent else runs[at].batch() for at in range(3)))  # type: ignore[arg-type]
 
@@ -105,7 +112,7 @@ class OneOfForm(BaseForm):
     def divide(self, item: Any, name: str) -> list[Any]:
         if not isinstance(item, tuple | list) or len(item) != 2 or item[0] not in range(self.count):
             raise mismatch(name, f"(an index below {self.count}, a value)", item)
-        return [Elements([item[1]] if at == item[0] else []) for at in range(self.count)]
+        return [Elements([item[1]]) if at == item[0] else NOTHING for at in range(self.count)]
 
     def build(self, runs: Sequence[Run]) -> Any:
         return next((np.int64(at), run.element(0)) for at, run in enumerate(runs) if run.length)

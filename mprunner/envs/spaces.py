@@ -73,7 +73,7 @@ class Leaf:
         return columns[key]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Item:
     """One variable-size value: each part's length and columns."""
 
@@ -88,8 +88,7 @@ class VariableLeaf(Leaf):
     codecs: tuple[Codec, ...] = ()
 
     def store(self, value: Any) -> _Item:
-        parts = zip(self.codecs, self.form.divide(value, self.name), strict=True)
-        return _Item([codec.take(part) for codec, part in parts])
+        return _Item(list(map(Codec.take, self.codecs, self.form.divide(value, self.name))))
 
     def fit(self, batch: Any, count: int) -> np.ndarray:
         if not isinstance(batch, tuple | list | Ragged | np.ndarray) or len(batch) != count:
@@ -97,18 +96,11 @@ class VariableLeaf(Leaf):
         return np.fromiter(map(self.store, batch), object, count)
 
     def batch(self, column: np.ndarray) -> tuple[Any, ...]:
-        return tuple(map(self._load, column))
+        build, codecs = self.form.build, self.codecs
+        return tuple([build(list(map(Codec.give, codecs, item.parts))) for item in column.tolist()])
 
     def rows(self, column: np.ndarray) -> Sequence[Any]:
         return self.batch(column)
-
-    def _load(self, item: _Item) -> Any:
-        return self.form.build(
-            [
-                Run(codec.template, [leaf.batch(c) for leaf, c in zip(codec.leaves, columns, strict=True)], length)
-                for codec, (length, columns) in zip(self.codecs, item.parts, strict=True)
-            ]
-        )
 
     def pack(self, key: Key, column: np.ndarray) -> Columns:
         packed: Columns = {}
@@ -116,7 +108,7 @@ class VariableLeaf(Leaf):
         for at, codec in enumerate(self.codecs):
             parts = [item.parts[at] for item in items]
             packed[(*key, at, SIZES)] = np.array([part[0] for part in parts], np.int64).reshape(column.shape)
-            pieces = zip(codec.empty(0), *(part[1] for part in parts), strict=True)
+            pieces = zip(codec.empty(0), *[columns for length, columns in parts if length], strict=True)
             packed |= codec.pack((*key, at), [np.concatenate(same) for same in pieces])
         return packed
 
@@ -137,6 +129,7 @@ class Codec:
         self.template = self._add(space, name, depth)  # the space's nesting, with 0 for each leaf
         self.fixed = not any(isinstance(leaf, VariableLeaf) for leaf in self.leaves)
         self.plain = self.leaves[0] if self.template == 0 and self.fixed else None  # a bare array
+        self._nothing = 0, self.empty(0)
 
     def _add(self, space: spaces.Space[Any], name: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -188,8 +181,8 @@ class Codec:
 
     def write(self, columns: Sequence[np.ndarray], row: Any, value: Any) -> None:
         """Check one value and copy it into `row`."""
-        if self.plain is not None:
-            columns[0][row] = self.plain.store(value)
+        if self.template == 0:
+            columns[0][row] = self.leaves[0].store(value)
             return
         for leaf, column, part in zip(self.leaves, columns, self.split(value), strict=True):
             column[row] = leaf.store(part)
@@ -200,6 +193,12 @@ class Codec:
 
     def take(self, values: Any) -> tuple[int, list[np.ndarray]]:
         """The count and private columns of `forms.Elements` or of a batch of any size."""
+        if values is forms.NOTHING:
+            return self._nothing
+        plain = self.plain
+        if type(values) is np.ndarray and plain is not None and values.dtype is plain.dtype:  # noqa: SIM102
+            if values.ndim and values.shape[1:] == plain.shape:
+                return len(values), [values.copy()]
         if isinstance(values, forms.Elements):
             columns = self.empty(len(values))
             for row, value in enumerate(values):
@@ -210,6 +209,13 @@ class Codec:
         except TypeError:
             raise mismatch(self.name, "a batch of elements", values) from None
         return count, [column.copy() for column in self.fit(values, count)]
+
+    def give(self, taken: tuple[int, list[np.ndarray]]) -> Run:
+        """A private copy of what `take` returned."""
+        count, columns = taken
+        if self.plain is not None:
+            return Run(0, [columns[0].copy()], count)
+        return Run(self.template, [leaf.batch(c) for leaf, c in zip(self.leaves, columns, strict=True)], count)
 
     def batch(self, columns: Sequence[np.ndarray]) -> Any:
         """A private copy, as `gymnasium.vector.utils.batch_space` arranges a batch."""
