@@ -7,7 +7,8 @@ nothing overlaps, and the dropped one at its end.
 PPO: the RL Baselines3 Zoo's hyperparameters for CartPole, and the same two 64x64 networks on one
 torch thread. Ours is `examples/ppo.py` without its normalisers. A run ends when the last 20
 episodes average 475. Collecting includes values and advantages, as SB3's `collect_rollouts` does.
-Wall time includes starting the envs. Contenders take turns seed by seed, and figures are medians.
+It is a run's median batch. Wall time includes starting the envs, and `accelerate`'s export.
+Contenders take turns seed by seed, and figures are medians.
 
 `--measures` picks `stream` or `ppo`.
 """
@@ -32,7 +33,7 @@ from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import CORES, N_ENVS, WORKLOADS
 from examples import ppo
-from mprunner import MultiEpisodeRunner, Rollout, gae
+from mprunner import MultiEpisodeRunner, Rollout, accelerate, gae
 
 ZOO = argparse.Namespace(
     envs=8, steps=32, minibatch=256, epochs=20, gamma=0.98, lam=0.8, lr=1e-3, clip=0.2, total_steps=100_000
@@ -74,7 +75,7 @@ class Progress:
 
     limit: int
     steps: int = 0
-    collecting: float = 0.0
+    collecting: list[float] = field(default_factory=list)  # seconds for each batch
     wall: float = math.inf  # seconds until it was solved
     returns: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=WINDOW))
     began: float = field(default_factory=time.perf_counter)
@@ -82,13 +83,14 @@ class Progress:
     def over(self, collecting_since: float) -> bool:
         """Count a batch, and say whether the run ends with it."""
         now = time.perf_counter()
-        self.steps, self.collecting = self.steps + ZOO.envs * ZOO.steps, self.collecting + now - collecting_since
+        self.steps += ZOO.envs * ZOO.steps
+        self.collecting.append(now - collecting_since)
         if len(self.returns) == WINDOW and statistics.fmean(self.returns) >= GOAL:
             self.wall = now - self.began
         return self.wall < math.inf or self.steps >= self.limit
 
 
-def our_ppo(seed: int, progress: Progress) -> None:
+def our_ppo(accelerated: bool, seed: int, progress: Progress) -> None:
     torch.manual_seed(seed)
     runners = min(CORES, ZOO.envs)
     layout = {"n_runners": runners, "envs_per_runner": ZOO.envs // runners}
@@ -96,9 +98,10 @@ def our_ppo(seed: int, progress: Progress) -> None:
         agent = ppo.Agent(runner.observation_space, runner.action_space)
         agent.norm = torch.nn.Identity()
         optimizer = torch.optim.Adam(agent.parameters(), ZOO.lr, eps=1e-5, fused=True)
+        policy = accelerate(agent) if accelerated else agent
         while True:
             began = time.perf_counter()
-            batch = runner.rollout(agent, ZOO.steps).torch()
+            batch = runner.rollout(policy, ZOO.steps).torch()
             targets = gae(batch, agent.value(batch.obs), agent.value, ZOO.gamma, ZOO.lam)
             progress.returns.extend(batch.episode_returns.tolist())
             if progress.over(began):
@@ -138,7 +141,8 @@ def sb3_ppo(subprocesses: bool, seed: int, progress: Progress) -> None:
 
 def against_sb3(quick: bool) -> Table:
     trainers: dict[str, Callable[[int, Progress], None]] = {
-        "mprunner": our_ppo,
+        "mprunner": functools.partial(our_ppo, False),
+        "mprunner, `accelerate`": functools.partial(our_ppo, True),
         "SB3 DummyVecEnv": functools.partial(sb3_ppo, False),
         "SB3 SubprocVecEnv": functools.partial(sb3_ppo, True),
     }
@@ -148,8 +152,9 @@ def against_sb3(quick: bool) -> Table:
     for seed, (name, train) in itertools.product(range(1 if quick else 5), trainers.items()):
         runs[name].append(Progress(512 if quick else ZOO.total_steps))
         train(seed, runs[name][-1])
-    costs = {name: statistics.median(one.collecting / one.steps for one in some) for name, some in runs.items()}
-    best = min(cost for name, cost in costs.items() if name != "mprunner")
+    batches = {name: [statistics.median(one.collecting) for one in some] for name, some in runs.items()}
+    costs = {name: statistics.median(seconds) / (ZOO.envs * ZOO.steps) for name, seconds in batches.items()}
+    best = min(cost for name, cost in costs.items() if name.startswith("SB3"))
     header = [
         "contender",
         "collecting, µs per step",
