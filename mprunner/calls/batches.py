@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import tree
 from mprunner.calls.assembly import Assembly, Part
 from mprunner.calls.team import Exchange, Frozen, Team
 from mprunner.envs.tape import DONE
 from mprunner.errors import EpisodeEnded
+from mprunner.policy.memory import arrange
 from mprunner.results import History, Rollout
 from mprunner.shm import Columns, Layout, Lease
 from mprunner.stepping.jobs import Report
@@ -107,10 +107,7 @@ class Batches:
             fields["initial_state"] = team.central.initial_state
         elif found.get("state"):
             axes = next(report[2] for report in reports if report[2] is not None)
-            pairs = zip(sorted(found["state"]), tree.leaves(axes), strict=True)
-            fields["initial_state"] = tree.refill(
-                axes, (np.moveaxis(found["state"][key], 0, axis) for key, axis in pairs)
-            )
+            fields["initial_state"] = arrange(axes, [found["state"][key] for key in sorted(found["state"])])
         team.done, team.stale = [False] * team.n_envs, False
         return Rollout(**fields, version=pending.frozen.version, **vars(_episode_stats(reports)))
 

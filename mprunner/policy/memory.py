@@ -74,7 +74,7 @@ def batch_axes(caller: Caller) -> Any:
 
 
 def arrange(axes: Any, leaves: list[np.ndarray]) -> Any:
-    """A private copy of a state, as the policy has it."""
+    """A private copy of a state, as the policy has it. It is contiguous, which cuDNN demands."""
     pairs = zip(leaves, tree.leaves(axes), strict=True)
     return tree.refill(axes, (np.moveaxis(leaf, 0, axis).copy() for leaf, axis in pairs))
 

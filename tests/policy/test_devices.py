@@ -48,6 +48,7 @@ def test_a_recurrent_policy_on_a_device(inference):
     with MultiEpisodeRunner(Counting, inference=inference) as runner:
         runner.rollout(policy, 2)
         batch = runner.rollout(policy, 1).torch(DEVICE)
+    assert all(leaf.is_contiguous() for leaf in batch.initial_state)
     torch.testing.assert_close(
         policy(batch.obs[0], batch.initial_state)["out"], batch.extras["out"][0], atol=1e-3, rtol=0
     )
