@@ -26,7 +26,7 @@ from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import N_ENVS, WORKLOADS, Workload
 
-TURNS = {"cartpole": (0.2, 11), "halfcheetah": (0.3, 7), "pong": (0.8, 5), "frames": (0.3, 5)}  # seconds, rounds
+TURNS = {"cartpole": (0.3, 21), "halfcheetah": (0.4, 13), "pong": (0.8, 5), "frames": (0.3, 7)}  # seconds, rounds
 MOST_IDLE_LOAD = 0.1  # of one core, for all contenders together
 
 

@@ -40,7 +40,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--tensorboard", metavar="FOLDER", help="log there; needs `pip install tensorboard`")
     args = parser.parse_args(argv)
     if args.runners is None:
-        args.runners = max(n for n in range(1, (os.cpu_count() or 1) + 1) if args.envs % n == 0)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        args.runners = max(n for n in range(1, cores + 1) if args.envs % n == 0)
     if args.runners < 1 or args.envs % args.runners:
         parser.error(f"--runners: expected a divisor of --envs {args.envs}, found {args.runners}")
     return args

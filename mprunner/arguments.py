@@ -9,6 +9,8 @@ import warnings
 from types import ModuleType
 from typing import Any
 
+MAX_ENVS = 1 << 20
+
 
 def integer(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int of at least `least`. Bools and floats are refused."""
@@ -37,6 +39,16 @@ def positive(name: str, value: Any) -> float:
         raise TypeError(f"{name}: expected a number above 0, found {value!r}")
     if not float(value) > 0:
         raise ValueError(f"{name}: expected a number above 0, found {value!r}")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """`value` as a float from 0 to 1."""
+    problem = f"{name}: expected a number from 0 to 1, found {value!r:.80}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(problem)
+    if not 0 <= float(value) <= 1:
+        raise ValueError(problem)
     return float(value)
 
 

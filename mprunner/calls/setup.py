@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from mprunner import arguments, seeds
+from mprunner.arguments import MAX_ENVS
 from mprunner.calls.central import Central
 from mprunner.calls.team import Blueprint, Team
 from mprunner.envs import make
 from mprunner.envs.group import Rules
 from mprunner.runner import DEFAULT_MAX_STEPS
 from mprunner.workers.session import Options, Session
-
-MAX_ENVS = 1 << 20
 
 
 @dataclass(frozen=True)

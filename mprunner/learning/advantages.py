@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import tree
-from mprunner.learning.signals import Signals, as_numpy, fraction, is_tensor, like, signals_of
+from mprunner import arguments, tree
+from mprunner.learning.signals import Signals, as_numpy, is_tensor, like, signals_of
 from mprunner.ragged import Ragged
 from mprunner.results import Rollout
 
@@ -33,7 +33,7 @@ def gae(
         lam: 0 gives one-step errors, and 1 discounted sums of rewards.
         reward: `[steps, n_envs]` to use in place of `batch.reward`, such as `RewardNorm`'s.
     """
-    gamma, lam, signals = fraction("gamma", gamma), fraction("lam", lam), signals_of(batch)
+    gamma, lam, signals = arguments.fraction("gamma", gamma), arguments.fraction("lam", lam), signals_of(batch)
     shape, valid = signals.done.shape, signals.valid
     value = _shaped("values", values, shape)
     gain = signals.reward if reward is None else _shaped("reward", reward, shape)

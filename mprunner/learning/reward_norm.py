@@ -10,7 +10,7 @@ import numpy as np
 
 from mprunner import arguments
 from mprunner.learning.moments import EPSILON, Moments
-from mprunner.learning.signals import as_numpy, fraction, like, signals_of
+from mprunner.learning.signals import as_numpy, like, signals_of
 from mprunner.results import Rollout
 
 FORMAT = 1
@@ -24,7 +24,7 @@ class RewardNorm:
     """
 
     def __init__(self, gamma: float, clip: float = 10.0) -> None:
-        self.gamma, self.clip = fraction("gamma", gamma), arguments.positive("clip", clip)
+        self.gamma, self.clip = arguments.fraction("gamma", gamma), arguments.positive("clip", clip)
         self._moments = Moments()
         self._returns = np.zeros(0)  # each env's discounted sum so far, which carries on across batches
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,13 +48,3 @@ def like(model: Any, array: np.ndarray) -> Any:
         return (model if model.is_floating_point() else model.float()).new_tensor(array)
     dtype = np.asarray(model).dtype
     return array.astype(dtype if dtype.kind == "f" else np.float32)
-
-
-def fraction(name: str, value: Any) -> float:
-    """`value` as a float from 0 to 1."""
-    problem = f"{name}: expected a number from 0 to 1, found {value!r:.80}"
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(problem)
-    if not 0 <= float(value) <= 1:
-        raise ValueError(problem)
-    return float(value)

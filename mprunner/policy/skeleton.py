@@ -23,6 +23,22 @@ from mprunner.shm.layout import ALIGNMENT, aligned
 _PADDING = np.zeros(ALIGNMENT, np.uint8)
 
 
+class ParentOnly:
+    """The base of what a learner may hold but a worker cannot have. It is left out of the skeleton."""
+
+
+class _LeftOut:
+    """Stands for a `ParentOnly` in a worker."""
+
+    _problem = "a policy's ReplayBuffer stays in the parent; keep what acting needs in an attribute of its own"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name}: {self._problem}")
+
+    def __len__(self) -> int:
+        raise TypeError(f"len: {self._problem}")
+
+
 class _Unseeded:
     """Stands for the generator that a space would otherwise seed from the clock on first use."""
 
@@ -58,6 +74,8 @@ class Dumped(pickling.Pickler):
         if (kind := generators.NUMPY_DEFAULT if isinstance(obj, _Unseeded) else generators.kind_of(obj)) is not None:
             self.generators += [] if isinstance(obj, _Unseeded) else [obj]
             return _placeholder, ("generator", kind)
+        if isinstance(obj, ParentOnly):
+            return _LeftOut, ()
         if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None:
             return copyreg.__newobj__, (type(obj),), vars(obj) | {"_np_random": _Unseeded()}  # type: ignore[attr-defined]
         if isinstance(obj, BaseLearner) and vars(obj).get("is_cuda"):

@@ -25,13 +25,14 @@ import numpy as np
 
 from mprunner import pickling
 from mprunner.policy import generators
+from mprunner.policy.skeleton import ParentOnly
 
 _MOST_OBJECTS = 20_000
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 _ATOMS = (
     *(int, float, complex, str, bytes, type(None), range, slice, type(...), enum.Enum, pathlib.PurePath),
-    *(np.generic, np.dtype, np.ufunc, weakref.ref, types.ModuleType, types.CodeType),
+    *(np.generic, np.dtype, np.ufunc, weakref.ref, types.ModuleType, types.CodeType, ParentOnly),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
 )
 _FROZEN = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType, property, staticmethod, classmethod)

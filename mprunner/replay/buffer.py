@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections.abc import Hashable
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from mprunner import arguments
 from mprunner.calls.team import Team
 from mprunner.envs.spaces import Codec, VariableLeaf
+from mprunner.policy.skeleton import ParentOnly
 from mprunner.replay import files
 from mprunner.replay.adding import Adder, End, steps_of
 from mprunner.replay.filling import Fillers, Filling, Mark
@@ -27,12 +27,12 @@ _SETTINGS = ("capacity", "n_step", "gamma", "frame_stack")
 _SPACES = ("observation_space", "action_space")
 
 
-class ReplayBuffer:
+class ReplayBuffer(ParentOnly):
     """The newest `capacity` transitions, in shared memory, with each observation stored once.
 
     `runner.fill(buffer, policy, steps)` has workers write into it, and `add` takes any result.
     Threads may share it: writers take turns, and sampling goes on during a `fill`. Its memory is
-    freed when it is dropped.
+    freed when it is dropped. A policy may hold one, and travels to the workers without it.
 
     Args:
         capacity: the number of transitions, of all envs together.
@@ -54,7 +54,7 @@ class ReplayBuffer:
         frame_stack: int | None = None,
     ) -> None:
         capacity = arguments.integer("capacity", capacity)
-        self._n_step, self._gamma = arguments.integer("n_step", n_step), _checked_gamma(gamma)
+        self._n_step, self._gamma = arguments.integer("n_step", n_step), arguments.fraction("gamma", gamma)
         observations = _fixed_codec(observation_space, "obs", "observation_space")
         self._frame_stack = None if frame_stack is None else _checked_frame_stack(frame_stack, observations)
         actions = _fixed_codec(action_space, "action", "action_space")
@@ -188,15 +188,6 @@ class ReplayBuffer:
 
     def __reduce__(self) -> Any:
         raise TypeError("a ReplayBuffer lives in this process's shared memory; keep it with buffer.save(path)")
-
-
-def _checked_gamma(gamma: Any) -> float:
-    problem = f"gamma: expected a number from 0 to 1, found {gamma!r}"
-    if isinstance(gamma, bool) or not isinstance(gamma, numbers.Real):
-        raise TypeError(problem)
-    if not 0 <= float(gamma) <= 1:
-        raise ValueError(problem)
-    return float(gamma)
 
 
 def _fixed_codec(space: gymnasium.Space[Any], name: str, argument: str) -> Codec:

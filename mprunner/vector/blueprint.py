@@ -9,13 +9,12 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from mprunner import seeds
+from mprunner.arguments import MAX_ENVS
 from mprunner.envs import make
 from mprunner.vector.host import Errand, Setup, VectorHost
 from mprunner.workers import system
 from mprunner.workers.service import Recipe
 from mprunner.workers.session import Options
-
-MAX_ENVS = 1 << 20
 
 
 class Blueprint:

@@ -359,3 +359,24 @@ def test_atari_stacks_come_back_exactly():
         for steps in (40, 1, 30):
             fill_both(runner, twin, buffer, model, steps)
     model.check(buffer)
+
+
+def test_a_learner_travels_without_the_buffer_that_it_holds():
+    class Learner:
+        def __init__(self, buffer):
+            self.buffer, self.action, self.read = buffer, 0, None
+
+        def act(self, obs):
+            if self.read:
+                self.read(self.buffer)
+            return np.full(len(obs), self.action)
+
+    with MultiEpisodeRunner(Counting) as runner:
+        learner = Learner(ReplayBuffer(100, runner.observation_space, runner.action_space))
+        for learner.action in [0] * 6 + [2] * 6:
+            runner.fill(learner.buffer, learner, 1)
+        assert len(learner.buffer) == 24
+        assert set(learner.buffer.sample(200).action.tolist()) == {0, 2}
+        for learner.read, error in ((len, TypeError), (lambda buffer: buffer.sample(1), AttributeError)):
+            with pytest.raises(error, match="ReplayBuffer stays in the parent"):
+                runner.rollout(learner, 1)
