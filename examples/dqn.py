@@ -16,6 +16,7 @@ from mprunner.replay import ReplayBuffer, Sample
 
 WARM_UP_STEPS, EXPLORING_STEPS = 1_000, 8_000
 UPDATES_PER_FILL, FILLS_PER_TARGET = 8, 4
+LEARNING_RATE = 1e-3  # at the start; it falls to zero
 
 
 class EpsilonGreedy(nn.Module):
@@ -38,7 +39,8 @@ def loss(q: nn.Module, target_q: nn.Module, batch: Sample) -> torch.Tensor:
     with torch.no_grad():
         best = q(batch.next_obs).argmax(1, keepdim=True)
         target = batch.reward + batch.discount * target_q(batch.next_obs).gather(1, best)[:, 0]
-    return nn.functional.smooth_l1_loss(q(batch.obs).gather(1, batch.action[:, None])[:, 0], target)
+    # Not the Huber loss: it mutes the large errors of the rare last steps, and some seeds then unlearn the task.
+    return nn.functional.mse_loss(q(batch.obs).gather(1, batch.action[:, None])[:, 0], target)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -50,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     policy = EpsilonGreedy(inputs=4, actions=2)
-    target_q, optimizer = copy.deepcopy(policy.q), torch.optim.Adam(policy.parameters(), lr=1e-3, fused=True)
+    target_q, optimizer = copy.deepcopy(policy.q), torch.optim.Adam(policy.parameters(), fused=True)
     curve: list[tuple[int, float]] = []
     with MultiEpisodeRunner("CartPole-v1", n_runners=2, envs_per_runner=2, base_seed=args.seed) as runner:
         buffer = ReplayBuffer(100_000, runner.observation_space, runner.action_space, n_step=3, gamma=0.99)
@@ -58,6 +60,7 @@ def main(argv: list[str] | None = None) -> None:
         per_fill = steps * runner.n_envs
         for fills, step in enumerate(range(per_fill, args.total_steps + per_fill, per_fill), 1):
             policy.epsilon = max(0.02, 1 - step / EXPLORING_STEPS)
+            optimizer.param_groups[0]["lr"] = LEARNING_RATE * max(0, 1 - step / args.total_steps)
             ended = runner.fill(buffer, policy, steps)
             curve += [(step, episode_return) for episode_return in ended.episode_returns]
             for _ in range(UPDATES_PER_FILL if step >= WARM_UP_STEPS else 0):
