@@ -1,0 +1,167 @@
+"""Seeded programs that make every collecting call. Each yields `(label, result)` as it goes."""
+
+import contextlib
+import functools
+import itertools
+import tempfile
+import threading
+import warnings
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from mprunner import EpisodeRunner, MultiEpisodeRunner, accelerate, datasets
+from mprunner.remote import RemoteEnvClient, RemoteEnvServer
+from mprunner.replay import ReplayBuffer
+from mprunner.vector import ShmVectorEnv
+from mprunner.vector.sb3 import ShmVecEnv
+from tests.faults.watching import kill
+from tests.released import zoo
+
+INFOS = ["t", ("deep", "half"), "never"]
+CENTRAL, UNBATCHED = {"inference": "central"}, {"inference": "central", "batch": False}
+
+
+def fail(obs):
+    raise KeyError
+
+
+def batches(runner, policy, lean=True):
+    yield "rollout", [runner.rollout(policy, steps) for steps in (11, 1, 1, 70)]
+    if lean:
+        yield "without next_obs", [runner.rollout(policy, steps, next_obs=False) for steps in (1, 9)]
+        buffer = ReplayBuffer(900, runner.observation_space, runner.action_space, n_step=2, gamma=0.5)
+        yield "fill", [runner.fill(buffer, policy, steps) for steps in (1, 3, 70)]
+        yield "sample", buffer.sample(300)
+    for lag in (0, 1, 2):
+        yield f"stream {lag}", list(itertools.islice(runner.stream(policy, 4, lag), 3))
+    with contextlib.suppress(KeyError):
+        runner.rollout(fail, 3)
+    yield "after a failure", runner.rollout(policy, 5)
+    runner.reset()
+    yield "after a reset", runner.rollout(policy, 5)
+    runner.reset(seed=np.random.SeedSequence(4), options={"start": 7})
+    yield "after a seeded reset", runner.rollout(policy, 5)
+
+
+def whole_episodes(runner, policy):
+    runner.reset(seed=3)
+    yield "collect", [runner.collect(policy, 1, store=True), runner.collect(policy, store=True), runner.is_done()]
+    runner.reset(1, seed=5)
+    runner.reset(0)
+    yield "rollout after collect", runner.rollout(policy, 3)
+    yield "episodes", [list(runner.episodes(policy, n)) for n in (1, 23)]
+    yield "listed seeds", list(runner.episodes(policy, 3, seed=[5, 6, 7], options=[{"start": k} for k in range(3)]))
+    yield "evaluate", runner.evaluate({"given": policy, "random": "random"}, 13, seed=2)
+    yield "collect after evaluate", runner.collect(policy, 2, store=True)
+
+
+def every_call(env, make_policy, lean=True, **options):
+    def program(n_workers):
+        policy = make_policy()
+        with MultiEpisodeRunner(env, 7, 3, 10, envs_per_runner=2, n_workers=n_workers, **options) as runner:
+            yield from batches(runner, policy, lean)
+            yield from whole_episodes(runner, policy)
+
+    return program
+
+
+def natively(mode):
+    def program(n_workers):
+        env = functools.partial(zoo.native, mode=mode)
+        with MultiEpisodeRunner(env, envs_per_runner=3, n_workers=n_workers, native=True, info_keys=INFOS) as runner:
+            yield from batches(runner, zoo.Noisy())
+            yield "random", runner.rollout("random", 9)
+
+    return program
+
+
+def unlike(n_workers):
+    with MultiEpisodeRunner(zoo.Dice, n_runners=3, n_workers=n_workers) as runner:
+        runner.set_attr("level", [1, 2, 3])
+        yield from whole_episodes(runner, [zoo.Noisy(), "random", zoo.shared_noise])
+        runner.reset()
+        yield "exec_remote", runner.exec_remote("collect", (zoo.Noisy(),), {"store": True}, proc=1)
+        with contextlib.suppress(AttributeError):
+            runner.exec_remote("no_such_method")
+        yield "after exec_remote", [runner.is_done(), runner.rollout(runner.publish(zoo.Noisy()), 4)]
+
+
+def restarted(n_workers):
+    with MultiEpisodeRunner(zoo.Dice, max_restarts=2) as runner, warnings.catch_warnings(action="ignore"):
+        for restart in range(2):
+            kill(runner.pids[1])
+            yield f"restart {restart}", runner.rollout(zoo.Noisy(), 9)
+
+
+def accelerated(n_workers):
+    with MultiEpisodeRunner(zoo.Dice, envs_per_runner=2, n_workers=1) as runner:
+        yield "rollout", runner.rollout(accelerate(zoo.Coin()), 20)
+
+
+def alone(n_workers):
+    with EpisodeRunner(zoo.Dice(), 6, seed=3) as runner:
+        for number, policy in enumerate((zoo.Learner(), zoo.Noisy(), zoo.Recurrent(), "random")):
+            yield f"policy {number}", [runner.act(policy), runner.collect(policy, store=True)]
+            runner.reset()
+
+
+def vector(mode):
+    def program(n_workers):
+        with ShmVectorEnv([zoo.Dice] * 5, autoreset_mode=mode, n_workers=2) as envs:
+            results = [envs.reset(seed=3)]
+            for step in range(20):
+                results.append(envs.step(np.arange(step, step + 5) % 3))
+                ended = results[-1][2] | results[-1][3]
+                if mode is AutoresetMode.DISABLED and ended.any():
+                    results.append(envs.reset(options={"reset_mask": ended}))
+        yield "steps", results
+
+    return program
+
+
+def for_sb3(n_workers):
+    with contextlib.closing(ShmVecEnv([zoo.Dice] * 5, n_workers=2)) as envs:
+        envs.seed(3)
+        yield "steps", [envs.reset(), *(envs.step(np.arange(step, step + 5) % 3) for step in range(20))]
+
+
+def remote(n_workers):
+    with RemoteEnvServer() as server:
+        client = threading.Thread(target=RemoteEnvClient(zoo.Mixed, *server.get_address_port(), seed=1).run)
+        client.start()
+        for policy in ("random", zoo.talker):
+            yield f"episodes {policy == 'random'}", list(server.episodes(policy, 4, seed=2, timeout=60))
+    client.join()
+
+
+def recorded(n_workers):
+    with (
+        tempfile.TemporaryDirectory() as root,
+        MultiEpisodeRunner(zoo.Dice, envs_per_runner=2, n_workers=n_workers, info_keys=["t"]) as runner,
+    ):
+        yield "episodes", list(datasets.record(runner, zoo.Noisy(), "dice-v0", episodes=5, root=root))
+        yield "steps", list(datasets.record(runner, "random", "dice-v1", steps=30, seed=1, root=root))
+
+
+PROGRAMS = {
+    "random": every_call(zoo.monitored, lambda: "random"),
+    "noisy": every_call(zoo.Dice, zoo.Noisy, info_keys=INFOS),
+    "learner": every_call(zoo.Dice, zoo.Learner),
+    "recurrent": every_call(zoo.Dice, zoo.Recurrent),
+    "variable": every_call(zoo.Mixed, lambda: zoo.talker, lean=False),
+    "variable random": every_call(zoo.Mixed, lambda: "random", lean=False),
+    "agents": every_call(zoo.Pair, lambda: zoo.legal, lean=False),
+    "agents random": every_call(zoo.Pair, lambda: "random", lean=False),
+    "old gym": every_call(zoo.Old, lambda: "random"),
+    "central": every_call(zoo.Dice, lambda: zoo.shared_noise, info_keys=INFOS, **CENTRAL),
+    "central recurrent": every_call(zoo.Dice, zoo.Recurrent, **CENTRAL),
+    "central variable": every_call(zoo.Mixed, lambda: zoo.talker, lean=False, **CENTRAL),
+    "unbatched": every_call(zoo.Dice, lambda: zoo.shared_noise, **UNBATCHED),
+    "unbatched recurrent": every_call(zoo.Dice, zoo.Recurrent, **UNBATCHED),
+    "unbatched agents": every_call(zoo.Pair, lambda: zoo.legal, lean=False, **UNBATCHED),
+    **{f"native {mode.value}": natively(mode) for mode in AutoresetMode},
+    **{f"vector {mode.value}": vector(mode) for mode in AutoresetMode},
+    **{one.__name__: one for one in (unlike, restarted, accelerated, alone, for_sb3, remote, recorded)},
+}
+"""Each takes the number of workers, which it may use wherever the data must not depend on it."""

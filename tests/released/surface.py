@@ -1,0 +1,39 @@
+"""Every public name, with the parameters of whatever can be called."""
+
+import importlib
+import inspect
+
+MODULES = "mprunner mprunner.datasets mprunner.remote mprunner.replay mprunner.vector mprunner.vector.sb3"
+
+
+def surface():
+    """For each dotted name its parameters as text, its base classes, or None if it has neither."""
+    found = {}
+    for module in map(importlib.import_module, MODULES.split()):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found[f"{module.__name__}.{name}"] = parameters(value) if inspect.isfunction(value) else None
+            if inspect.isclass(value):
+                found |= {f"{module.__name__}.{name}.{member}": text for member, text in members(value).items()}
+    return found
+
+
+def members(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("mprunner")]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    found = {"__bases__": [base.__name__ for base in cls.__mro__[1:] if is_public(base)]}
+    for name in sorted(names):
+        value = getattr(cls, name, None)
+        is_function = inspect.isfunction(value) or inspect.ismethod(value)
+        if not name.startswith("_") or (name.endswith("__") and is_function and name != "__del__"):
+            found[name] = parameters(value) if is_function else None
+    return found
+
+
+def is_public(cls):
+    return not cls.__module__.startswith("mprunner") or cls.__name__ in importlib.import_module("mprunner").__all__
+
+
+def parameters(function):
+    listed = inspect.signature(function).parameters.values()
+    return [f"{one.kind.name.lower()} {one.replace(annotation=one.empty)}" for one in listed]
