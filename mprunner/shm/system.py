@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import tempfile
@@ -11,6 +12,9 @@ from pathlib import Path
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _RESERVED_AT_ONCE = 1 << 26
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def is_linux() -> bool:
@@ -21,7 +25,11 @@ def is_linux() -> bool:
 def anonymous_file() -> int:
     """A descriptor of an empty file without a name, which goes away with its last user."""
     if is_linux():
-        return os.memfd_create("mprunner")
+        # Through libc, because conda-forge builds its Pythons without `os.memfd_create`.
+        fd: int = _libc.memfd_create(b"mprunner", _CLOSE_ON_EXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return fd
     with tempfile.TemporaryFile(prefix="mprunner") as file:
         return os.dup(file.fileno())
 

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, RingFull, WorkerDied
+from mprunner.shm import system
 from tests.envs import Counting, check_rollout, cycle
 from tests.faults.sabotage import Thing
 from tests.faults.watching import census, output_of
@@ -148,7 +149,8 @@ class Failing:
 
     def __init__(self, patch, n, lasting):
         self.left, self.lasting, self.pid = n, lasting, os.getpid()
-        calls = {os: ("memfd_create", "posix_fallocate", "pipe", "dup", "fork"), mmap: ["mmap"], socket: ["socketpair"]}
+        calls = {os: ("posix_fallocate", "pipe", "dup", "fork"), mmap: ["mmap"], socket: ["socketpair"]}
+        calls[system._libc] = ["memfd_create"]
         for module, names in calls.items():
             for name in names:
                 patch.setattr(module, name, self.wrap(getattr(module, name)))

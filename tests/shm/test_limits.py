@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from mprunner import RingFull, shm
+from mprunner import MultiEpisodeRunner, RingFull, shm
 from mprunner.shm import Catalog, Layout, Ring, system
 from mprunner.workers.system import available_cores
 
@@ -80,3 +80,10 @@ def test_cores_are_bounded_by_the_affinity():
 
 def test_public_names():
     assert shm.__all__ == ["Block", "Catalog", "Columns", "Key", "Layout", "Lease", "Ring", "Segment", "attach"]
+
+
+def test_works_on_a_python_without_memfd_create(monkeypatch):
+    """conda-forge builds its Pythons that way."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with MultiEpisodeRunner("CartPole-v1") as runner:
+        assert runner.rollout("random", 3).reward.tolist() == [[1, 1]] * 3

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied, WorkerTimeout
+from mprunner.shm import system
 from tests.envs import Counting, check_rollout, cycle
 from tests.faults.sabotage import Thing, endless_loop
 from tests.faults.watching import START_METHODS, census, kill
@@ -17,7 +18,8 @@ from tests.faults.watching import START_METHODS, census, kill
 @pytest.fixture(autouse=True)
 def portable(monkeypatch):
     monkeypatch.setenv("MPRUNNER_PORTABLE", "1")
-    for name in ("memfd_create", "posix_fallocate", "sched_getaffinity"):
+    monkeypatch.delattr(system, "_libc")
+    for name in ("posix_fallocate", "sched_getaffinity"):
         monkeypatch.delattr(os, name)
     monkeypatch.delattr(fcntl, "F_SETSIG")
     monkeypatch.delattr(socket, "SOCK_SEQPACKET")
