@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mprunner.policy.accelerated import accelerate
     from mprunner.policy.calling import Policy
     from mprunner.policy.learner import BaseLearner
-    from mprunner.policy.publish import Snapshot
+    from mprunner.policy.snapshot import Snapshot
     from mprunner.ragged import Ragged
     from mprunner.results import Episode, History, Rollout
     from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner, make_runner
@@ -74,7 +74,7 @@ _HOMES = {
     "policy.accelerated": "accelerate",
     "policy.calling": "Policy",
     "policy.learner": "BaseLearner",
-    "policy.publish": "Snapshot",
+    "policy.snapshot": "Snapshot",
     "ragged": "Ragged",
     "results": "Episode History Rollout",
     "runner": "DEFAULT_MAX_STEPS EpisodeRunner make_runner",

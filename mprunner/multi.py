@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 
 from mprunner import arguments, seeds
-from mprunner.calls import checkpoints, control, iteration
-from mprunner.calls.batches import Batches, EpisodeStats
-from mprunner.calls.episodes import Episodes, Plan
-from mprunner.calls.setup import Settings
-from mprunner.calls.team import Team
+from mprunner.engine.collector import Collector, session_for
+from mprunner.envs import adapters
 from mprunner.errors import ClosedError
 from mprunner.evaluation import Comparison, Evaluation
+from mprunner.jobs import attributes, checkpoint, collect, episodes, fill, reset, rollout, stats
+from mprunner.jobs.iteration import ResultIterator
+from mprunner.jobs.plan import Plan
+from mprunner.jobs.stream import Stream
 from mprunner.policy.calling import with_keyword
-from mprunner.policy.publish import Snapshot
-from mprunner.results import Episode, History, Rollout
-from mprunner.runner import DEFAULT_MAX_STEPS
-from mprunner.workers.session import Session, worker_names
+from mprunner.policy.snapshot import Snapshot
+from mprunner.results import Episode, EpisodeStats, History, Rollout
+from mprunner.runner import DEFAULT_MAX_STEPS, exec_on_runners
+from mprunner.settings import Settings
+from mprunner.workers.objects import method_calls
 from mprunner.workers.wrapper import MultiProcWrapper
 
 MAX_LAG = 64
@@ -75,52 +77,56 @@ class MultiEpisodeRunner(MultiProcWrapper):
         resources: Mapping[str, Any] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "autostart", "__class__")}
-        self._settings = settings = Settings.checked(**given)
-        blueprint = settings.blueprint
-        self._shares, self.max_steps, self.n_envs = blueprint.shares, blueprint.rules.max_steps, len(blueprint.sources)
-        self._session = Session(settings.options, worker_names("env", self._shares, blueprint.width), blueprint.recipe)
-        self._started: tuple[Team, Batches] | None = None
+        self._settings = Settings.checked(**given)
+        blueprint = self._settings.blueprint
+        self.max_steps, self.n_envs = blueprint.rules.max_steps, blueprint.n_envs
+        self._session = session_for(blueprint, self._settings.options)
+        self._started: Collector | None = None
         if autostart:
             self.start()
 
     def start(self) -> None:
         """Start the workers, and make and reset the envs. Does nothing if they are running."""
         if self._started is None or self._session.stopped:
-            team = self._settings.start(self._session)
-            self._started = team, Batches(team)
+            self._started = self._settings.start(self._session)
 
     def __del__(self) -> None:
-        if getattr(self, "_started", None) is not None:  # an open stream would keep the ring until a collection
-            self._team.release()
+        if getattr(self, "_started", None) is not None:  # an open stream would keep the workers until a collection
+            self._collector.release()
 
     def stop(self) -> None:
         """Close every env once and end the workers, within about five seconds. Results stay valid."""
         try:
-            super().stop()
+            self._session.stop()
         finally:
             if self._started is not None:
-                self._team.release()
+                self._started.release()
 
     @property
-    def _team(self) -> Team:
+    def _collector(self) -> Collector:
         if self._started is None:
             raise ClosedError("this has not been started; call start() first")
-        return self._started[0]
+        return self._started
 
     @property
-    def _batches(self) -> Batches:
-        assert self._started is not None
-        return self._started[1]
+    def n_procs(self) -> int:
+        """The number of runners, which `proc` counts."""
+        return self._settings.blueprint.n_runners
+
+    @property
+    def pids(self) -> list[int]:
+        """The running workers' process ids."""
+        return [] if self._session.pool is None else self._session.pool.pids
 
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
         """One env's."""
-        return self._team.schema.observation_space
+        return self._collector.schema.observation_space
 
     @property
     def action_space(self) -> gymnasium.Space[Any]:
         """One env's."""
-        return self._team.schema.action_space
+        return self._collector.schema.action_space
 
     @property
     def restarts(self) -> int:
@@ -136,26 +142,26 @@ class MultiEpisodeRunner(MultiProcWrapper):
         that env's seed.
         """
         with self._session:
-            control.reset(self._team, env_id, seed, options)
+            reset.reset(self._collector, env_id, seed, options)
 
     def is_done(self) -> list[bool]:
         """For each env, whether its episode has ended and needs a `reset`. Asks no worker."""
         with self._session:
-            return list(self._team.done)
+            ended = set(self._collector.ended())
+            return [env in ended for env in range(self.n_envs)]
 
     def get_stats(self) -> list[dict[str, Any]]:
         """For each env, the last call's `duration` and `steps`, and `episode_return` and `episode_length`.
 
         `env_time`, `policy_time` and `wait_time` divide the duration, in seconds, for its runner.
         """
-        with self._session as pool:
-            self._team.cancel_abandoned()
-            return [stats for worker in pool.ask_all("stats", self._team.duration) for stats in worker]
+        with self._session:
+            return stats.get_stats(self._collector)
 
     def publish(self, policy: Any) -> Snapshot:
         """Freeze `policy` as it is now."""
         with self._session:
-            return self._team.policies.publish(policy)
+            return self._collector.freezer.publish(policy)
 
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
@@ -168,10 +174,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         steps = None if steps is None else arguments.integer("steps", steps)
         rate = arguments.positive("fps", fps) if render else None
         with self._session:
-            self._settings.refuse_if_native("collect")
-            self._team.prepare()
-            self._batches.require_running()
-            return self._batches.collect(self._team.freeze(learner), steps, rate, store)
+            return collect.collect(self._collector, learner, steps, rate, store)
 
     def rollout(self, policy: Any, steps: int, *, next_obs: bool = True) -> Rollout:
         """Advance each env by exactly `steps`, resetting as episodes end.
@@ -180,72 +183,41 @@ class MultiEpisodeRunner(MultiProcWrapper):
         """
         steps = arguments.integer("steps", steps)
         with self._session:
-            team, batches = self._ready_to_run(next_obs)
-            return batches.finish_rollout(batches.start_rollout(team.freeze(policy), steps, next_obs))
+            return rollout.rollout(self._collector, policy, steps, next_obs)
 
     def stream(self, policy: Any, steps: int, lag: int = 1, *, next_obs: bool = True) -> Iterator[Rollout]:
         """Yield rollouts for ever, collecting the next while the caller works on this one.
 
         Batch k + `lag` uses the policy as it is when batch k is handed out. `call`, `get_attr`,
-        `set_attr` and `get_stats` take effect after that batch. Any call that moves the envs ends
-        the stream and starts new episodes.
+        `set_attr`, `get_stats` and `state_dict` take effect after that batch. Any call that moves
+        the envs ends the stream and starts new episodes.
         """
         steps, lag = arguments.integer("steps", steps), arguments.integer("lag", lag, 0)
         if lag > MAX_LAG:
             raise ValueError(f"lag: expected at most {MAX_LAG}, found {lag}")
         with self._session:
-            team, batches = self._ready_to_run(next_obs)
-            work = iteration.stream(team, batches, policy, steps, lag, next_obs)
-            return iteration.Iteration("stream", self, self._session, team, work)
+            return ResultIterator("stream", self, Stream(self._collector, policy, steps, lag, next_obs))
 
     def fill(self, buffer: Any, policy: Any, steps: int) -> EpisodeStats:
         """Like `rollout`, but workers write into `buffer`, a `mprunner.replay.ReplayBuffer`."""
         steps = arguments.integer("steps", steps)
-        if not hasattr(buffer, "_filling"):
-            raise TypeError(f"buffer: expected a mprunner.replay.ReplayBuffer, found {buffer!r:.80}")
         with self._session:
-            team, batches = self._ready_to_run(True)
-            return batches.fill(buffer, team.freeze(policy), steps)
-
-    def _ready_to_run(self, next_obs: bool) -> tuple[Team, Batches]:
-        team = self._team
-        if not next_obs and not (team.schema.observations.fixed and team.agents is None):
-            raise ValueError("next_obs=False: expected one agent and observations of a fixed size")
-        team.prepare()
-        if True in team.done:  # left by `collect`
-            for env in [env for env, done in enumerate(team.done) if done]:
-                control.reset(team, env, None, None)
-        return team, self._batches
+            return fill.fill(self._collector, buffer, policy, steps)
 
     def episodes(self, policy: Any, n: int, *, seed: seeds.Seed = None, options: Any = None) -> Iterator[Episode]:
         """Yield exactly `n` whole episodes, in index order.
 
-        Episode k depends only on `seed`, k and `envs_per_runner`. `seed` may be a list of `n`. With
-        None it follows from `base_seed` and differs from call to call. `options` is one dict, or a
-        list of `n`. A later `rollout` or `collect` starts new episodes.
+        Episode k runs on env `k % n_envs`. Where the envs are alike, it depends only on `seed`, k and
+        `envs_per_runner`. `seed` may be a list of `n`. With None it follows from `base_seed` and
+        differs from call to call. `options` is one dict, or a list of `n`. A later `rollout` or
+        `collect` starts new episodes.
         """
         with self._session:
-            return self._episodes(policy, self._plan("episodes", n, seed, options))
-
-    def _episodes(self, policy: Any, plan: Plan, store: bool = True) -> Iterator[Any]:
-        with self._session:
-            team = self._team
-            team.close_iteration()
-            work = Episodes(team, team.freeze(policy), plan, store).run()
-            return iteration.Iteration("episodes", self, self._session, team, work)
+            return play_episodes(self, policy, self._plan("episodes", n, seed, options))
 
     def _plan(self, call: str, n: int, seed: seeds.Seed, options: Any) -> Plan:
-        self._settings.refuse_if_native(call)
-        team = self._team
-        plan = Plan.checked(
-            n, seed, options, seeds.derive(team.blueprint.seeds[0], "episodes", team.counts["episodes"])
-        )
-        team.counts["episodes"] += seed is None
-        if (layer := control.remembering(team)) is not None:
-            arguments.warn(
-                f"{call}: {layer} remembers earlier episodes through a seeded reset, so an episode depends on "
-                "which worker ran it and cannot be replayed from its seed. Freeze its statistics or leave it out."
-            )
+        plan = episodes.plan_for(self._collector, call, n, seed, options)
+        episodes.warn_if_known_to_remember(self._collector, call)
         return plan
 
     def evaluate(self, policy: Any, n: int, *, seed: seeds.Seed = None, deterministic: bool | None = None) -> Any:
@@ -256,39 +228,65 @@ class MultiEpisodeRunner(MultiProcWrapper):
         """
         with self._session:
             plan, evaluations = self._plan("evaluate", n, seed, None), {}
-            compares = isinstance(policy, Mapping) and set(policy) != set(self._team.agents or ())
+            compares = isinstance(policy, Mapping) and set(policy) != set(self._collector.schema.agents or ())
             for name, one in policy.items() if compares else [(None, policy)]:
                 one = one if deterministic is None else with_keyword(one, "deterministic", deterministic)
-                used, returns, lengths = zip(*self._episodes(one, plan, store=False), strict=True)
+                used, returns, lengths = zip(*play_episodes(self, one, plan, store=False), strict=True)
                 evaluations[name] = Evaluation.of(returns, lengths, used)
         return Comparison(evaluations) if compares else evaluations[None]
 
     def call(self, name: str, /, *args: Any, envs: Any = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through its wrappers. `envs` is an index or a list; None means all."""
+        if name in ("step", "reset", "close"):
+            raise ValueError(
+                f"call({name!r}) would change the envs behind the runner's back; use the runner's own methods"
+            )
         with self._session:
-            return control.on_envs(self._team, "call", envs, name, (args, kwargs))
+            collector, chosen = self._collector, self._reach(name, envs)
+            return collector.run(attributes.CallOrder(collector, chosen, adapters.call_method, name, args, kwargs))
 
     def get_attr(self, name: str, envs: Any = None) -> list[Any]:
         """An attribute of each of `envs`, from the outermost wrapper that has it."""
         with self._session:
-            return control.on_envs(self._team, "get", envs, name, None)
+            collector, chosen = self._collector, self._reach(name, envs)
+            return collector.run(attributes.CallOrder(collector, chosen, adapters.get_attribute, name))
 
     def set_attr(self, name: str, values: Any, envs: Any = None) -> None:
         """Set an attribute where `get_attr` finds it. A list gives one value for each of `envs`.
 
-        Restarted workers get the latest values again.
+        Every env is tried, also if some raise. Restarted workers get the latest values again.
         """
         with self._session:
-            control.on_envs(self._team, "set", envs, name, values)
+            chosen = self._reach(name, envs)
+            each = values if isinstance(values, list) else [values] * len(chosen)
+            if len(each) != len(chosen):
+                raise ValueError(
+                    f"values: expected {len(chosen)}, one per env, found {len(each)}. "
+                    "To give each env a list, repeat it"
+                )
+            attributes.assign(self._collector, adapters.set_attribute, name, chosen, each)
+
+    def _reach(self, name: str, envs: Any) -> Sequence[int]:
+        """Check the arguments of a call on envs, and wait for the work that comes before it. Returns the envs."""
+        blueprint = self._settings.blueprint
+        if not isinstance(name, str):
+            raise TypeError(f"name: expected an attribute's name, found {name!r}")
+        if blueprint.native and envs is not None:
+            raise TypeError("envs: a native env is one object, so leave envs out to reach each runner's")
+        chosen: Sequence[int] = range(0, self.n_envs, blueprint.width if blueprint.native else 1)
+        if envs is not None:
+            chosen = [
+                arguments.index("envs", env, self.n_envs) for env in (envs if isinstance(envs, Iterable) else [envs])
+            ]
+        self._collector.catch_up()
+        return chosen
 
     def exec_remote(self, fn_string: str, args: Any = None, kwargs: Any = None, proc: int | None = None) -> Any:
         """Call a method of every `EpisodeRunner`, or of runner `proc`."""
-        with self._session as pool:
-            self._team.prepare()
-            self._team.new_call()  # it may step the envs
-            result = super().exec_remote(fn_string, args, kwargs, proc)
-            self._team.done = [done for worker in pool.ask_all("done") for done in worker]
-            return result
+        calls = method_calls(fn_string, args, kwargs, proc, self.n_procs)
+        with self._session:
+            results = exec_on_runners(self._collector, calls)
+        return results if proc is None else results[0]
 
     def latency(self) -> dict[str, Any]:
         """Central inference's recent latency (seconds) and throughput (actions per second), by percentile.
@@ -297,9 +295,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         whole wait of runner i. Each has `["latency"]` and `["throughput"]` at 50, 75, 90 and 95.
         """
         with self._session:
-            if self._team.central is None:
-                raise RuntimeError('latency: only a runner with inference="central" has requests to time')
-            return self._team.central.latency()
+            return stats.latency(self._collector)
 
     def state_dict(self) -> dict[str, Any]:
         """All that another process needs to go on bit for bit, with any number of workers.
@@ -307,9 +303,20 @@ class MultiEpisodeRunner(MultiProcWrapper):
         It holds pickles, so load only states that you trust. The policy is not part of it.
         """
         with self._session:
-            return checkpoints.save(self._team)
+            return checkpoint.save(self._collector)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, which a runner with the same envs and layout of runners saved."""
         with self._session:
-            checkpoints.load(self._team, state)
+            checkpoint.load(self._collector, state)
+
+
+def collector_of(runner: MultiEpisodeRunner) -> Collector:
+    """For mprunner's own features that are built on a runner. Users have no need of it."""
+    return runner._collector
+
+
+def play_episodes(runner: MultiEpisodeRunner, policy: Any, plan: Plan, store: bool = True) -> ResultIterator[Any]:
+    """The episodes of `plan`, or without `store` their scores."""
+    with runner._session:
+        return ResultIterator("episodes", runner, episodes.episodes(runner._collector, policy, plan, store))

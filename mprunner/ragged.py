@@ -153,6 +153,11 @@ class Ragged:
         return f"Ragged({type(self._form).__name__.removesuffix('Form')}, shape={self.shape})"
 
 
+def map_leaves(function: Callable[[Any], Any], items: Ragged) -> Ragged:
+    """The same items with `function(values)` in place of each array of values."""
+    return items._map(function)
+
+
 def concatenate(pieces: Sequence[Ragged]) -> Ragged:
     """Join along the first axis, as a copy."""
     parts = []

@@ -18,7 +18,9 @@ _OPTIONAL = ("extras", "info", "alive")
 _STORED = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
 
 
-class _Result:
+class Result:
+    """What every kind of result can do."""
+
     def _map(self, function: Callable[[Any], Any]) -> Self:
         """The same result with `function(array)` in place of each array."""
         raise NotImplementedError
@@ -33,7 +35,7 @@ class _Result:
 
         def convert(array: Any) -> Any:
             if isinstance(array, Ragged):
-                return array._map(convert)
+                return ragged.map_leaves(convert, array)
             if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
                 return array
             tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
@@ -46,7 +48,7 @@ def _first_shape(field: Any) -> tuple[int, ...]:
     return tuple(tree.leaves(field)[0].shape)
 
 
-class History(_Result, tuple[Any, Any, Any, Any, Any]):
+class History(Result, tuple[Any, Any, Any, Any, Any]):
     """Transitions that unpack as `obs, action, reward, next_obs, done`, each with L rows.
 
     `reward` is (L, 1) float64, `done` (L, 1) int64, and a Discrete `action` (L, 1). `terminated`,
@@ -79,16 +81,18 @@ class History(_Result, tuple[Any, Any, Any, Any, Any]):
         more = {name: tree.apply(function, value) for name, value in self._more().items()}
         return type(self)(*[tree.apply(function, value) for value in self], **more)
 
-    def _rows(self, start: int, stop: int) -> History:
-        rows = self._map(lambda array: array[start:stop])
-        rows._origin = (self, start, stop)
-        return rows
-
     def __reduce__(self) -> tuple[Any, ...]:
         return History, tuple(self), self._more()
 
     def __repr__(self) -> str:
         return f"History({_first_shape(self.reward)[0]} steps)"
+
+
+def rows_of(history: History, start: int, stop: int) -> History:
+    """Views of some rows. They remember where they came from, so that `merge` can join them without a copy."""
+    rows = history._map(lambda array: array[start:stop])
+    rows._origin = (history, start, stop)
+    return rows
 
 
 def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
@@ -104,7 +108,7 @@ def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
         return make_empty()
     origins = [source._origin for source in filled if isinstance(source, History) and source._origin]
     if len(origins) == len(filled) and all(a[0] is b[0] and a[2] == b[1] for a, b in itertools.pairwise(origins)):
-        return origins[0][0]._rows(origins[0][1], origins[-1][2])
+        return rows_of(origins[0][0], origins[0][1], origins[-1][2])
     empty = make_empty()
     histories = [source if isinstance(source, History) else _from_plain(empty, source) for source in filled]
     more = {}
@@ -140,7 +144,7 @@ def _join_optional(values: list[Any], lengths: list[int]) -> Any:
 
 
 @dataclass(eq=False, repr=False)
-class Rollout(_Result):
+class Rollout(Result):
     """A fixed number of steps of every env, as C-contiguous `[steps, n_envs, ...]` arrays.
 
     `first` marks a step that begins an episode. `valid` is False on the rows that a native env
@@ -215,8 +219,23 @@ class Rollout(_Result):
         return f"Rollout({shape} steps, {len(self.episode_returns)} episodes ended, version {self.version})"
 
 
+def stores_next_obs(rollout: Rollout) -> bool:
+    """Whether reading `next_obs` costs nothing."""
+    return rollout._next_obs is not None
+
+
+@dataclass(frozen=True)
+class EpisodeStats:
+    """The episodes that ended during a `fill`, with the same meaning as in a `Rollout`."""
+
+    episode_returns: np.ndarray
+    episode_lengths: np.ndarray
+    episode_envs: np.ndarray
+    episode_steps: np.ndarray
+
+
 @dataclass(eq=False, repr=False)
-class Episode(_Result):
+class Episode(Result):
     """One whole episode of L steps. `obs` has L + 1 rows, and `reward` is float64.
 
     `env.reset(seed=seed, options=options)` starts it again. `total_reward` is the env's own figure

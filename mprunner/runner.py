@@ -6,69 +6,84 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import gymnasium
-import numpy as np
 
 from mprunner import arguments, results, seeds
+from mprunner.engine import loop, pieces
+from mprunner.engine.building import DEFAULT_MAX_STEPS
+from mprunner.engine.collector import Collector
+from mprunner.engine.order import Effect, Report
+from mprunner.engine.rng import RngState, as_in_a_worker, rng_seed
+from mprunner.engine.runner import Effort, Runner, SnapshotAddress
+from mprunner.engine.schema import Kind, Schema
+from mprunner.engine.trajectory import Trajectory
+from mprunner.engine.worker import Worker
 from mprunner.envs import adapters, make
-from mprunner.envs.group import Rules, SerialGroup
-from mprunner.envs.spaces import SIZES, Codec
+from mprunner.envs.group import Rules
+from mprunner.envs.serial import SerialGroup
+from mprunner.envs.spaces import Codec
 from mprunner.errors import ClosedError, EpisodeEnded
+from mprunner.jobs.collect import Renderer
+from mprunner.jobs.reset import renew
 from mprunner.policy.calling import is_random
-from mprunner.policy.publish import Publisher, Snapshot
+from mprunner.policy.publish import Publisher
 from mprunner.policy.replica import Replicas
-from mprunner.ragged import offsets_of
+from mprunner.policy.snapshot import Snapshot, contents_of
 from mprunner.results import History
-from mprunner.shm import Catalog, Columns, Ring
+from mprunner.shm import Catalog, Ring
 from mprunner.shm.system import available_memory
-from mprunner.stepping.loop import Times, resume
-from mprunner.stepping.schema import Kind, Schema
-from mprunner.stepping.stepper import Source, Stepper, stream_seed
-from mprunner.stepping.streams import Streams, as_in_a_worker
+from mprunner.workers.objects import MethodCall
 from mprunner.workers.pulse import Pulse
 
-DEFAULT_MAX_STEPS = 1_000_000
+__all__ = ["DEFAULT_MAX_STEPS", "EpisodeRunner", "exec_on_runners", "make_runner"]
+
+T = TypeVar("T")
 
 
 class EpisodeRunner:
     """Resets `env` with `seed`, and steps it through one episode at a time.
 
     It follows the rules of a runner in a worker: it has random streams of its own, and acts with a
-    copy of the policy. `max_steps` truncates an episode, across calls.
+    copy of the policy. `max_steps` truncates an episode, across calls. After a call that failed
+    once the env had moved, the next one starts a new episode.
     """
 
     def __init__(self, env: Any, max_steps: int = DEFAULT_MAX_STEPS, *, seed: int | None = None) -> None:
         rules, pulse = Rules(arguments.integer("max_steps", max_steps)), Pulse()
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
         group = SerialGroup([adapters.adapt(env)], 0, rules, pulse.beating)
-        self._adopt(Stepper(group, Streams(stream_seed(first, 0)), Replicas(2), pulse))
-        self._run(group.reset, [0], first, [None])
+        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2)), pulse)
+        self._run(self._runner.reset, [0], first)
 
-    @classmethod
-    def _around(cls, stepper: Stepper) -> EpisodeRunner:
-        runner = cls.__new__(cls)
-        runner._adopt(stepper)
-        return runner
-
-    def _adopt(self, stepper: Stepper) -> None:
-        self.env, self.max_steps = stepper.group.envs[0], stepper.group.rules.max_steps
-        self._stepper, self._duration = stepper, 0.0
+    def _adopt(self, runner: Runner, pulse: Pulse) -> None:
+        self.env, self.max_steps = runner.group.envs[0], runner.group.rules.max_steps
+        self._runner, self._pulse = runner, pulse
+        self._duration = 0.0
         self._publisher: Publisher | None = None
 
     def reset(self) -> None:
         """Start a new episode."""
-        group = self._stepper.group
-        self._run(group.reset, range(group.width), None, [None] * group.width)
+        self._run(self._runner.reset, range(self._runner.group.width))
 
     def is_done(self) -> bool:
         """Whether the episode is over, so that `collect` needs a `reset` first."""
-        return any(self._stepper.group.done)
+        return any(self._runner.group.done)
 
     def act(self, learner: Any) -> Any:
         """The action that `learner` gives for the present observation. Nothing steps."""
-        return self._run(self._stepper.peek, self._freeze(learner))
+        return self._run(self._peek, self._freeze(learner))
+
+    def _peek(self, policy: Snapshot | None) -> Any:
+        runner, group, hidden = self._runner, self._runner.group, self._runner.local.hidden
+        runner.act_with(_address_of(policy))
+        before = [leaf.copy() for leaf in hidden.leaves]
+        try:
+            runner.actor.ask(group.obs, group.starting)
+            return group.actions.rows(runner.actor.answer().action)[0]
+        finally:
+            hidden.leaves = before
 
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
@@ -78,29 +93,42 @@ class EpisodeRunner:
         Returns the transitions if `store` is set. Raises `EpisodeEnded` if the episode is over.
         """
         steps = None if steps is None else arguments.integer("steps", steps)
-        rate = arguments.positive("fps", fps) if render else None
-        began, stepper = time.perf_counter(), self._stepper
-        if not isinstance(stepper.group, SerialGroup):
+        renderer = Renderer(arguments.positive("fps", fps)) if render else None
+        began, group = time.perf_counter(), self._runner.group
+        if not isinstance(group, SerialGroup):
             raise TypeError("collect: a native env resets itself; use rollout")
-        if self.is_done() and stepper.group.envs:
+        if self.is_done() and group.envs:
             raise EpisodeEnded("the episode has ended; call reset() first")
-        stepper.times = Times()
-        _, outcome = self._run(resume, stepper.collect(self._freeze(learner), steps, None, self._budget * store, rate))
+        chunks = self._run(self._play, self._freeze(learner), steps, store, renderer)
+        history = self._history(chunks) if store else None
         self._duration = time.perf_counter() - began
-        if not store:
-            return None
-        parts = [{key: np.concatenate(arrays) for key, arrays in part.items()} for part in outcome.parts.values()]
-        histories = [_history(stepper.schema, columns) for columns in parts]
+        group.torn = False
+        return history
+
+    def _play(
+        self, policy: Snapshot | None, steps: int | None, store: bool, render: Renderer | None
+    ) -> list[Trajectory]:
+        runner = self._runner
+        runner.effort = Effort(runner.effort.steps)
+        runner.act_with(_address_of(policy))
+        playout = loop.Playout(runner, runner.group.width)
+        loop.play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._pulse, render)
+        return playout.chunks
+
+    def _history(self, chunks: list[Trajectory]) -> History:
+        """Behind `exec_remote` a runner may have several envs, whose rows then follow one another."""
+        schema, taken = self._runner.schema, enumerate(self._runner.effort.steps)
+        histories = [schema.history(pieces.joined(pieces.of_env(schema, chunks, at, steps))) for at, steps in taken]
         return histories[0] if len(histories) == 1 else results.merge(lambda: histories[0], histories)
 
     def get_stats(self) -> dict[str, Any]:
         """The last `collect`'s `duration` in seconds and `steps`, and `episode_return` and `episode_length`."""
-        return self._stepper.stats(self._duration)[0]
+        return self._runner.stats(self._duration)[0]
 
     def stop(self) -> None:
         """Close the env. May be called twice."""
         self._publisher = None
-        self._stepper.group.close()
+        self._runner.group.close()
 
     def close(self) -> None:
         """Another name for `stop()`."""
@@ -116,9 +144,10 @@ class EpisodeRunner:
     def init_run_history(observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> History:
         """A history without rows, with the shapes and dtypes of these spaces."""
         schema = Schema(Codec(observation_space, "obs"), Codec(action_space, "action"))
-        tape = schema.private_tape(Kind.HISTORY, 0, 1)
-        flat = [[column[:, 0] for column in leaves] for leaves in (tape.obs, tape.action, tape.next_obs)]
-        return _history(schema, {key: column[:, 0] for key, column in tape.columns.items()} | schema.pack(*flat))
+        empty = Trajectory.private(schema, Kind.HISTORY, 0, 1)
+        leaves = [[column[:, 0] for column in some] for some in (empty.obs, empty.action, empty.next_obs)]
+        columns = {key: column[:, 0] for key, column in empty.columns.items()} | schema.pack(*leaves)
+        return schema.history(pieces.joined(pieces.whole(columns)))
 
     @staticmethod
     def merge_histories(
@@ -131,31 +160,63 @@ class EpisodeRunner:
         """
         return results.merge(lambda: EpisodeRunner.init_run_history(observation_space, action_space), sources)
 
-    def _freeze(self, policy: Any) -> Source:
+    def _freeze(self, policy: Any) -> Snapshot | None:
         if is_random(policy):
             return None
-        if not isinstance(policy, Snapshot):
-            self._publisher = self._publisher or Publisher(Ring(Catalog()), itertools.count())
-            policy = self._publisher.publish(policy)
-        return policy._skeleton_id, policy._lease.columns
+        if isinstance(policy, Snapshot):
+            return policy
+        self._publisher = self._publisher or Publisher(Ring(Catalog()), itertools.count())
+        return self._publisher.publish(policy)
 
     @functools.cached_property
-    def _budget(self) -> int:
+    def _max_bytes(self) -> int:
         return available_memory() // 2
 
-    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
-        if not self._stepper.group.envs:
+    def _run(self, function: Callable[..., T], *args: Any) -> T:
+        if not self._runner.group.envs:
             raise ClosedError("this runner was stopped")
         try:
-            return as_in_a_worker(self._stepper.streams, function, *args)
+            return as_in_a_worker(function, *args)
         finally:
-            self._stepper.streams.take_back()
+            self._runner.rng.take_back()
 
 
-def _history(schema: Schema, columns: Columns) -> History:
-    return schema.history({key: offsets_of(c) if key[-1] == SIZES else c for key, c in columns.items()})
+def _address_of(policy: Snapshot | None) -> SnapshotAddress | None:
+    if policy is None:
+        return None
+    return SnapshotAddress(contents_of(policy).skeleton_id, contents_of(policy).lease.columns)
 
 
 def make_runner(env_id: Any, seed: int | None = None, max_steps: int = DEFAULT_MAX_STEPS) -> EpisodeRunner:
     """An `EpisodeRunner` on a new env, from an id, an `EnvSpec` or a function that makes one."""
     return EpisodeRunner(make.make(make.resolve(env_id)), max_steps, seed=seed)
+
+
+class Exec(NamedTuple):
+    """The job of `MultiEpisodeRunner.exec_remote`, which sees each of a worker's runners as an `EpisodeRunner`."""
+
+    calls: list[MethodCall]
+
+    def run(self, worker: Worker) -> Report[list[Any]]:
+        values = []
+        for call in self.calls:
+            if call.target not in worker.episode_runners:
+                face = EpisodeRunner.__new__(EpisodeRunner)
+                face._adopt(worker.runner(call.target), worker.pulse)
+                worker.episode_runners[call.target] = face
+            values.append(call.call_on(worker.episode_runners[call.target]))
+            worker.pulse.beat()
+        return Report(worker.ended(), values)
+
+
+def exec_on_runners(collector: Collector, calls: list[MethodCall]) -> list[Any]:
+    """The results of `calls`, which are in the order of their runners."""
+    renew(collector)
+    collector.counts.calls += 1
+    blueprint = collector.blueprint
+    by_worker: dict[int, list[MethodCall]] = {}
+    for call in calls:
+        by_worker.setdefault(blueprint.worker_of(blueprint.spans[call.target].start), []).append(call)
+    jobs = {worker: Exec(some) for worker, some in by_worker.items()}
+    effect = Effect.MOVES if calls[0].name in ("collect", "reset") else Effect.NONE
+    return [value for report in collector.ask(jobs, effect).values() for value in report.value]

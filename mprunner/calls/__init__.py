@@ -1,1 +1,1 @@
-"""The parent's side of each collecting call."""
+"""Kept so that old pickles open. See `batches`."""

@@ -90,9 +90,10 @@ def _sweep(
 
 
 def _timed(runner: Any, policy: Any, seconds: float) -> Result:
-    from mprunner.stepping.schema import Kind
+    from mprunner.engine.schema import Kind
+    from mprunner.multi import collector_of
 
-    most = max(1, _CALL_BYTES // (runner._team.schema.row_bytes(Kind.ROLLOUT) * runner.n_envs))
+    most = max(1, _CALL_BYTES // (collector_of(runner).schema.row_bytes(Kind.ROLLOUT) * runner.n_envs))
     runner.rollout(policy, 1)  # ships the policy
     steps = 1
     while steps < most:  # until a call is long enough to hide its own cost

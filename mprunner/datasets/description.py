@@ -17,9 +17,10 @@ from minari.serialization import serialize_space
 
 from mprunner import __version__, arguments, pickling
 from mprunner.datasets import encoding, hdf5
+from mprunner.engine.blueprint import Blueprint
 from mprunner.envs import forms
 from mprunner.envs.agents import agents_in
-from mprunner.multi import MultiEpisodeRunner
+from mprunner.multi import MultiEpisodeRunner, collector_of
 from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
@@ -40,7 +41,7 @@ class Origin:
     def of(cls, source: Any) -> Origin:
         """Of a runner or an env. Refuses what Minari cannot hold."""
         if isinstance(source, MultiEpisodeRunner):
-            env, agents, spec = source, source._team.agents, _common_spec(source)
+            env, agents, spec = source, collector_of(source).schema.agents, _common_spec(source)
         else:
             env = source.env if isinstance(source, EpisodeRunner) else source
             if not hasattr(env, "observation_space"):
@@ -54,14 +55,22 @@ class Origin:
         return cls(_storable(env.observation_space, "obs"), _storable(env.action_space, "action"), spec, limit)
 
 
+def made_alike(blueprint: Blueprint) -> bool:
+    """Whether every env was made the same way, and given the same values by `set_attr`."""
+    values = {key: assignment.value for key, assignment in blueprint.assignments.items()}
+    envs, names = range(blueprint.n_envs), {name for _, name in values}
+    same_values = all(values.get((env, name)) == values.get((0, name)) for name in names for env in envs)
+    return same_values and all(source is blueprint.sources[0] for source in blueprint.sources)
+
+
 def _common_spec(runner: MultiEpisodeRunner) -> Any:
-    team = runner._team
-    if team.spec is None:
+    collector = collector_of(runner)
+    if collector.spec is None:
         return None
-    if team.blueprint.attributes:
-        return f"set_attr has changed its {next(iter(team.blueprint.attributes))[1]!r}"
-    spec = pickling.loads(team.spec)
-    if not team.blueprint.envs_are_alike() and any(repr(other) != repr(spec) for other in runner.get_attr("spec")):
+    if collector.blueprint.assignments:
+        return f"set_attr has changed its {next(iter(collector.blueprint.assignments.values())).name!r}"
+    spec = pickling.loads(collector.spec)
+    if not made_alike(collector.blueprint) and any(repr(other) != repr(spec) for other in runner.get_attr("spec")):
         return "the runner's envs have different specs"
     return spec
 

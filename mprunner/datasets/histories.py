@@ -17,7 +17,7 @@ from mprunner.datasets.folder import Folder, locate
 from mprunner.datasets.reading import Dataset, load
 from mprunner.datasets.writer import Writer
 from mprunner.envs.spaces import Codec
-from mprunner.results import Episode, History
+from mprunner.results import Episode, History, rows_of
 from mprunner.runner import EpisodeRunner
 
 
@@ -63,7 +63,7 @@ def _episodes(history: History, observations: Codec, actions: Codec) -> Iterator
     for before, after in zip(obs, next_obs, strict=True):  # where one env's rows give way to another's
         ends |= differing_rows(before[1:], after[:-1])
     for start, stop in itertools.pairwise([0, *np.flatnonzero(ends) + 1, count]):
-        rows = history._map(lambda array, steps=slice(start, stop): array[steps])  # type: ignore[misc]
+        rows = rows_of(history, start, stop)
         seen = [np.concatenate([a[start:stop], b[stop - 1 : stop]]) for a, b in zip(obs, next_obs, strict=True)]
         truncated = rows.truncated[:, 0].copy()
         truncated[-1] |= not rows.terminated[-1, 0]

@@ -17,7 +17,7 @@ import numpy as np
 
 from mprunner import arguments
 from mprunner.datasets import encoding, folder
-from mprunner.datasets.transitions import Transitions
+from mprunner.datasets.transitions import Transitions, as_d4rl
 from mprunner.results import Episode
 
 
@@ -93,7 +93,7 @@ class Dataset:
         The keys are "observations", "actions", "next_observations", "rewards", "terminals" and
         "timeouts", and "infos/KEY" and "extras/KEY" for what has a row for each step.
         """
-        return self.transitions(indices)._d4rl()
+        return as_d4rl(self.transitions(indices))
 
     @property
     def returns(self) -> np.ndarray:

@@ -11,12 +11,15 @@ from typing import Any
 from tqdm import tqdm
 
 from mprunner import arguments, seeds
-from mprunner.calls.episodes import Plan
 from mprunner.datasets import description, encoding, resuming
 from mprunner.datasets.folder import Folder, locate
 from mprunner.datasets.reading import Dataset, load
 from mprunner.datasets.writer import Writer
-from mprunner.multi import MultiEpisodeRunner
+from mprunner.jobs.collect import require_single_episodes
+from mprunner.jobs.episodes import plan_for
+from mprunner.jobs.plan import Plan
+from mprunner.jobs.probe import warn_if_envs_remember
+from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 
 MAX_EPISODES = 10**9 - 1  # shards have nine digits in their names
 _PROGRESS = ("total_episodes", "total_steps", "dataset_size", "mprunner")
@@ -85,16 +88,18 @@ def record(
         raise TypeError(f"runner: expected a MultiEpisodeRunner, found {runner!r:.80}")
     goal = _Goal.checked(episodes, steps, seed, options)
     locate(dataset_id, root)
-    runner._settings.refuse_if_native("record")
-    if any(path[0] == encoding.EXTRAS for path in runner._team.blueprint.rules.info_paths):
+    collector = collector_of(runner)
+    require_single_episodes(collector, "record")
+    if any(path[0] == encoding.EXTRAS for path in collector.blueprint.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
     fresh = description.describe(dataset_id, description.Origin.of(runner), metadata, compression)
     with contextlib.closing(Folder(dataset_id, root)) as folder:
         if not resume:
             folder.require_absent("pass resume=True (--resume) to go on with it, ")
         stored = folder.stored()
-        with runner._session:
-            plan = runner._plan("record", min(goal.count, MAX_EPISODES), seed, options)
+        with collector.session:
+            plan = plan_for(collector, "record", min(goal.count, MAX_EPISODES), seed, options)
+            warn_if_envs_remember(collector, "record")
         if stored is not None and seed is None:
             plan = dataclasses.replace(plan, root=resuming.recording_of(stored)["root"])
         settings = resuming.settings_of(runner, policy, plan, compression)
@@ -106,7 +111,7 @@ def record(
             fresh = stored | fresh | {key: stored[key] for key in _PROGRESS}
         with Writer(folder, fresh, compression) as writer:
             if goal.progress(writer) < goal.count:
-                _fill(writer, runner._episodes(policy, plan), goal, dataset_id)
+                _fill(writer, play_episodes(runner, policy, plan), goal, dataset_id)
     return load(dataset_id, root)
 
 

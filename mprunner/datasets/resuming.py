@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments
-from mprunner.calls.episodes import Plan
-from mprunner.datasets import encoding, objects
+from mprunner.datasets import description, encoding, objects
 from mprunner.datasets.comparing import first_difference
-from mprunner.multi import MultiEpisodeRunner
+from mprunner.jobs.plan import Plan
+from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.policy.calling import Policy, is_random
-from mprunner.policy.publish import DATA, Snapshot
 from mprunner.policy.skeleton import Dumped
+from mprunner.policy.snapshot import DATA, Snapshot, contents_of
 from mprunner.results import Episode
 
 _FIX = "Resume with the settings of the first run, or choose another id"
@@ -28,14 +28,15 @@ _FIX = "Resume with the settings of the first run, or choose another id"
 
 def settings_of(runner: MultiEpisodeRunner, policy: Any, plan: Plan, compression: str | None) -> dict[str, Any]:
     """What the episodes depend on, by the names that a user knows, as JSON would give it back."""
-    team = runner._team
-    alike = team.blueprint.envs_are_alike() and not isinstance(policy, list | tuple) and team.central is None
+    blueprint, local = collector_of(runner).blueprint, collector_of(runner).central is None
+    # Envs may differ in ways that do not show here. Running the last episode again is the check for that.
+    alike = description.made_alike(blueprint) and not isinstance(policy, list | tuple) and local
     settings = {
         "max_steps": runner.max_steps,
-        "envs_per_runner": team.blueprint.width,
-        "inference": "local" if team.central is None else "central",
-        "n_runners": "any" if alike else team.n_runners,
-        "info_keys": sorted([str(key) for key in path] for path in team.blueprint.rules.info_paths),
+        "envs_per_runner": blueprint.width,
+        "inference": "local" if local else "central",
+        "n_runners": "any" if alike else blueprint.n_runners,
+        "info_keys": sorted([str(key) for key in path] for path in blueprint.rules.info_paths),
         "compression": compression,
         "seed": _digest(repr((plan.root, plan.seeds)).encode()),
         "options": None if plan.options is None else _digest(_sorted(objects.dumps(plan.options, "options"))),
@@ -59,7 +60,7 @@ def _weights(policy: Any) -> Any:
     if is_random(policy):
         return policy
     if isinstance(policy, Snapshot):
-        return _digest(policy._lease.columns[DATA])
+        return _digest(contents_of(policy).lease.columns[DATA])
     policy = Policy(policy)
     try:
         dumped = Dumped(policy)
@@ -102,12 +103,12 @@ def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, la
     """`last` is the stored episode before `plan.start`. Only a change that repeats is refused."""
 
     def again() -> Episode:
-        # The plan keeps its end, which decides the seeds and options of the others in the batch.
-        episodes: Any = runner._episodes(policy, dataclasses.replace(plan, start=plan.start - 1))
-        try:
-            return next(episodes)  # type: ignore[no-any-return]
-        finally:
-            episodes.close()
+        # The episodes that could share a batch with this one keep their seeds and options. Later ones are left out.
+        stop = min(plan.stop, -(-plan.start // runner.n_envs) * runner.n_envs)
+        episodes: list[Episode] = list(
+            play_episodes(runner, policy, dataclasses.replace(plan, start=plan.start - 1, stop=stop))
+        )
+        return episodes[0]
 
     difference = first_difference(last, rerun := again())
     if difference is None:

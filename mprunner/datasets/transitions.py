@@ -65,14 +65,17 @@ class Transitions:
     def __repr__(self) -> str:
         return f"Transitions({len(self)} steps)"
 
-    def _d4rl(self) -> dict[str, Any]:
-        _require_memory(2 * sum(leaf.nbytes for leaf in tree.leaves(self._obs)))
-        return {
-            "observations": _take(self._obs, self._obs_rows),
-            "next_observations": _take(self._obs, self._obs_rows + 1),
-            **{name: self._fields[field] for field, name in _D4RL.items()},
-            **{"/".join(path): column for path, column in self._optional.items()},
-        }
+
+def as_d4rl(transitions: Transitions) -> dict[str, Any]:
+    """Flat arrays under D4RL's names."""
+    obs, rows = transitions._obs, transitions._obs_rows
+    _require_memory(2 * sum(leaf.nbytes for leaf in tree.leaves(obs)))
+    return {
+        "observations": _take(obs, rows),
+        "next_observations": _take(obs, rows + 1),
+        **{name: transitions._fields[field] for field, name in _D4RL.items()},
+        **{"/".join(path): column for path, column in transitions._optional.items()},
+    }
 
 
 def _take(columns: Any, index: Any) -> Any:

@@ -69,17 +69,25 @@ def layers(env: Any) -> list[Any]:
         found.append(inner)
 
 
-def access(env: Any, verb: str, name: str, value: Any) -> Any:
-    """Get, set or call `name` on the outermost layer that has it. For "call", `value` is `(args, kwargs)`.
-
-    A new attribute is set on the env itself, and calling what is no method gives its value.
-    """
+def _owner(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute `name`, or else the env itself."""
     stack = layers(env)
-    owner = next((layer for layer in stack if name in vars(layer) or hasattr(type(layer), name)), stack[-1])
-    if verb == "set":
-        return setattr(owner, name, value)
-    found = getattr(owner, name)
-    return found(*value[0], **value[1]) if verb == "call" and callable(found) else found
+    return next((layer for layer in stack if name in vars(layer) or hasattr(type(layer), name)), stack[-1])
+
+
+def get_attribute(env: Any, name: str) -> Any:
+    return getattr(_owner(env, name), name)
+
+
+def set_attribute(env: Any, name: str, value: Any) -> None:
+    """Set it where `get_attribute` finds it. A new attribute is set on the env itself."""
+    setattr(_owner(env, name), name, value)
+
+
+def call_method(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calling what is no method gives its value."""
+    found = get_attribute(env, name)
+    return found(*args, **kwargs) if callable(found) else found
 
 
 def spec_of(env: Any) -> bytes | None:

@@ -83,7 +83,9 @@ class Joint(gymnasium.Env[Any, Any]):
         if self._masks_in_info:
             masks = {agent: infos.get(agent, {}).get(MASK, self._blank[agent][MASK] + 1) for agent in obs}
             obs = {agent: {"observation": obs[agent], MASK: masks[agent]} for agent in obs}
-        self._masks = {a: obs[a][MASK] for a in self._acting if isinstance(obs[a], dict) and MASK in obs[a]}
+        masked = [agent for agent in self._acting if isinstance(obs[agent], dict) and MASK in obs[agent]]
+        # Copied, because the next env may write its own masks into the same arrays.
+        self._masks = {agent: tree.apply(np.array, obs[agent][MASK]) for agent in masked}
         return {
             "obs": {agent: obs.get(agent, self._blank[agent]) for agent in agents},
             "reward": np.array([as_reward(rewards.get(agent, 0.0)) for agent in agents]),

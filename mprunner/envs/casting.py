@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,14 @@ def as_reward(value: Any) -> float:
 
 def mismatch(name: str, expected: str, found: Any) -> SpaceMismatch:
     return SpaceMismatch(f"{name}: expected {expected}, found {describe(found)}")
+
+
+def blame(error: Exception, name: str) -> None:
+    """Say on `error` that it arose in `name`, such as "env 3"."""
+    if type(error) is SpaceMismatch:
+        error.args = (f"{name}: {error}",)
+    with contextlib.suppress(AttributeError):  # a frozen dataclass takes no notes
+        error.add_note(f"in {name}")
 
 
 def describe(value: Any) -> str:

@@ -19,10 +19,10 @@ from gymnasium.envs.registration import EnvSpec
 from mprunner import arguments, pickling
 from mprunner.envs import adapters
 
-Source = EnvSpec | Callable[..., Any]
+EnvSource = EnvSpec | Callable[..., Any]
 
 
-def resolve(env_id: Any, name: str = "env_id") -> Source:
+def resolve(env_id: Any, name: str = "env_id") -> EnvSource:
     """A spec or a function. An id is looked up here, since workers may not have it registered."""
     if isinstance(env_id, str):
         return _find_spec(env_id, name)
@@ -32,7 +32,7 @@ def resolve(env_id: Any, name: str = "env_id") -> Source:
     raise TypeError(f"{name}: expected an id, an EnvSpec or a function that makes an env, found {env_id!r}{hint}")
 
 
-def _find_spec(env_id: str, name: str) -> Source:
+def _find_spec(env_id: str, name: str) -> EnvSource:
     module, _, plain_id = env_id.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -53,12 +53,16 @@ def _find_spec(env_id: str, name: str) -> Source:
         ) from None
 
 
-def make(source: Source) -> Any:
+def make(source: EnvSource) -> Any:
     """A Gymnasium env, adapted if the source makes another kind."""
-    return adapters.adapt(gymnasium.make(source) if isinstance(source, EnvSpec) else source())
+    return adapters.adapt(make_unadapted(source))
 
 
-def make_native(source: Source, num_envs: int, max_steps: int | None) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
+def make_unadapted(source: EnvSource) -> Any:
+    return gymnasium.make(source) if isinstance(source, EnvSpec) else source()
+
+
+def make_native(source: EnvSource, num_envs: int, max_steps: int | None) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
     """A natively vectorised env. Only its own time limit can truncate single episodes."""
     if not isinstance(source, EnvSpec):
         env = source(num_envs)
@@ -71,7 +75,7 @@ def make_native(source: Source, num_envs: int, max_steps: int | None) -> gymnasi
     return env
 
 
-def check_native(source: Source, max_steps: int | None) -> None:
+def check_native(source: EnvSource, max_steps: int | None) -> None:
     if isinstance(source, EnvSpec) and source.vector_entry_point is None:
         raise ValueError(f"native=True: {source.id} has no vector entry point; pass a function num_envs -> VectorEnv")
     if max_steps is not None and not getattr(source, "max_episode_steps", None):

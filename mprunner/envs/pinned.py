@@ -79,7 +79,7 @@ def _fulfil(future: Future[Any], task: Callable[[], Any]) -> None:
 class PinnedEnv(gymnasium.Env[Any, Any]):
     """Builds an env on a new thread, and passes every call and attribute on to it there."""
 
-    def __init__(self, source: make.Source) -> None:
+    def __init__(self, source: make.EnvSource) -> None:
         home = self._home = _Home()
         weakref.finalize(self, home.close, _DROP_PATIENCE)
         try:
@@ -117,7 +117,7 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
 
     def _get(self, name: str) -> Any:
         home = self._home
-        found = home.run(lambda: adapters.access(home.env, "get", name, None))
+        found = home.run(lambda: adapters.get_attribute(home.env, name))
         if not callable(found) or isinstance(found, type):
             return found
 
@@ -137,13 +137,13 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
             super().__setattr__(name, value)
         else:
             home = self._home
-            home.run(lambda: adapters.access(home.env, "set", name, value))
+            home.run(lambda: adapters.set_attribute(home.env, name, value))
 
     def __reduce__(self) -> Any:
         raise TypeError("an env on a thread cannot be pickled; pass a function that makes it instead")
 
 
-def _build(home: _Home, source: make.Source) -> dict[str, Any]:
+def _build(home: _Home, source: make.EnvSource) -> dict[str, Any]:
     """Make the env, and return the attributes that describe it."""
     env = home.env = make.make(source)
     names = ("observation_space", "action_space", "metadata", "render_mode", "spec")

@@ -1,7 +1,8 @@
-"""Finds the layer of an env that remembers its past through a seeded reset."""
+"""Steps an env to find the layer that remembers its past through a seeded reset."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -11,37 +12,49 @@ from mprunner.envs.casting import as_reward
 from mprunner.envs.spaces import Codec
 
 _STEPS = 3
+_MOST_STEPS_TO_FINISH = 100_000
 
 
-def remembering(env: Any, seed: int, restart_streams: Callable[[], None], beat: Callable[[], None]) -> str | None:
+def remembering(env: Any, seed: int, restart_rng: Callable[[], None], beat: Callable[[], None]) -> str | None:
     """The class name of the innermost such layer, or None. Leaves the env mid-episode."""
 
     def repeats(layer: Any) -> bool:
         runs = []
         for _ in range(2):
-            restart_streams()
+            restart_rng()
             runs.append(_short_run(layer, seed, beat))
         return runs[0] == runs[1]
 
-    layers = adapters.layers(env)
-    for layer in reversed(layers):  # these show only later than a short run looks
-        keeps_statistics = any(name.endswith("_rms") for name in vars(layer))
-        if (keeps_statistics and getattr(layer, "update_running_mean", True)) or "EpisodicLife" in type(layer).__name__:
-            return type(layer).__name__
     if repeats(env):
         return None
-    return type(next((layer for layer in reversed(layers[1:]) if not repeats(layer)), env)).__name__
+    inner = reversed(adapters.layers(env)[1:])
+    return type(next((layer for layer in inner if not repeats(layer)), env)).__name__
+
+
+def finish_episode(env: Any, seed: int, max_steps: int, beat: Callable[[], None]) -> None:
+    """Try to play on until the episode ends, for an env that refuses to be reset before that."""
+    with contextlib.suppress(Exception):
+        sample = _sampler(env, seed)
+        for _ in range(min(max_steps, _MOST_STEPS_TO_FINISH)):
+            beat()
+            if any(env.step(sample())[2:4]):
+                return
+
+
+def _sampler(env: Any, seed: int) -> Callable[[], Any]:
+    space = copy.deepcopy(env.action_space)
+    space.seed(seed)
+    sample = getattr(env, "sample_action", type(space).sample)
+    return lambda: sample(space)
 
 
 def _short_run(env: Any, seed: int, beat: Callable[[], None]) -> list[Any]:
-    codec, sampler = Codec(env.observation_space, "obs"), copy.deepcopy(env.action_space)
-    sample = getattr(env, "sample_action", lambda space: space.sample())
-    sampler.seed(seed)
+    codec, sample = Codec(env.observation_space, "obs"), _sampler(env, seed)
     env.action_space.seed(seed)
     seen = [_fingerprint(codec, env.reset(seed=seed)[0])]
     for _ in range(_STEPS):
         beat()
-        obs, reward, terminated, truncated, _ = env.step(sample(sampler))
+        obs, reward, terminated, truncated, _ = env.step(sample())
         seen += [_fingerprint(codec, obs), repr(as_reward(reward))]
         if terminated or truncated:
             break

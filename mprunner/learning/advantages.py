@@ -12,7 +12,7 @@ import numpy as np
 from mprunner import arguments, tree
 from mprunner.learning.signals import Signals, as_numpy, is_tensor, like, signals_of
 from mprunner.ragged import Ragged
-from mprunner.results import Rollout
+from mprunner.results import Rollout, stores_next_obs
 
 
 def gae(
@@ -72,7 +72,7 @@ def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
 def _evaluate(function: Callable[[Any], Any], batch: Rollout, cut: np.ndarray) -> np.ndarray:
     """`function` of the rows of `next_obs` in `cut`, in row-major order."""
     steps, envs = cut.nonzero()
-    if batch._next_obs is not None:
+    if stores_next_obs(batch):
         obs = tree.apply(lambda column: _rows(column, steps, envs), batch.next_obs)
     else:  # after `next_obs=False`, and reading `next_obs` would copy every observation
         done = as_numpy(batch.done)

@@ -14,7 +14,7 @@ from mprunner.envs.agents import MASK, agents_in, sample
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Codec
 from mprunner.policy.calling import Caller, Decide, Decision, Policy, is_random
-from mprunner.policy.memory import batch_axes
+from mprunner.policy.hidden import batch_axes
 from mprunner.shm import Columns
 
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from mprunner.envs.casting import as_array, describe
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.learner import BaseLearner
+from mprunner.policy.snapshot import Snapshot
 from mprunner.shm import Columns
 
 RANDOM = "random"
@@ -113,7 +115,7 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> Any:
         return {agent: distinct[id(one)] for agent, one in policy.items()}
     if is_random(policy):
         return policy
-    if hasattr(policy, "_skeleton_id"):
+    if isinstance(policy, Snapshot):
         raise TypeError(f"{keyword}: a Snapshot is frozen, so publish Policy(policy, {keyword}={value!r}) instead")
     function = convention(Policy(policy)).function
     try:
@@ -123,7 +125,8 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> Any:
     return Policy(policy, **{keyword: value}) if takes_it else policy
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     """A policy's answer. Its arrays may be the policy's own, so copy them before the next call."""
 
     action: list[np.ndarray]
@@ -131,8 +134,8 @@ class Decision(NamedTuple):
     state: Any = None
 
 
-Decide: TypeAlias = Callable[[list[np.ndarray]], tuple[list[np.ndarray], Columns, Any]]
-"""Gives the fields of a `Decision` for columns of observations."""
+Decide: TypeAlias = Callable[[list[np.ndarray]], Decision]
+"""Decides on the columns of a batch of observations."""
 
 
 class Caller:
@@ -196,7 +199,7 @@ class Caller:
         has_gradients, set_gradients = torch.is_grad_enabled, torch._C._set_grad_enabled
         tensor = torch.Tensor if self._outputs is None else None
 
-        def decide(obs: list[np.ndarray]) -> tuple[list[np.ndarray], Columns, Any]:
+        def decide(obs: list[np.ndarray]) -> Decision:
             before = has_gradients()
             try:
                 set_gradients(False)
@@ -206,7 +209,7 @@ class Caller:
             if type(output) is tensor:
                 output = as_array(output)
                 if output.dtype is dtype and output.shape == shape:
-                    return [output], {}, None
+                    return Decision([output], {})
             return read(output, count)
 
         return decide

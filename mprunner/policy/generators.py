@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-Kind = tuple[Any, ...]
+GeneratorKind = tuple[Any, ...]
 """A generator's class, followed by its bit generator's class if it has one."""
 
-NUMPY_DEFAULT: Kind = (np.random.Generator, np.random.PCG64)
+NUMPY_DEFAULT: GeneratorKind = (np.random.Generator, np.random.PCG64)
 _TYPES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
-def kind_of(obj: Any) -> Kind | None:
+def kind_of(obj: Any) -> GeneratorKind | None:
     """None unless `obj` is a generator."""
     if isinstance(obj, _TYPES):
         if isinstance(obj, np.random.Generator):
@@ -25,7 +25,7 @@ def kind_of(obj: Any) -> Kind | None:
     return (torch.Generator,) if torch is not None and isinstance(obj, torch.Generator) else None
 
 
-def make(kind: Kind, seed: int) -> Any:
+def make(kind: GeneratorKind, seed: int) -> Any:
     if kind[0] is np.random.Generator:
         return np.random.Generator(kind[1](seed))
     if kind[0] is np.random.RandomState:

@@ -9,7 +9,6 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,31 +16,15 @@ import numpy as np
 from mprunner import arguments
 from mprunner.policy.calling import Policy
 from mprunner.policy.skeleton import Dumped
+from mprunner.policy.snapshot import DATA, SKELETON, Snapshot, contents_of
 from mprunner.policy.watch import Watch, watch
-from mprunner.shm import Layout, Lease, Ring, Segment
+from mprunner.shm import Layout, Ring, Segment
 
-SKELETON, DATA = ("skeleton",), ("data",)
 _BAGGAGE_BESIDE_WEIGHTS = 1 << 18
 _BAGGAGE_ALONE = 1 << 24  # without torch weights, arrays may well be the policy itself
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-
-
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    """A policy, frozen by `publish`. Pass it as the policy to skip the check on each call.
-
-    `version` counts the changes of policy that its runner had seen by then.
-    """
-
-    version: int
-    _skeleton_id: int = field(repr=False)
-    _lease: Lease = field(repr=False)
-    _segment: Segment = field(repr=False)
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a Snapshot lives in this process's shared memory; pickle the policy instead")
 
 
 class Publisher:
@@ -63,9 +46,11 @@ class Publisher:
         lease = self._ring.lease(self._layout)
         data, last = lease.columns[DATA], self._last
         self._dumped.write(data)
-        if last is not None and last._skeleton_id == self._skeleton_id:
-            before = last._lease.columns[DATA]
-            if not _memcmp(data.ctypes.data, before.ctypes.data, len(data)):
+        if last is not None:
+            skeleton_id, before, _ = contents_of(last)
+            if skeleton_id == self._skeleton_id and not _memcmp(
+                data.ctypes.data, before.columns[DATA].ctypes.data, len(data)
+            ):
                 return last
         lease.columns[SKELETON][:] = self._skeleton
         self._last = Snapshot(next(self._versions), self._skeleton_id, lease, Segment.find(lease.block[0]))

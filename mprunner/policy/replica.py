@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from mprunner.policy.calling import Caller, Policy
-from mprunner.policy.publish import DATA, SKELETON
 from mprunner.policy.skeleton import Loaded
+from mprunner.policy.snapshot import DATA, SKELETON
 from mprunner.policy.watch import Watch, watch
-from mprunner.shm import Block, Columns, attach
-
-Ticket = tuple[int, Block | Columns]
-"""How a request names a snapshot: its skeleton's id, and its block or else the block's contents."""
+from mprunner.shm import Columns
 
 
 class Replica:
@@ -50,11 +47,10 @@ class Replicas:
         self._most = most
         self._replicas: dict[int, Replica] = {}
 
-    def find(self, ticket: Ticket) -> tuple[Replica, Columns]:
-        skeleton_id, where = ticket
-        replica = self._replicas[skeleton_id] = (
-            self._replicas.pop(skeleton_id) if skeleton_id in self._replicas else Replica()
-        )
+    def find(self, skeleton_id: int) -> Replica:
+        """The replica of this skeleton. A new one takes the place of the one that was used longest ago."""
+        known = self._replicas.pop(skeleton_id, None)
+        replica = self._replicas[skeleton_id] = Replica() if known is None else known
         if len(self._replicas) > self._most:
             del self._replicas[next(iter(self._replicas))]
-        return replica, attach(where) if isinstance(where, tuple) else where
+        return replica

@@ -181,7 +181,7 @@ class Loaded(pickling.Unpickler):
         self.data = room[-room.ctypes.data % ALIGNMENT :][: len(data)]
         self.data[:] = data
         self.arrays: list[Any] = []
-        self.generators: list[tuple[generators.Kind, Any]] = []
+        self.generators: list[tuple[generators.GeneratorKind, Any]] = []
         self.policy: Policy = self.load()
         self.memo.clear()
 

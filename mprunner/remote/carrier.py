@@ -63,12 +63,6 @@ class Carrier:
         except (ValueError, TypeError, IndexError, RuntimeError, StopIteration) as error:
             raise RefusedError(f"{codec.name}: expected parts that make up a value: {error!s:.200}") from None
 
-    def field(self, rows: Sequence[Sequence[np.ndarray]]) -> Any:
-        """A result's field, of arrays and `Ragged`s, from columns of one row each."""
-        packed = self.codec.pack((), [np.concatenate(same) for same in zip(*rows, strict=True)])
-        packed = {key: offsets_of(column) if key[-1] == SIZES else column for key, column in packed.items()}
-        return self.codec.view((), packed, (len(rows),))
-
 
 def _read_packed(codec: Codec, prefix: Key, frames: wire.Frames, count: int, packed: Columns) -> None:
     """Undoes `Codec.pack`, with offsets for its lengths."""

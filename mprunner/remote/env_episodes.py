@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import heapq
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from mprunner import seeds, tree
-from mprunner.calls.episodes import Plan
+from mprunner import seeds
+from mprunner.engine import loop, pieces
+from mprunner.engine.schema import REWARD, Kind, Schema
+from mprunner.engine.trajectory import Trajectory
 from mprunner.envs.casting import as_reward
 from mprunner.errors import SpaceMismatch
+from mprunner.jobs.plan import Plan
+from mprunner.policy.actor import LocalActor, RandomActor
 from mprunner.policy.calling import Caller, Decision, Policy, is_random
-from mprunner.policy.memory import Memory
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.env_protocol import CLOSED, RemoteStep
 from mprunner.remote.router import Router
 from mprunner.results import Episode
-from mprunner.shm import Columns
 
 _AHEAD = 64  # episodes for each client that may wait, finished, behind a slow one
 
@@ -34,18 +36,41 @@ def reset_command(seed: int | None, options: Any) -> list[bytes]:
         raise TypeError(f"seed and options: {error}") from None
 
 
-@dataclass
 class _Running:
-    """An episode so far. `answers` starts with its reset."""
+    """An episode so far, in the chunks of a trajectory with one env."""
 
-    index: int
-    answers: list[RemoteStep] = field(default_factory=list)
-    actions: list[list[np.ndarray]] = field(default_factory=list)
-    extras: list[Columns] = field(default_factory=list)
-    state: list[np.ndarray] = field(default_factory=list)
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.steps = 0
+        self.chunks: list[Trajectory] = []  # empty until the answer to its reset has come
+        self.hidden: list[np.ndarray] = []  # its rows of a recurrent policy's state
+        self.sampler: Any = None  # of random actions
+
+    def add_answer(self, schema: Schema, answer: RemoteStep) -> None:
+        if not self.chunks:
+            self._add_chunk(schema, [column.copy() for column in answer.obs])
+            return
+        chunk = self.chunks[-1]
+        for room, column in zip(chunk.latest, answer.obs, strict=True):
+            room[...] = column
+        chunk.rewards.append(answer.reward)
+        ended = answer.terminated or answer.truncated
+        if ended:
+            chunk.add_end(0, answer.terminated, answer.truncated)
+        chunk.end_step()
+        self.steps += 1
+        if ended or chunk.filled == chunk.steps:
+            chunk.close()
+            if not ended:
+                self._add_chunk(schema, chunk.latest)
+
+    def _add_chunk(self, schema: Schema, obs: list[np.ndarray]) -> None:
+        steps = loop.chunk_length(self.steps, schema.row_bytes(Kind.EPISODE))
+        self.chunks.append(Trajectory.private(schema, Kind.EPISODE, steps, 1))
+        self.chunks[-1].begin(obs)
 
 
-class Episodes:
+class RemoteEpisodes:
     """Exactly `n` episodes are started, so short ones are not favoured."""
 
     def __init__(
@@ -55,9 +80,7 @@ class Episodes:
         self._plan = Plan.checked(n, seed, options, seeds.root_of(None, "seed"))
         self.count = self._plan.stop
         self._policy = None if is_random(policy) else Policy(policy)
-        self._caller: Caller | None = None
-        self._memories: dict[int, Memory] = {}  # by batch size
-        self._samplers: dict[int, Any] = {}
+        self._actors: dict[int, LocalActor] = {}  # by batch size
         self._running: dict[int, _Running] = {}  # by client
         self._finished: dict[int, Episode] = {}
         self._abandoned: list[int] = []
@@ -89,7 +112,7 @@ class Episodes:
             self._running[client] = running
             seed, options = self._reset_of(index)
             if last is not None and last.first and seed is None and options is None:
-                running.answers.append(last)  # a real robot's reset is worth keeping
+                running.add_answer(self._schema, last)  # a real robot's reset is worth keeping
                 fresh.append(client)
             else:
                 router.command(client, "reset", reset_command(seed, options))
@@ -103,86 +126,79 @@ class Episodes:
         running = self._running.get(client)
         if running is None:
             return False
-        running.answers.append(answer)
         if answer.terminated or answer.truncated:
-            self._finished[running.index] = self._finish(running)
+            running.add_answer(self._schema, answer)
+            self._finished[running.index] = self._finish(running, answer.info)
         elif answer.state == CLOSED:
             heapq.heappush(self._abandoned, running.index)
         else:
+            running.add_answer(self._schema, answer)
             return True
         del self._running[client]
-        self._samplers.pop(running.index, None)
         return False
 
     def _carriers(self) -> tuple[Carrier, Carrier]:
+        """They are known once a client has joined."""
         observations, actions = self._router.carriers
         assert observations is not None and actions is not None
         return observations, actions
+
+    @functools.cached_property
+    def _schema(self) -> Schema:
+        return Schema(*(carrier.codec for carrier in self._carriers()))
+
+    @functools.cached_property
+    def _caller(self) -> Caller:
+        assert self._policy is not None
+        return Caller(self._policy, self._schema.observations, self._schema.actions)
 
     def _act(self, clients: list[int]) -> None:
         if not clients:
             return
         batch = [self._running[client] for client in clients]
-        decision, actions = self._sample(batch) if self._policy is None else self._decide(batch), self._carriers()[1]
+        decision, carrier = self._decide(batch), self._carriers()[1]
         for row, (client, running) in enumerate(zip(clients, batch, strict=True)):
-            action = [column[row : row + 1].copy() for column in decision.action]
-            self._router.command(client, "step", wire.pack(["step"], *actions.write(action)))
-            running.actions.append(action)
-            running.extras.append({key: value[row].copy() for key, value in decision.extras.items()})
-
-    def _sample(self, batch: list[_Running]) -> Decision:
-        codec = self._carriers()[1].codec
-        columns = codec.empty(len(batch))
-        for row, running in enumerate(batch):
-            if not running.actions:
-                self._samplers[running.index] = copy.deepcopy(codec.space)
-                self._samplers[running.index].seed(seeds.for_actions(self._plan.seed(running.index)))
-            codec.write(columns, row, self._samplers[running.index].sample())
-        return Decision(columns, {})
+            action = [column[row : row + 1] for column in decision.action]
+            self._router.command(client, "step", wire.pack(["step"], *carrier.write(action)))
+            extras = {key: column[row : row + 1] for key, column in decision.extras.items()}
+            running.chunks[-1].add_decision(Decision(action, extras), ())
 
     def _decide(self, batch: list[_Running]) -> Decision:
-        if self._caller is None:
-            assert self._policy is not None
-            self._caller = Caller(self._policy, *(carrier.codec for carrier in self._carriers()))
-        obs = batch[0].answers[-1].obs
+        """Which envs are ready changes from step to step, so each episode keeps its own rows of the hidden state."""
+        if self._policy is None:
+            return RandomActor(functools.partial(self._sample, batch)).answer()
+        if (actor := self._actors.get(len(batch))) is None:
+            actor = self._actors[len(batch)] = LocalActor(len(batch), "the remote envs")
+            actor.use(self._caller, [])
+        for at, leaf in enumerate(actor.hidden.leaves):
+            for row, running in enumerate(batch):
+                if running.hidden:
+                    leaf[row] = running.hidden[at]
+        obs = batch[0].chunks[-1].latest
         if len(batch) > 1:
-            obs = [np.concatenate(same) for same in zip(*(running.answers[-1].obs for running in batch), strict=True)]
-        if self._caller.initial_state is None:
-            return self._caller(obs, len(batch))
-        if (memory := self._memories.get(len(batch))) is None:
-            memory = self._memories[len(batch)] = Memory(len(batch))
-            memory.begin(self._caller, [])
-        for row, running in enumerate(batch):
-            for leaf, kept in zip(memory.leaves, running.state, strict=False):
-                leaf[row] = kept
-        decision = memory.decide(self._caller, obs, [row for row, running in enumerate(batch) if not running.actions])
-        for row, running in enumerate(batch):
-            running.state = [leaf[row].copy() for leaf in memory.leaves]
+            obs = [np.concatenate(same) for same in zip(*[one.chunks[-1].latest for one in batch], strict=True)]
+        actor.ask(obs, [row for row, running in enumerate(batch) if not running.steps])
+        decision = actor.answer()
+        for row, running in enumerate(batch if actor.hidden.leaves else ()):
+            running.hidden = [leaf[row].copy() for leaf in actor.hidden.leaves]
         return decision
 
-    def _finish(self, running: _Running) -> Episode:
-        observations, actions = self._carriers()
-        steps = running.answers[1:]
-        total = sum(step.reward for step in steps)
-        reported = steps[-1].info.get("episode")
+    def _sample(self, batch: list[_Running]) -> list[np.ndarray]:
+        codec = self._schema.actions
+        columns = codec.empty(len(batch))
+        for row, running in enumerate(batch):
+            if running.sampler is None:
+                running.sampler = copy.deepcopy(codec.space)
+                running.sampler.seed(seeds.for_actions(self._plan.seed(running.index)))
+            codec.write(columns, row, running.sampler.sample())
+        return columns
+
+    def _finish(self, running: _Running, last_info: dict[Any, Any]) -> Episode:
+        columns = pieces.joined(pieces.of_env(self._schema, running.chunks, 0, running.steps, as_episode=True))
+        total, reported = sum(columns[REWARD].tolist()), last_info.get("episode")
         if isinstance(reported, dict) and "l" in reported and isinstance(reported.get("r"), int | float | np.ndarray):
             with contextlib.suppress(SpaceMismatch):
                 total = as_reward(reported["r"])
-        return Episode(
-            observations.field([answer.obs for answer in running.answers]),
-            actions.field(running.actions),
-            np.array([step.reward for step in steps]),
-            np.array([step.terminated for step in steps]),
-            np.array([step.truncated for step in steps]),
-            *self._reset_of(running.index),
-            total,
-            _stacked(running.extras),
-        )
-
-
-def _stacked(extras: list[Columns]) -> dict[str, Any]:
-    kinds = [{key[1:]: (value.dtype, value.shape) for key, value in step.items()} for step in extras]
-    for kind in kinds:
-        if kind != kinds[0]:
-            raise SpaceMismatch(f"the policy's extras: expected {kinds[0]} as on the first step, found {kind}")
-    return tree.from_paths((key[1:], np.stack([step[key] for step in extras])) for key in extras[0])
+        seed, options = self._reset_of(running.index)
+        fields = self._schema.fields(Kind.EPISODE, columns, (running.steps,))
+        return Episode(**fields, seed=seed, options=options, total_reward=total)

@@ -12,7 +12,7 @@ from mprunner.errors import ClosedError, SpaceMismatch
 from mprunner.remote import addresses, wire
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.env_episodes import Episodes, reset_command
+from mprunner.remote.env_episodes import RemoteEpisodes, reset_command
 from mprunner.remote.env_protocol import RemoteStep
 from mprunner.remote.router import Router
 from mprunner.results import Episode
@@ -48,7 +48,7 @@ class RemoteEnvServer:
         given = ((observation_space, "obs"), (action_space, "action"))
         carriers = [None if space is None else Carrier(space, name) for space, name in given]
         self._router = Router(host, port, keys, arguments.positive("heartbeat", heartbeat), carriers)
-        self._iteration: Episodes | None = None
+        self._iteration: RemoteEpisodes | None = None
 
     @property
     def observation_space(self) -> spaces.Space[Any] | None:
@@ -118,7 +118,7 @@ class RemoteEnvServer:
         """
         self._router.check_open()
         timeout = None if timeout is None else arguments.positive("timeout", timeout)
-        self._iteration = Episodes(self._router, policy, n, seed, options, timeout)
+        self._iteration = RemoteEpisodes(self._router, policy, n, seed, options, timeout)
         return self._iterate(self._iteration)
 
     def close(self) -> None:
@@ -133,7 +133,7 @@ class RemoteEnvServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _iterate(self, iteration: Episodes) -> Iterator[Episode]:
+    def _iterate(self, iteration: RemoteEpisodes) -> Iterator[Episode]:
         for index in range(iteration.count):
             if self._iteration is not iteration:
                 raise ClosedError("episodes: this iteration ended when the server was given another command")

@@ -11,8 +11,9 @@ import gymnasium
 import numpy as np
 
 from mprunner import arguments
-from mprunner.calls.team import Team
+from mprunner.engine.collector import Collector
 from mprunner.envs.spaces import Codec, VariableLeaf
+from mprunner.jobs import fill
 from mprunner.policy.skeleton import ParentOnly
 from mprunner.replay import files
 from mprunner.replay.adding import Adder, End, steps_of
@@ -183,9 +184,6 @@ class ReplayBuffer(ParentOnly):
         spare = {f"spare.{at}": column for at, column in enumerate(links.spare.frames)}
         return {name: column[: links.span.head] for name, column in columns.items()} | spare
 
-    def _filling(self, team: Team, steps: int) -> Filling:
-        return Filling(self._store, self._fillers, team, steps)
-
     def __reduce__(self) -> Any:
         raise TypeError("a ReplayBuffer lives in this process's shared memory; keep it with buffer.save(path)")
 
@@ -212,3 +210,8 @@ def _checked_frame_stack(frame_stack: Any, observations: Codec) -> int:
                 f"FrameStackObservation(env, {depth}) gives, found shape {leaf.shape}"
             )
     return depth
+
+
+@fill.reserve.register
+def _reserve(buffer: ReplayBuffer, collector: Collector, steps: int) -> Filling:
+    return Filling(buffer._store, buffer._fillers, collector, steps)

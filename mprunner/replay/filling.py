@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mprunner.calls.team import Team
-from mprunner.envs.tape import REWARD, VALID, Tape
+from mprunner.engine.collector import Collector
+from mprunner.engine.schema import REWARD, VALID
+from mprunner.engine.trajectory import Trajectory
 from mprunner.errors import SpaceMismatch
 from mprunner.replay.rows import Breaks, Place, Rows, require_shifted, same
 from mprunner.replay.store import Store, views
 from mprunner.shm import Block
 
 
-class Sink(NamedTuple):
+class BufferSink(NamedTuple):
     """Writes one `fill`'s steps, in the workers. It keeps no state, so a job may be done again."""
 
     block: Block
@@ -23,54 +24,54 @@ class Sink(NamedTuple):
     ticket: int
     place: tuple[int, int, int | None, int]  # a `Place`, which would double the cost of pickling
 
-    def write(self, first_env: int, first_step: int, tape: Tape, latest: list[np.ndarray]) -> Breaks | None:
+    def write(self, first_env: int, first_step: int, chunk: Trajectory) -> Breaks | None:
         rows, fence = views(self.block, self.stacked)
-        place, next_obs, valid = Place(*self.place), _next_obs(tape, latest), tape.columns[VALID]
+        place, next_obs, valid = Place(*self.place), _next_obs(chunk), chunk.columns[VALID]
         if self.stacked:
-            require_shifted(tape.obs, next_obs, valid, first_env)
-        if tape.steps == 1:
-            slots = rows.slots(place.start + first_step * place.width + first_env, tape.width)
+            require_shifted(chunk.obs, next_obs, valid, first_env)
+        if chunk.steps == 1:
+            slots = rows.slots(place.start + first_step * place.width + first_env, chunk.width)
         else:
             slots = (place.start + place.offsets(first_step, first_env, valid.shape)) % rows.size
         try:
             if not fence.enter(self.ticket):
                 return None
-            rows.put(slots, tape.action, tape.columns[REWARD], next_obs, tape.terminated)
+            rows.put(slots, chunk.action, chunk.columns[REWARD], next_obs, chunk.terminated)
         finally:
             fence.leave()
-        return _breaks(rows, place, first_env, first_step, tape)
+        return _breaks(rows, place, first_env, first_step, chunk)
 
 
-def _next_obs(tape: Tape, latest: list[np.ndarray]) -> list[np.ndarray]:
-    if tape.steps == 1 and not tape.finals:
-        return [leaf[None] for leaf in latest]
-    next_obs = [np.concatenate([leaf[1:], last[None]]) for leaf, last in zip(tape.obs, latest, strict=True)]
-    for step, envs, final in tape.finals:
+def _next_obs(chunk: Trajectory) -> list[np.ndarray]:
+    if chunk.steps == 1 and not chunk.finals:
+        return [leaf[None] for leaf in chunk.latest]
+    next_obs = [np.concatenate([leaf[1:], last[None]]) for leaf, last in zip(chunk.obs, chunk.latest, strict=True)]
+    for step, envs, final in chunk.finals:
         for leaf, values in zip(next_obs, final, strict=True):
             leaf[step, envs] = values
     return next_obs
 
 
-def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, tape: Tape) -> Breaks | None:
+def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, chunk: Trajectory) -> Breaks | None:
     """Every step after an episode's end, a reset or a restart is marked by `first`, or is not valid."""
-    valid, resumed = tape.columns[VALID], True if first_step else _resumed(rows, place, first_env, tape)
+    valid, resumed = chunk.columns[VALID], True if first_step else _resumed(rows, place, first_env, chunk)
     # Searching a few bytes is several times quicker than `any` and `all`.
-    if resumed is True and place.opens_nearby() and 1 not in tape.first.tobytes() and 0 not in valid.tobytes():
+    if resumed is True and place.opens_nearby() and 1 not in chunk.first.tobytes() and 0 not in valid.tobytes():
         return None
-    follows = ~tape.first
+    follows = ~chunk.first
     follows[0] &= resumed
-    return place.breaks(place.offsets(first_step, first_env, valid.shape), follows, valid, tape.obs)
+    return place.breaks(place.offsets(first_step, first_env, valid.shape), follows, valid, chunk.obs)
 
 
-def _resumed(rows: Rows, place: Place, first_env: int, tape: Tape) -> bool | np.ndarray:
+def _resumed(rows: Rows, place: Place, first_env: int, chunk: Trajectory) -> bool | np.ndarray:
     """Whether each env still shows the frame with which its last `fill` ended."""
     if place.previous is None:
         return False
-    slots = rows.slots(place.previous + first_env, tape.width)
+    slots = rows.slots(place.previous + first_env, chunk.width)
     newest = (0, slice(None), -1) if rows.stacked else 0
-    for column, leaf in zip(rows.frames, tape.obs):  # noqa: B905
+    for column, leaf in zip(rows.frames, chunk.obs):  # noqa: B905
         if column[slots].tobytes() != leaf[newest].tobytes():
-            return same([c[slots] for c in rows.frames], [part[newest] for part in tape.obs], (tape.width,))
+            return same([c[slots] for c in rows.frames], [part[newest] for part in chunk.obs], (chunk.width,))
     return True
 
 
@@ -88,43 +89,48 @@ class Fillers:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        # With each mark goes the team's `counts`, which a seeded reset or a loaded state replaces.
-        self._marks: weakref.WeakKeyDictionary[Team, tuple[Mark, object]] = weakref.WeakKeyDictionary()
+        # With each mark goes the collector's `counts`, which a seeded reset or a loaded state replaces.
+        self._marks: weakref.WeakKeyDictionary[Collector, tuple[Mark, object]] = weakref.WeakKeyDictionary()
         self.loaded: list[Mark] = []  # from a file, for runners that `load_state_dict` puts back there
 
     def marks(self) -> list[Mark]:
-        current = [mark for team, (mark, counts) in self._marks.items() if counts is team.counts]
+        current = [mark for collector, (mark, counts) in self._marks.items() if counts is collector.counts]
         return [mark for mark in current + self.loaded if self._store.links.remembers(mark.row)]
 
-    def previous(self, team: Team) -> int | None:
-        """The row that `team`'s first env goes on from, if any. Raises if `team` cannot fill this buffer."""
-        known = self._marks.get(team)
-        if known is not None and known[1] is team.counts:
-            return known[0].row if known[0].calls == team.counts["calls"] else None
-        _require_suitable(team, self._store)
-        team.catalog.add(self._store.segment)
+    def previous(self, collector: Collector) -> int | None:
+        """The row that `collector`'s first env goes on from, if any. Raises if `collector` cannot fill this buffer."""
+        known = self._marks.get(collector)
+        if known is not None and known[1] is collector.counts:
+            return known[0].row if known[0].calls == collector.counts.calls else None
+        _require_suitable(collector, self._store)
+        collector.session.catalog.add(self._store.segment)
         for mark in self.loaded:
-            if mark[:3] == _position(team):
+            if mark[:3] == _position(collector):
                 self.loaded.remove(mark)
                 return mark.row
         return None
 
-    def remember(self, team: Team, row: int) -> None:
-        self._marks[team] = Mark(*_position(team), row), team.counts
+    def remember(self, collector: Collector, row: int) -> None:
+        self._marks[collector] = Mark(*_position(collector), row), collector.counts
 
 
-def _position(team: Team) -> tuple[int, int, int]:
-    return team.blueprint.seeds[0], team.n_envs, team.counts["calls"]
+def _position(collector: Collector) -> tuple[int, int, int]:
+    return collector.blueprint.seeds[0], collector.blueprint.n_envs, collector.counts.calls
 
 
-def _require_suitable(team: Team, store: Store) -> None:
-    if team.agents is not None:
-        raise TypeError(f"fill: expected envs with one agent, found a multi-agent env with agents {list(team.agents)}")
-    if not team.pool.host.shares_memory:
+def _require_suitable(collector: Collector, store: Store) -> None:
+    if collector.schema.agents is not None:
+        raise TypeError(
+            f"fill: expected envs with one agent, found a multi-agent env with agents {list(collector.schema.agents)}"
+        )
+    if not collector.pool.host.shares_memory:
         raise TypeError(
             "fill: Ray workers share no memory with the buffer; call buffer.add(runner.rollout(policy, steps))"
         )
-    for mine, theirs in ((store.observations, team.schema.observations), (store.actions, team.schema.actions)):
+    for mine, theirs in (
+        (store.observations, collector.schema.observations),
+        (store.actions, collector.schema.actions),
+    ):
         if mine != theirs:
             raise SpaceMismatch(f"fill: expected the buffer's {mine.name} space {mine.space}, found {theirs.space}")
 
@@ -132,41 +138,41 @@ def _require_suitable(team: Team, store: Store) -> None:
 class Filling:
     """One `fill`, as a context. Leaving it without `commit` loses only the rows that made room."""
 
-    __slots__ = ("_fillers", "_place", "_steps", "_store", "_team", "sink")
+    __slots__ = ("_collector", "_fillers", "_place", "_steps", "_store", "sink")
 
-    def __init__(self, store: Store, fillers: Fillers, team: Team, steps: int) -> None:
-        if steps * team.n_envs > store.links.capacity:
+    def __init__(self, store: Store, fillers: Fillers, collector: Collector, steps: int) -> None:
+        if steps * collector.blueprint.n_envs > store.links.capacity:
             raise ValueError(
                 f"steps: expected steps x n_envs to be at most the buffer's capacity of {store.links.capacity}, "
-                f"found {steps} x {team.n_envs}"
+                f"found {steps} x {collector.blueprint.n_envs}"
             )
-        self._store, self._fillers, self._team, self._steps = store, fillers, team, steps
+        self._store, self._fillers, self._collector, self._steps = store, fillers, collector, steps
 
     def __enter__(self) -> Filling:
-        store, team = self._store, self._team
+        store, collector = self._store, self._collector
         store.require_owner()
         store.turn.acquire()
         try:
             store.take_back()
-            previous = self._fillers.previous(team)
+            previous = self._fillers.previous(collector)
             with store.lock:
-                self._place = store.links.reserve(self._steps, team.n_envs, previous)
+                self._place = store.links.reserve(self._steps, collector.blueprint.n_envs, previous)
             store.lent = True
-            self.sink = Sink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
+            self.sink = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
         except BaseException:
             store.turn.release()
             raise
         return self
 
     def commit(self, breaks: list[Breaks]) -> None:
-        """Call once every worker has answered, with all that `Sink.write` returned."""
+        """Call once every worker has answered, with all that `BufferSink.write` returned."""
         store, place = self._store, self._place
         if store.fence.ticket != self.sink.ticket:
             raise RuntimeError("fill: a policy, env or signal handler wrote to the buffer during this call")
         store.lent = False
         with store.lock:
             store.links.commit(place, self._steps, Breaks.joined(breaks) if breaks else None)
-        self._fillers.remember(self._team, place.start + (self._steps - 1) * place.width)
+        self._fillers.remember(self._collector, place.start + (self._steps - 1) * place.width)
 
     def __exit__(self, *_: object) -> None:
         self._store.turn.release()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from mprunner import tree
-from mprunner.results import _Result
+from mprunner.results import Result
 
 
 class _Fields(NamedTuple):
@@ -19,7 +19,7 @@ class _Fields(NamedTuple):
     index: Any
 
 
-class Sample(_Result, _Fields):
+class Sample(Result, _Fields):
     """Transitions that unpack as `obs, action, reward, next_obs, terminated, discount, index`.
 
     Each field is `[B, ...]` in private memory. A row spans up to `n_step` steps: `reward` (float32)

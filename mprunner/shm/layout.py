@@ -17,6 +17,8 @@ _CACHED_BLOCKS = 64
 
 Key: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Key, np.ndarray]
+Specs: TypeAlias = dict[Key, tuple[tuple[int, ...], Any]]
+"""The shape and dtype of each array."""
 Block: TypeAlias = tuple[int, int, bytes]
 """Arrays in shared memory, as a message names them: segment id, offset and `Layout.wire`."""
 

@@ -19,14 +19,12 @@ from gymnasium.vector.utils import batch_space
 from mprunner import arguments
 from mprunner.envs import adapters, make
 from mprunner.envs.casting import describe
-from mprunner.vector import batching, errands, infos
-from mprunner.vector.blueprint import Blueprint
-from mprunner.vector.engine import Batch, Engine
+from mprunner.jobs.attributes import CallOrder
+from mprunner.vector import batching, core, infos, lookups
 from mprunner.workers import system
-from mprunner.workers.pool import Call
 from mprunner.workers.session import STOP_PATIENCE
 
-Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+StepTuple = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 @dataclass(slots=True)
@@ -34,8 +32,7 @@ class _Pending:
     """What an `_async` method has started."""
 
     name: str
-    work: Any
-    calls: list[Call]
+    order: Any
     overdue: bool = False
 
 
@@ -90,39 +87,36 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         batching.check_mode(observation_mode)
         self.autoreset_mode, self.observation_mode = AutoresetMode(autoreset_mode), observation_mode
         method = start_method or context
-        blueprint = Blueprint(env_fns, self.autoreset_mode, n_workers, method, daemon, timeout, max_restarts)
-        self.env_fns, self.num_envs = blueprint.sources, len(blueprint.sources)
-        self._engine = Engine(blueprint, max_bytes)
+        self.env_fns, options = core.options_for(env_fns, n_workers, method, daemon, timeout, max_restarts)
+        self.num_envs = len(self.env_fns)
+        self._core = core.VectorCore(self.env_fns, options, self.autoreset_mode, max_bytes)
         self._pending: _Pending | None = None
         try:
             self._describe()
         except BaseException:
-            self._engine.close(quickly=True)
+            self._core.close(quickly=True)
             raise
         self.closed = False
 
     def _describe(self) -> None:
-        engine = self._engine
-        observations, actions = zip(*engine.spaces, strict=True)
+        observations, actions = self._core.spaces()
         spaces = batching.observation_spaces(observations, self.observation_mode)
         self.observation_space, self.single_observation_space = spaces
         batching.require_equal(actions, "action")
         self.action_space, self.single_action_space = batch_space(actions[0], self.num_envs), actions[0]
-        asked = engine.start_on([0], errands.get, "metadata", {}) + engine.start_on(
-            [0], errands.get, "render_mode", None
-        )
-        metadata, self.render_mode = engine.results(asked)
+        (metadata,) = self._core.call([0], lookups.get, "metadata", {})
+        (self.render_mode,) = self._core.call([0], lookups.get, "render_mode", None)
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
 
     @property
     def pids(self) -> list[int]:
         """The running workers' process ids."""
-        return self._engine.pids
+        return self._core.pool.pids
 
     @property
     def restarts(self) -> int:
         """How many workers have been replaced."""
-        return self._engine.restarts
+        return self._core.pool.restarts
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -148,26 +142,24 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if everything and self._pending is not None and self._pending.overdue:
             self._pending = None
         self._require_idle("reset_async", beside_sent=everything)
-        work = self._engine.reset(wanted)
-        self._pending = _Pending("reset", work, [request.call for request in work[1]])
+        self._pending = _Pending("reset", self._core.start_reset(wanted))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, *_, found, _ = self._engine.finish(self._claim("reset", timeout))
-        return obs, infos.merged(found, (), self.num_envs)
+        obs, spans, replies = self._core.finish_reset(self._claim("reset", timeout))
+        return obs, infos.merged(spans, replies)
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> StepTuple:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
         self._require_idle("step")
-        return _as_step(self._engine.finish(self._engine.step(actions)))
+        return _as_step(self._core.finish_step(self._core.start_step(actions)))
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
-        work = self._engine.step(actions, direct=False)
-        self._pending = _Pending("step", work, [request.call for request in work[1]])
+        self._pending = _Pending("step", self._core.start_step(actions))
 
-    def step_wait(self, timeout: float | None = None) -> Step:
+    def step_wait(self, timeout: float | None = None) -> StepTuple:
         """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
-        return _as_step(self._engine.finish(self._claim("step", timeout)))
+        return _as_step(self._core.finish_step(self._claim("step", timeout)))
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Start a step of each of `env_ids` (None: all), with one action for each. `recv` gives the results."""
@@ -178,45 +170,45 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         envs = list(range(count)) if env_ids is None else [arguments.index("env_ids", env, count) for env in env_ids]
         if len(set(envs)) < len(envs):
             raise ValueError(f"env_ids: expected each env at most once, found {envs!r:.200}")
-        if busy := [env for env in envs if env in self._engine.sent]:
+        if busy := [env for env in envs if env in self._core.sent]:
             raise AlreadyPendingCallError(f"send: envs {busy} have a step that recv has not returned yet", "send")
         if envs:
-            self._engine.send(actions, envs)
+            self._core.send(actions, envs)
 
-    def recv(self, min_ready: int = 1, timeout: float | None = None) -> Step:
+    def recv(self, min_ready: int = 1, timeout: float | None = None) -> StepTuple:
         """Wait until `min_ready` of the envs that were sent actions have stepped, and return all that have.
 
         Rows are in the order of `info["env_id"]`, which ascends. Nothing is lost to a timeout.
         """
         self._require_idle("recv", beside_sent=True)
-        least, flying = arguments.integer("min_ready", min_ready), len(self._engine.sent)
+        least, flying = arguments.integer("min_ready", min_ready), len(self._core.sent)
         if not flying:
             raise NoAsyncCallError("recv: no env is stepping; call send first", "send")
         if least > flying:
             raise ValueError(f"min_ready: expected at most the {flying} envs that were sent actions, found {least}")
-        received = self._engine.recv(least, timeout)
+        received = self._core.recv(least, timeout)
         if received is None:
             raise multiprocessing.TimeoutError(f"recv: fewer than {least} envs stepped within {timeout} s")
-        result = _as_step(received[1])
-        result[4].update(env_id=np.array(received[0]), _env_id=np.ones(len(received[0]), bool))
+        result = _as_step(received)
+        envs = np.array([span.start for span in received.spans])
+        result[4].update(env_id=envs, _env_id=np.ones(len(envs), bool))
         return result
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers. What is not callable is returned as it is."""
-        return tuple(self._engine.results(self._start_call(name, args, kwargs)))
+        return tuple(self._core.finish_call(self._start_call(name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        calls = self._start_call(name, args, kwargs)
-        self._pending = _Pending("call", calls, calls)
+        self._pending = _Pending("call", self._start_call(name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._engine.results(self._claim("call", timeout)))
+        return tuple(self._core.finish_call(self._claim("call", timeout)))
 
-    def _start_call(self, name: str, args: Any, kwargs: Any) -> list[Call]:
+    def _start_call(self, name: str, args: Any, kwargs: Any) -> CallOrder:
         self._require_idle("call", beside_sent=True)
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would change the envs behind the vector env's back; use its own {name}()")
-        return self._engine.start_on(range(self.num_envs), adapters.access, "call", name, (args, kwargs))
+        return self._core.start_call(None, adapters.call_method, name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call(name)`, as in Gymnasium."""
@@ -228,7 +220,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"values: expected {self.num_envs}, one for each env, found {len(values)}")
-        self._engine.assign(errands.assign, name, dict(enumerate(values)))
+        self._core.assign(lookups.assign, name, range(self.num_envs), values)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -236,7 +228,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close every env, within five seconds. With `terminate`, or a `timeout` below that, within half a second."""
         self.closed, self._pending = True, None
-        self._engine.close(quickly=terminate or (timeout is not None and timeout < STOP_PATIENCE))
+        self._core.close(quickly=terminate or (timeout is not None and timeout < STOP_PATIENCE))
 
     def __enter__(self) -> Self:
         return self
@@ -254,7 +246,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if self._pending is not None:
             started = self._pending.name
             raise AlreadyPendingCallError(f"{name}: a {started} is pending; call {started}_wait first", started)
-        if self._engine.sent and not beside_sent:
+        if self._core.sent and not beside_sent:
             raise AlreadyPendingCallError(f"{name}: some envs were sent actions; recv them first", "send")
 
     def _claim(self, name: str, timeout: float | None) -> Any:
@@ -265,15 +257,14 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if pending is None or pending.name != name:
             raise NoAsyncCallError(f"{name}_wait: no {name} is pending; call {name}_async first", name)
         self._pending = None
-        if timeout is not None and not self._engine.has_answered(pending.calls, timeout):
+        if timeout is not None and not self._core.has_answered(pending.order, timeout):
             self._pending, pending.overdue = pending, True
             raise multiprocessing.TimeoutError(f"{name}_wait: not all envs answered within {timeout} s")
-        return pending.work
+        return pending.order
 
 
-def _as_step(batch: Batch) -> Step:
-    obs, rewards, terminated, truncated, found, finals = batch
-    return obs, rewards, terminated, truncated, infos.merged(found, finals, len(rewards))
+def _as_step(steps: core.Steps) -> StepTuple:
+    return steps.obs, steps.reward, steps.terminated, steps.truncated, infos.merged(steps.spans, steps.replies)
 
 
 def _reset_keywords(seed: Any, options: Any, count: int) -> dict[int, dict[str, Any]]:

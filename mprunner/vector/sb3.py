@@ -12,9 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import arguments
 from mprunner.envs import adapters
-from mprunner.vector import batching, errands, infos
-from mprunner.vector.blueprint import Blueprint
-from mprunner.vector.engine import Engine, Work
+from mprunner.jobs.step import StepOrder
+from mprunner.vector import batching, core, infos, lookups
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -42,27 +41,27 @@ class ShmVecEnv(VecEnv):
         max_restarts: int = 0,
         max_bytes: int | None = None,
     ) -> None:
-        blueprint = Blueprint(env_fns, AutoresetMode.SAME_STEP, n_workers, start_method, True, timeout, max_restarts)
-        self._engine = engine = Engine(blueprint, max_bytes)
-        self._stepping: Work | None = None
+        sources, options = core.options_for(env_fns, n_workers, start_method, True, timeout, max_restarts)
+        self._core = core.VectorCore(sources, options, AutoresetMode.SAME_STEP, max_bytes)
+        self._stepping: StepOrder | None = None
         try:
-            observations, actions = zip(*engine.spaces, strict=True)
+            observations, actions = self._core.spaces()
             batching.require_alike(observations, observations[0], "observation")
             batching.require_alike(actions, actions[0], "action")
-            super().__init__(engine.count, observations[0], actions[0])
+            super().__init__(len(sources), observations[0], actions[0])
         except BaseException:
-            engine.close(quickly=True)
+            self._core.close(quickly=True)
             raise
 
     @property
     def pids(self) -> list[int]:
         """The running workers' process ids."""
-        return self._engine.pids
+        return self._core.pool.pids
 
     @property
     def restarts(self) -> int:
         """How many workers have been replaced."""
-        return self._engine.restarts
+        return self._core.pool.restarts
 
     def reset(self) -> Any:
         wanted = {
@@ -70,8 +69,8 @@ class ShmVecEnv(VecEnv):
             for env in range(self.num_envs)
         }
         self._stepping = None
-        obs, *_, found, _ = self._engine.finish(self._engine.reset(wanted))
-        self.reset_infos = infos.listed(found)
+        obs, spans, replies = self._core.finish_reset(self._core.start_reset(wanted))
+        self.reset_infos = infos.listed(spans, replies)
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -79,24 +78,24 @@ class ShmVecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         if self._stepping is not None:
             raise AlreadyPendingCallError("step_async: a step is pending; call step_wait first", "step")
-        self._stepping = self._engine.step(actions)
+        self._stepping = self._core.start_step(actions)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        work, self._stepping = self._stepping, None
-        if work is None:
+        order, self._stepping = self._stepping, None
+        if order is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
-        obs, rewards, terminated, truncated, packed, finals = self._engine.finish(work)
-        found = infos.listed(packed)
-        for env, last, info in finals:
+        steps = self._core.finish_step(order)
+        found = infos.listed(steps.spans, steps.replies)
+        for env, last, info in infos.finals(steps.spans, steps.replies):
             self.reset_infos[env], found[env] = found[env], {**info, "terminal_observation": last}
-        for info, cut_short in zip(found, (truncated & ~terminated).tolist(), strict=True):
+        for info, cut_short in zip(found, (steps.truncated & ~steps.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut_short
-        return obs, rewards.astype(np.float32), terminated | truncated, found
+        return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, found
 
     def close(self) -> None:
         """Close every env and end the workers. May be called twice."""
         self._stepping = None
-        self._engine.close()
+        self._core.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":
@@ -105,30 +104,36 @@ class ShmVecEnv(VecEnv):
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._on(None, errands.has, attr_name))
+        return all(self._core.call(None, lookups.has, attr_name))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        return self._on(indices, adapters.access, "get", attr_name, None)
+        return self._core.call(self._chosen(indices), adapters.get_attribute, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Sets it on the outermost wrapper, as Stable-Baselines3 does."""
-        self._engine.assign(setattr, attr_name, dict.fromkeys(self._chosen(indices), value))
+        envs = self._chosen(indices)
+        envs = range(self.num_envs) if envs is None else envs
+        self._core.assign(setattr, attr_name, envs, [value] * len(envs))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        return self._on(indices, adapters.access, "call", method_name, (method_args, method_kwargs))
+        order = self._core.start_call(
+            self._chosen(indices), adapters.call_method, method_name, method_args, method_kwargs
+        )
+        return self._core.finish_call(order)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         # By name, since a class from a script arrives in a worker as a copy.
-        return self._on(indices, errands.is_wrapped, wrapper_class.__module__, wrapper_class.__qualname__)
+        return self._core.call(
+            self._chosen(indices), lookups.is_wrapped, wrapper_class.__qualname__, wrapper_class.__module__
+        )
 
-    def _on(self, indices: Indices, function: Any, *args: Any) -> list[Any]:
-        return self._engine.results(self._engine.start_on(self._chosen(indices), function, *args))
-
-    def _chosen(self, indices: Indices) -> list[int]:
-        envs = range(self.num_envs)
-        listed = envs if indices is None else indices if isinstance(indices, Iterable) else [indices]
+    def _chosen(self, indices: Indices) -> Sequence[int] | None:
+        """None stands for all envs."""
+        if indices is None:
+            return None
+        envs, listed = range(self.num_envs), indices if isinstance(indices, Iterable) else [indices]
         try:
             return [envs[at] for at in listed]
         except (IndexError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""Messages between the parent and one worker, and the brief spin that precedes a blocking wait.
+"""Messages between the parent and one worker, over a socket.
 
 A message is sent whole or not at all, so a Ctrl-C or a death never leaves half of one behind.
 One that is too large for the socket goes into an anonymous file, whose descriptor is sent.
@@ -9,9 +9,7 @@ from __future__ import annotations
 import array
 import errno
 import os
-import select
 import socket
-import time
 from collections.abc import Sequence
 
 from mprunner.shm.system import anonymous_file
@@ -23,10 +21,6 @@ _HEAD = 8  # bytes of a large message that are sent inline too: its call id
 _IN_FILE = b"@"  # follows them. No pickle ends with it
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
-
-_SPIN_SECONDS = 400e-6
-_CONTENDED_SECONDS = 1.5e-3
-_BACK_OFF = 30
 
 
 class Unreadable(OSError):
@@ -80,29 +74,3 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
-
-
-class Spinner:
-    """Polls for a moment before its owner blocks, since waking up costs more than a short call.
-
-    When a yield hands the core to a busy program, that program keeps it for a whole time slice,
-    whereas a blocked process would be woken at once. So a slow yield suspends spinning.
-    """
-
-    def __init__(self) -> None:
-        self._resume_at = 0.0
-
-    def spin(self, poller: select.poll) -> list[tuple[int, int]]:
-        """The events that arrived within the spin, if any."""
-        clock = time.perf_counter
-        before = clock()
-        if before < self._resume_at:
-            return []
-        deadline = before + _SPIN_SECONDS
-        while not (events := poller.poll(0)) and before < deadline:
-            os.sched_yield()
-            now = clock()
-            if now - before > _CONTENDED_SECONDS:
-                self._resume_at = now + _BACK_OFF * min(now - before, 0.01)
-            before = now
-        return events

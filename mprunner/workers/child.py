@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -19,9 +20,10 @@ from typing import Any, NoReturn
 from mprunner import pickling
 from mprunner.shm import Segment
 from mprunner.workers import imports, system
-from mprunner.workers.channel import Channel, Spinner, Unreadable
+from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.pulse import ANSWERED, Pulse, words_of
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
+from mprunner.workers.spinner import Spinner
 
 STACK_SIGNAL = signal.SIGUSR2
 SEGMENTS = bytes(8)  # starts a message about shared memory, where a request has its call id
@@ -31,14 +33,14 @@ ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "
 
 
 @dataclass(frozen=True)
-class Settings:
+class ChildOptions:
     index: int
     control_size: int
     timed: bool
     spins: bool
 
 
-def main(settings: Settings, fds: list[int], recipe: Recipe | None) -> NoReturn:
+def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoReturn:
     """Serve requests until told to stop. `fds`: socket, lifeline, stack log, control memory."""
     code = 1
     try:
@@ -124,10 +126,11 @@ def _serve(channel: Channel, dispatcher: Dispatcher, pulse: Pulse, spins: bool) 
     segments: dict[int, Segment] = {}
     poller, spinner = select.poll(), Spinner()
     poller.register(channel.socket, select.POLLIN)
+    has_request = functools.partial(poller.poll, 0)
     pid = os.getpid()
     while not dispatcher.stopped:
         if spins:
-            spinner.spin(poller)
+            spinner.spin(has_request)
         try:
             message, fds = channel.receive()
         except Unreadable as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mprunner import pickling
-from mprunner.errors import WorkerError
+from mprunner.errors import MPRunnerError, WorkerError
 
 
 class RemoteTraceback(Exception):
@@ -39,6 +39,28 @@ class Failure:
             error = WorkerError(f"{worker} raised {self.summary}\n\n{self.traceback}")
         vars(error)["__notes__"] = [*self.notes, f"raised in {worker}"]
         BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in {worker}\n{self.traceback}"))
+        return error
+
+
+@dataclass(frozen=True)
+class WorkerLoss:
+    """Why a worker is gone for good. Every call that needs it gets an exception of its own."""
+
+    kind: type[MPRunnerError]
+    story: str
+    cause: BaseException | None = None  # what the user's code raised while the worker was built again
+
+    def error(self) -> MPRunnerError:
+        """With a cause, the exception has that type too, since users catch their own code's errors by type."""
+        kind = self.kind
+        if isinstance(self.cause, Exception):
+            namespace = {"__str__": BaseException.__str__, "__module__": kind.__module__}
+            with contextlib.suppress(TypeError):  # not every exception can be derived from
+                kind = type(kind.__name__, (kind, type(self.cause)), namespace)
+        error = kind.__new__(kind)
+        error.args = (self.story,)
+        if self.cause is not None:
+            error.__cause__ = self.cause
         return error
 
 

@@ -1,13 +1,13 @@
-"""The supervisor: sends requests, waits for replies, and turns every failure into an exception.
+"""The supervisor: sends jobs, waits for replies, and turns every failure into an exception.
 
     submit ──► link.send ──► worker ──► reply ──► poll ──► Call.value or Call.error
                                 │
-    every 50 ms of any wait:    ├─ has it exited?          WorkerDied    ─┐ restart it and send
-                                └─ has its pulse stopped?  WorkerTimeout ─┘ again, or fail its calls
+    every 50 ms of any wait:    ├─ has it exited?          WorkerDied    ─┐ replace it and answer its
+                                └─ has its pulse stopped?  WorkerTimeout ─┘ calls with LOST, or fail them
 
 A worker answers in order, and each reply bears its call's id, so an old reply is never taken for
 a new one. A call keeps the memory that it lends to the worker until it is answered or the worker
-is reaped. The pool is not thread-safe: `Session` serialises its callers.
+is reaped. The pool never sends a job twice. It is not thread-safe: `Session` serialises its callers.
 
 Ctrl-C may strike anywhere. Starting and reaping put it off. Sending and receiving, which must be
 quick, are ordered so that it costs at most one call, which is then failed.
@@ -17,47 +17,59 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import operator
 import select
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from mprunner import arguments
-from mprunner.errors import ClosedError, MPRunnerError, WorkerDied, WorkerError, WorkerTimeout
+from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.pickling import ByValue
 from mprunner.workers import interrupts, service, system
-from mprunner.workers.channel import Spinner
+from mprunner.workers.failure import WorkerLoss
 from mprunner.workers.link import Host, Link
+from mprunner.workers.service import LOST, Job, Lost
+from mprunner.workers.spinner import Spinner
 
-_TICK = 0.05
+R = TypeVar("R")
+
+TICK = 0.05  # seconds between two looks at the workers' health
 _BOOT_PATIENCE = 60.0  # starting an interpreter does not count towards `timeout`
 _EXIT_PATIENCE = 0.5  # between hanging up and exiting
 
 
-class Call:
-    """A request on its way. Once `done`, it has a `value` or an `error`."""
+class Call(Generic[R]):
+    """A job on its way. Once it is `done`, it has an `error` or else a `value`."""
 
     __slots__ = ("done", "error", "id", "keep", "request", "value", "wanted", "worker")
+    value: R | Lost
 
-    def __init__(self, worker: int, call_id: int, request: bytes, keep: Any) -> None:
-        self.worker, self.id, self.request, self.keep = worker, call_id, request, keep
-        self.done, self.wanted = False, True
-        self.value: Any = None
+    def __init__(self, worker: int, call_id: int, request: bytes, keep: object) -> None:
+        self.worker = worker
+        self.id = call_id
+        self.request = request
+        self.keep = keep
+        self.done = False
+        self.wanted = True
         self.error: BaseException | None = None
 
 
 @dataclass
-class _Worker:
+class _Member:
+    """What the pool knows of one worker."""
+
     name: str
     link: Link = field(default_factory=Link)
-    pending: collections.deque[Call] = field(default_factory=collections.deque)
-    unsent: collections.deque[Call] = field(default_factory=collections.deque)  # the tail of `pending`
+    pending: collections.deque[Call[Any]] = field(default_factory=collections.deque)
+    unsent: collections.deque[Call[Any]] = field(default_factory=collections.deque)  # the tail of `pending`
+    build: Call[None] | None = None
     generation: int = 0
     beats: int = 0
     silence: float | None = None  # seconds since `beats` moved, while someone waits for it
-    error: MPRunnerError | None = None  # why it is gone for good
+    loss: WorkerLoss | None = None  # why it is gone for good
 
 
 class Pool:
@@ -71,15 +83,21 @@ class Pool:
         timeout: float | None,
         max_restarts: int,
     ) -> None:
-        self.host, self.restarts = host, 0
+        self.host = host
+        self.names = names
+        self.restarts = 0
         self.closing = False  # another thread may set this, to end a wait
-        self._workers = [_Worker(name) for name in names]
+        # Set while workers sit in a call that ends only on request. The pool runs it before it sends or cancels.
+        self.recall_workers: Callable[[], None] | None = None
+        self._workers = [_Member(name) for name in names]
         self._recipes, self._timeout, self._max_restarts = recipes, timeout, max_restarts
         self._poller, self._spinner = select.poll(), Spinner()
         self._by_fd: dict[int, int] = {}
-        self._last_id, self._checked_at, self._failures = 0, 0.0, 0
+        self._last_id = 0
+        self._checked_at = 0.0
+        self._failures = 0
         self._backed_up = self._stopping = self._closed = False
-        self._cores = system.available_cores()
+        self.cores = system.available_cores()
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -88,6 +106,10 @@ class Pool:
     def pids(self) -> list[int]:
         return [worker.link.pid for worker in self._workers if worker.link.pid is not None]
 
+    def generation(self, worker: int) -> int:
+        """How many times this worker has been replaced."""
+        return self._workers[worker].generation
+
     def start(self) -> None:
         """Start all workers side by side, and wait until their services are built."""
         builds = []
@@ -95,49 +117,54 @@ class Pool:
             for index in range(len(self)):
                 with interrupts.held():
                     builds.append(self._launch(index))
-        self.results([self._send(call) for call in builds])
+        for call in builds:
+            self._send(call)
+        while LOST in self.results([worker.build for worker in self._workers if worker.build]):
+            pass  # the replacement has a build of its own
 
-    def submit(self, worker: int, method: str, *args: Any, keep: Any = None) -> Call:
-        """Have `worker` call a method of its service. `keep` stays alive until it has done so.
+    def submit(self, worker: int, job: Job[Any, R], keep: object = None) -> Call[R]:
+        """Have `worker` run `job` on its service. `keep` stays alive until it has done so.
 
-        `args` are pickled plainly: wrap what comes from users in `ByValue`.
+        A job is pickled plainly, so wrap what comes from users in `ByValue`.
         """
+        self._make_way()
         self._last_id += 1
-        return self._send(Call(worker, self._last_id, service.encode_request(self._last_id, method, args), keep))
+        return self._send(Call(worker, self._last_id, service.encode_job(self._last_id, job), keep))
 
-    def ask_all(self, method: str, *args: Any) -> list[Any]:
-        """The result of one method on every worker."""
-        return self.results([self.submit(worker, method, *args) for worker in range(len(self))])
-
-    def results(self, calls: Sequence[Call]) -> list[Any]:
+    def results(self, calls: Sequence[Call[R]]) -> list[R | Lost]:
         """The values of `calls`. Raises the first error among them as soon as it is known."""
         try:
-            _raise_first(calls)
+            raise_first(calls)
             failures = self._failures
             for call in calls:
                 while not call.done:
-                    self._pump(_TICK)
+                    self._pump(TICK)
                     if failures != self._failures:
                         failures = self._failures
-                        _raise_first(calls)
+                        raise_first(calls)
         except BaseException:
             for call in calls:
                 call.wanted = False
             raise
         return [call.value for call in calls]
 
-    def ready(self, calls: Sequence[Call], count: int = 1, timeout: float | None = None) -> list[Call]:
-        """Those of `calls` that are done, once there are `count` of them or `timeout` has passed."""
+    def wait(self, calls: Sequence[Call[Any]], count: int, timeout: float | None = None) -> bool:
+        """Wait until `count` of `calls` are done or one has failed. False if `timeout` passes first."""
         deadline = None if timeout is None else time.monotonic() + timeout
         late = False
         while True:
-            _raise_first(calls)
-            done = [call for call in calls if call.done]
-            if len(done) >= count or late:
-                return done
-            patience = _TICK if deadline is None else max(0.0, min(_TICK, deadline - time.monotonic()))
+            errors = [call.error for call in calls if call.done]
+            if len(errors) >= count or errors.count(None) < len(errors):
+                return True
+            if late:
+                return False
+            patience = TICK if deadline is None else max(0.0, min(TICK, deadline - time.monotonic()))
             self._pump(patience)
             late = patience == 0
+
+    def poll(self) -> None:
+        """Take in the replies that have arrived, and look at the workers' health if that is due."""
+        self._pump(0)
 
     def cancel(self) -> None:
         """Give up on every call in flight. Workers drop them at their next step."""
@@ -145,6 +172,12 @@ class Pool:
             worker.link.cancel(self._last_id)
             for call in worker.pending:
                 call.wanted = False
+        self._make_way()
+
+    def _make_way(self) -> None:
+        if self.recall_workers is not None:
+            self.recall_workers()
+            self.recall_workers = None
 
     def kill(self) -> None:
         """Start to end every worker. Unlike the other methods, any thread may call this."""
@@ -167,9 +200,10 @@ class Pool:
                 self.kill()
                 for index, worker in enumerate(self._workers):
                     waiting += self._retire(index)
-                    worker.error = ClosedError("this was stopped")
+                    worker.loss = WorkerLoss(ClosedError, "this was stopped")
                 for call in waiting:
                     self._settle(call, None, ClosedError("stopped while this call was waiting"))
+                self.recall_workers = None
                 self.closing, self._stopping, self._closed = True, False, True
                 self.host.close()
 
@@ -180,22 +214,25 @@ class Pool:
             self._poller.register(fd, select.POLLIN)
         self.cancel()
         self._check()
-        running = [at for at, worker in enumerate(self._workers) if not worker.error and type(worker.link) is not Link]
-        calls = [self.submit(index, service.STOP) for index in running]
+        running = [at for at, worker in enumerate(self._workers) if not worker.loss and type(worker.link) is not Link]
+        self._last_id += 1
+        calls: list[Call[None]] = [Call(at, self._last_id, service.encode_stop(self._last_id), None) for at in running]
+        for call in calls:
+            self._send(call)
         while not all(call.done for call in calls) and time.monotonic() < deadline:
-            self._pump(_TICK)
+            self._pump(TICK)
         problems, deadline = [], min(deadline, time.monotonic() + _EXIT_PATIENCE)
         for call in calls:
             worker = self._workers[call.worker]
             if not call.done:
                 call.error = WorkerTimeout(f"{worker.name} did not stop within {patience:g} s and was killed")
-            elif worker.error is None:
+            elif worker.loss is None:
                 worker.link.end(max(0.0, deadline - time.monotonic()))  # it is still flushing its output
             if call.error is not None:
                 problems.append(call.error)
         return problems
 
-    def _launch(self, index: int) -> Call:
+    def _launch(self, index: int) -> Call[None]:
         """Start a worker. Returns the build request, which must be the first that it gets."""
         worker = self._workers[index]
         recipe = self._recipes(index, worker.generation)
@@ -206,13 +243,14 @@ class Pool:
             self._poller.register(fd, select.POLLIN)
         shipped = None if worker.link.inherits else ByValue(recipe, "the functions that workers call to start")
         self._last_id += 1
-        return Call(index, self._last_id, service.encode_build(self._last_id, shipped), None)
+        worker.build = Call(index, self._last_id, service.encode_build(self._last_id, shipped), None)
+        return worker.build
 
-    def _send(self, call: Call) -> Call:
+    def _send(self, call: Call[R]) -> Call[R]:
         """Never waits: what the link cannot take yet is sent during later waits."""
         worker = self._workers[call.worker]
-        if worker.error is not None:
-            self._settle(call, None, type(worker.error)(*worker.error.args))
+        if worker.loss is not None:
+            self._settle(call, None, worker.loss.error())
             return call
         if not worker.pending:
             worker.silence = None
@@ -247,7 +285,7 @@ class Pool:
                     worker.unsent.popleft()
             self._backed_up = any(worker.unsent for worker in self._workers)
 
-    def _settle(self, call: Call, value: Any, error: BaseException | None) -> None:
+    def _settle(self, call: Call[Any], value: Any, error: BaseException | None) -> None:
         self._failures += error is not None
         call.value, call.error, call.keep, call.done = value, error, None, True
 
@@ -260,16 +298,16 @@ class Pool:
             self._send_unsent()
             patience = min(patience, 0.002)
         elif patience and self._has_free_core():
-            events = self._spinner.spin(self._poller)
+            events = self._spinner.spin(functools.partial(self._poller.poll, 0))
         for fd, _ in events or self._poller.poll(patience * 1000):
             if fd in self._by_fd:
                 self._receive(self._by_fd[fd])
-        if time.monotonic() - self._checked_at >= _TICK:
+        if time.monotonic() - self._checked_at >= TICK:
             self._check()
 
     def _has_free_core(self) -> bool:
-        if len(self._workers) != self._cores:
-            return len(self._workers) < self._cores
+        if len(self._workers) != self.cores:
+            return len(self._workers) < self.cores
         return not all(map(_pending_of, self._workers))
 
     def _receive(self, index: int) -> bool:
@@ -283,13 +321,16 @@ class Pool:
         call_id, pending = int.from_bytes(reply[:8]), worker.pending
         if (pending and pending[0].id == call_id) or self._skip_to(worker, call_id):
             value, error = service.decode_reply(reply, worker.name)
+            if error is not None and pending[0] is worker.build and worker.generation:
+                self._lose(index, WorkerDied, f"could not be built again: {error!r}", error)
+                return False
             if error is not None:
                 worker.link.resend_memory()  # in case it failed for want of a descriptor
             self._settle(pending[0], value, error)
             pending.popleft()
         return True
 
-    def _skip_to(self, worker: _Worker, call_id: int) -> bool:
+    def _skip_to(self, worker: _Member, call_id: int) -> bool:
         """Fail the calls before this one, if it is pending. They were never sent, or their replies were lost."""
         if not any(call.id == call_id for call in worker.pending):
             return False
@@ -297,7 +338,7 @@ class Pool:
             self._drop_oldest(worker)
         return True
 
-    def _drop_oldest(self, worker: _Worker) -> None:
+    def _drop_oldest(self, worker: _Member) -> None:
         if not worker.pending[0].done:
             self._settle(worker.pending[0], None, WorkerError("an interrupt cut this call short"))
         worker.pending.popleft()
@@ -322,7 +363,7 @@ class Pool:
                     cause = f"made no progress for {self._timeout:g} s and was killed\n{link.stack()}"
                     self._lose(index, WorkerTimeout, cause.rstrip())
 
-    def _retire(self, index: int) -> list[Call]:
+    def _retire(self, index: int) -> list[Call[Any]]:
         """Reap a worker, and return the calls that it has not answered."""
         worker = self._workers[index]
         for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
@@ -334,44 +375,39 @@ class Pool:
         worker.link, worker.pending, worker.unsent = Link(), collections.deque(), collections.deque()
         return calls
 
-    def _lose(self, index: int, kind: type[WorkerError], cause: str) -> None:
-        """Reap a worker, then replace it or fail its calls."""
+    def _lose(self, index: int, kind: type[WorkerError], how: str, cause: BaseException | None = None) -> None:
+        """Reap a worker. Then replace it and answer its calls with `LOST`, or else fail them."""
         worker = self._workers[index]
         pid = "" if worker.link.pid is None else f", pid {worker.link.pid},"
-        story = f"{worker.name}{pid} {cause}"
+        story = f"{worker.name}{pid} {how}"
         with interrupts.held():
-            worker.error, calls = kind(story), self._retire(index)
+            worker.loss = WorkerLoss(kind, story, cause)
+            calls = self._retire(index)
             if self.restarts < self._max_restarts:
                 try:
-                    self._restart(index, [call for call in calls if call.wanted])
+                    self._restart(index)
                 except Exception as error:
-                    worker.error = kind(f"{story}\nIt could not be replaced: {error!r}")
+                    worker.loss = WorkerLoss(kind, f"{story}\nIt could not be replaced: {error!r}")
                     self._retire(index)
             for call in calls:
-                if worker.error is not None or not call.wanted:
-                    self._settle(call, None, kind(str(worker.error or story)))
-        if worker.error is None:
+                self._settle(call, LOST, None if worker.loss is None else worker.loss.error())
+        if worker.loss is None:
             arguments.warn(f"restart {self.restarts} of {self._max_restarts}: {story}")
 
-    def _restart(self, index: int, calls: list[Call]) -> None:
+    def _restart(self, index: int) -> None:
         worker = self._workers[index]
         worker.generation += 1
         with self.host.starting():
             build = self._launch(index)
-        worker.error = None
-        if calls and service.is_build(calls[0].request):  # whoever waits for the old build gets the new one
-            calls[0].id, calls[0].request = build.id, build.request
-        else:
-            calls = [build, *calls]
-        for call in calls:
-            self._send(call)
+        worker.loss = None
+        self._send(build)
         self.restarts += 1
 
 
 _pending_of = operator.attrgetter("pending")
 
 
-def _is_stuck(worker: _Worker, elapsed: float, timeout: float) -> bool:
+def _is_stuck(worker: _Member, elapsed: float, timeout: float) -> bool:
     """Add `elapsed` seconds to the worker's silence, unless it has made progress or has nothing to do."""
     beats, before = worker.link.beats(), worker.beats
     if not any(call.wanted for call in worker.pending):
@@ -380,12 +416,13 @@ def _is_stuck(worker: _Worker, elapsed: float, timeout: float) -> bool:
         worker.beats, worker.silence = beats, 0.0
     else:
         # A long gap means that this process was away or suspended, perhaps with the worker.
-        worker.silence += min(elapsed, max(timeout / 4, 2 * _TICK))
+        worker.silence += min(elapsed, max(timeout / 4, 2 * TICK))
         return worker.silence > (timeout if beats else max(timeout, _BOOT_PATIENCE))
     return False
 
 
-def _raise_first(calls: Sequence[Call]) -> None:
+def raise_first(calls: Sequence[Call[Any]]) -> None:
+    """Raise the error of the first of `calls` that has failed."""
     for call in calls:
         if call.error is not None:
             # The call lets go of the error: a cycle through its traceback would hold leases.

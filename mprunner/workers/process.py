@@ -39,7 +39,7 @@ class ProcessHost(Host):
         return self.starter.starting()
 
     def launch(self, index: int, recipe: Recipe) -> Link:
-        return ProcessLink(self, child.Settings(index, self.control.size, self._timed, self._spins), recipe)
+        return ProcessLink(self, child.ChildOptions(index, self.control.size, self._timed, self._spins), recipe)
 
     def close(self) -> None:
         self.starter.close()
@@ -47,7 +47,7 @@ class ProcessHost(Host):
 
 
 class ProcessLink(Link):
-    def __init__(self, host: ProcessHost, settings: child.Settings, recipe: Recipe) -> None:
+    def __init__(self, host: ProcessHost, settings: child.ChildOptions, recipe: Recipe) -> None:
         self._starter, self._catalog, self.inherits = host.starter, host.catalog, host.starter.inherits
         self._words = pulse.words_of(host.control.memory, settings.index)
         self._words[pulse.BEATS] = self._words[pulse.ANSWERED] = 0
@@ -62,7 +62,7 @@ class ProcessLink(Link):
             self.close()
             raise
 
-    def _start(self, settings: child.Settings, recipe: Recipe, control: int) -> None:
+    def _start(self, settings: child.ChildOptions, recipe: Recipe, control: int) -> None:
         def owned(stack: contextlib.ExitStack, fd: int) -> int:
             stack.callback(os.close, fd)
             return fd

@@ -1,53 +1,98 @@
 """What a worker does with a request, wherever it runs.
 
-Each message starts with a call id in eight bytes. A request goes on with a pickle of
-`(method, args)`, and calls that method of the worker's one *service* object. A reply goes on with
-a pickle of `(succeeded, value or Failure)`.
+Each message starts with a call id in eight bytes. A request goes on with the pickle of a `Job`,
+which runs on the worker's one `Service`. A reply goes on with the pickle of what the job returned,
+or with a mark and the pickle of a `Failure`.
 """
 
 from __future__ import annotations
 
+import enum
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final, Protocol, TypeVar
 
 from mprunner import pickling
 from mprunner.errors import WorkerError
 from mprunner.workers.failure import Failure
 from mprunner.workers.pulse import Cancelled, Pulse
 
-STOP = "stop"
-_BUILD = ord("!")  # no pickle starts with it
-Recipe = Callable[[Pulse], Any]
-"""Builds a service in the worker. A service has `stop()`, which is called once."""
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+S_contra = TypeVar("S_contra", contravariant=True)
+
+_BUILD, _STOP, _FAILED = b"!", b"$", b"?"  # no pickle starts with any of these
 
 
-def encode_request(call_id: int, method: str, args: tuple[Any, ...]) -> bytes:
-    return call_id.to_bytes(8) + pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL)
+class Job(Protocol[S_contra, R_co]):
+    """A record that the parent sends to a worker, and the code that the worker runs for it."""
+
+    def run(self, service: S_contra, /) -> R_co: ...
+
+
+class Service(Protocol):
+    """The object that a worker holds for all its life."""
+
+    pulse: Pulse
+
+    def run(self, job: Job[Any, R]) -> R: ...
+
+    def stop(self) -> None:
+        """Called once, before the worker ends."""
+
+
+Recipe = Callable[[Pulse], Service]
+"""Builds a service in the worker."""
+
+
+class Lost(enum.Enum):
+    """The reply to a job whose worker was replaced. The replacement knows nothing of that job."""
+
+    LOST = enum.auto()
+
+
+LOST: Final = Lost.LOST
+
+
+def encode_job(call_id: int, job: Job[Any, Any]) -> bytes:
+    return call_id.to_bytes(8) + pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
 
 
 def encode_build(call_id: int, recipe: pickling.ByValue | None) -> bytes:
     """A worker's first request. It brings the recipe, unless the worker inherited it."""
-    return call_id.to_bytes(8) + bytes([_BUILD]) + pickle.dumps(recipe, pickle.HIGHEST_PROTOCOL)
+    return call_id.to_bytes(8) + _BUILD + pickle.dumps(recipe, pickle.HIGHEST_PROTOCOL)
 
 
-def call_id_of(message: bytes) -> int:
-    return int.from_bytes(message[:8])
+def encode_stop(call_id: int) -> bytes:
+    return call_id.to_bytes(8) + _STOP
 
 
-def is_build(request: bytes) -> bool:
-    return request[8] == _BUILD
+def encode_result(value: object) -> bytes:
+    try:
+        return pickling.dumps_reply(value)
+    except Exception as error:
+        raise TypeError(f"the result, a {type(value).__name__}, cannot be pickled for the parent: {error}") from error
+
+
+def decode_result(data: bytes, worker: str) -> Any:
+    try:
+        return pickling.loads(data)
+    except Exception as error:
+        raise WorkerError(f"the reply of {worker} cannot be unpickled here: {error!r}") from error
 
 
 def decode_reply(message: bytes, worker: str) -> tuple[Any, BaseException | None]:
     """The value, or the exception to raise."""
     try:
-        succeeded, value = pickling.loads(message[8:])
-    except Exception as error:
-        failure = WorkerError(f"the reply of {worker} cannot be unpickled here: {error!r}")
-        failure.__cause__ = error
-        return None, failure
-    return (value, None) if succeeded else (None, value.rebuild(worker))
+        if message[8:9] == _FAILED:
+            return None, decode_result(message[9:], worker).rebuild(worker)
+        return decode_result(message[8:], worker), None
+    except WorkerError as error:
+        return None, error.with_traceback(None)
+
+
+def failure_reply(request: bytes, error: BaseException) -> bytes:
+    return request[:8] + _FAILED + pickling.dumps_reply(Failure.of(error))
 
 
 class Dispatcher:
@@ -57,48 +102,39 @@ class Dispatcher:
         """Without `recipe`, the build request brings one."""
         self.stopped = False
         self._pulse, self._recipe = pulse, recipe
-        self._service: Any = None
-        self._broken: BaseException | None = WorkerError("this worker was never told what to build")
+        self._service: Service | None = None
+        self._why_unbuilt: BaseException = WorkerError("this worker was never told what to build")
 
     def run(self, request: bytes) -> Any:
         """The request's result. Exceptions propagate."""
         self._pulse.call_id = int.from_bytes(request[:8])
-        if request[8] == _BUILD:
+        kind = request[8:9]
+        if kind == _BUILD:
             return self._build(request)
-        method, args = pickle.loads(request[8:])
-        if method == STOP:
+        if kind == _STOP:
             self.stopped = True
             return None if self._service is None else self._service.stop()
-        if self._broken is not None:
-            raise self._broken
-        return getattr(self._service, method)(*args)
+        if self._service is None:
+            raise self._why_unbuilt
+        return self._service.run(pickle.loads(request[8:]))
 
     def _build(self, request: bytes) -> None:
         try:
             recipe, self._recipe = self._recipe or pickle.loads(request[9:]), None
-            self._service, self._broken = recipe(self._pulse), None
+            self._service = recipe(self._pulse)
         except BaseException as error:
-            self._broken = error
+            self._why_unbuilt = error
             raise
 
     def answer(self, request: bytes) -> bytes:
         """The reply to a request. Only `SystemExit` propagates: it ends the worker."""
         try:
-            value = self.run(request)
-            try:
-                return request[:8] + pickling.dumps_reply((True, value))
-            except Exception as error:
-                problem = f"the result, a {type(value).__name__}, cannot be pickled for the parent: {error}"
-                raise TypeError(problem) from error
+            return request[:8] + encode_result(self.run(request))
         except SystemExit:
             raise
         except Cancelled:
-            return request[:8] + pickling.dumps_reply((True, None))
+            return request[:8] + encode_result(None)
         except BaseException as error:
             return failure_reply(request, error)
         finally:
             self._pulse.beat()
-
-
-def failure_reply(request: bytes, error: BaseException) -> bytes:
-    return request[:8] + pickling.dumps_reply((False, Failure.of(error)))

@@ -65,9 +65,9 @@ class Options:
         return [range(units * at // count, units * (at + 1) // count) for at in range(count)]
 
 
-def worker_names(noun: str, shares: Sequence[range], scale: int = 1) -> list[str]:
-    """Names such as "worker 1 (envs 8-15)", where each unit has `scale` of `noun`."""
-    spans = [(share.start * scale, share.stop * scale - 1) for share in shares]
+def worker_names(noun: str, shares: Sequence[range]) -> list[str]:
+    """Names such as "worker 1 (envs 8-15)"."""
+    spans = [(share[0], share[-1]) for share in shares]
     return [
         f"worker {at} ({noun} {first})" if first == last else f"worker {at} ({noun}s {first}-{last})"
         for at, (first, last) in enumerate(spans)

@@ -45,7 +45,7 @@ class Starter:
         """Held around the starts of any number of workers."""
         return contextlib.nullcontext()
 
-    def start(self, settings: child.Settings, fds: list[int], recipe: Recipe) -> int:
+    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
         """The new worker's pid. The caller still owns `fds`."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class Fork(Starter):
         with _fork_lock, system.one_blas_thread(), forks.own_fork():
             yield
 
-    def start(self, settings: child.Settings, fds: list[int], recipe: Recipe | None) -> int:
+    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe | None) -> int:
         child.flush_output()  # or the child would print the buffered text again
         # A Ctrl-C that reached the child before `main` would make it run the parent's code.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -99,7 +99,7 @@ class Spawn(Starter):
     def __init__(self) -> None:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
-    def start(self, settings: child.Settings, fds: list[int], recipe: Recipe) -> int:
+    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
         process = _launch("run_worker", (vars(settings), fds), fds)
         self._processes[process.pid] = process
         return process.pid
@@ -136,7 +136,7 @@ class ForkServer(Starter):
             self._server = _launch("run_server", (theirs.fileno(), self._preload, os.getpid()), [theirs.fileno()])
             on_error.pop_all()
 
-    def start(self, settings: child.Settings, fds: list[int], recipe: Recipe) -> int:
+    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
         return int(self._ask(settings, fds))
 
     def reap(self, pid: int) -> int | None:
@@ -148,7 +148,7 @@ class ForkServer(Starter):
             return super().reap(pid)
         return code
 
-    def _ask(self, question: child.Settings | int | None, fds: list[int]) -> Any:
+    def _ask(self, question: child.ChildOptions | int | None, fds: list[int]) -> Any:
         if self._server is None:
             raise WorkerDied("the fork server has died")
         self._asked += 1  # a question that Ctrl-C interrupted has left its answer behind
@@ -196,7 +196,7 @@ def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Pop
 
 
 def run_worker(settings: dict[str, Any], fds: list[int]) -> None:
-    child.main(child.Settings(**settings), fds, None)
+    child.main(child.ChildOptions(**settings), fds, None)
 
 
 def run_server(fd: int, preload: str, parent: int) -> None:
@@ -214,7 +214,7 @@ def run_server(fd: int, preload: str, parent: int) -> None:
         number, question = pickle.loads(message)
         try:
             answer: Any = None
-            if isinstance(question, child.Settings):
+            if isinstance(question, child.ChildOptions):
                 if len(fds) < 4:
                     raise OSError(errno.EMFILE, "Too many open files in the fork server")
                 answer = fork.start(question, fds, None)

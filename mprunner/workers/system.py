@@ -11,13 +11,18 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from mprunner.shm.system import cgroup_folders, is_linux
 
+SEMAPHORE_BYTES = 128  # musl's sem_t; glibc's has 32
 _SOCKET_BUFFER = 1 << 18
+_SHORTEST_NAP = 2e-5
 _THREAD_CALLS = {  # what a library's file name contains -> its (get, set) functions
     "openblas": [
         (f"{prefix}openblas_get_num_threads{suffix}", f"{prefix}openblas_set_num_threads{suffix}")
@@ -120,3 +125,89 @@ def _thread_calls(path: str) -> list[tuple[Any, Any]]:
     except OSError:
         return []
     return [(getattr(library, get), getattr(library, put)) for get, put in names if hasattr(library, get)]
+
+
+class Semaphore(Protocol):
+    """A count in shared memory. What one process wrote before `post`, another sees once it has taken that post."""
+
+    def clear(self) -> None:
+        """Set the count to zero. One process calls this before any uses the semaphore."""
+
+    def post(self) -> object: ...
+
+    def poll(self) -> bool:
+        """Take a post if there is one."""
+
+    def wait(self, seconds: float) -> bool:
+        """Take a post. False after `seconds`, or after a signal."""
+
+
+def has_semaphores() -> bool:
+    """Whether `PosixSemaphore` works here. macOS has no semaphores that lie in shared memory."""
+    return is_linux()
+
+
+class PosixSemaphore:
+    """A `sem_t` in `memory`. It has no name, so it ends with that memory."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory = memory
+        self._pointer = ctypes.c_void_p(memory.ctypes.data)
+        self._deadline = (ctypes.c_long * 2)()
+        keeping_gil, releasing_gil = _libc()
+        self.post = functools.partial(keeping_gil.sem_post, self._pointer)
+        self._try = functools.partial(keeping_gil.sem_trywait, self._pointer)
+        self._wait = functools.partial(releasing_gil.sem_timedwait, self._pointer, self._deadline)
+
+    def clear(self) -> None:
+        if _libc()[0].sem_init(self._pointer, 1, 0):
+            raise OSError("this system cannot share a semaphore between processes")
+
+    def poll(self) -> bool:
+        return not self._try()
+
+    def wait(self, seconds: float) -> bool:
+        self._deadline[0], self._deadline[1] = divmod(time.time_ns() + int(seconds * 1e9), 1_000_000_000)
+        return not self._wait()
+
+
+@functools.cache
+def _libc() -> tuple[Any, Any]:
+    return ctypes.PyDLL(None), ctypes.CDLL(None)
+
+
+class PolledSemaphore:
+    """The fallback: a count in `memory`, which changes only under a lock on byte `position` of the file `fd`."""
+
+    def __init__(self, memory: np.ndarray, fd: int, position: int) -> None:
+        self._count = memory.view(np.int64)
+        self._fd, self._position = fd, position
+
+    def clear(self) -> None:
+        self._count[0] = 0
+
+    def post(self) -> None:
+        self._add(1)
+
+    def poll(self) -> bool:
+        if not self._count[0]:
+            return False
+        self._add(-1)
+        return True
+
+    def wait(self, seconds: float) -> bool:
+        """Naps grow with the time waited, so that they add about a tenth to it."""
+        began = time.monotonic()
+        while not self.poll():
+            waited = time.monotonic() - began
+            if waited >= seconds:
+                return False
+            time.sleep(max(_SHORTEST_NAP, waited / 10))
+        return True
+
+    def _add(self, amount: int) -> None:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, self._position)
+            self._count[0] += amount
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._position)

@@ -6,9 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from mprunner import arguments
-from mprunner.pickling import ByValue
-from mprunner.workers.objects import Objects
+from mprunner.workers.objects import Objects, method_calls
 from mprunner.workers.service import Recipe
 from mprunner.workers.session import Options, Session, worker_names
 
@@ -25,9 +23,6 @@ class MultiProcWrapper:
         start_method: "fork" (the default on Linux), "spawn" or "forkserver".
         timeout: seconds without a finished method call after which a worker counts as stuck.
     """
-
-    _session: Session
-    _shares: list[range]  # each worker's objects
 
     def __init__(
         self,
@@ -86,18 +81,10 @@ class MultiProcWrapper:
         With `proc=i`, call object i alone and return its result. Each object gets its own copy of
         the arguments.
         """
-        if not isinstance(fn_string, str):
-            raise TypeError(f"fn_string: expected a method's name, found {fn_string!r}")
-        if not (args is None or isinstance(args, tuple | list)):
-            raise TypeError(f"args: expected a tuple such as (value,), found a {type(args).__name__}")
-        chosen = range(self.n_procs) if proc is None else [arguments.index("proc", proc, self.n_procs)]
-        if not (kwargs is None or isinstance(kwargs, Mapping)):
-            raise TypeError(f"kwargs: expected a dict, found a {type(kwargs).__name__}")
-        given = (tuple(args or ()), dict(kwargs or {}))
-        shipped = ByValue(given, "args and kwargs") if args or kwargs else given
+        jobs = method_calls(fn_string, args, kwargs, proc, self.n_procs)
+        homes = [worker for worker, share in enumerate(self._shares) for _ in share]
         with self._session as pool:
-            homes = [worker for worker, share in enumerate(self._shares) for _ in share]
-            results = pool.results([pool.submit(homes[at], "exec", at, fn_string, shipped) for at in chosen])
+            results = pool.results([pool.submit(homes[job.target], job) for job in jobs])
         return results if proc is None else results[0]
 
     def __enter__(self) -> Self:

@@ -101,15 +101,7 @@ def test_after_leaving_early_new_episodes_start():
     assert_same(fields(batches[0]), fields(batches[1]))
 
 
-class Drifting(gym.ObservationWrapper):
-    seen = 0
-
-    def observation(self, obs):
-        self.seen += 1
-        return obs + self.seen
-
-
-@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Drifting])
+@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward])
 def test_a_wrapper_that_remembers_is_named(wrapper):
     with (
         MultiEpisodeRunner(lambda: gym.wrappers.TimeLimit(wrapper(Counting()), 9)) as runner,

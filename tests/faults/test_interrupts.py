@@ -16,6 +16,7 @@ import pytest
 
 import mprunner
 from mprunner import ClosedError, MultiEpisodeRunner, MultiProcWrapper, WorkerError
+from mprunner.workers.objects import MethodCall
 from tests.envs import Counting, check_rollout, cycle
 from tests.faults.sabotage import Busy, Thing
 from tests.faults.watching import START_METHODS, census, children, kill, python, wait_until
@@ -178,10 +179,10 @@ def test_an_interrupt_leaves_the_callers_gradients_on():
 
 def test_reply_that_an_interrupt_lost_fails_its_call_instead_of_hanging():
     with MultiProcWrapper([Thing]) as wrapper, wrapper._session as pool:
-        call = pool.submit(0, "exec", 0, "get", ((), {}))
+        call = pool.submit(0, MethodCall(0, "get", None))
         wait_until(pool._workers[0].link.receive)
         with pytest.raises(WorkerError, match="an interrupt cut this call short"):
-            pool.ready([call], timeout=30)
+            pool.results([call])
 
 
 @pytest.mark.filterwarnings("ignore:restart")

@@ -8,8 +8,10 @@ import psutil
 import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied
-from mprunner.calls import episodes, team
-from mprunner.pickling import ByValue
+from mprunner.engine import outbox
+from mprunner.engine.delivery import Deliver
+from mprunner.workers.messenger import Messenger
+from mprunner.workers.objects import method_calls
 from mprunner.workers.process import ProcessHost
 from tests.envs import Counting, check_rollout, cycle
 from tests.faults.sabotage import Plot, Thing, throw
@@ -151,7 +153,7 @@ def test_exception_while_the_replacement_is_built_is_raised(tmp_path):
 def test_exception_just_before_a_death_is_not_lost():
     with MultiProcWrapper([Thing]) as wrapper, wrapper._session as pool:
         requests = [(throw, KeyError("first")), (lambda: wait_until(lambda: False),), (int,)]
-        calls = [pool.submit(0, "exec", 0, "run", ByValue((request, {}), "args")) for request in requests]
+        calls = [pool.submit(0, *method_calls("run", request, None, 0, 1)) for request in requests]
         wait_until(lambda: pool._workers[0].link.answered() == calls[0].id)
         kill(wrapper.pids[0])  # with a request unread, which resets the connection
         with pytest.raises(KeyError, match="first"):
@@ -192,17 +194,22 @@ def test_replacement_gets_the_attributes_that_were_set():
             assert runner.get_attr("length") == [20, 30]
 
 
-def kill_before_delivery(monkeypatch, module, runner):
+@pytest.fixture
+def second_exchange(monkeypatch):
+    """Even small columns wait in their worker until they are asked for."""
+    monkeypatch.setattr(outbox, "SMALL_BYTES", 0)
+
+
+def kill_before_delivery(monkeypatch, runner):
     """Have worker 1 die once, when it has reported a job and not yet been told where to put it."""
-    real, victims = module.deliver, [runner.pids[1]]
+    real, victims = Messenger.send, [runner.pids[1]]
 
-    def deliver(the_team, token, assemblies, release):
-        parts = [key for assembly in assemblies for key in assembly._columns]
-        if victims and any(worker == 1 for worker, _ in parts):
+    def send(messenger, jobs, keep, alone):
+        if victims and isinstance(jobs, dict) and isinstance(jobs.get(1), Deliver):
             kill(victims.pop())
-        return real(the_team, token, assemblies, release)
+        return real(messenger, jobs, keep, alone)
 
-    monkeypatch.setattr(module, "deliver", deliver)
+    monkeypatch.setattr(Messenger, "send", send)
 
 
 def with_extras(obs):
@@ -210,9 +217,10 @@ def with_extras(obs):
 
 
 @pytest.mark.parametrize("next_obs", [True, False])
+@pytest.mark.usefixtures("second_exchange")
 def test_death_between_the_two_exchanges_of_a_rollout(next_obs, monkeypatch, undisturbed):
     with MultiEpisodeRunner(Counting, max_restarts=1) as runner:
-        kill_before_delivery(monkeypatch, team, runner)
+        kill_before_delivery(monkeypatch, runner)
         with restart_warning():
             batch = runner.rollout(with_extras, 11, next_obs=next_obs)
     check_replaced(batch, undisturbed[0])
@@ -232,13 +240,14 @@ def check_histories(runner, histories, steps):
 
 @pytest.mark.parametrize("steps", [None, 5, 20])
 @pytest.mark.parametrize("when", ["step", "delivery"])
+@pytest.mark.usefixtures("second_exchange")
 def test_death_during_collect(when, steps, tmp_path, monkeypatch):
     plot = Plot(tmp_path, "sigkill", "step")
     envs = [Counting, plot.make, Counting]
     with MultiEpisodeRunner(envs, n_runners=3, n_workers=0) as runner:
         expected = runner.collect(cycle, steps, store=True)
     with MultiEpisodeRunner(envs, n_runners=3, max_restarts=1) as runner:
-        plot.arm() if when == "step" else kill_before_delivery(monkeypatch, team, runner)
+        plot.arm() if when == "step" else kill_before_delivery(monkeypatch, runner)
         with restart_warning():
             histories = runner.collect(cycle, steps, store=True)
         check_histories(runner, histories, steps)
@@ -265,6 +274,7 @@ def test_death_during_a_stream(lag, tmp_path, undisturbed):
 
 @pytest.mark.parametrize("inference", ["local", "central"])
 @pytest.mark.parametrize("when", ["step", "delivery"])
+@pytest.mark.usefixtures("second_exchange")
 def test_episodes_are_identical_after_a_restart(when, inference, tmp_path, monkeypatch):
     plot = Plot(tmp_path, "sigkill", "step")
 
@@ -276,8 +286,7 @@ def test_episodes_are_identical_after_a_restart(when, inference, tmp_path, monke
         expected = list(runner.episodes(noisy, 30, seed=5))
     with MultiEpisodeRunner(plot.make, max_restarts=1, **options) as runner:
         iterator = runner.episodes(noisy, 30, seed=5)
-        module = episodes if inference == "local" else team
-        plot.arm() if when == "step" else kill_before_delivery(monkeypatch, module, runner)
+        plot.arm() if when == "step" else kill_before_delivery(monkeypatch, runner)
         with pytest.warns(RuntimeWarning, match="restart 1 of 1"):
             found = list(iterator)
     for episode, other in zip(found, expected, strict=True):

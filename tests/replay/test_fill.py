@@ -324,7 +324,7 @@ def test_unsuitable_runners_are_refused_before_anything_changes(monkeypatch):
         with pytest.raises(TypeError, match="buffer: expected a mprunner"):
             runner.fill([], "random", 1)
         with monkeypatch.context() as patch, pytest.raises(TypeError, match=r"share no memory.*buffer\.add"):
-            patch.setattr(runner._team.pool.host, "shares_memory", False)
+            patch.setattr(runner._collector.pool.host, "shares_memory", False)
             runner.fill(buffer, "random", 1)
         fill_both(runner, twin, buffer, model, 5)
         model.check(buffer)

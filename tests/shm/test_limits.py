@@ -79,7 +79,18 @@ def test_cores_are_bounded_by_the_affinity():
 
 
 def test_public_names():
-    assert shm.__all__ == ["Block", "Catalog", "Columns", "Key", "Layout", "Lease", "Ring", "Segment", "attach"]
+    assert shm.__all__ == [
+        "Block",
+        "Catalog",
+        "Columns",
+        "Key",
+        "Layout",
+        "Lease",
+        "Ring",
+        "Segment",
+        "Specs",
+        "attach",
+    ]
 
 
 def test_works_on_a_python_without_memfd_create(monkeypatch):

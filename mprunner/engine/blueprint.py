@@ -1,0 +1,94 @@
+"""What workers are built from, at the start and after a restart."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from gymnasium.vector import AutoresetMode
+
+from mprunner import seeds as seeding
+from mprunner.envs import make
+from mprunner.envs.group import Rules
+
+Backend = Literal["process", "caller", "ray"]
+"""Where workers run. "caller" is `n_workers=0`."""
+
+
+class Assignment(NamedTuple):
+    """A value that `set_attr` gives to one env."""
+
+    env: int
+    name: str
+    value: bytes  # pickled
+    setter: Callable[[Any, str, Any], object]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One worker's part of a `Blueprint`. Its dicts are by runner."""
+
+    index: int
+    spans: dict[int, range]
+    sources: dict[int, list[make.EnvSource]]
+    seeds: dict[int, list[Any]]
+    assignments: dict[int, list[Assignment]]
+    rules: Rules
+    backend: Backend
+    native: bool
+    vector_mode: AutoresetMode | None
+    is_replacement: bool
+    registry: make.Registry = field(default_factory=make.Registry)
+
+
+@dataclass
+class Blueprint:
+    """The envs, how they are divided into runners, and how those are shared out among workers."""
+
+    sources: list[make.EnvSource]  # one for each env
+    seeds: list[Any]  # each env's. An int, or for a vector env None until the caller has given one
+    spans: list[range]  # each runner's envs
+    shares: list[range]  # each worker's runners
+    rules: Rules
+    backend: Backend
+    native: bool = False
+    vector_mode: AutoresetMode | None = None  # set for a vector env, whose caller resets and steps the envs
+    assignments: dict[tuple[int, str], Assignment] = field(default_factory=dict)  # in the order last given
+
+    def __post_init__(self) -> None:
+        self.n_envs, self.n_runners = len(self.sources), len(self.spans)
+        self.width = len(self.spans[0])  # only a vector env's runners may differ in this
+        self.envs_of_worker = [range(self.spans[share[0]].start, self.spans[share[-1]].stop) for share in self.shares]
+        self._ends = [envs.stop for envs in self.envs_of_worker]
+
+    def worker_of(self, env: int) -> int:
+        return bisect.bisect(self._ends, env)
+
+    def note(self, assignments: Iterable[Assignment]) -> None:
+        """Remember values that envs have taken, for their replacements."""
+        for assignment in assignments:
+            self.assignments.pop((assignment.env, assignment.name), None)
+            self.assignments[assignment.env, assignment.name] = assignment
+
+    def setup(self, worker: int, generation: int) -> Setup:
+        """`generation` counts how often this worker has been replaced. Each replacement gets new seeds."""
+        spans = {runner: self.spans[runner] for runner in self.shares[worker]}
+        own = [one for one in self.assignments.values() if one.env in self.envs_of_worker[worker]]
+        return Setup(
+            index=worker,
+            spans=spans,
+            sources={runner: self.sources[span.start : span.stop] for runner, span in spans.items()},
+            seeds={runner: [self._seed(env, generation) for env in span] for runner, span in spans.items()},
+            assignments={runner: [one for one in own if one.env in span] for runner, span in spans.items()},
+            rules=self.rules,
+            backend=self.backend,
+            native=self.native,
+            vector_mode=self.vector_mode,
+            is_replacement=generation > 0,
+        )
+
+    def _seed(self, env: int, generation: int) -> int | None:
+        seed: int | None = self.seeds[env]
+        return seed if seed is None or not generation else seeding.again([seed], "restart", generation)[0]

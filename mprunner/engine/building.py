@@ -1,0 +1,98 @@
+"""Makes a worker's envs and runners."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from mprunner import seeds
+from mprunner.engine.blueprint import Setup
+from mprunner.engine.rng import CallersRng, RngState, rng_seed
+from mprunner.engine.runner import Runner
+from mprunner.envs import adapters, known, make
+from mprunner.envs.agents import agents_in
+from mprunner.envs.casting import blame
+from mprunner.envs.group import EnvGroup
+from mprunner.envs.native import NativeGroup
+from mprunner.envs.serial import SerialGroup
+from mprunner.policy.replica import Replicas
+from mprunner.workers.pulse import Pulse
+
+DEFAULT_MAX_STEPS = 1_000_000
+
+
+class Builder:
+    """Every env that it makes is closed if `on_error` unwinds."""
+
+    def __init__(self, setup: Setup, pulse: Pulse, on_error: contextlib.ExitStack) -> None:
+        self._setup, self._pulse, self._on_error = setup, pulse, on_error
+        self._replicas = Replicas(len(setup.spans) + 1)
+        self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
+
+    def runner(self, index: int) -> Runner:
+        """Runner `index`, whose envs have not been reset yet."""
+        setup = self._setup
+        if setup.vector_mode is None:
+            rng = RngState(rng_seed(setup.seeds[index], index))
+        elif setup.backend == "caller":
+            rng = CallersRng(0)
+        else:  # without this, every fork would draw the same numbers from `numpy.random`
+            rng = RngState(seeds.root_of(None, "seed"))
+        rng.activate()
+        return Runner(index, self._group(setup.spans[index], setup.sources[index]), rng, self._replicas)
+
+    def _group(self, span: range, sources: list[make.EnvSource]) -> EnvGroup:
+        setup, beating = self._setup, self._pulse.beating
+        if setup.native:
+            return NativeGroup(self._env(span.start, sources[0], len(span)), span.start, setup.rules, beating)
+        envs = [self._env(number, source, None) for number, source in zip(span, sources, strict=True)]
+        group = SerialGroup(envs, span.start, setup.rules, beating)
+        if setup.vector_mode is None:  # a vector env compares the spaces by its own library's rules
+            group.require_alike()
+        return group
+
+    def _env(self, number: int, source: make.EnvSource, native_width: int | None) -> Any:
+        max_steps = self._setup.rules.max_steps
+        try:
+            if native_width is None:
+                env = make.make_unadapted(source)
+            else:
+                env = make.make_native(source, native_width, None if max_steps == DEFAULT_MAX_STEPS else max_steps)
+            self._require_new(number, env)
+            self._on_error.callback(_close_quietly, env)
+            env = adapters.adapt(env) if native_width is None else env
+            if self._setup.vector_mode is not None and agents_in(env.observation_space) is not None:
+                raise TypeError(
+                    "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"
+                )
+        except Exception as error:
+            blame(error, f"env {number}")
+            raise
+        self._pulse.beat()
+        return env
+
+    def _require_new(self, number: int, env: Any) -> None:
+        core = getattr(env, "unwrapped", env)
+        first, _ = self._made.setdefault(id(core), (number, core))
+        if first != number:
+            raise ValueError(
+                f"{'env_id' if self._setup.vector_mode is None else 'env_fns'}: expected a new env from each call, "
+                f"found the same one twice, as envs {first} and {number}. Make it inside the function"
+            )
+
+    def reset_first(self, runner: Runner) -> None:
+        """Start the first episodes, unless that is the caller's business."""
+        group, env_seeds = runner.group, self._setup.seeds[runner.index]
+        if self._setup.vector_mode is None and known.mind_spare_resets(group.envs):
+            runner.postpone_first_reset(env_seeds)  # `evaluate` and `episodes` would never use this episode
+        elif self._setup.vector_mode is None:
+            runner.reseed(env_seeds, runner.index, [None] * group.width)
+        elif self._setup.is_replacement:
+            assert isinstance(group, SerialGroup)
+            for at, seed in enumerate(env_seeds):
+                group.reset_env(at, {"seed": seed})
+
+
+def _close_quietly(env: Any) -> None:
+    with contextlib.suppress(Exception):
+        env.close()

@@ -1,0 +1,230 @@
+"""Central inference, as the parent sees it: answering workers' observations with its own policy."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from mprunner.engine import central_actor
+from mprunner.engine.blueprint import Blueprint
+from mprunner.engine.central_actor import ASKING, LATENCY_SAMPLES, STARTING, CentralAddress, read_note, write_note
+from mprunner.engine.rng import RngState, borrowing_globals, on_torch_threads, rng_seed, torch_threads
+from mprunner.engine.schema import Schema
+from mprunner.envs.casting import blame
+from mprunner.envs.spaces import Codec
+from mprunner.policy.actor import LocalActor
+from mprunner.policy.agents import make_caller
+from mprunner.policy.calling import Caller, Policy, is_random
+from mprunner.policy.hidden import arrange
+from mprunner.policy.snapshot import Snapshot
+from mprunner.shm import Catalog, Columns, Specs
+from mprunner.workers.mailbox import Mailbox
+from mprunner.workers.pool import Call, Pool
+from mprunner.workers.service import LOST
+
+
+@dataclass
+class Cohort:
+    """Envs that share a forward pass: all of them, or one runner's."""
+
+    envs: slice
+    actor: LocalActor
+    rng: RngState
+    caller: Caller | None = None
+    initial: list[np.ndarray] | None = None  # the hidden state before the present call's first step
+
+
+class _Rows:
+    """A cohort's part of the mailbox. Observations of variable size are kept beside it."""
+
+    def __init__(self, arrays: Columns, schema: Schema, envs: slice) -> None:
+        self.asking, self.starting = arrays[ASKING][envs], arrays[STARTING][envs]
+        self.obs = self._leaves(arrays, "obs", schema.observations, envs)
+        self.action = self._leaves(arrays, "action", schema.actions, envs)
+
+    def _leaves(self, arrays: Columns, name: str, codec: Codec, envs: slice) -> list[np.ndarray]:
+        found = [arrays.get((name, at)) for at in range(len(codec.leaves))]
+        return [np.empty(len(self.asking), object) if column is None else column[envs] for column in found]
+
+
+class Central:
+    """`use` a policy, send jobs that name `address`, and `serve` their calls."""
+
+    def __init__(self, pool: Pool, catalog: Catalog, schema: Schema, blueprint: Blueprint, batch: bool) -> None:
+        """With `batch`, one forward pass answers all runners. Otherwise each gets its own, as its request comes."""
+        self._pool, self._catalog, self._schema, self._blueprint, self._batch = pool, catalog, schema, blueprint, batch
+        size = blueprint.n_envs if batch else blueprint.width
+        self.cohorts = [
+            Cohort(slice(at, at + size), LocalActor(size, f"envs {at}-{at + size - 1}"), RngState(0))
+            for at in range(0, blueprint.n_envs, size)
+        ]
+        self.passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=LATENCY_SAMPLES)  # seconds, envs
+        self._versions = itertools.count()
+        self._mailbox: Mailbox | None = None
+        self._rows: list[_Rows] = []
+        self._torch_threads: int | None = None
+        self.reseed(blueprint.seeds)
+
+    def reseed(self, seeds: list[int], first_label: int = 0) -> None:
+        """Start the random streams over, for as many cohorts as `seeds` reaches."""
+        for label, cohort in enumerate(self.cohorts, first_label):
+            if seeds[cohort.envs]:
+                cohort.rng.reseed(rng_seed(seeds[cohort.envs], -1 - label))
+
+    def use(self, policy: Any) -> int:
+        """Answer with `policy` itself from now on. Returns a new version, since nothing is compared."""
+        listed = isinstance(policy, list | tuple)
+        if listed and (self._batch or len(policy) != len(self.cohorts) or any(map(is_random, policy))):
+            raise ValueError('policy: with inference="central" a list needs batch=False and a policy for each runner')
+        for cohort, one in zip(self.cohorts, policy if listed else [policy] * len(self.cohorts), strict=True):
+            if isinstance(one, Snapshot):
+                raise TypeError('policy: inference="central" calls the policy itself, so pass that and no Snapshot')
+            if is_random(one):
+                cohort.caller = None
+                cohort.actor.forget()
+            else:
+                cohort.caller = make_caller(Policy(one), self._schema.observations, self._schema.actions)
+        return next(self._versions)
+
+    @property
+    def mailbox(self) -> Mailbox:
+        """The same one until a call fails."""
+        if self._mailbox is None:
+            rows = (self._blueprint.n_envs,)
+            specs: Specs = {ASKING: (rows, bool), STARTING: (rows, bool)}
+            specs |= self._schema.observations.specs(("obs",), rows) | self._schema.actions.specs(("action",), rows)
+            mailbox = Mailbox(self._pool, self._catalog, specs, rings=not self._batch)
+            self._rows = [_Rows(mailbox.arrays, self._schema, cohort.envs) for cohort in self.cohorts]
+            self._mailbox = mailbox
+        return self._mailbox
+
+    @property
+    def address(self) -> CentralAddress:
+        return CentralAddress(self.mailbox.address, self._blueprint.backend == "caller")
+
+    def blank_observations(self) -> None:
+        """For a call in which some runners never ask, so that the policy sees the same rows for them in every run."""
+        for rows in self._rows:
+            for column in rows.obs:
+                column[...] = None if column.dtype == object else 0
+
+    def begin_call(self) -> None:
+        """Call this before a call's jobs are sent."""
+        for cohort in self.cohorts:
+            cohort.initial = None
+        if self._blueprint.backend == "caller":
+            self._torch_threads = torch_threads()
+            central_actor.answerers[self.mailbox.segment.id] = self
+
+    def initial_state(self) -> Any:
+        """The hidden state of all envs before the last call's first step, as the policy has it."""
+        axes = self.cohorts[0].actor.hidden.axes
+        same = zip(*(cohort.initial or [] for cohort in self.cohorts), strict=False)
+        return None if axes is None else arrange(axes, [np.concatenate(leaves) for leaves in same])
+
+    def serve(self, calls: Sequence[Call[Any]]) -> None:
+        """Answer until each of these calls has ended. Raises the error of one that fails."""
+        mailbox = self.mailbox
+        mailbox.calls = {call.worker: call for call in calls}
+        borrowing_globals(self._serve, mailbox)
+        self._pool.results(calls)
+        for call in calls:
+            if call.value is LOST:  # it may have died in the middle of a question
+                envs = self._blueprint.envs_of_worker[call.worker]
+                mailbox.clear(call.worker)
+                for key in (ASKING, STARTING):
+                    mailbox.arrays[key][envs.start : envs.stop] = False
+        mailbox.calls = {}
+
+    def _serve(self, mailbox: Mailbox) -> None:
+        working = list(mailbox.calls)
+        while working:
+            notes: dict[int, bytes | None] = {}
+            if self._batch:
+                mailbox.receive(working.copy(), notes)
+            else:
+                notes = mailbox.receive_any(working)
+            if None in notes.values():
+                working = [worker for worker in working if notes.get(worker, b"") is not None]
+            if not self._batch:
+                for worker, note in notes.items():
+                    if note is not None:
+                        mailbox.send({worker: self._answer(self._cohorts_of(worker), [note])})
+            elif working:
+                mailbox.broadcast(working, self._answer([0], [note for note in notes.values() if note]))
+
+    def answer_own_worker(self) -> None:
+        """Answer the one question that a worker in this very process has just asked."""
+        notes: dict[int, Any] = {}
+        self.mailbox.receive([0], notes)
+        answer = on_torch_threads(self._torch_threads, self._answer, self._cohorts_of(0), [notes[0]])
+        self.mailbox.send({0: answer})
+
+    def _cohorts_of(self, worker: int) -> Sequence[int]:
+        return [0] if self._batch else self._blueprint.shares[worker]
+
+    def _answer(self, cohorts: Sequence[int], notes: list[bytes]) -> bytes:
+        """Make a forward pass for each of `cohorts` that has asked. Returns the note for their workers."""
+        began = perf_counter()
+        for note in notes:
+            self._read_questions(note)
+        answers, answered = {}, 0
+        for index in cohorts:
+            cohort, rows = self.cohorts[index], self._rows[index]
+            if asking := int(np.count_nonzero(rows.asking)):
+                answered += asking
+                if columns := self._forward(cohort, rows, asking):
+                    answers[cohort.envs.start] = columns
+                elif not self._batch:
+                    answers[cohort.envs.start] = {}
+        note = write_note(answers) if any(answers.values()) else b""
+        self.passes.append((perf_counter() - began, answered))
+        return note
+
+    def _read_questions(self, note: bytes) -> None:
+        for first, columns in read_note(note).items():
+            index, start = divmod(first, len(self._rows[0].asking))
+            for (_, at), items in columns.items():
+                column = self._rows[index].obs[at]
+                column[np.equal(column, None)] = items[0]  # type: ignore[call-overload]  # for runners that never asked
+                column[start : start + len(items)] = items
+
+    def _forward(self, cohort: Cohort, rows: _Rows, asking: int) -> Columns:
+        """Write a cohort's actions into the mailbox. Returns what has no room there."""
+        assert cohort.caller is not None
+        actor, starting = cohort.actor, rows.starting.nonzero()[0]
+        cohort.rng.activate()
+        if cohort.initial is None:
+            try:
+                actor.use(cohort.caller, starting)
+            except Exception as error:
+                blame(error, f"envs {cohort.envs.start}-{cohort.envs.stop - 1}")
+                raise
+            cohort.initial = [leaf.copy() for leaf in actor.hidden.leaves]
+        actor.rows = ... if asking == len(rows.asking) else rows.asking.copy()
+        actor.ask(rows.obs, starting)
+        decision = actor.answer()
+        rows.asking.fill(False)
+        rows.starting.fill(False)
+        left = decision.extras
+        for at, column in enumerate(decision.action):
+            if column.dtype == object:
+                left = left | {("action", at): column}
+            else:
+                rows.action[at][...] = column
+        return left
+
+    def abandon(self) -> None:
+        """Send away the workers that wait for an answer. The next call gets a new mailbox."""
+        if self._mailbox is not None:
+            self._mailbox.close()
+        self.release()
+
+    def release(self) -> None:
+        self._mailbox, self._rows = None, []

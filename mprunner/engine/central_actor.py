@@ -1,0 +1,117 @@
+"""Central inference, as a worker sees it: an actor that asks the parent through a mailbox.
+
+The mailbox has a row for every env in each of its arrays. Variable-size items and extras have no
+fixed room, so they go in the notes.
+"""
+
+from __future__ import annotations
+
+import collections
+import pickle
+import weakref
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mprunner.envs.group import EnvGroup
+from mprunner.policy.calling import Decision
+from mprunner.shm import Columns
+from mprunner.workers.mailbox import MailboxAddress, WorkerMailbox
+from mprunner.workers.pulse import Pulse
+
+LATENCY_SAMPLES = 10_000  # how many of the latest are kept
+ASKING = ("asking",)  # whether the env waits for an action. The parent clears this and the next
+STARTING = ("starting",)  # whether that action begins an episode
+
+
+class Answerer(Protocol):
+    def answer_own_worker(self) -> None: ...
+
+
+answerers: weakref.WeakValueDictionary[int, Answerer] = weakref.WeakValueDictionary()
+"""With `n_workers=0` the parent cannot answer while its worker waits. So the worker finds it by the mailbox's id."""
+
+
+class CentralAddress(NamedTuple):
+    mailbox: MailboxAddress
+    in_callers_process: bool
+
+
+def write_note(batches: dict[int, Columns]) -> bytes:
+    """A note with the columns of some batches of envs, each by its first env. Bytes pickle much faster than arrays."""
+    plain = {
+        first: [(key, c.shape, c.dtype.str, c if c.dtype == object else c.tobytes()) for key, c in columns.items()]
+        for first, columns in batches.items()
+    }
+    return pickle.dumps(plain, pickle.HIGHEST_PROTOCOL) if plain else b""
+
+
+def read_note(note: bytes) -> dict[int, Columns]:
+    return {
+        first: {key: data if dtype == "|O" else np.ndarray(shape, dtype, data) for key, shape, dtype, data in columns}
+        for first, columns in (pickle.loads(note) if note else {}).items()
+    }
+
+
+class CentralActors:
+    """The actors of one worker's runners during one job. They share one exchange for each step."""
+
+    def __init__(self, address: CentralAddress, worker: int, pulse: Pulse) -> None:
+        self.mailbox = WorkerMailbox(address.mailbox, worker, pulse)
+        self.questions: dict[int, Columns] = {}  # variable-size observations
+        self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
+        self.answered_at = 0.0
+        self._answerer = answerers[address.mailbox.block[0]] if address.in_callers_process else None
+
+    def actor_for(self, group: EnvGroup, waits: collections.deque[float]) -> CentralActor:
+        """The actor adds the seconds of each of its waits to `waits`."""
+        return CentralActor(self, group, waits)
+
+    def exchange(self) -> dict[int, Columns]:
+        self.mailbox.send(write_note(self.questions) if self.questions else b"")
+        if self._answerer is not None:
+            self._answerer.answer_own_worker()
+        note = self.mailbox.receive()
+        self.answered_at = perf_counter()
+        self.questions, self.answers = {}, read_note(note) if note else {}
+        return self.answers
+
+    def close(self) -> None:
+        self.mailbox.close()
+
+
+class CentralActor:
+    def __init__(self, together: CentralActors, group: EnvGroup, waits: collections.deque[float]) -> None:
+        self._together, self._span, self._waits = together, group.span, waits
+        mine = {key: column[group.span] for key, column in together.mailbox.arrays.items()}
+        self._asking, self._starting = mine[ASKING], mine[STARTING]
+        # None stands for a leaf of variable size.
+        self._obs = [mine.get(("obs", at)) for at in range(len(group.observations.leaves))]
+        self._action: list[Any] = [mine.get(("action", at)) for at in range(len(group.actions.leaves))]
+        self._asked_at = 0.0
+
+    def ask(self, obs: list[np.ndarray], starting: Any) -> None:
+        self._asked_at = perf_counter()
+        self._together.answers = None
+        for at, rows in enumerate(self._obs):
+            if rows is not None:
+                rows[...] = obs[at]
+            else:
+                self._together.questions.setdefault(self._span.start, {})["obs", at] = obs[at]
+        self._asking.fill(True)
+        if len(starting):
+            self._starting[starting] = True
+
+    def answer(self) -> Decision:
+        together = self._together
+        answers = together.exchange() if together.answers is None else together.answers
+        self._waits.append(together.answered_at - self._asked_at)
+        if not answers:
+            return Decision(self._action, {})
+        # The parent has made one forward pass for all envs, or one for each runner.
+        first = self._span.start if self._span.start in answers else 0
+        rows = slice(self._span.start - first, self._span.stop - first)
+        extras = {key: column[rows] for key, column in answers.get(first, {}).items()}
+        action = [extras.pop(("action", at)) if column is None else column for at, column in enumerate(self._action)]
+        return Decision(action, extras)

@@ -1,0 +1,119 @@
+"""The one stepping loop: ask the actor, step the envs, record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from gymnasium.vector import AutoresetMode
+
+from mprunner.engine.runner import Runner
+from mprunner.engine.schema import Kind
+from mprunner.engine.trajectory import Trajectory
+from mprunner.errors import RingFull
+from mprunner.workers.pulse import Pulse
+
+FIRST_CHUNK = 64  # steps. Each later chunk of an episode is as long as all before it
+_CHUNK_BYTES = 1 << 22
+
+AfterStep = Callable[[Sequence[Runner]], None]
+
+
+def advance(
+    runners: Sequence[Runner],
+    trajectories: Sequence[Trajectory],
+    mode: AutoresetMode,
+    pulse: Pulse,
+    first_step: int = 0,
+    after_step: AfterStep | None = None,
+) -> None:
+    """Fill each runner's trajectory, or as much of it as is needed until all its envs are done.
+
+    The runners move in lock step, and all of them ask before any waits for its answer. So with
+    central inference a worker needs one exchange for each step, however many runners it hosts.
+    """
+    going = list(zip(runners, trajectories, strict=True))
+    for runner, trajectory in going:
+        trajectory.begin(runner.group.obs, runner.group.offset, first_step)
+    may_end_early = mode is AutoresetMode.DISABLED
+    for _ in range(trajectories[0].steps):
+        pulse.check()
+        clock = perf_counter()
+        for runner, trajectory in going:
+            runner.actor.ask(trajectory.latest, runner.group.starting)
+        for runner, trajectory in going:
+            group, effort = runner.group, runner.effort
+            decision = runner.actor.answer()
+            out = trajectory.add_decision(decision, group.starting)
+            runner.rng.activate()
+            decided = perf_counter()
+            effort.policy_seconds += decided - clock
+            group.torn = True
+            group.step(decision.action, out, trajectory, mode)
+            trajectory.end_step()
+            clock = perf_counter()
+            effort.env_seconds += clock - decided
+        if after_step is not None:
+            after_step([runner for runner, _ in going])
+        if may_end_early and not (going := [pair for pair in going if False in pair[0].group.done]):
+            break
+    for trajectory in trajectories:
+        trajectory.close()
+
+
+def chunk_length(taken: int, step_bytes: int) -> int:
+    """How many more steps to make room for, in an episode that has `taken` so far."""
+    return min(max(taken, FIRST_CHUNK), max(1, _CHUNK_BYTES // step_bytes))
+
+
+@dataclass
+class Playout:
+    """A runner's way to the ends of its episodes, whose length nobody knows beforehand."""
+
+    runner: Runner
+    wanted: int  # how many of its first envs must finish
+    room: Trajectory | None = None  # for all of the steps, if the caller has some
+    chunks: list[Trajectory] = field(default_factory=list)  # what has been stored
+
+    def __post_init__(self) -> None:
+        self._lengths_before = list(self.runner.group.lengths)
+
+    def is_over(self) -> bool:
+        return all(self.runner.group.done[: self.wanted])
+
+    def steps(self) -> list[int]:
+        """How many each env has taken."""
+        return [now - before for now, before in zip(self.runner.group.lengths, self._lengths_before, strict=True)]
+
+    def next_chunk(self, kind: Kind, steps: int, store: bool) -> Trajectory:
+        if not store:
+            return self.runner.scratch_trajectory(kind, steps)
+        self.chunks.append(self.room or self.runner.private_trajectory(kind, steps))
+        return self.chunks[-1]
+
+
+def play_out(
+    playouts: Sequence[Playout],
+    kind: Kind,
+    steps: int | None,
+    max_bytes: int | None,
+    pulse: Pulse,
+    after_step: AfterStep | None = None,
+) -> None:
+    """Step without resetting, until the wanted episodes have ended or `steps` have been taken.
+
+    `max_bytes` is the most that a runner may store, or None to store nothing.
+    """
+    row_bytes, width = playouts[0].runner.schema.row_bytes(kind), playouts[0].runner.group.width
+    taken = 0
+    while taken != steps and (going := [playout for playout in playouts if not playout.is_over()]):
+        length = chunk_length(taken, row_bytes * width)
+        length = length if steps is None else min(length, steps - taken)
+        chunks = [playout.next_chunk(kind, length, max_bytes is not None) for playout in going]
+        advance([playout.runner for playout in going], chunks, AutoresetMode.DISABLED, pulse, taken, after_step)
+        taken += max(chunk.filled for chunk in chunks)
+        if max_bytes is not None and any(sum(playout.steps()) * row_bytes > max_bytes for playout in going):
+            raise RingFull(f"after {taken} steps the episode no longer fits max_bytes; lower max_steps or steps")
+    for playout in playouts:
+        playout.runner.effort.steps = playout.steps()

@@ -1,0 +1,77 @@
+"""Turns what a call is given as its policy into what its jobs tell the workers."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from mprunner.engine.central import Central
+from mprunner.engine.runner import SnapshotAddress
+from mprunner.engine.worker import PolicyAddress
+from mprunner.policy.calling import is_random
+from mprunner.policy.publish import Publisher
+from mprunner.policy.snapshot import Snapshot, contents_of
+from mprunner.shm import Catalog, Ring
+from mprunner.workers.link import Host
+
+
+@dataclass(slots=True)
+class Policies:
+    """The policies of one call."""
+
+    addresses: list[PolicyAddress]  # one for all runners, or one for each
+    version: int
+    keep: object  # the memory behind the addresses, which must last until every worker has finished
+    in_parent: bool = False
+
+
+class Freezer:
+    def __init__(self, catalog: Catalog, host: Host, n_runners: int, central: Central | None) -> None:
+        self._catalog, self._host, self._n_runners, self._central = catalog, host, n_runners, central
+        self._ring, self._versions = Ring(catalog), itertools.count()
+        self._publishers: dict[int, Publisher] = {}  # by place in a list of policies
+        self._broadcasts: dict[int, tuple[Snapshot, Any]] = {}  # likewise, for workers that share no memory
+
+    def publish(self, policy: Any, place: int = 0) -> Snapshot:
+        if isinstance(policy, Snapshot):
+            return policy
+        if place not in self._publishers:
+            self._publishers[place] = Publisher(self._ring, self._versions)
+        return self._publishers[place].publish(policy)
+
+    def freeze(self, policy: Any) -> Policies:
+        """`policy` as it is now. Central inference calls the policy itself, so there it must not change meanwhile."""
+        if self._central is not None:
+            version = self._central.use(policy)
+            if is_random(policy):
+                return Policies([None], version, None)
+            return Policies([self._central.address], version, self._central.mailbox.segment, in_parent=True)
+        if not isinstance(policy, list | tuple):
+            return self._freeze_one(policy, 0)
+        if len(policy) != self._n_runners:
+            raise ValueError(
+                f"policy: expected one policy or a list of {self._n_runners}, one per runner, found {len(policy)}"
+            )
+        places = {id(one): place for place, one in enumerate(policy)}
+        distinct = {key: self._freeze_one(policy[place], place) for key, place in places.items()}
+        version = max(frozen.version for frozen in distinct.values())
+        return Policies([distinct[id(one)].addresses[0] for one in policy], version, distinct)
+
+    def _freeze_one(self, policy: Any, place: int) -> Policies:
+        if is_random(policy):
+            return Policies([None], 0, None)
+        snapshot = self.publish(policy, place)
+        skeleton_id, lease, segment = contents_of(snapshot)
+        if self._host.shares_memory:
+            self._catalog.add(segment)  # it may come from another runner
+            return Policies([SnapshotAddress(skeleton_id, lease.block)], snapshot.version, snapshot)
+        if place not in self._broadcasts or self._broadcasts[place][0] is not snapshot:
+            self._broadcasts[place] = (snapshot, self._host.broadcast(lease.columns))
+        broadcast = self._broadcasts[place][1]
+        return Policies([SnapshotAddress(skeleton_id, broadcast)], snapshot.version, broadcast)
+
+    def close(self) -> None:
+        self._publishers.clear()
+        self._broadcasts.clear()
+        self._ring.close()

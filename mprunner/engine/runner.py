@@ -1,0 +1,120 @@
+"""`Runner`: a group of envs, the actor that plays them, and their random streams."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mprunner.engine.rng import RngState, rng_seed
+from mprunner.engine.schema import Kind, Schema
+from mprunner.engine.trajectory import Trajectory
+from mprunner.envs.group import EnvGroup
+from mprunner.policy.actor import Actor, LocalActor, RandomActor
+from mprunner.policy.agents import make_caller
+from mprunner.policy.replica import Replicas
+from mprunner.shm import Block, Columns, attach
+
+
+class SnapshotAddress(NamedTuple):
+    """How a job names a snapshot."""
+
+    skeleton_id: int
+    where: Block | Columns  # its block, or for a worker that shares no memory the block's contents
+
+
+@dataclass(slots=True)
+class Effort:
+    """What the last call took."""
+
+    steps: list[int]  # of each env
+    env_seconds: float = 0.0
+    policy_seconds: float = 0.0
+
+
+class Runner:
+    """Number `index` among the runners of a call. Several may take turns in one process."""
+
+    def __init__(self, index: int, group: EnvGroup, rng: RngState, replicas: Replicas) -> None:
+        self.index, self.group, self.rng = index, group, rng
+        self.schema = Schema(group.observations, group.actions)
+        self.local = LocalActor(group.width, group.name)
+        self.actor: Actor = self.local  # the one that the present call has chosen
+        self.effort = Effort([0] * group.width)
+        self._replicas = replicas
+        self._postponed_seeds: Sequence[int] | None = None
+        self._scratch: dict[tuple[Kind, int], Trajectory] = {}  # at most one
+
+    def activate(self) -> None:
+        """Make ready for anything that touches the envs or the policy."""
+        self.rng.activate()
+        if self._postponed_seeds is not None:
+            self.reseed(self._postponed_seeds, self.index, [None] * self.group.width)
+
+    def reseed(self, seeds: Sequence[int], label: int, options: Sequence[Any]) -> None:
+        """Start over as a new runner would whose index is `label`, and reset one env for each of `seeds`."""
+        self._postponed_seeds = None
+        self.rng.reseed(rng_seed(seeds, label))
+        self.rng.activate()
+        self.group.reset(range(len(seeds)), seeds, options)
+
+    def postpone_first_reset(self, seeds: Sequence[int]) -> None:
+        """Leave it to the first `activate`. A `reseed` before that makes it unnecessary."""
+        self._postponed_seeds = seeds
+
+    def reset(self, which: Sequence[int], seeds: Sequence[int] | None = None, options: Any = None) -> None:
+        """Start new episodes in the envs `which`, by their places in the group."""
+        self.activate()
+        self.group.reset(which, seeds, [options] * len(which))
+
+    def reset_ended(self) -> None:
+        if True in self.group.done:
+            self.reset([at for at, done in enumerate(self.group.done) if done])
+
+    def act_with(self, source: SnapshotAddress | Actor | None) -> None:
+        """Choose the actor of a call. None gives random actions.
+
+        A snapshot's policy is as it was frozen, and its generators draw from this runner's streams
+        until `rng.take_back()`.
+        """
+        group = self.group
+        self.activate()
+        if group.torn:
+            self.reset(range(group.width))
+        if not isinstance(source, SnapshotAddress):
+            self.local.forget()
+            self.actor = source or RandomActor(group.sample)
+            return
+        replica = self._replicas.find(source.skeleton_id)
+        policy, generators = replica.renew(attach(source.where) if isinstance(source.where, tuple) else source.where)
+        replica.caller = replica.caller or make_caller(policy, group.observations, group.actions)
+        self.rng.lend(generators)
+        self.local.use(replica.caller, group.starting)
+        self.actor = self.local
+
+    def trajectory(self, kind: Kind, columns: Columns) -> Trajectory:
+        """One for this runner's envs, on `columns`."""
+        return Trajectory(self.schema, kind, columns, self.group.rules.info_paths)
+
+    def private_trajectory(self, kind: Kind, steps: int) -> Trajectory:
+        return Trajectory.private(self.schema, kind, steps, self.group.width, self.group.rules.info_paths)
+
+    def scratch_trajectory(self, kind: Kind, steps: int) -> Trajectory:
+        """A private one that the next such request overwrites."""
+        if (kind, steps) not in self._scratch:
+            self._scratch = {(kind, steps): self.private_trajectory(kind, steps)}
+        return self._scratch[kind, steps]
+
+    def stats(self, duration: float) -> list[dict[str, Any]]:
+        """Each env's statistics, for a last call that took `duration` seconds."""
+        group, effort = self.group, self.effort
+        shared = {
+            "duration": duration,
+            "env_time": effort.env_seconds,
+            "policy_time": effort.policy_seconds,
+            "wait_time": max(0.0, duration - effort.env_seconds - effort.policy_seconds),
+        }
+        return [
+            shared | {"steps": steps, "episode_return": total, "episode_length": length}
+            for steps, (total, length) in zip(effort.steps, map(group.totals, range(group.width)), strict=True)
+        ]

@@ -1,0 +1,189 @@
+"""`Trajectory`: the columns of a stretch of steps, as a group of envs writes them."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mprunner.engine.infos import InfoLog
+from mprunner.engine.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, WITH_NEXT_OBS, Kind, Schema
+from mprunner.envs.spaces import Codec
+from mprunner.errors import SpaceMismatch
+from mprunner.policy.calling import Decision
+from mprunner.shm import Columns, Key
+
+_COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
+
+
+class Trajectory:
+    """Room for `steps` steps of `width` envs, as columns `[steps, width, ...]`. It is the envs' `Recorder`.
+
+        begin ─► (add_decision ─► the group records its step ─► end_step) for each step ─► close
+
+    An observation is written once, into the next step's row of `obs`. `next_obs` is that column
+    shifted by one, with the true last observations of episodes put back. What is cheaper to keep
+    in lists reaches the columns in `close`. After that, `begin` may be called again.
+    """
+
+    wants_episodes = True
+
+    def __init__(self, schema: Schema, kind: Kind, columns: Columns, info_paths: Sequence[Key] = ()) -> None:
+        """`columns` are those of `schema.specs`, wherever they lie."""
+        self.columns = columns
+        self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
+        self.steps, self.width = self.first.shape
+        self.obs = self._leaves("obs", schema.observations)
+        self.action = self._leaves("action", schema.actions)
+        self.next_obs = self._leaves("next_obs", schema.observations) if kind in WITH_NEXT_OBS else []
+        self.wants_infos = bool(info_paths)
+        self._info_paths = info_paths
+        self._sparse_extras = schema.agents is not None  # a policy is not called while its agents are absent
+        self._shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
+
+    @classmethod
+    def private(cls, schema: Schema, kind: Kind, steps: int, width: int, info_paths: Sequence[Key] = ()) -> Trajectory:
+        """One in this process's own memory."""
+        specs = schema.specs(kind, (steps, width))
+        return cls(schema, kind, {key: np.empty(shape, dtype) for key, (shape, dtype) in specs.items()}, info_paths)
+
+    def _leaves(self, name: str, codec: Codec) -> list[np.ndarray]:
+        found = [self.columns.get((name, at)) for at in range(len(codec.leaves))]
+        return [np.empty(self.first.shape, object) if column is None else column for column in found]
+
+    def begin(self, obs: list[np.ndarray], first_env: int = 0, first_step: int = 0) -> None:
+        """Start from the observations `obs`. `close` leaves the latest ones there.
+
+        `first_env` and `first_step` say where this stretch lies in its call, for `episodes`.
+        """
+        self.filled = 0
+        self.latest = self._outside = obs  # the observations that the next decision is for
+        self.optional: Columns = {}  # extras and infos, whose shapes show only when they first appear
+        self.rewards: list[float] = []  # step by step, and env by env
+        self.finals: list[tuple[int, Any, list[np.ndarray]]] = []  # a step, envs, and their last observations
+        self.episodes = array.array("d")  # the step, env, return and length of each that has ended
+        self._first_env, self._first_step = first_env, first_step
+        self._infos = InfoLog(self._info_paths) if self.wants_infos else None
+        for column, rows in zip(self.obs, obs, strict=True):
+            column[0] = rows
+        self.terminated.fill(False)
+        self.truncated.fill(False)
+        self.first.fill(False)
+        if VALID in self.columns:
+            self.columns[VALID].fill(True)
+
+    def add_decision(self, decision: Decision, starting: Any) -> list[np.ndarray]:
+        """Store a step's actions. Returns the rows into which the observations that they lead to must go."""
+        step = self.filled
+        for column, rows in zip(self.action, decision.action, strict=True):
+            column[step] = rows
+        if decision.extras or self.optional:
+            self._add_extras(decision.extras)
+        if len(starting):
+            self.first[step][starting] = True
+        self.latest = self._outside if step + 1 == self.steps else [column[step + 1] for column in self.obs]
+        return self.latest
+
+    def _add_extras(self, extras: Columns) -> None:
+        step, optional = self.filled, self.optional
+        if step == 0 or self._sparse_extras:
+            for key, value in extras.items():
+                if key not in optional:
+                    optional[key] = np.zeros((self.steps, *value.shape), value.dtype)
+        elif len(extras) != len(optional):
+            raise _extras_changed(optional, extras)
+        for key, value in extras.items():
+            column = optional.get(key)
+            if column is None or value.dtype != column.dtype or value.shape != column.shape[1:]:
+                raise _extras_changed(optional, extras)
+            column[step] = value
+
+    def end_step(self) -> None:
+        if self._shifts_each_step:
+            for column, rows in zip(self.next_obs, self.latest, strict=True):
+                column[self.filled] = rows
+        self.filled += 1
+
+    def close(self) -> None:
+        """Complete the filled rows."""
+        filled, columns = self.filled, self.columns
+        if self.rewards:
+            columns[REWARD].flat[: len(self.rewards)] = self.rewards
+        if DONE in columns:
+            np.bitwise_or(self.terminated, self.truncated, out=columns[DONE])
+        for at, following in enumerate(self.next_obs):
+            if not self._shifts_each_step:
+                if filled > 1:
+                    following[: filled - 1] = self.obs[at][1:filled]
+                following[filled - 1] = self.latest[at]
+            for step, envs, final in self.finals:
+                following[step, envs] = final[at]
+        if self.latest is not self._outside:
+            for column, rows in zip(self._outside, self.latest, strict=True):
+                column[...] = rows
+            self.latest = self._outside
+        if self._infos is not None:
+            self.optional |= self._infos.columns(self.first.shape)
+
+    # What a group of envs calls during a step. `envs.group.BatchRecorder` explains each.
+
+    def add_info(self, at: int, info: Any) -> None:
+        assert self._infos is not None
+        self._infos.pick(self.filled, at, info)
+
+    def add_info_entry(self, path: Key, envs: np.ndarray, values: Any) -> None:
+        assert self._infos is not None
+        self._infos.add(path, self.filled, envs, values)
+
+    def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
+        self.terminated[self.filled, at] = terminated
+        self.truncated[self.filled, at] = truncated
+
+    def add_batch(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
+        step = self.filled
+        self.columns[REWARD][step] = reward
+        self.terminated[step] = terminated
+        self.truncated[step] = truncated
+        if len(idle):
+            self.columns[VALID][step][idle] = False
+
+    def add_episode(self, at: int, total: float, length: int) -> None:
+        self.episodes.extend((self._first_step + self.filled, self._first_env + at, total, length))
+
+    def add_episodes(self, envs: np.ndarray, totals: np.ndarray, lengths: np.ndarray) -> None:
+        rows = np.empty((len(envs), 4))
+        rows[:, 0] = self._first_step + self.filled
+        rows[:, 1] = self._first_env + envs
+        rows[:, 2] = totals
+        rows[:, 3] = lengths
+        self.episodes.frombytes(rows.tobytes())
+
+    def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
+        self.finals.append((self.filled, slice(at, at + 1), [column[at : at + 1].copy() for column in columns]))
+
+    def add_finals(self, envs: np.ndarray, columns: list[np.ndarray], replaced: bool) -> None:
+        if replaced or not self.next_obs:  # otherwise the next row of `obs` gives them to `next_obs`
+            self.finals.append((self.filled, envs, [column[envs] for column in columns]))
+
+    def add_reset(self, at: int, info: Any) -> None:
+        """A trajectory stores only the infos of steps."""
+
+
+def _extras_changed(columns: Columns, extras: Columns) -> SpaceMismatch:
+    before = {key[-1]: f"{column.dtype}{column.shape[1:]}" for key, column in columns.items()}
+    now = {key[-1]: f"{value.dtype}{value.shape}" for key, value in extras.items()}
+    return SpaceMismatch(f"the policy's extras: expected {before} as on the first step, found {now}")
+
+
+def episode_stats(ended: Sequence[bytes]) -> dict[str, Any]:
+    """The four `episode_*` fields of a result, from the `episodes` of its trajectories in the order of their envs."""
+    rows = np.frombuffer(b"".join(ended)).reshape(-1, 4)
+    rows = rows.take(rows[:, 0].argsort(kind="stable"), 0)
+    return {
+        "episode_returns": rows[:, 2].copy(),
+        "episode_lengths": rows[:, 3].astype(np.int64),
+        "episode_envs": rows[:, 1].astype(np.int64),
+        "episode_steps": rows[:, 0].astype(np.int64),
+    }

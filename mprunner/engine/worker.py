@@ -1,0 +1,119 @@
+"""`Worker`: the service on which every job runs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from mprunner import pickling
+from mprunner.engine import outbox
+from mprunner.engine.blueprint import Assignment, Setup
+from mprunner.engine.building import Builder
+from mprunner.engine.central_actor import LATENCY_SAMPLES, CentralActors, CentralAddress
+from mprunner.engine.rng import as_in_a_worker
+from mprunner.engine.runner import Effort, Runner, SnapshotAddress
+from mprunner.workers.pulse import Pulse
+from mprunner.workers.service import Job
+
+R = TypeVar("R")
+
+PolicyAddress: TypeAlias = SnapshotAddress | CentralAddress | None
+"""Where a runner gets its actions. None stands for random ones."""
+
+
+class Worker:
+    """Hosts some runners, and lends them to the jobs that the parent sends."""
+
+    def __init__(self, setup: Setup, pulse: Pulse) -> None:
+        self.pulse = pulse
+        self.index, self.vector_mode = setup.index, setup.vector_mode
+        self.runners: list[Runner] = []
+        self.outbox = outbox.Outbox(shares_memory=setup.backend != "ray")
+        self.waits = {index: collections.deque[float](maxlen=LATENCY_SAMPLES) for index in setup.spans}
+        self.episode_runners: dict[int, object] = {}  # what `exec_remote` calls, by runner, made on first use
+        # In the user's own process, runners must leave its random streams and its torch threads as they were.
+        self._is_guest = setup.backend == "caller" and setup.vector_mode is None
+        if self._is_guest:
+            as_in_a_worker(self._build, setup)
+        else:
+            self._build(setup)
+
+    def _build(self, setup: Setup) -> None:
+        with contextlib.ExitStack() as on_error:
+            builder = Builder(setup, self.pulse, on_error)
+            for index in setup.spans:
+                self.runners.append(builder.runner(index))
+                for assignment in setup.assignments[index]:
+                    self.assign(assignment)
+                builder.reset_first(self.runners[-1])
+            on_error.pop_all()
+
+    def run(self, job: Job[Worker, R]) -> R:
+        self.outbox.allowance = outbox.SMALL_BYTES
+        return as_in_a_worker(job.run, self) if self._is_guest else job.run(self)
+
+    def stop(self) -> None:
+        """Close every env once, also when some of them raise."""
+        with contextlib.ExitStack() as stack:
+            for runner in reversed(self.runners):
+                stack.callback(runner.group.close)
+
+    def runner(self, index: int) -> Runner:
+        """By its number among all workers' runners."""
+        return self.runners[index - self.runners[0].index]
+
+    def find(self, env: int) -> tuple[Runner, int]:
+        """The runner of an env, and the env's place in its group."""
+        first = self.runners[0].group
+        position, at = divmod(env - first.offset, first.width)
+        return self.runners[position], at
+
+    def ended(self) -> list[int]:
+        """The envs whose episodes are over."""
+        return [env for runner in self.runners for env in runner.group.ended()]
+
+    def assign(self, assignment: Assignment) -> None:
+        runner, at = self.find(assignment.env)
+        runner.activate()
+        group, value = runner.group, pickling.loads(assignment.value)
+        group.on_env(at, assignment.setter, group.envs[at], assignment.name, value)
+        self.pulse.beat()
+
+    def begin_call(self) -> None:
+        """Drop what the last collecting call has left: its timings, and columns that nobody has asked for."""
+        self.outbox.clear()
+        for runner in self.runners:
+            runner.effort = Effort(runner.effort.steps)
+
+    def act(
+        self, policies: Sequence[PolicyAddress], runners: list[Runner], work: Callable[[list[Runner]], list[R]]
+    ) -> list[R]:
+        """Give `runners` their actors, and call `work` on those that must move together. It returns a result for each.
+
+        `policies` has one entry for all runners, or one for each. Runners that ask the parent move
+        together. Others take turns, because changing over between their random streams is slow.
+        """
+        results: list[Any] = []
+        if isinstance(policies[0], CentralAddress):
+            with contextlib.closing(CentralActors(policies[0], self.index, self.pulse)) as actors:
+                for runner in runners:
+                    runner.act_with(actors.actor_for(runner.group, self.waits[runner.index]))
+                try:
+                    results = work(runners)
+                finally:
+                    for runner in runners:
+                        runner.actor = runner.local  # the other one would keep the mailbox's memory
+        else:
+            for runner in runners:
+                policy = policies[runner.index % len(policies)]
+                assert not isinstance(policy, CentralAddress)
+                try:
+                    runner.act_with(policy)
+                    results += work([runner])
+                finally:
+                    runner.rng.take_back()
+        for runner in runners:
+            runner.group.torn = False
+        return results

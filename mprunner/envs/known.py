@@ -1,0 +1,42 @@
+"""Wrappers of other libraries whose habits matter here. They are known by type, and none is imported for that."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from mprunner.envs import adapters
+
+_REMEMBERING = (
+    ("gymnasium.wrappers.stateful_observation", "NormalizeObservation"),
+    ("gymnasium.wrappers.stateful_reward", "NormalizeReward"),
+    ("gym.wrappers.normalize", "NormalizeObservation"),
+    ("gym.wrappers.normalize", "NormalizeReward"),
+    ("stable_baselines3.common.atari_wrappers", "EpisodicLifeEnv"),
+)
+_FILMING = (("gymnasium.wrappers.rendering", "RecordVideo"), ("gym.wrappers.record_video", "RecordVideo"))
+_MONITOR = ("stable_baselines3.common.monitor", "Monitor")
+
+
+def loaded_types(*names: tuple[str, str]) -> tuple[type, ...]:
+    """The classes with these modules and names. One whose module is not loaded can have no instance."""
+    found = (getattr(sys.modules.get(module), name, None) for module, name in names)
+    return tuple(kind for kind in found if kind is not None)
+
+
+def remembering(envs: list[Any]) -> str | None:
+    """The class name of a layer that carries something from one episode to the next, through a seeded reset."""
+    kinds = loaded_types(*_REMEMBERING)
+    for env in envs:
+        for layer in reversed(adapters.layers(env)):
+            if isinstance(layer, kinds) and getattr(layer, "update_running_mean", True):
+                return type(layer).__name__
+    return None
+
+
+def mind_spare_resets(envs: list[Any]) -> bool:
+    """Whether a layer makes a film of each reset, or refuses one before its episode has ended."""
+    filming, monitor = loaded_types(*_FILMING), loaded_types(_MONITOR)
+    layers: list[Any] = [layer for env in envs for layer in adapters.layers(env)]
+    strict = any(isinstance(layer, monitor) and not vars(layer)["allow_early_resets"] for layer in layers)
+    return strict or any(isinstance(layer, filming) for layer in layers)

@@ -1,0 +1,189 @@
+"""The job behind `episodes`, `evaluate` and `record`: some blocks of whole episodes.
+
+A *block* is `envs_per_runner` consecutive episodes, one in each env of a runner. It starts from its
+own seeds, random streams and a fresh copy of the policy, so doing it again gives the same bits.
+Block b always runs on runner `b % n_runners`, because nobody can tell whether envs are alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mprunner.engine import loop, pieces
+from mprunner.engine.collector import Collector
+from mprunner.engine.delivery import Delivery, Share
+from mprunner.engine.order import Order
+from mprunner.engine.outbox import Manifest
+from mprunner.engine.policies import Policies
+from mprunner.engine.runner import Runner
+from mprunner.engine.schema import Kind
+from mprunner.engine.worker import PolicyAddress, Worker
+from mprunner.envs import known
+from mprunner.envs.serial import SerialGroup
+from mprunner.jobs.plan import Plan
+from mprunner.pickling import ByValue
+from mprunner.results import Episode
+from mprunner.workers.failure import Failure
+
+
+class EpisodeBlock(NamedTuple):
+    number: int
+    runner: int
+    seeds: list[int]  # one for each env, like `options`
+    options: Any
+    wanted: int  # how many of the episodes are kept. Only a call's last block can have more envs than that
+
+
+class Played(NamedTuple):
+    """One episode. Its columns are described only if it is stored."""
+
+    steps: int
+    total_reward: float  # a monitor's figure where there is one, like `length`
+    length: int
+    obs: Manifest | None
+    rest: Manifest | None
+
+
+class BlocksReply(NamedTuple):
+    blocks: list[list[Played]]
+    failure: Failure | None  # what the block after those raised
+    seconds: float
+
+
+class BlocksJob(NamedTuple):
+    policies: list[PolicyAddress]
+    blocks: list[EpisodeBlock]
+    max_bytes: int | None  # None to store nothing
+    opens_call: bool
+    together: bool  # whether the blocks, one for each runner, move in lock step
+
+    def run(self, worker: Worker) -> BlocksReply:
+        began, finished = time.perf_counter(), list[list[Played]]()
+        if self.opens_call:
+            worker.begin_call()
+        for blocks in [self.blocks] if self.together else [[block] for block in self.blocks]:
+            try:
+                runners = [_start(worker.runner(block.runner), block) for block in blocks]
+                wanted = {block.runner: block.wanted for block in blocks}
+                finished += worker.act(self.policies, runners, functools.partial(self._play, worker, wanted))
+            except Exception as error:
+                if not finished:
+                    raise
+                # Timing decides which blocks share a job, so it must not decide which reach the caller.
+                return BlocksReply(finished, Failure.of(error), time.perf_counter() - began)
+        return BlocksReply(finished, None, time.perf_counter() - began)
+
+    def _play(self, worker: Worker, wanted: dict[int, int], runners: list[Runner]) -> list[list[Played]]:
+        playouts = [loop.Playout(runner, wanted[runner.index]) for runner in runners]
+        loop.play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.pulse)
+        return [[_played(worker, playout, at) for at in range(playout.wanted)] for playout in playouts]
+
+
+def _start(runner: Runner, block: EpisodeBlock) -> Runner:
+    """Reset a runner's envs for a block.
+
+    Envs whose episodes are not wanted play too. The policy and the random streams serve the whole
+    batch, so otherwise an episode would depend on how many follow it. The exception is an env that
+    would film or refuse such an episode.
+    """
+    group = runner.group
+    assert isinstance(group, SerialGroup)
+    if block.wanted < group.width and known.mind_spare_resets(group.envs[block.wanted :]):
+        runner.reseed(block.seeds[: block.wanted], block.number, block.options)
+        group.leave_out(range(block.wanted, group.width))
+    else:
+        runner.reseed(block.seeds, block.number, block.options)
+    return runner
+
+
+def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
+    runner = playout.runner
+    steps = runner.effort.steps[at]
+    if not playout.chunks:
+        return Played(steps, *runner.group.totals(at), None, None)
+    rest = pieces.of_env(runner.schema, playout.chunks, at, steps, as_episode=True)
+    obs = {key: rest.pop(key) for key in list(rest) if key[0] == "obs"}  # these have one more row
+    return Played(steps, *runner.group.totals(at), worker.outbox.describe(obs, 1), worker.outbox.describe(rest, 1))
+
+
+class Score(NamedTuple):
+    """All that is kept of an episode that is not stored."""
+
+    seed: int
+    total_reward: float
+    length: int
+
+
+class Request(NamedTuple):
+    """What one call of `episodes` or `evaluate` asks for."""
+
+    collector: Collector
+    policies: Policies
+    plan: Plan
+    store: bool
+
+    def job(self, numbers: Sequence[int], opens_call: bool) -> BlocksJob:
+        max_bytes = self.collector.ring.max_bytes if self.store else None
+        blocks = [self._block(number) for number in numbers]
+        return BlocksJob(self.policies.addresses, blocks, max_bytes, opens_call, self.policies.in_parent)
+
+    def _block(self, number: int) -> EpisodeBlock:
+        plan, blueprint = self.plan, self.collector.blueprint
+        episodes = range(number * blueprint.width, (number + 1) * blueprint.width)
+        options = [plan.options_of(k) for k in episodes]
+        shipped = options if plan.options is None else ByValue(options, "options")
+        wanted = min(blueprint.width, plan.stop - episodes.start)
+        return EpisodeBlock(number, number % blueprint.n_runners, [plan.seed(k) for k in episodes], shipped, wanted)
+
+
+class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
+    """Its result has the episodes of each block that was finished, by the block's number."""
+
+    alone = False
+
+    def __init__(self, request: Request, numbers: dict[int, list[int]], opens_call: bool) -> None:
+        """`numbers` are each worker's blocks."""
+        jobs = {w: request.job(some, opens_call) for w, some in numbers.items()}
+        super().__init__(jobs, None, request.policies)
+        self.request, self.numbers = request, numbers
+        self._deliveries: dict[int, Delivery] = {}  # by episode
+
+    def _episodes(self) -> list[tuple[int, int, int, Played]]:
+        """Each episode that was played, after its worker, its block and its own number."""
+        width = self.request.collector.blueprint.width
+        return [
+            (worker, number, k, played)
+            for worker, reply in self.replies.items()
+            for number, block in zip(self.numbers[worker], reply.blocks, strict=False)
+            for k, played in enumerate(block, number * width)
+        ]
+
+    def deliveries(self) -> Sequence[Delivery]:
+        """One lease for each episode, so that keeping one keeps no other."""
+        self._deliveries = {}
+        for worker, _, k, played in self._episodes():
+            if played.obs is not None and played.rest is not None:
+                delivery = self._deliveries[k] = Delivery()
+                delivery.add("obs", (played.steps + 1,), [Share(worker, played.obs, slice(None))])
+                delivery.add("rest", (played.steps,), [Share(worker, played.rest, slice(None))])
+        return list(self._deliveries.values())
+
+    def result(self) -> dict[int, list[Episode | Score]]:
+        plan, schema = self.request.plan, self.request.collector.schema
+        blocks: dict[int, list[Episode | Score]] = {}
+        for _, number, k, played in self._episodes():
+            block = blocks.setdefault(number, [])
+            if k < plan.start:
+                continue
+            if not self.request.store:
+                block.append(Score(plan.seed(k), played.total_reward, played.length))
+                continue
+            tables = self._deliveries.pop(k).tables
+            fields = schema.fields(Kind.EPISODE, tables["obs"] | tables["rest"], (played.steps,))
+            block.append(
+                Episode(**fields, seed=plan.seed(k), options=plan.options_of(k), total_reward=played.total_reward)
+            )
+        return blocks

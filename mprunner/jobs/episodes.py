@@ -1,0 +1,239 @@
+"""`episodes`: hands out blocks of episodes in order, while the workers play the next ones."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mprunner import arguments, seeds
+from mprunner.engine.collector import Collector
+from mprunner.engine.order import Effect, Stage
+from mprunner.engine.schema import Kind
+from mprunner.engine.worker import Worker
+from mprunner.envs import known
+from mprunner.jobs.blocks import BlocksOrder, BlocksReply, Request, Score
+from mprunner.jobs.collect import require_single_episodes
+from mprunner.jobs.iteration import Iteration
+from mprunner.jobs.plan import Plan
+from mprunner.results import Episode
+from mprunner.workers.messenger import Jobs
+
+BLOCKS_AHEAD = 16
+"""How far each runner may get beyond the block that the caller is at. A change to the envs lands there."""
+
+_JOB_SECONDS = 0.01  # blocks share a job until it takes this long, so that messages cost little
+_JOB_EPISODES = 64
+_JOBS_QUEUED = 2  # for each worker
+_BYTES_AHEAD = 1 << 28  # of the ring, for episodes that wait for an earlier one
+
+
+class _InOrder(Iteration[Episode | Score]):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.collector)
+        self.request = request
+        width = request.collector.blueprint.width
+        self.blocks = range(request.plan.start // width, -(-request.plan.stop // width))
+        self.began = time.perf_counter()
+
+
+class _Queued(_InOrder):
+    """Each worker has a short queue of jobs, and none waits for another."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        workers = range(len(self.collector.pool))
+        self._horizon = self.blocks.start  # blocks before this one may be started
+        self._unsent = [collections.deque[int]() for _ in workers]  # those that have not been
+        self._is_first_job = [True for _ in workers]
+        self._orders: list[BlocksOrder] = []  # with one worker each, oldest first
+        self._finished: dict[int, list[Episode | Score]] = {}
+        self._failures: dict[int, BaseException] = {}  # by block, like the next
+        self._nbytes: dict[int, int] = {}  # of the blocks that have their room in the ring
+        self._blocks_per_job = 1
+
+    def results(self) -> Iterator[Episode | Score]:
+        for block in self.blocks:
+            self._extend_horizon(block + BLOCKS_AHEAD * self.collector.blueprint.n_runners)
+            self._work(block, wait=False)
+            while block not in self._finished:
+                if block in self._failures:
+                    raise self._failures.pop(block)
+                self._work(block, wait=True)
+            self._nbytes.pop(block, None)
+            episodes = collections.deque(self._finished.pop(block))
+            self.collector.duration = time.perf_counter() - self.began
+            while episodes:
+                yield episodes.popleft()
+
+    def finish_work_ahead(self) -> None:
+        while any(self._unsent) or any(order.stage is Stage.RUNNING for order in self._orders):
+            self._work(None, wait=True)
+
+    def _extend_horizon(self, stop: int) -> None:
+        blueprint, stop = self.collector.blueprint, min(stop, self.blocks.stop)
+        for block in range(self._horizon, stop):
+            self._unsent[blueprint.worker_of(block % blueprint.n_runners * blueprint.width)].append(block)
+        self._horizon = stop
+
+    def _work(self, awaited: int | None, wait: bool) -> None:
+        """Take in the replies, after waiting for one if nothing else can be done. Then refill the queues."""
+        pool = self.collector.pool
+        calls = [call for order in self._orders if order.stage is not Stage.REPORTED for call in order.sent.calls]
+        if wait and calls and not any(self._may_deliver(order, awaited) for order in self._orders):
+            pool.wait(calls, 1)
+        elif calls:
+            pool.poll()
+        answered = [order for order in self._orders if all(call.done for call in order.sent.calls)]
+        for order in answered:
+            if order.stage is not Stage.REPORTED:
+                self._advance(order)
+        self._send()  # first, so that the workers are busy during the deliveries
+        for order in answered:
+            if self._may_deliver(order, awaited):
+                self._nbytes |= self._sizes(order)
+                self._advance(order)
+
+    def _send(self) -> None:
+        queued = collections.Counter(w for order in self._orders if order.stage is Stage.RUNNING for w in order.numbers)
+        for worker, unsent in enumerate(self._unsent):
+            while unsent and queued[worker] < _JOBS_QUEUED:
+                numbers = [unsent.popleft() for _ in range(min(len(unsent), self._blocks_per_job))]
+                self._orders.append(BlocksOrder(self.request, {worker: numbers}, self._is_first_job[worker]))
+                self.collector.start(self._orders[-1])
+                self._is_first_job[worker] = False
+                queued[worker] += 1
+
+    def _advance(self, order: BlocksOrder) -> None:
+        """An error is kept until the caller gets to its block, so that all earlier episodes are handed out."""
+        ((worker, numbers),) = order.numbers.items()
+        call = order.sent.calls[0]
+        if order.stage is not Stage.REPORTED and call.error is not None:
+            self._failures[numbers[0]], call.error = call.error, None
+            self._orders.remove(order)
+            return
+        was_running = order.stage is Stage.RUNNING
+        self.collector.advance(order)
+        if was_running and order.stage is Stage.REPORTED:
+            self._adjust_job_size(order, order.replies[worker])
+        elif order.stage is Stage.DONE:
+            self._orders.remove(order)
+            self._finished |= order.result()
+            reply = order.replies[worker]
+            if reply.failure is not None:
+                self._failures[numbers[len(reply.blocks)]] = reply.failure.rebuild(self.collector.pool.names[worker])
+
+    def _may_deliver(self, order: BlocksOrder, awaited: int | None) -> bool:
+        """Whether an order's episodes may take their room in the ring now. Until then their worker holds them."""
+        if order.stage is not Stage.REPORTED or awaited is None:
+            return False
+        sizes = self._sizes(order)
+        room = min(_BYTES_AHEAD, self.collector.ring.max_bytes // 4)
+        return awaited in sizes or sum(self._nbytes.values()) + sum(sizes.values()) <= room
+
+    def _sizes(self, order: BlocksOrder) -> dict[int, int]:
+        row_bytes = self.collector.schema.row_bytes(Kind.EPISODE) if self.request.store else 0
+        return {
+            number: row_bytes * sum([played.steps for played in block])
+            for worker, reply in order.replies.items()
+            for number, block in zip(order.numbers[worker], reply.blocks, strict=False)
+        }
+
+    def _adjust_job_size(self, order: BlocksOrder, reply: BlocksReply) -> None:
+        count, blueprint = len(reply.blocks), self.collector.blueprint
+        limits = (
+            2 * self._blocks_per_job,
+            _JOB_SECONDS * count / reply.seconds,
+            _JOB_EPISODES / blueprint.width,
+            BLOCKS_AHEAD * len(blueprint.shares[0]) / _JOBS_QUEUED,
+            self.collector.ring.max_bytes / 64 / (sum(self._sizes(order).values()) / count + 1),
+        )
+        self._blocks_per_job = max(1, int(min(limits)))
+
+
+class _Wave(BlocksOrder):
+    """One block for each runner, all answered by the parent's policy."""
+
+    effect = Effect.SPENDS
+
+    def __init__(self, request: Request, blocks: range) -> None:
+        shares = enumerate(request.collector.blueprint.shares)
+        numbers = {worker: list(blocks[share.start : share.stop]) for worker, share in shares}
+        super().__init__(request, {worker: some for worker, some in numbers.items() if some}, opens_call=True)
+        self._blocks = blocks
+        self._reseed()
+        request.collector.counts.calls += 1
+
+    def _reseed(self) -> None:
+        collector, width = self.request.collector, self.request.collector.blueprint.width
+        assert collector.central is not None
+        episodes = range(self._blocks.start * width, self._blocks.stop * width)
+        collector.central.reseed([self.request.plan.seed(k) for k in episodes], self._blocks.start)
+        collector.central.begin_call()
+
+    def again(self, lost: list[int]) -> Jobs[Worker, BlocksReply]:
+        """The runners share the policy's noise, so all of them start over."""
+        self._reseed()
+        return self.jobs
+
+
+class _InWaves(_InOrder):
+    """Central inference. Nothing runs while the caller has control."""
+
+    def results(self) -> Iterator[Episode | Score]:
+        collector, n_runners = self.collector, self.collector.blueprint.n_runners
+        assert collector.central is not None
+        collector.central.blank_observations()
+        for first in range(self.blocks.start - self.blocks.start % n_runners, self.blocks.stop, n_runners):
+            order = _Wave(self.request, range(first, min(first + n_runners, self.blocks.stop)))
+            episodes = collections.deque(episode for block in collector.run(order).values() for episode in block)
+            for worker, reply in order.replies.items():
+                if reply.failure is not None:
+                    raise reply.failure.rebuild(collector.pool.names[worker])
+            while episodes:
+                yield episodes.popleft()
+
+    def finish_work_ahead(self) -> None:
+        pass
+
+
+def episodes(collector: Collector, policy: Any, plan: Plan, store: bool = True) -> Iteration[Any]:
+    """Gives `Episode`s, or without `store` their `Score`s."""
+    collector.end_iteration()
+    request = Request(collector, collector.freezer.freeze(policy), plan, store)
+    collector.give_up_episodes()
+    collector.counts.calls += 1
+    return _Queued(request) if collector.central is None else _InWaves(request)
+
+
+class FindRemembering(NamedTuple):
+    """Looks at the types of the envs' wrappers, and touches nothing."""
+
+    def run(self, worker: Worker) -> str | None:
+        return known.remembering([env for runner in worker.runners for env in runner.group.envs])
+
+
+def plan_for(collector: Collector, call: str, n: int, seed: seeds.Seed, options: Any) -> Plan:
+    """Check the arguments of `call`. Without a seed, each call gets other episodes."""
+    require_single_episodes(collector, call)
+    default_root = seeds.derive(collector.blueprint.seeds[0], "episodes", collector.counts.episodes)
+    plan = Plan.checked(n, seed, options, default_root)
+    collector.counts.episodes += seed is None
+    return plan
+
+
+def warn_if_known_to_remember(collector: Collector, call: str) -> bool:
+    """Returns whether it has warned."""
+    collector.end_iteration()
+    layer = next(filter(None, collector.ask(FindRemembering()).values()), None)
+    if layer is not None:
+        warn_of_remembering(call, layer)
+    return layer is not None
+
+
+def warn_of_remembering(call: str, layer: str) -> None:
+    arguments.warn(
+        f"{call}: {layer} remembers earlier episodes through a seeded reset, so an episode depends on those that "
+        "its env ran before and cannot be replayed from its seed. Freeze its statistics or leave it out."
+    )

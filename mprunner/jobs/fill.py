@@ -1,0 +1,101 @@
+"""`fill`: exactly `steps` steps of every env, which workers hand to a sink in chunks."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from gymnasium.vector import AutoresetMode
+
+from mprunner.engine import loop
+from mprunner.engine.collector import Collector
+from mprunner.engine.order import Effect, Order
+from mprunner.engine.policies import Policies
+from mprunner.engine.runner import Runner
+from mprunner.engine.schema import Kind
+from mprunner.engine.trajectory import Trajectory, episode_stats
+from mprunner.engine.worker import PolicyAddress, Worker
+from mprunner.jobs.reset import renew
+from mprunner.results import EpisodeStats
+
+N = TypeVar("N")
+N_co = TypeVar("N_co", covariant=True)
+
+
+class Sink(Protocol[N_co]):
+    """Stores steps, in the workers. It keeps no state, so that a job may be done again."""
+
+    def write(self, first_env: int, first_step: int, trajectory: Trajectory) -> N_co | None:
+        """Store a closed trajectory without `next_obs`. Returns what the parent must know to commit it, if anything."""
+
+
+class Reservation(Protocol[N]):
+    """The room for one `fill`, in the parent. Its rows count only once they are committed."""
+
+    @property
+    def sink(self) -> Sink[N]: ...
+
+    def commit(self, notes: list[N]) -> None: ...
+
+
+@functools.singledispatch
+def reserve(buffer: object, collector: Collector, steps: int) -> AbstractContextManager[Reservation[Any]]:
+    """Room in `buffer` for `steps` steps of every env. `ReplayBuffer`, from a higher layer, registers here."""
+    raise TypeError(f"buffer: expected a mprunner.replay.ReplayBuffer, found {buffer!r:.80}")
+
+
+class FillReply(NamedTuple, Generic[N]):
+    episodes: bytes  # `Trajectory.episodes`
+    notes: list[N]
+
+
+class FillJob(NamedTuple, Generic[N]):
+    policies: list[PolicyAddress]
+    steps: int
+    sink: Sink[N]
+
+    def run(self, worker: Worker) -> list[FillReply[N]]:
+        worker.begin_call()
+        for runner in worker.runners:
+            runner.reset_ended()
+        return worker.act(self.policies, worker.runners, functools.partial(self._fill, worker))
+
+    def _fill(self, worker: Worker, runners: list[Runner]) -> list[FillReply[N]]:
+        episodes = [bytearray() for _ in runners]
+        notes: list[list[N]] = [[] for _ in runners]
+        for start in range(0, self.steps, loop.FIRST_CHUNK):
+            length = min(self.steps - start, loop.FIRST_CHUNK)
+            chunks = [runner.scratch_trajectory(Kind.LEAN_ROLLOUT, length) for runner in runners]
+            loop.advance(runners, chunks, AutoresetMode.SAME_STEP, worker.pulse, start)
+            for position, runner in enumerate(runners):
+                episodes[position] += chunks[position].episodes
+                if (note := self.sink.write(runner.group.offset, start, chunks[position])) is not None:
+                    notes[position].append(note)
+        for runner in runners:
+            runner.effort.steps = [self.steps] * runner.group.width
+        return [FillReply(bytes(ended), noted) for ended, noted in zip(episodes, notes, strict=True)]
+
+
+class FillOrder(Order[list[FillReply[N]], EpisodeStats]):
+    effect = Effect.MOVES
+
+    def __init__(
+        self, collector: Collector, policies: Policies, steps: int, buffer: object, reservation: Reservation[N]
+    ) -> None:
+        super().__init__(FillJob(policies.addresses, steps, reservation.sink), buffer, policies)
+        self._reservation = reservation
+        collector.counts.calls += 1
+
+    def result(self) -> EpisodeStats:
+        replies = [reply for some in self.replies.values() for reply in some]
+        self._reservation.commit([note for reply in replies for note in reply.notes])
+        return EpisodeStats(**episode_stats([reply.episodes for reply in replies]))
+
+
+def fill(collector: Collector, buffer: object, policy: Any, steps: int) -> EpisodeStats:
+    room = reserve(buffer, collector, steps)
+    renew(collector)
+    policies = collector.freezer.freeze(policy)
+    with room as reservation:
+        return collector.run(FillOrder(collector, policies, steps, buffer, reservation))

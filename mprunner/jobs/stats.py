@@ -1,0 +1,47 @@
+"""`get_stats` and `latency`: what the workers have timed."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.engine.collector import Collector
+from mprunner.engine.worker import Worker
+
+PERCENTILES = (50, 75, 90, 95)
+
+
+class Stats(NamedTuple):
+    duration: float
+
+    def run(self, worker: Worker) -> list[dict[str, Any]]:
+        return [stats for runner in worker.runners for stats in runner.stats(self.duration)]
+
+
+class Waits(NamedTuple):
+    def run(self, worker: Worker) -> list[np.ndarray]:
+        """The seconds that each runner has lately waited for the parent's policy."""
+        return [np.array(waits) for waits in worker.waits.values()]
+
+
+def get_stats(collector: Collector) -> list[dict[str, Any]]:
+    collector.catch_up()
+    return [stats for some in collector.ask(Stats(collector.duration)).values() for stats in some]
+
+
+def latency(collector: Collector) -> dict[str, Any]:
+    if collector.central is None:
+        raise RuntimeError('latency: only a runner with inference="central" has requests to time')
+    if not collector.central.passes:
+        raise RuntimeError("latency: nothing has been measured yet; collect with a policy first")
+    collector.catch_up()
+    seconds, answered = np.array(collector.central.passes).T
+    waits = [runner for some in collector.ask(Waits()).values() for runner in some]
+    observers = [_percentiles(some, collector.blueprint.width) if len(some) else {} for some in waits]
+    return {"agent": _percentiles(seconds, answered), "observers": observers}
+
+
+def _percentiles(seconds: np.ndarray, answered: Any) -> dict[str, dict[int, float]]:
+    samples = {"latency": seconds, "throughput": answered / seconds}
+    return {name: {p: float(np.percentile(values, p)) for p in PERCENTILES} for name, values in samples.items()}

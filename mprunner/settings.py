@@ -1,0 +1,79 @@
+"""Checks the arguments of `MultiEpisodeRunner`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mprunner import arguments, seeds
+from mprunner.arguments import MAX_ENVS
+from mprunner.engine.blueprint import Blueprint
+from mprunner.engine.building import DEFAULT_MAX_STEPS
+from mprunner.engine.collector import Collector
+from mprunner.envs import make
+from mprunner.envs.group import Rules
+from mprunner.workers.session import Options, Session
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    blueprint: Blueprint
+    max_bytes: int | None
+    central_batch: bool | None  # None for local inference
+    ray_options: dict[str, Any]
+
+    @classmethod
+    def checked(cls, **given: Any) -> Settings:
+        """`given` are the constructor's arguments by name. Nothing is started."""
+        n_runners, width, max_steps = (
+            arguments.integer(n, given[n]) for n in ("n_runners", "envs_per_runner", "max_steps")
+        )
+        if n_runners * width > MAX_ENVS:
+            raise ValueError(f"n_runners * envs_per_runner: expected at most {MAX_ENVS}, found {n_runners * width}")
+        options = Options.checked(
+            n_runners, *(given[n] for n in ("n_workers", "start_method", "daemon", "timeout", "max_restarts"))
+        )
+        central = arguments.choice("inference", given["inference"], ("local", "central")) == "central"
+        ray = arguments.choice("backend", given["backend"], ("process", "ray")) == "ray"
+        if ray and (central or options.n_workers == 0):
+            raise ValueError('backend="ray": expected inference="local" and at least one worker')
+        if given["resources"] is not None and not (ray and isinstance(given["resources"], Mapping)):
+            raise ValueError('resources: expected a dict of Ray actor options, together with backend="ray"')
+        blueprint = Blueprint(
+            sources=_sources(given["env_id"], n_runners * width, given["native"], max_steps),
+            seeds=seeds.for_envs(given["base_seed"], n_runners * width, "base_seed"),
+            spans=[range(runner * width, (runner + 1) * width) for runner in range(n_runners)],
+            shares=options.shares(n_runners),
+            rules=Rules(max_steps, _info_paths(given["info_keys"])),
+            backend="ray" if ray else "process" if options.n_workers else "caller",
+            native=bool(given["native"]),
+        )
+        max_bytes = None if given["max_bytes"] is None else arguments.integer("max_bytes", given["max_bytes"])
+        central_batch = bool(given["batch"]) if central else None
+        return cls(options, blueprint, max_bytes, central_batch, dict(given["resources"] or {}))
+
+    def start(self, session: Session) -> Collector:
+        return Collector(session, self.blueprint, self.max_bytes, self.central_batch, self.ray_options)
+
+
+def _sources(env_id: Any, n_envs: int, native: bool, max_steps: int) -> list[make.EnvSource]:
+    if not isinstance(env_id, list | tuple):
+        sources = [make.resolve(env_id)] * n_envs
+    elif len(env_id) != n_envs:
+        raise ValueError(f"env_id: expected {n_envs} entries (n_runners * envs_per_runner), found {len(env_id)}")
+    else:
+        sources = [make.resolve(one, f"env_id[{at}]") for at, one in enumerate(env_id)]
+    for source in {id(source): source for source in sources}.values() if native else ():
+        make.check_native(source, None if max_steps == DEFAULT_MAX_STEPS else max_steps)
+    return sources
+
+
+def _info_paths(keys: Any) -> tuple[tuple[Any, ...], ...]:
+    keys = () if keys is None else keys
+    if not isinstance(keys, list | tuple) or not all(key and isinstance(key, str | tuple | list) for key in keys):
+        raise TypeError(
+            f'info_keys: expected a list of keys or paths, such as ["lives", ("episode", "r")], found {keys!r}'
+        )
+    return tuple(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys))

@@ -1,0 +1,68 @@
+"""The shared arrays that every step of a vector env reuses. Each has a row for every env."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED
+from mprunner.envs.casting import as_array
+from mprunner.envs.spaces import Codec, Leaf, VariableLeaf
+from mprunner.jobs.step import ACTION
+from mprunner.shm import Catalog, Columns, Layout, Lease, Ring, Specs
+
+
+class StepArrays:
+    """Actions keep the caller's dtype, as they do in Gymnasium and Stable-Baselines3.
+
+    An env that is given float64 computes other bits than with float32. So there is one set of arrays
+    for each combination of dtypes that the caller uses.
+    """
+
+    def __init__(self, catalog: Catalog, actions: Codec, obs_layout: Layout, count: int) -> None:
+        self._ring, self._actions, self._obs_layout, self._count = Ring(catalog), actions, obs_layout, count
+        self._by_dtypes: dict[tuple[Any, ...], Lease] = {}
+        self._obs: Lease | None = None
+
+    def write(self, batch: Any, envs: Any, count: int) -> tuple[Lease, Columns]:
+        """Put the `count` actions of `batch` into the rows `envs`, and clear their flags.
+
+        Returns the arrays, and the variable-size actions, for which they have no room. Raises
+        `SpaceMismatch` unless `batch` fits the space.
+        """
+        codec = self._actions
+        columns = [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
+        dtypes = tuple([column.dtype for column in columns])
+        lease, items = self._by_dtypes.get(dtypes) or self._add(dtypes), {}
+        arrays = lease.columns
+        for at, column in enumerate(columns):
+            if (*ACTION, at) in arrays:
+                arrays[*ACTION, at][envs] = column
+            else:
+                items[*ACTION, at] = column
+        arrays[TERMINATED][envs] = arrays[TRUNCATED][envs] = False
+        return lease, items
+
+    def _add(self, dtypes: tuple[Any, ...]) -> Lease:
+        rows = (self._count,)
+        specs: Specs = {REWARD: (rows, np.float64), TERMINATED: (rows, bool), TRUNCATED: (rows, bool)}
+        specs |= {key: (shape, dtypes[key[1]]) for key, (shape, _) in self._actions.specs(ACTION, rows).items()}
+        lease = self._by_dtypes[dtypes] = self._ring.lease(Layout(specs))
+        return lease
+
+    def room_for_obs(self) -> Lease:
+        """Where the observations of `send` wait until `recv` copies them into a batch."""
+        self._obs = self._obs or self._ring.lease(self._obs_layout)
+        return self._obs
+
+    def release(self) -> None:
+        self._by_dtypes, self._obs = {}, None
+        self._ring.close()
+
+
+def _column(leaf: Leaf, batch: Any, count: int) -> np.ndarray:
+    if type(batch) is np.ndarray and batch.dtype.kind == leaf.dtype.kind != "O" and batch.shape == (count, *leaf.shape):
+        return batch
+    fitted = leaf.fit(batch, count)
+    return fitted if isinstance(leaf, VariableLeaf) else as_array(batch)

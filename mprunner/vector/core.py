@@ -1,0 +1,271 @@
+"""What `ShmVectorEnv` and `ShmVecEnv` have in common. They differ only in how they present it."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode
+
+from mprunner import arguments
+from mprunner.engine.blueprint import Blueprint
+from mprunner.engine.collector import Collector, session_for
+from mprunner.engine.delivery import Delivery, Share
+from mprunner.engine.order import Order, Stage
+from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED
+from mprunner.envs import make
+from mprunner.envs.group import Rules
+from mprunner.errors import EpisodeEnded
+from mprunner.jobs import attributes
+from mprunner.jobs.step import OBS, ResetEnvsOrder, SendOrder, StepJob, StepOrder, StepReply
+from mprunner.jobs.takeover import LastSeen
+from mprunner.ragged import Ragged
+from mprunner.shm import Columns, Layout
+from mprunner.vector import lookups
+from mprunner.vector.arrays import StepArrays
+from mprunner.vector.items import Items
+from mprunner.workers import system
+from mprunner.workers.session import Options
+
+T = TypeVar("T")
+
+_ALL = slice(None)
+
+
+@dataclass(slots=True)
+class Steps:
+    """A step of some envs, with a row for each."""
+
+    obs: Any
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    spans: Sequence[range]  # the envs that each reply is about
+    replies: list[StepReply | None]
+
+
+def options_for(
+    env_fns: Iterable[Any],
+    n_workers: int | None,
+    start_method: str | None,
+    daemon: bool,
+    timeout: float | None,
+    max_restarts: int,
+) -> tuple[list[make.EnvSource], Options]:
+    """Check a vector env's arguments. `n_workers=None` is one worker for each available core."""
+    listed = list(env_fns) if isinstance(env_fns, Iterable) and not isinstance(env_fns, str) else []
+    if not listed:
+        raise TypeError(f"env_fns: expected a list of functions such as [lambda: MyEnv()], found {env_fns!r:.80}")
+    if len(listed) > arguments.MAX_ENVS:
+        raise ValueError(f"env_fns: expected at most {arguments.MAX_ENVS}, found {len(listed)}")
+    sources = [make.resolve(one, f"env_fns[{at}]") for at, one in enumerate(listed)]
+    workers = system.available_cores() if n_workers is None else n_workers
+    return sources, Options.checked(len(listed), workers, start_method, daemon, timeout, max_restarts)
+
+
+class VectorCore:
+    """Starts the workers. Each has one runner, which holds its share of the envs."""
+
+    def __init__(
+        self, sources: list[make.EnvSource], options: Options, mode: AutoresetMode, max_bytes: int | None
+    ) -> None:
+        limit = None if max_bytes is None else arguments.integer("max_bytes", max_bytes)
+        self.count, self._mode = len(sources), mode
+        self._spans = options.shares(self.count)
+        blueprint = Blueprint(
+            sources=sources,
+            seeds=[None] * self.count,
+            spans=self._spans,
+            shares=[range(worker, worker + 1) for worker in range(len(self._spans))],
+            rules=Rules(max_steps=sys.maxsize),
+            backend="process" if options.n_workers else "caller",
+            vector_mode=mode,
+        )
+        self._session = session_for(blueprint, options)
+        self._collector = collector = Collector(self._session, blueprint, limit)
+        self.pool = collector.pool
+        self.sent: dict[int, SendOrder] = {}  # the envs whose step `recv` has yet to return
+        self._codec = collector.schema.observations
+        self._layout = Layout(self._codec.specs(OBS, (self.count,)))
+        self._arrays = StepArrays(self._session.catalog, collector.schema.actions, self._layout, self.count)
+        self._seen = LastSeen(collector)
+        # Only then does anything depend on which episodes have ended.
+        self._notes_ends = mode is AutoresetMode.DISABLED or (
+            mode is AutoresetMode.NEXT_STEP and options.max_restarts > 0
+        )
+
+    def spaces(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Each env's observation space, and each one's action space."""
+        observations, actions = zip(*self.call(None, lookups.spaces_of, ""), strict=True)
+        return observations, actions
+
+    def close(self, quickly: bool = False) -> None:
+        try:
+            self._session.abort() if quickly else self._session.stop()
+        finally:
+            self.sent = {}
+            self._collector.release()
+            self._arrays.release()
+
+    def has_answered(self, order: Order[Any, Any], timeout: float) -> bool:
+        """Wait for an order that has been started, up to `timeout` seconds."""
+        with self._session:
+            return self._collector.wait(order, timeout)
+
+    def start_reset(self, wanted: Mapping[int, dict[str, Any]]) -> ResetEnvsOrder:
+        """Reset the envs in `wanted`, each with its keywords. A reset of all drops the steps in flight."""
+        collector = self._collector
+        with self._session:
+            if len(wanted) < self.count:
+                self._require_current()
+            order = ResetEnvsOrder(collector, self._seen, collector.ring.lease(self._layout), wanted)
+            if self.sent or not collector.episodes_are_current:
+                self._give_up_sent()
+            collector.start(order)
+            return order
+
+    def finish_reset(self, order: ResetEnvsOrder) -> tuple[Any, Sequence[range], list[StepReply | None]]:
+        """The observations of all envs, and the `spans` and `replies` of their infos."""
+        with self._session:
+            replies = self._collector.finish(order)
+            self._seen.ended[list(order.wanted)] = False
+            return self._observations(order.columns, _ALL, self.count), self._spans, replies
+
+    def start_step(self, batch: Any) -> StepOrder:
+        collector = self._collector
+        with self._session:
+            self._require_steppable(_ALL)
+            arrays, items = self._arrays.write(batch, _ALL, self.count)
+            order = StepOrder(collector, self._seen, collector.ring.lease(self._layout), arrays, items)
+            collector.start(order)
+            return order
+
+    def finish_step(self, order: StepOrder) -> Steps:
+        with self._session:
+            replies, arrays = self._collector.finish(order), order.arrays.columns
+            obs = self._observations(order.columns, _ALL, self.count)
+            steps = Steps(
+                obs, arrays[REWARD].copy(), arrays[TERMINATED].copy(), arrays[TRUNCATED].copy(), self._spans, replies
+            )
+            if self._notes_ends:
+                np.bitwise_or(steps.terminated, steps.truncated, out=self._seen.ended)
+            return steps
+
+    def send(self, batch: Any, envs: list[int]) -> None:
+        """Start to step `envs`, none of which is in `sent`. Each gets a job, so that it is reported by itself."""
+        collector = self._collector
+        with self._session:
+            self._require_steppable(envs)
+            arrays, items = self._arrays.write(batch, envs, len(envs))
+            obs = self._arrays.room_for_obs()
+            try:
+                for row, env in enumerate(envs):
+                    own = {key: column[row : row + 1] for key, column in items.items()} or None
+                    job = StepJob(obs.block, arrays.block, env, own)
+                    self.sent[env] = SendOrder(collector.blueprint.worker_of(env), job, self._seen, obs, arrays)
+                    collector.start(self.sent[env])
+            except BaseException:
+                self._give_up_sent()
+                raise
+
+    def recv(self, least: int, timeout: float | None) -> Steps | None:
+        """All envs of `sent` that have stepped, once there are `least`. None after `timeout`."""
+        with self._session:
+            try:
+                self._require_current()
+                envs = self._wait_for_sent(least, None if timeout is None else time.monotonic() + timeout)
+                return self._gather(envs) if len(envs) >= least else None
+            except BaseException:
+                self._give_up_sent()
+                raise
+
+    def _give_up_sent(self) -> None:
+        self._collector.abandon()
+        self.sent = {}
+
+    def _wait_for_sent(self, least: int, deadline: float | None) -> list[int]:
+        """The envs that have stepped. Beyond `least`, it takes those whose replies have come already."""
+        while True:
+            running = [order for order in self.sent.values() if order.stage is Stage.RUNNING]
+            missing = least - (len(self.sent) - len(running))
+            patience = 0.0 if missing <= 0 else None if deadline is None else deadline - time.monotonic()
+            if running:
+                self.pool.wait([order.sent.calls[0] for order in running], max(missing, 1), patience)
+            answered = [order for order in running if order.sent.calls[0].done]
+            if not answered:
+                return sorted(env for env, order in self.sent.items() if order.stage is not Stage.RUNNING)
+            for order in answered:
+                self._collector.advance(order)
+
+    def _gather(self, envs: list[int]) -> Steps:
+        orders = [self.sent.pop(env) for env in envs]
+        replies = [self._collector.finish(order) for order in orders]
+        columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
+        if not self._codec.fixed:
+            delivery, manifests = Delivery(), [reply.items for reply in replies if reply and reply.items]
+            delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
+            delivery.lease(self._collector.ring)
+            columns |= delivery.tables["obs"]
+        reward, terminated, truncated = (
+            np.array([order.arrays.columns[key][env] for env, order in zip(envs, orders, strict=True)])
+            for key in (REWARD, TERMINATED, TRUNCATED)
+        )
+        if self._notes_ends:
+            self._seen.ended[envs] = terminated | truncated
+        obs = self._observations(columns, envs, len(envs))
+        return Steps(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
+
+    def _observations(self, columns: Columns, envs: Any, count: int) -> Any:
+        if self._codec.fixed:
+            leaves: list[Any] = list(columns.values())
+        else:
+            views = self._codec.view_leaves(OBS, columns, (count,))
+            leaves = [Items(leaf) if isinstance(leaf, Ragged) else leaf for leaf in views]
+        self._seen.note_obs(envs, leaves)
+        return self._codec.join(leaves)
+
+    def _require_current(self) -> None:
+        if not self._collector.episodes_are_current:
+            raise ResetNeeded("call reset() for all envs first: at the start, and after a call that failed")
+
+    def _require_steppable(self, envs: Any) -> None:
+        self._require_current()
+        if self._mode is AutoresetMode.DISABLED and self._seen.ended[envs].any():
+            ended = sorted(np.arange(self.count)[envs][self._seen.ended[envs]].tolist())
+            raise EpisodeEnded(
+                f"the episodes of envs {ended} have ended, and autoreset is disabled; "
+                'call reset(options={"reset_mask": terminated | truncated}) first'
+            )
+
+    def start_call(
+        self,
+        envs: Sequence[int] | None,
+        function: Callable[..., Any],
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> attributes.CallOrder:
+        """Start `function(env, name, *args, **kwargs)` for each of `envs`, or for all."""
+        with self._session:
+            order = attributes.CallOrder(self._collector, envs, function, name, args, kwargs)
+            self._collector.start(order)
+            return order
+
+    def finish_call(self, order: attributes.CallOrder) -> list[Any]:
+        with self._session:
+            return self._collector.finish(order)
+
+    def call(self, envs: Sequence[int] | None, function: Callable[..., Any], name: str, *args: Any) -> list[Any]:
+        return self.finish_call(self.start_call(envs, function, name, args))
+
+    def assign(
+        self, setter: Callable[[Any, str, Any], object], name: str, envs: Sequence[int], values: Sequence[Any]
+    ) -> None:
+        """Call `setter(env, name, value)` for each of `envs`, and again for their replacements."""
+        with self._session:
+            attributes.assign(self._collector, setter, name, envs, values)

@@ -1,0 +1,40 @@
+"""Small functions that a worker runs on an env for the parent. They import neither torch nor SB3."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+
+from mprunner.envs import adapters
+
+_MISSING = object()
+
+
+def spaces_of(env: Any, _: str) -> tuple[Any, Any]:
+    return env.observation_space, env.action_space
+
+
+def get(env: Any, name: str, default: Any) -> Any:
+    try:
+        return adapters.get_attribute(env, name)
+    except AttributeError:
+        return default
+
+
+def has(env: Any, name: str) -> bool:
+    return get(env, name, _MISSING) is not _MISSING
+
+
+def assign(env: Any, name: str, value: Any) -> None:
+    """Set an attribute where Gymnasium's vector envs would."""
+    if isinstance(env, gymnasium.Env):
+        env.set_wrapper_attr(name, value)
+    else:
+        setattr(env, name, value)
+
+
+def is_wrapped(env: Any, name: str, module: str) -> bool:
+    """Whether one of the env's wrappers is an instance of the class with this name."""
+    classes = [kind for layer in adapters.layers(env)[:-1] for kind in type(layer).__mro__]
+    return any((kind.__module__, kind.__qualname__) == (module, name) for kind in classes)

@@ -1,0 +1,238 @@
+"""The exchange that is quick enough for every step: shared memory and two semaphores for each worker.
+
+    Mailbox:        write arrays and a note ─► post `go`        ···       take `done` ─► read
+    WorkerMailbox:                             take `go` ─► work ─► write ─► post `done`
+
+A worker uses its end from inside one ordinary call of the pool, so errors, deaths and timeouts take
+the usual way. A post that comes without a note ends the conversation: from the parent it asks the
+worker to leave that call, and from the worker it says that it has.
+
+Nothing here survives an exception. After one, close the mailbox and make another.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.errors import ClosedError
+from mprunner.shm import Block, Catalog, Columns, Layout, Segment, Specs, attach
+from mprunner.workers import system
+from mprunner.workers.pool import TICK, Call, Pool, raise_first
+from mprunner.workers.pulse import Cancelled, Pulse
+from mprunner.workers.spinner import Spinner
+
+NOTE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
+_IDLE_TICK = 0.25  # seconds between an idle worker's signs of life, where no timeout needs them sooner
+
+# Each worker has a cache line of words. So has the note that all of them share.
+_WORDS = 8
+_SIZE = 0  # of the note
+_ASKED = 1  # the number of the note that the worker should read, plus one. 0 for none
+_ANSWERED = 2  # 1 if the worker has written its note
+
+
+class MailboxAddress(NamedTuple):
+    """All that a worker needs to open its end."""
+
+    block: Block
+    posix: bool  # whether the semaphores are the system's
+    spins: bool  # whether each worker has a core to spin on
+    rings: bool  # whether workers ring the bell that `receive_any` waits for
+
+
+class _Memory:
+    """One process's view of a mailbox. Note `w` is worker `w`'s in both directions, and the last is shared."""
+
+    def __init__(self, address: MailboxAddress) -> None:
+        self._segment, self._posix = Segment.find(address.block[0]), address.posix
+        self.arrays = attach(address.block)
+        self.words = self.arrays["words",].data.cast("B").cast("q")
+        self._notes = self.arrays["notes",].data.cast("B")
+        self._n_notes = len(self.arrays["notes",])
+
+    def semaphore(self, number: int) -> system.Semaphore:
+        """0 is the bell. Worker `w` has `go` at `2w + 1` and `done` at `2w + 2`."""
+        memory = self.arrays["semaphores",][number]
+        if self._posix:
+            return system.PosixSemaphore(memory)
+        return system.PolledSemaphore(memory, self._segment.fd, number)
+
+    def write(self, note: int, data: bytes) -> None:
+        size, start = len(data), note * NOTE_BYTES
+        self.words[note * _WORDS + _SIZE] = size
+        if size <= NOTE_BYTES:
+            self._notes[start : start + size] = data
+            return
+        for at, offset in self._overflow(note, size):
+            piece = data[at : at + NOTE_BYTES]
+            if os.pwrite(self._segment.fd, piece, offset) < len(piece):
+                raise MemoryError(f"no room for a message of {size} bytes")
+
+    def read(self, note: int) -> bytes:
+        size, start = self.words[note * _WORDS + _SIZE], note * NOTE_BYTES
+        if size <= NOTE_BYTES:
+            return self._notes[start : start + size].tobytes()
+        fd = self._segment.fd
+        return b"".join([os.pread(fd, min(NOTE_BYTES, size - at), offset) for at, offset in self._overflow(note, size)])
+
+    def _overflow(self, note: int, size: int) -> Iterator[tuple[int, int]]:
+        """Where each piece of a long note starts, in the note and in the file. The notes' pieces alternate."""
+        for piece, at in enumerate(range(0, size, NOTE_BYTES)):
+            yield at, self._segment.size + (piece * self._n_notes + note) * NOTE_BYTES
+
+
+class Mailbox:
+    """The parent's end. `arrays` are zeroed memory that both sides see, laid out as `specs` says."""
+
+    def __init__(self, pool: Pool, catalog: Catalog, specs: Specs, rings: bool = False) -> None:
+        count = len(pool)
+        own: Specs = {
+            ("semaphores",): ((2 * count + 1, system.SEMAPHORE_BYTES), np.uint8),
+            ("words",): ((count + 1, _WORDS), np.int64),
+            ("notes",): ((count + 1, NOTE_BYTES), np.uint8),
+        }
+        layout = Layout(own | specs)
+        self.segment = Segment.create(layout.nbytes)  # a call that uses the mailbox must keep this
+        catalog.add(self.segment)
+        spins = count <= pool.cores
+        self.address = MailboxAddress((self.segment.id, 0, layout.wire), system.has_semaphores(), spins, rings)
+        self.calls: dict[int, Call[Any]] = {}  # the call in which each worker uses its end
+        self._pool, self._memory = pool, _Memory(self.address)
+        self.arrays: Columns = self._memory.arrays
+        self._shared_note = count
+        self._spinner = Spinner() if spins else None
+        self._supervised_at = 0.0
+        self._bell = self._memory.semaphore(0)
+        self._go = [self._memory.semaphore(2 * worker + 1) for worker in range(count)]
+        self._done = [self._memory.semaphore(2 * worker + 2) for worker in range(count)]
+        self._bell.clear()
+        for worker in range(count):
+            self.clear(worker)
+
+    def clear(self, worker: int) -> None:
+        """Forget what was said to and by `worker`, which must not be using its end."""
+        self._go[worker].clear()
+        self._done[worker].clear()
+        self._memory.words[worker * _WORDS + _ASKED] = self._memory.words[worker * _WORDS + _ANSWERED] = 0
+
+    def broadcast(self, workers: Iterable[int], note: bytes) -> None:
+        """Give `workers` one note. No worker may still have to read the last broadcast."""
+        self._memory.write(self._shared_note, note)
+        words, go, asked = self._memory.words, self._go, self._shared_note + 1
+        for worker in workers:
+            words[worker * _WORDS + _ASKED] = asked
+            go[worker].post()
+
+    def send(self, notes: Mapping[int, bytes]) -> None:
+        """Give each worker a note of its own."""
+        for worker, note in notes.items():
+            self._memory.write(worker, note)
+            self._memory.words[worker * _WORDS + _ASKED] = worker + 1
+            self._go[worker].post()
+
+    def receive(self, awaited: list[int], notes: dict[int, bytes | None], deadline: float | None = None) -> None:
+        """Move workers from `awaited` into `notes` as they answer, until all have or `deadline` has passed.
+
+        A worker that has left its call gives None. If that call failed, its error is raised.
+        """
+        if self._pool.closing:
+            raise ClosedError("stopped while this call was waiting")
+        spinner = self._spinner
+        while awaited:
+            # The last to be woken is likely the last to finish, so the parent sleeps about once.
+            done = self._done[awaited[-1]]
+            if done.poll() or (spinner is not None and spinner.spin(done.poll)) or done.wait(_patience(deadline)):
+                worker = awaited.pop()
+                notes[worker] = self._take(worker)
+                continue
+            notes |= self._supervise(awaited)
+            awaited[:] = [worker for worker in awaited if worker not in notes]
+            if deadline is not None and time.monotonic() >= deadline:
+                return
+
+    def receive_any(self, awaited: list[int]) -> dict[int, bytes | None]:
+        """The notes of all of `awaited` that have answered, once any has. The mailbox must have `rings`."""
+        while True:
+            if time.monotonic() - self._supervised_at >= TICK and (notes := self._supervise(awaited)):
+                return notes
+            while self._bell.poll():
+                pass
+            if notes := {worker: self._take(worker) for worker in awaited if self._done[worker].poll()}:
+                return notes
+            if self._spinner is None or not self._spinner.spin(self._bell.poll):
+                self._bell.wait(TICK)
+
+    def close(self) -> None:
+        """Ask every worker to leave, after the note that it has been given. May be called twice."""
+        for go in self._go:
+            go.post()
+            go.post()  # an interrupt may have come between a note and its post
+
+    def _take(self, worker: int) -> bytes | None:
+        words = self._memory.words
+        if words[worker * _WORDS + _ANSWERED]:
+            words[worker * _WORDS + _ANSWERED] = 0
+            return self._memory.read(worker)
+        self._pool.results([self.calls[worker]])
+        return None
+
+    def _supervise(self, awaited: list[int]) -> dict[int, bytes | None]:
+        """Let the pool look at the workers. Returns the last word of those whose calls have ended."""
+        self._supervised_at = time.monotonic()
+        self._pool.poll()
+        calls = [self.calls[worker] for worker in awaited]
+        raise_first(calls)
+        ended = [call.worker for call in calls if call.done]
+        return {worker: self._take(worker) if self._done[worker].poll() else None for worker in ended}
+
+
+def _patience(deadline: float | None) -> float:
+    return TICK if deadline is None else max(0.0, min(TICK, deadline - time.monotonic()))
+
+
+class WorkerMailbox:
+    """A worker's end. It must `close` this before it leaves the call."""
+
+    def __init__(self, address: MailboxAddress, worker: int, pulse: Pulse) -> None:
+        self._memory = _Memory(address)
+        self.arrays = self._memory.arrays
+        self._worker, self._pulse, self._pid = worker, pulse, os.getpid()
+        self._go = self._memory.semaphore(2 * worker + 1)
+        self._done = self._memory.semaphore(2 * worker + 2)
+        self._bell = self._memory.semaphore(0) if address.rings else None
+        self._spinner = Spinner() if address.spins else None
+
+    def receive(self) -> bytes:
+        """The parent's next note. Raises `Cancelled` if the parent wants this call to end."""
+        go, pulse = self._go, self._pulse
+        if self._spinner is None or not self._spinner.spin(go.poll):
+            while not go.wait(TICK if pulse.timed else _IDLE_TICK):
+                pulse.beat()  # waiting for the parent does not count as being stuck
+                pulse.check()
+        words, asked = self._memory.words, self._worker * _WORDS + _ASKED
+        note, words[asked] = words[asked], 0
+        if not note:
+            raise Cancelled
+        return self._memory.read(note - 1)
+
+    def send(self, note: bytes) -> None:
+        if os.getpid() != self._pid:
+            raise Cancelled  # user code forked, and its child came back here
+        self._memory.write(self._worker, note)
+        self._memory.words[self._worker * _WORDS + _ANSWERED] = 1
+        self._pulse.beat()
+        self._post()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._post()
+
+    def _post(self) -> None:
+        self._done.post()
+        if self._bell is not None:
+            self._bell.post()

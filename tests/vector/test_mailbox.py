@@ -1,0 +1,81 @@
+"""Steps that follow one another, which reach the workers through shared memory."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+from mprunner import ClosedError, WorkerDied
+from mprunner.vector import ShmVectorEnv
+from mprunner.workers import mailbox, system
+from tests.envs import Counting
+from tests.vector.envs import Noisy, Troubled, assert_same, box
+from tests.vector.test_like_sync import random_calls, run
+
+ZEROS = np.zeros(4, np.int64)
+
+
+@pytest.mark.parametrize("patience", [0, 1e-4])
+def test_waits_may_time_out_at_any_moment(patience, monkeypatch):
+    monkeypatch.setattr(mailbox, "TICK", patience)
+    monkeypatch.setattr(mailbox, "_IDLE_TICK", patience)
+    monkeypatch.setattr(system, "available_cores", lambda: 1)  # or both sides would spin first
+    env_fns = [lambda: Noisy(box(2), box(1), "numbers")] * 4
+    with ShmVectorEnv(env_fns, n_workers=2, start_method="fork") as envs:
+        random_calls(envs, SyncVectorEnv(env_fns), np.random.default_rng(0), 60)
+
+
+def test_works_without_semaphores(monkeypatch):
+    monkeypatch.setattr(system, "has_semaphores", lambda: False)
+    monkeypatch.delattr(system, "PosixSemaphore")
+    assert_same(run(ShmVectorEnv([Counting] * 4), 20), run(SyncVectorEnv([Counting] * 4), 20))
+
+
+def test_actions_and_infos_of_any_size_and_kind():
+    class Token:
+        def __eq__(self, other):
+            return type(other) is type(self)
+
+    class Talkative(Counting):
+        def step(self, action):
+            *rest, _ = super().step(action)
+            return *rest, [{}, {"text": "x" * 3 * mailbox.NOTE_BYTES}, {"local": Token()}][action]
+
+    for env_fn in (Talkative, lambda: Noisy(box(1), box(mailbox.NOTE_BYTES))):
+        assert_same(run(ShmVectorEnv([env_fn] * 2, start_method="fork"), 20), run(SyncVectorEnv([env_fn] * 2), 20))
+
+
+def test_held_observations_make_the_ring_grow_between_steps():
+    env_fns = [lambda: Noisy(box(8000), box(1))] * 2
+    assert_same(run(ShmVectorEnv(env_fns), 20), run(SyncVectorEnv(env_fns), 20))
+
+
+def stuck():
+    """Envs that have been stepping, of which the first will never finish its next step."""
+    envs = ShmVectorEnv([lambda: Troubled(length=9)] * 4, n_workers=2)
+    envs.reset(seed=0)
+    envs.call("arm", 0, "hang", 3)
+    for _ in range(3):
+        envs.step(ZEROS)
+    return envs
+
+
+def test_a_death_is_seen_while_waiting_for_another_worker():
+    envs = stuck()
+    os.kill(envs.pids[1], signal.SIGKILL)
+    with pytest.raises(WorkerDied, match="worker 1"):
+        envs.step(ZEROS)
+    envs.close(terminate=True)
+
+
+def test_closing_from_another_thread_ends_a_step():
+    envs = stuck()
+    core = envs._core
+    order, closer = core.start_step(ZEROS), threading.Thread(target=envs.close, kwargs={"terminate": True})
+    closer.start()
+    with pytest.raises(ClosedError):
+        core.finish_step(order)
+    closer.join()
