@@ -138,7 +138,7 @@ class Collector:
         order.from_current_episodes = self.episodes_are_current
         try:
             if order.effect is not _NONE:
-                self.give_up_episodes()
+                self.episodes_are_current = False
             if self.central is not None and order.policies is not None and order.policies.in_parent:
                 self.central.begin_call()
             self._send(order, order.jobs)
@@ -156,7 +156,8 @@ class Collector:
             if order.policies is not None:
                 self.duration = time.perf_counter() - order.began
             if order.effect is not _NONE:
-                self._note_ended(order.replies)
+                if self._ended or order.may_leave_ended:
+                    self._note_ended(order.replies)
                 self.episodes_are_current = order.effect is _RESTARTS or (
                     order.effect is _MOVES and order.from_current_episodes
                 )
@@ -188,8 +189,11 @@ class Collector:
             lost = [worker for worker, delivered in order.sent.take().items() if delivered is not True]
             following = _DONE
         else:
-            lost = self._take_replies(order)
-            following = _REPORTED
+            if order.policies is not None and order.policies.in_parent and self.central is not None:
+                self.central.serve(order.sent.calls)
+            order.replies |= order.sent.take()
+            lost = self._lost(order) if self.pool.restarts else []
+            following = _REPORTED if order.may_deliver else _DONE
         if lost:
             self._send(order, order.again(lost))
         else:
@@ -205,13 +209,8 @@ class Collector:
         else:  # the parent cannot wait at two mailboxes, and central inference has its own
             order.sent = self._messenger.send(jobs, (order.keep, policies.keep), order.alone and not policies.in_parent)
 
-    def _take_replies(self, order: Order[Any, Any]) -> list[int]:
-        """Returns the workers whose replies were lost."""
-        if self.central is not None and order.policies is not None and order.policies.in_parent:
-            self.central.serve(order.sent.calls)
-        order.replies |= order.sent.take()
-        if not self.pool.restarts:
-            return []
+    def _lost(self, order: Order[Any, Any]) -> list[int]:
+        """The workers whose replies do not count."""
         if order.must_outlast_restart:
             return [worker for worker in order.replies if self.pool.generation(worker) != order.generations[worker]]
         return [worker for worker, reply in order.replies.items() if reply is LOST]
@@ -235,9 +234,9 @@ class Collector:
 
     def _note_ended(self, replies: Mapping[int, object]) -> None:
         for worker, reply in replies.items():
-            if type(reply) is Report:
+            if type(reply) is Report and reply.ended:
                 self._ended[worker] = reply.ended
-            elif self._ended:
+            else:
                 self._ended.pop(worker, None)
 
     def ended(self) -> list[int]:

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from gymnasium.vector import AutoresetMode
 
+from mprunner.engine import plain_loop
 from mprunner.engine.runner import Runner
 from mprunner.engine.schema import Kind
 from mprunner.engine.trajectory import Trajectory
@@ -36,8 +37,19 @@ def advance(
     going = list(zip(runners, trajectories, strict=True))
     for runner, trajectory in going:
         trajectory.begin(runner.group.obs, runner.group.offset, first_step)
+    if mode is AutoresetMode.SAME_STEP and after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
+        plain_loop.advance(runners[0], trajectories[0], pulse)
+    else:
+        _advance(going, mode, pulse, after_step)
+    for trajectory in trajectories:
+        trajectory.close()
+
+
+def _advance(
+    going: list[tuple[Runner, Trajectory]], mode: AutoresetMode, pulse: Pulse, after_step: AfterStep | None
+) -> None:
     may_end_early = mode is AutoresetMode.DISABLED
-    for _ in range(trajectories[0].steps):
+    for _ in range(going[0][1].steps):
         pulse.check()
         clock = perf_counter()
         for runner, trajectory in going:
@@ -58,8 +70,6 @@ def advance(
             after_step([runner for runner, _ in going])
         if may_end_early and not (going := [pair for pair in going if False in pair[0].group.done]):
             break
-    for trajectory in trajectories:
-        trajectory.close()
 
 
 def chunk_length(taken: int, step_bytes: int) -> int:

@@ -20,7 +20,7 @@ from mprunner.workers.link import Host
 class Policies:
     """The policies of one call."""
 
-    addresses: list[PolicyAddress]  # one for all runners, or one for each
+    addresses: tuple[PolicyAddress, ...]  # one for all runners, or one for each
     version: int
     keep: object  # the memory behind the addresses, which must last until every worker has finished
     in_parent: bool = False
@@ -45,8 +45,8 @@ class Freezer:
         if self._central is not None:
             version = self._central.use(policy)
             if is_random(policy):
-                return Policies([None], version, None)
-            return Policies([self._central.address], version, self._central.mailbox.segment, in_parent=True)
+                return Policies((None,), version, None)
+            return Policies((self._central.address,), version, self._central.mailbox.segment, in_parent=True)
         if not isinstance(policy, list | tuple):
             return self._freeze_one(policy, 0)
         if len(policy) != self._n_runners:
@@ -56,20 +56,20 @@ class Freezer:
         places = {id(one): place for place, one in enumerate(policy)}
         distinct = {key: self._freeze_one(policy[place], place) for key, place in places.items()}
         version = max(frozen.version for frozen in distinct.values())
-        return Policies([distinct[id(one)].addresses[0] for one in policy], version, distinct)
+        return Policies(tuple(distinct[id(one)].addresses[0] for one in policy), version, distinct)
 
     def _freeze_one(self, policy: Any, place: int) -> Policies:
         if is_random(policy):
-            return Policies([None], 0, None)
+            return Policies((None,), 0, None)
         snapshot = self.publish(policy, place)
         skeleton_id, lease, segment = contents_of(snapshot)
         if self._host.shares_memory:
             self._catalog.add(segment)  # it may come from another runner
-            return Policies([SnapshotAddress(skeleton_id, lease.block)], snapshot.version, snapshot)
+            return Policies((SnapshotAddress(skeleton_id, lease.block),), snapshot.version, snapshot)
         if place not in self._broadcasts or self._broadcasts[place][0] is not snapshot:
             self._broadcasts[place] = (snapshot, self._host.broadcast(lease.columns))
         broadcast = self._broadcasts[place][1]
-        return Policies([SnapshotAddress(skeleton_id, broadcast)], snapshot.version, broadcast)
+        return Policies((SnapshotAddress(skeleton_id, broadcast),), snapshot.version, broadcast)
 
     def close(self) -> None:
         self._publishers.clear()

@@ -28,12 +28,16 @@ class Kind(enum.IntEnum):
     EPISODE = 3
 
 
+_OPTIONAL = ("extras", "info")
 _FLAGS = {TERMINATED: bool, TRUNCATED: bool, FIRST: bool}
 _SCALARS: dict[Kind, dict[Key, Any]] = {
     Kind.ROLLOUT: {REWARD: np.float32, **_FLAGS, DONE: bool, VALID: bool},
     Kind.LEAN_ROLLOUT: {REWARD: np.float32, **_FLAGS, DONE: bool, VALID: bool},
     Kind.HISTORY: {REWARD: np.float64, **_FLAGS, DONE: np.int64},
     Kind.EPISODE: {REWARD: np.float64, **_FLAGS},
+}
+_SCALAR_FIELDS = {
+    kind: [(key[0], key) for key in keys if key != FIRST or kind != Kind.EPISODE] for kind, keys in _SCALARS.items()
 }
 WITH_NEXT_OBS = (Kind.ROLLOUT, Kind.HISTORY)
 
@@ -71,7 +75,13 @@ class Schema:
         return specs | {key: (lead, dtype) for key, dtype in _SCALARS[kind].items()}
 
     def row_bytes(self, kind: Kind) -> int:
-        return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.specs(kind, ()).values())
+        """Of one env's step, without what has a variable size."""
+        return self._row_bytes[kind]
+
+    @functools.cached_property
+    def _row_bytes(self) -> dict[Kind, int]:
+        specs = {kind: self.specs(kind, ()).values() for kind in Kind}
+        return {kind: sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs[kind]) for kind in Kind}
 
     def pack(self, obs: list[np.ndarray], action: list[np.ndarray], next_obs: list[np.ndarray]) -> Columns:
         packed = self.observations.pack(("obs",), obs) | self.actions.pack(("action",), action)
@@ -79,14 +89,12 @@ class Schema:
 
     def fields(self, kind: Kind, columns: Columns, lead: tuple[int, ...]) -> dict[str, Any]:
         """A result's fields by name. An episode's `obs` has one more row than `lead` says."""
-        fields: dict[str, Any] = {
-            key[0]: columns[key] for key in _SCALARS[kind] if key != FIRST or kind != Kind.EPISODE
-        }
+        fields: dict[str, Any] = {name: columns[key] for name, key in _SCALAR_FIELDS[kind]}
         fields["obs"] = self.observations.view(("obs",), columns, (lead[0] + 1,) if kind == Kind.EPISODE else lead)
         fields["action"] = self.actions.view(("action",), columns, lead)
         if kind in WITH_NEXT_OBS:
             fields["next_obs"] = self.observations.view(("next_obs",), columns, lead)
-        optional = tree.from_paths((key, column) for key, column in columns.items() if is_optional(key))
+        optional = tree.from_paths([item for item in columns.items() if item[0][0] in _OPTIONAL])
         fields["extras"], fields["info"], fields["alive"] = optional.get("extras", {}), optional.get("info", {}), None
         return fields if self.agents is None else by_agent(fields, self.agents)
 
@@ -101,7 +109,7 @@ class Schema:
 
 
 def is_optional(key: Key) -> bool:
-    return key[0] in ("extras", "info")
+    return key[0] in _OPTIONAL
 
 
 def is_guessed(key: Key) -> bool:

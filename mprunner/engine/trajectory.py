@@ -41,7 +41,7 @@ class Trajectory:
         self.wants_infos = bool(info_paths)
         self._info_paths = info_paths
         self._sparse_extras = schema.agents is not None  # a policy is not called while its agents are absent
-        self._shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
+        self.shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
 
     @classmethod
     def private(cls, schema: Schema, kind: Kind, steps: int, width: int, info_paths: Sequence[Key] = ()) -> Trajectory:
@@ -81,8 +81,11 @@ class Trajectory:
             column[step] = rows
         if decision.extras or self.optional:
             self._add_extras(decision.extras)
-        if len(starting):
-            self.first[step][starting] = True
+        if type(starting) is np.ndarray:
+            self.first[step, starting] = True
+        else:
+            for at in starting:  # much quicker than indexing by a list
+                self.first[step, at] = True
         self.latest = self._outside if step + 1 == self.steps else [column[step + 1] for column in self.obs]
         return self.latest
 
@@ -101,10 +104,25 @@ class Trajectory:
             column[step] = value
 
     def end_step(self) -> None:
-        if self._shifts_each_step:
+        if self.shifts_each_step:
             for column, rows in zip(self.next_obs, self.latest, strict=True):
                 column[self.filled] = rows
         self.filled += 1
+
+    def add_ends(self, ends: list[tuple[int, int, bool, bool]]) -> list[int]:
+        """For a loop that has filled all rows by itself. Returns the envs whose next step begins an episode.
+
+        `ends` has the step, the env, `terminated` and `truncated` of each episode that ended and was reset.
+        """
+        self.filled, self.latest, starting = self.steps, self._outside, []
+        for step, at, terminated, truncated in ends:
+            self.terminated[step, at] = terminated
+            self.truncated[step, at] = truncated
+            if step + 1 < self.steps:
+                self.first[step + 1, at] = True
+            else:
+                starting.append(at)
+        return starting
 
     def close(self) -> None:
         """Complete the filled rows."""
@@ -114,7 +132,7 @@ class Trajectory:
         if DONE in columns:
             np.bitwise_or(self.terminated, self.truncated, out=columns[DONE])
         for at, following in enumerate(self.next_obs):
-            if not self._shifts_each_step:
+            if not self.shifts_each_step:
                 if filled > 1:
                     following[: filled - 1] = self.obs[at][1:filled]
                 following[filled - 1] = self.latest[at]
@@ -177,10 +195,11 @@ def _extras_changed(columns: Columns, extras: Columns) -> SpaceMismatch:
     return SpaceMismatch(f"the policy's extras: expected {before} as on the first step, found {now}")
 
 
-def episode_stats(ended: Sequence[bytes]) -> dict[str, Any]:
+def episode_stats(ended: Sequence[bytes], steps: int) -> dict[str, Any]:
     """The four `episode_*` fields of a result, from the `episodes` of its trajectories in the order of their envs."""
     rows = np.frombuffer(b"".join(ended)).reshape(-1, 4)
-    rows = rows.take(rows[:, 0].argsort(kind="stable"), 0)
+    if steps > 1:
+        rows = rows.take(rows[:, 0].argsort(kind="stable"), 0)
     return {
         "episode_returns": rows[:, 2].copy(),
         "episode_lengths": rows[:, 3].astype(np.int64),

@@ -61,18 +61,29 @@ class _OldInterface(gymnasium.Env[Any, Any]):
 def layers(env: Any) -> list[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     found = [env]
-    while True:
-        attributes = getattr(found[-1], "__dict__", {})
-        inner = next((attributes[name] for name in _INNER if hasattr(attributes.get(name), "step")), None)
-        if inner is None or any(inner is layer for layer in found):
-            return found
+    while (inner := _inside(found[-1])) is not None and not any(inner is layer for layer in found):
         found.append(inner)
+    return found
+
+
+def _inside(layer: Any) -> Any:
+    attributes = getattr(layer, "__dict__", {})
+    for name in _INNER:
+        if name in attributes and hasattr(attributes[name], "step"):
+            return attributes[name]
+    return None
 
 
 def _owner(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute `name`, or else the env itself."""
-    stack = layers(env)
-    return next((layer for layer in stack if name in vars(layer) or hasattr(type(layer), name)), stack[-1])
+    """The outermost layer that has the attribute `name`, or else the env itself. It may be asked on every step."""
+    layer, passed = env, []
+    while name not in vars(layer) and not hasattr(type(layer), name):
+        passed.append(id(layer))
+        inner = _inside(layer)
+        if inner is None or id(inner) in passed:
+            break
+        layer = inner
+    return layer
 
 
 def get_attribute(env: Any, name: str) -> Any:
@@ -86,7 +97,7 @@ def set_attribute(env: Any, name: str, value: Any) -> None:
 
 def call_method(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calling what is no method gives its value."""
-    found = get_attribute(env, name)
+    found = getattr(_owner(env, name), name)
     return found(*args, **kwargs) if callable(found) else found
 
 

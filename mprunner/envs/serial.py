@@ -27,7 +27,7 @@ class SerialGroup(EnvGroup):
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
         self._resets = [beating(env.reset) for env in envs]
         self._own_steps = [beating(env.step) for env in envs]
-        self._steps = self._own_steps.copy()  # the same, except after `cut_short`
+        self.steps = self._own_steps.copy()  # the same, except after `cut_short`
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
         plain = self.observations.plain
         self._plain = (None, None) if plain is None else (plain.dtype, plain.shape)
@@ -60,18 +60,23 @@ class SerialGroup(EnvGroup):
 
     def reset_env(self, at: int, keywords: Mapping[str, Any]) -> Any:
         """Call one env's `reset` with exactly these keywords. Returns its info."""
-        return self.on_env(at, self._reset, at, self.obs, keywords)
+        return self.on_env(at, self.restart, at, self.obs, keywords)
 
-    def _reset(self, at: int, out: list[np.ndarray], keywords: Mapping[str, Any]) -> Any:
-        result = self._resets[at](**keywords)
+    def restart(self, at: int, out: list[np.ndarray], keywords: Mapping[str, Any] | None = None) -> Any:
+        """Reset one env, write its observation into `out`, and return its info."""
+        result = self._resets[at](**keywords) if keywords else self._resets[at]()
         if not isinstance(result, tuple) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
-        self.observations.write(out, at, result[0])
+        obs = result[0]
+        if type(obs) is np.ndarray and obs.dtype is self._plain[0] and obs.shape == self._plain[1]:
+            out[0][at] = obs
+        else:
+            self.observations.write(out, at, obs)
         self.returns[at] = 0.0
         self.lengths[at] = 0
         self.reported[at] = None
         self.done[at] = False
-        self._steps[at] = self._own_steps[at]
+        self.steps[at] = self._own_steps[at]
         return result[1]
 
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
@@ -101,7 +106,7 @@ class SerialGroup(EnvGroup):
         """
         self.observations.write(self.obs, at, obs)
         self.done[at] = ended
-        self._steps[at] = lambda _: (obs, 0.0, False, True, info)
+        self.steps[at] = lambda _: (obs, 0.0, False, True, info)
 
     def step(self, action: list[np.ndarray], out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
         self.step_some(0, self.actions.rows(action), out, recorder, mode)
@@ -116,7 +121,7 @@ class SerialGroup(EnvGroup):
         if self.starting:
             self.starting = []
         only_column, ndarray, (dtype, shape) = out[0] if out else None, np.ndarray, self._plain
-        done, returns, lengths, steps = self.done, self.returns, self.lengths, self._steps
+        done, returns, lengths, steps = self.done, self.returns, self.lengths, self.steps
         max_steps, wants_infos, add_reward = self.rules.max_steps, recorder.wants_infos, recorder.rewards.append
         at = first
         try:
@@ -140,7 +145,7 @@ class SerialGroup(EnvGroup):
                 if terminated or truncated or length >= max_steps:
                     recorder.add_end(at, bool(terminated), bool(truncated) or length >= max_steps)
                     if recorder.wants_episodes:
-                        self._score(at, info, recorder, bool(terminated or truncated))
+                        self.score(at, info, recorder, bool(terminated or truncated))
                     self._after_end(at, obs, out, recorder, mode)
         except Exception as error:
             blame(error, f"env {self.offset + at}")
@@ -149,20 +154,20 @@ class SerialGroup(EnvGroup):
     def _pass_over(self, at: int, out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
         """Spend a step on an env whose episode is over."""
         if mode is _NEXT_STEP:
-            recorder.add_reset(at, self._reset(at, out, {}))
+            recorder.add_reset(at, self.restart(at, out))
         else:
             _copy_row(self.obs, out, at)
 
     def _after_end(self, at: int, obs: Any, out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
         if mode is _SAME_STEP:
             recorder.add_final(at, obs, out)
-            recorder.add_reset(at, self._reset(at, out, {}))
+            recorder.add_reset(at, self.restart(at, out))
             self.starting.append(at)
         else:
             self.done[at] = True
             _copy_row(out, self.obs, at)
 
-    def _score(self, at: int, info: Any, recorder: Recorder, ended_by_env: bool) -> None:
+    def score(self, at: int, info: Any, recorder: Recorder, ended_by_env: bool) -> None:
         """Report an episode's return and length. A monitor's figures count before the group's own."""
         episode = info.get("episode") if isinstance(info, dict) else None
         if isinstance(episode, dict) and "r" in episode and "l" in episode:

@@ -240,6 +240,8 @@ class Codec:
 
     def view(self, prefix: Key, columns: Columns, lead: tuple[int, ...]) -> Any:
         """A result's field on columns that were packed and put together: arrays and `Ragged`s."""
+        if self.plain is not None:
+            return columns[*prefix, 0]
         return self.join(self.view_leaves(prefix, columns, lead))
 
 

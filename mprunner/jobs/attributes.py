@@ -15,7 +15,9 @@ from mprunner import pickling
 from mprunner.engine.blueprint import Assignment, Blueprint
 from mprunner.engine.collector import Collector
 from mprunner.engine.order import Order
+from mprunner.engine.runner import Runner
 from mprunner.engine.worker import Worker
+from mprunner.envs.casting import blame
 from mprunner.workers.failure import Failure
 from mprunner.workers.service import decode_result, encode_result
 
@@ -28,8 +30,21 @@ class Answers(NamedTuple):
     Action masks are asked for on every step, and their bytes travel many times faster than their pickles.
     """
 
-    kinds: list[str | tuple[str, tuple[int, ...]] | None]  # None for a plain value, "pickle", or a dtype and a shape
-    values: list[Any]
+    values: list[Any]  # a plain value, the bytes of an array, or a list that holds a pickle
+    dtype: str | None  # of all those arrays, like `shape`
+    shape: tuple[int, ...]
+
+    def read(self, worker: str) -> list[Any]:
+        values, dtype, shape = self
+        if dtype is not None and all([type(value) is bytes for value in values]):  # noqa: C419
+            rows = np.ndarray((len(values), *shape), dtype, bytearray().join(values))
+            return list(map(rows.__getitem__, range(len(values))))
+        return [self._read_one(value, worker) for value in values]
+
+    def _read_one(self, value: Any, worker: str) -> Any:
+        if type(value) is bytes:
+            return np.ndarray(self.shape, self.dtype, bytearray(value))
+        return decode_result(value[0], worker) if type(value) is list else value
 
 
 class CallEnvs(NamedTuple):
@@ -41,56 +56,42 @@ class CallEnvs(NamedTuple):
     envs: list[int] | None  # None for all
 
     def run(self, worker: Worker) -> Answers:
-        answers, errors = Answers([], []), []
-        places = self._places(worker)
-        for runner, at in places:
-            try:
-                runner.activate()
-                _add(answers, runner.group.on_env(at, self._call, runner.group.envs[at]))
-            except Exception as error:
-                errors.append(error)
-            worker.pulse.beat()
+        function, name, arguments, _ = self
+        values: list[Any] = []
+        errors, like = [], None
+        for runner, places in self._places(worker):
+            runner.activate()
+            for at in places:
+                try:
+                    if arguments is None:
+                        value = function(runner.group.envs[at], name)
+                    else:
+                        args, kwargs = pickling.loads(arguments)
+                        value = function(runner.group.envs[at], name, *args, **kwargs)
+                    if like is None and type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf":
+                        like = value.dtype, value.shape
+                    if type(value) is np.ndarray and (value.dtype, value.shape) == like:
+                        values.append(value.tobytes())
+                    else:
+                        values.append(value if type(value) in _PLAIN else [encode_result(value)])
+                except Exception as error:
+                    blame(error, f"env {runner.group.offset + at}")
+                    errors.append(error)
+                worker.pulse.beat()
         if errors:
             raise errors.pop(0)
-        return answers
+        return Answers(values, None, ()) if like is None else Answers(values, like[0].str, like[1])
 
-    def _places(self, worker: Worker) -> list[Any]:
-        if self.envs is not None:
-            return [worker.find(env) for env in self.envs]
-        return [(runner, at) for runner in worker.runners for at in range(len(runner.group.envs))]
-
-    def _call(self, env: Any) -> Any:
-        if self.arguments is None:
-            return self.function(env, self.name)
-        args, kwargs = pickling.loads(self.arguments)
-        return self.function(env, self.name, *args, **kwargs)
-
-
-def _add(answers: Answers, value: Any) -> None:
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        answers.kinds.append((value.dtype.str, value.shape))
-        answers.values.append(value.tobytes())
-    elif type(value) in _PLAIN:
-        answers.kinds.append(None)
-        answers.values.append(value)
-    else:
-        answers.kinds.append("pickle")
-        answers.values.append(encode_result(value))
-
-
-def _read(answers: Answers, worker: str) -> list[Any]:
-    values = []
-    for kind, value in zip(*answers, strict=True):
-        if isinstance(kind, tuple):
-            value = np.ndarray(kind[1], kind[0], bytearray(value))
-        elif kind is not None:
-            value = decode_result(value, worker)
-        values.append(value)
-    return values
+    def _places(self, worker: Worker) -> list[tuple[Runner, Sequence[int]]]:
+        if self.envs is None:
+            return [(runner, range(len(runner.group.envs))) for runner in worker.runners]
+        return [(runner, [at]) for runner, at in map(worker.find, self.envs)]
 
 
 class CallOrder(Order[Answers, list[Any]]):
     """Its result has what `function(env, name, *args, **kwargs)` returned for each of `envs`, or for all."""
+
+    may_deliver = False
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class CallOrder(Order[Answers, list[Any]]):
             super().__init__({worker: CallEnvs(function, name, data, some) for worker, some in chosen.items()})
 
     def result(self) -> list[Any]:
-        values = [value for worker, reply in self.replies.items() for value in _read(reply, self._names[worker])]
+        values = [value for worker, reply in self.replies.items() for value in reply.read(self._names[worker])]
         if self._positions is None:
             return values
         by_position = dict(zip([at for some in self._positions.values() for at in some], values, strict=True))

@@ -54,7 +54,7 @@ class BlocksReply(NamedTuple):
 
 
 class BlocksJob(NamedTuple):
-    policies: list[PolicyAddress]
+    policies: tuple[PolicyAddress, ...]
     blocks: list[EpisodeBlock]
     max_bytes: int | None  # None to store nothing
     opens_call: bool

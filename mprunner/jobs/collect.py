@@ -46,7 +46,7 @@ class Renderer:
 
 
 class CollectJob(NamedTuple):
-    policies: list[PolicyAddress]
+    policies: tuple[PolicyAddress, ...]
     steps: int | None
     block: Block | None  # `[n_envs, steps, ...]`, which is right if no episode ends early
     max_bytes: int | None  # None to store nothing

@@ -51,7 +51,7 @@ class FillReply(NamedTuple, Generic[N]):
 
 
 class FillJob(NamedTuple, Generic[N]):
-    policies: list[PolicyAddress]
+    policies: tuple[PolicyAddress, ...]
     steps: int
     sink: Sink[N]
 
@@ -84,13 +84,13 @@ class FillOrder(Order[list[FillReply[N]], EpisodeStats]):
         self, collector: Collector, policies: Policies, steps: int, buffer: object, reservation: Reservation[N]
     ) -> None:
         super().__init__(FillJob(policies.addresses, steps, reservation.sink), buffer, policies)
-        self._reservation = reservation
+        self._reservation, self._steps = reservation, steps
         collector.counts.calls += 1
 
     def result(self) -> EpisodeStats:
         replies = [reply for some in self.replies.values() for reply in some]
         self._reservation.commit([note for reply in replies for note in reply.notes])
-        return EpisodeStats(**episode_stats([reply.episodes for reply in replies]))
+        return EpisodeStats(**episode_stats([reply.episodes for reply in replies], self._steps))
 
 
 def fill(collector: Collector, buffer: object, policy: Any, steps: int) -> EpisodeStats:

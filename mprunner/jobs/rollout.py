@@ -23,8 +23,10 @@ from mprunner.jobs.reset import renew
 from mprunner.policy.hidden import arrange
 from mprunner.results import Rollout
 from mprunner.shm import Block, Columns, attach
+from mprunner.shm.layout import derived
 
 _NOTHING = Manifest({}, 0)
+_SHORT = 16  # steps
 
 
 class RolloutReply(NamedTuple):
@@ -36,7 +38,7 @@ class RolloutReply(NamedTuple):
 
 
 class RolloutJob(NamedTuple):
-    policies: list[PolicyAddress]
+    policies: tuple[PolicyAddress, ...]
     steps: int
     next_obs: bool
     block: Block | None  # `[steps, n_envs, ...]`. None for workers that share no memory
@@ -58,18 +60,21 @@ class RolloutJob(NamedTuple):
         if self.block is None:
             return runner.private_trajectory(kind, self.steps)
         span = runner.group.span
-        return runner.trajectory(
-            kind, {key: c[:, span] for key, c in attach(self.block).items() if not is_guessed(key)}
-        )
+
+        def on(columns: Columns) -> Trajectory:
+            return runner.trajectory(kind, {key: c[:, span] for key, c in columns.items() if not is_guessed(key)})
+
+        # Making the views costs a short rollout a tenth of its time. A long one would keep its extras alive.
+        return derived(self.block, runner.index, on) if self.steps <= _SHORT else on(attach(self.block))
 
     def _reply(self, worker: Worker, runner: Runner, trajectory: Trajectory, state: list[np.ndarray]) -> RolloutReply:
         group, outbox, tables = runner.group, worker.outbox, {}
         runner.effort.steps = [self.steps] * group.width
-        shared = None if self.block is None else attach(self.block)
-        left = trajectory.optional if shared else trajectory.optional | trajectory.columns
+        left = trajectory.optional if self.block else trajectory.optional | trajectory.columns
         if not runner.schema.fixed:
             packed = runner.schema.pack(trajectory.obs, trajectory.action, trajectory.next_obs)
             left = left | {key: column for key, column in packed.items() if key not in trajectory.columns}
+        shared = attach(self.block) if self.block and (left or state) else None
         if left:
             tables["steps"] = outbox.describe(pieces.whole(left), 2, shared, (slice(None), group.span))
         if state:
@@ -86,6 +91,7 @@ class RolloutJob(NamedTuple):
 
 class RolloutOrder(Order[list[RolloutReply], Rollout]):
     effect = Effect.MOVES
+    may_leave_ended = False
     policies: Policies
 
     def __init__(self, collector: Collector, policies: Policies, steps: int, next_obs: bool) -> None:
@@ -144,7 +150,11 @@ class RolloutOrder(Order[list[RolloutReply], Rollout]):
         elif state := tables.get("state"):
             axes = next(reply.state_axes for reply in replies if reply.state_axes is not None)
             fields["initial_state"] = arrange(axes, [state[key] for key in sorted(state)])
-        return Rollout(**fields, **episode_stats([reply.episodes for reply in replies]), version=self.policies.version)
+        return Rollout(
+            **fields,
+            **episode_stats([reply.episodes for reply in replies], self._rows[0]),
+            version=self.policies.version,
+        )
 
 
 def require_storable(collector: Collector, next_obs: bool) -> None:

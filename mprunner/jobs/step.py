@@ -8,7 +8,8 @@ those arrays have no room for.
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,49 +28,59 @@ from mprunner.jobs import step_infos
 from mprunner.jobs.step_infos import KeptInfo, PackedInfos
 from mprunner.jobs.takeover import LastSeen, Takeover
 from mprunner.shm import Block, Columns, Lease, attach
+from mprunner.shm.layout import derived
 from mprunner.workers.messenger import Jobs
 from mprunner.workers.service import Job, encode_result
 
 OBS, ACTION = ("obs",), ("action",)
 
 
-class Final(NamedTuple):
-    """The last observation and info of an episode that was reset in the same step."""
-
-    env: int
-    obs: bytes  # pickled
-    info: KeptInfo
-
-
 class StepReply(NamedTuple):
     infos: PackedInfos
-    finals: list[Final]
     items: Manifest | None  # the variable-size part of the observations
+    # The next three are about the episodes that were reset in the same step.
+    final_envs: Sequence[int] = ()
+    final_obs: Sequence[
+        bytes | list[bytes]
+    ] = ()  # an array's bytes if it is like its space, or else a list with a pickle
+    final_infos: Sequence[KeptInfo] = ()
 
 
 class StepRecorder:
-    """The `Recorder` for one step of the envs `span`, by their places in a group."""
+    """The `Recorder` for the envs `span`, by their places in a group. It has their rows of the step's arrays."""
 
     wants_infos = True
     wants_episodes = False
 
     def __init__(self, group: SerialGroup, span: range, arrays: Columns) -> None:
+        self._codec, self._offset, self._first, self._count = group.observations, group.offset, span.start, len(span)
+        rows = slice(group.offset + span.start, group.offset + span.stop)
+        self.reward, self._terminated, self._truncated = (arrays[key][rows] for key in (REWARD, TERMINATED, TRUNCATED))
+        # None stands for a leaf of variable size.
+        found = [arrays.get((*ACTION, at)) for at in range(len(group.actions.leaves))]
+        self.action = [None if column is None else column[rows] for column in found]
+
+    def begin(self) -> None:
+        self._terminated.fill(False)
+        self._truncated.fill(False)
         self.rewards: list[float] = []
-        self.infos: list[KeptInfo] = [None] * len(span)
-        self.finals: list[Final] = []
-        self._offset, self._first, self._arrays = group.offset, span.start, arrays
+        self.infos: list[KeptInfo] = [None] * self._count
+        self.finals: list[tuple[int, bytes | list[bytes], KeptInfo]] = []
 
     def add_info(self, at: int, info: Any) -> None:
-        self.infos[at - self._first] = step_infos.keep(info)
+        self.infos[at - self._first] = step_infos.keep(info) if info else None
 
     add_reset = add_info
 
     def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
-        self._arrays[TERMINATED][self._offset + at] = terminated
-        self._arrays[TRUNCATED][self._offset + at] = truncated
+        self._terminated[at - self._first] = terminated
+        self._truncated[at - self._first] = truncated
 
     def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
-        self.finals.append(Final(self._offset + at, encode_result(obs), self.infos[at - self._first]))
+        plain = self._codec.plain
+        is_like = plain is not None and type(obs) is np.ndarray and (obs.dtype, obs.shape) == (plain.dtype, plain.shape)
+        kept = obs.tobytes() if is_like else [encode_result(obs)]
+        self.finals.append((self._offset + at, kept, self.infos[at - self._first]))
 
     def add_episode(self, at: int, total: float, length: int) -> None:
         """A vector env leaves episode statistics to wrappers."""
@@ -77,35 +88,40 @@ class StepRecorder:
 
 class StepJob(NamedTuple):
     obs: Block
-    arrays: Block  # the parent has written the actions, and cleared the flags
+    arrays: Block  # into which the parent has written the actions
     env: int | None = None  # None for all of the worker's
     items: Columns | None = None  # the variable-size part of those envs' actions
     takeovers: Sequence[Takeover] = ()
 
     def run(self, worker: Worker) -> StepReply | None:
-        group, arrays = _group_of(worker, self.takeovers), attach(self.arrays)
+        group = _group_of(worker, self.takeovers)
         assert worker.vector_mode is not None
-        span = range(group.width) if self.env is None else range(self.env - group.offset, self.env - group.offset + 1)
-        rows = slice(group.offset + span.start, group.offset + span.stop)
-        recorder = StepRecorder(group, span, arrays)
-        group.step_some(span.start, self._actions(group.actions, arrays, rows), group.obs, recorder, worker.vector_mode)
-        arrays[REWARD][rows] = recorder.rewards
-        if self.env is not None:
-            worker.outbox.allowance = 1 << 62  # nothing delivers the steps of single envs
+        if self.env is None:
+            span = range(group.width)
+            recorder = derived(self.arrays, group.offset, lambda arrays: StepRecorder(group, span, arrays))
+        else:
+            span = range(self.env - group.offset, self.env - group.offset + 1)
+            recorder = StepRecorder(group, span, attach(self.arrays))
+            worker.outbox.allowance = sys.maxsize  # nothing delivers the steps of single envs
+        recorder.begin()
+        group.step_some(
+            span.start, self._actions(group.actions, recorder, len(span)), group.obs, recorder, worker.vector_mode
+        )
+        recorder.reward[:] = recorder.rewards
         return _reply(worker, group, span, self.obs, recorder.infos, recorder.finals)
 
-    def _actions(self, codec: Codec, arrays: Columns, rows: slice) -> Sequence[Any]:
+    def _actions(self, codec: Codec, recorder: StepRecorder, count: int) -> Iterable[Any]:
         """Each env's action, which it may keep or change. Scalars are numpy's, as in Gymnasium's vector envs."""
-        leaves = []
-        for at, leaf in enumerate(codec.leaves):
-            if self.items is not None and (*ACTION, at) in self.items:
-                leaves.append(leaf.rows(self.items[*ACTION, at]))
+        leaves: list[Any] = []
+        for at, column in enumerate(recorder.action):
+            if column is None:
+                assert self.items is not None
+                leaves.append(codec.leaves[at].rows(self.items[*ACTION, at]))
             else:
-                column = arrays[*ACTION, at][rows]
-                leaves.append(leaf.rows(column) if leaf.shape else list(column.flat))
-        if codec.plain is not None:
-            return leaves[0]
-        return [codec.join([leaf[at] for leaf in leaves]) for at in range(rows.stop - rows.start)]
+                leaves.append(column.flat if column.ndim == 1 else codec.leaves[at].rows(column))
+        return (
+            leaves[0] if codec.plain is not None else [codec.join([leaf[at] for leaf in leaves]) for at in range(count)]
+        )
 
 
 class ResetJob(NamedTuple):
@@ -134,7 +150,7 @@ def _group_of(worker: Worker, takeovers: Sequence[Takeover]) -> SerialGroup:
 
 
 def _reply(
-    worker: Worker, group: SerialGroup, span: range, obs: Block, infos: list[KeptInfo], finals: list[Final]
+    worker: Worker, group: SerialGroup, span: range, obs: Block, infos: list[KeptInfo], finals: list[Any]
 ) -> StepReply | None:
     """Copy the observations of `span` into the block `obs`. The group keeps its own, which the caller cannot change."""
     own, rows = slice(span.start, span.stop), slice(group.offset + span.start, group.offset + span.stop)
@@ -145,17 +161,21 @@ def _reply(
         worker.outbox.clear()
         packed = group.observations.pack(OBS, [column[own] for column in group.obs])
         items = worker.outbox.describe(pieces.whole({key: c for key, c in packed.items() if len(key) > 2}), 1)
-    packed_infos = step_infos.pack(infos)
-    return None if packed_infos is None and items is None and not finals else StepReply(packed_infos, finals, items)
+    if items is None and not finals and not any(infos):
+        return None
+    return StepReply(step_infos.pack(infos), items, *zip(*finals, strict=True))
 
 
 class VectorOrder(Order[StepReply | None, list[StepReply | None]]):
     """A step or a reset of all envs. It leaves the columns of their observations in `columns`."""
 
+    may_leave_ended = False
+
     def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, keep: object, jobs: Any = None) -> None:
         self.columns = obs.columns
         self._collector, self._seen, self._obs = collector, seen, obs.block
         self._items: Columns = {}
+        self.may_deliver = not collector.schema.observations.fixed
         super().__init__(jobs or self.again(list(range(len(collector.pool)))), (obs, keep))
 
     @abc.abstractmethod
@@ -166,8 +186,6 @@ class VectorOrder(Order[StepReply | None, list[StepReply | None]]):
         return {worker: self.job_for(self._collector.blueprint.envs_of_worker[worker]) for worker in lost}
 
     def deliveries(self) -> Sequence[Delivery]:
-        if self._collector.schema.observations.fixed:
-            return ()
         blueprint, delivery, shares = self._collector.blueprint, Delivery(), []
         for worker, reply in self.replies.items():
             assert reply is not None and reply.items is not None
@@ -220,6 +238,7 @@ class SendOrder(Order[StepReply | None, StepReply | None]):
     """A step of one env, while others may be in flight. Its row of `obs` and `arrays` is its alone."""
 
     alone = False
+    may_deliver = False
 
     def __init__(self, worker: int, job: StepJob, seen: LastSeen, obs: Lease, arrays: Lease) -> None:
         self.arrays = arrays

@@ -50,13 +50,16 @@ class LocalActor:
         self._name = name
         self._obs: list[np.ndarray] = []
         self._starting: Any = []
-        self._recurrent: Caller | None = None
+        self._caller: Caller | None = None
+        self.stateless_caller: Caller | None = None  # the same, unless the policy is recurrent
 
     def use(self, caller: Caller, starting: Any) -> None:
         """Act with `caller` from now on. The envs in `starting` get its initial state."""
         self.hidden.begin(caller, starting)
-        self._recurrent = None if caller.initial_state is None else caller
-        self._decide = caller.for_batches_of(self.hidden.count)
+        if caller is not self._caller:
+            self._decide = caller.for_batches_of(self.hidden.count)
+            self.stateless_caller = caller if caller.initial_state is None else None
+            self._caller = caller
 
     def forget(self) -> None:
         """Drop the hidden state, because another kind of actor is about to move the envs."""
@@ -69,9 +72,10 @@ class LocalActor:
     def answer(self) -> Decision:
         obs, self._obs = self._obs, []  # they may be views of a result, whose memory must not be kept
         try:
-            if self._recurrent is None:
+            if self.stateless_caller is not None:
                 return self._decide(obs)
-            return self.hidden.decide(self._recurrent, obs, self._starting, self.rows)
+            assert self._caller is not None
+            return self.hidden.decide(self._caller, obs, self._starting, self.rows)
         except Exception as error:
             blame(error, self._name)
             raise

@@ -142,13 +142,15 @@ class Caller:
     """Calls one policy on columns of observations, without gradients."""
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec) -> None:
-        self._kind, self._function, owner, self._outputs = convention(policy)
-        self._kwargs, self._observations, self._actions = policy.kwargs, observations, actions
+        self._kind, self.function, owner, self.outputs = convention(policy)
+        if policy.kwargs:
+            self.function = functools.partial(self.function, **policy.kwargs)
+        self._observations, self._actions = observations, actions
         self.initial_state: Callable[[int], Any] | None = getattr(owner, "initial_state", None)
         if not callable(self.initial_state):
             self.initial_state = None
         self.to_input: Callable[[Any], Any] = lambda array: array
-        self._to_obs: Callable[[Any], Any] = self.to_input
+        self.to_obs: Callable[[Any], Any] = self.to_input
         if self._kind != "numpy":
             self._use_tensors(owner)
         # A Dict action space may itself have the key "action".
@@ -173,31 +175,31 @@ class Caller:
                 return array  # text, and scalars of a variable-size item
             return from_numpy(array).to(device, dtype if every or array.dtype.kind == "f" else None)
 
-        self.to_input, self._to_obs = to_input, to_obs
+        self.to_input, self.to_obs = to_input, to_obs
         plain = self._observations.plain
         if plain is not None and device.type == "cpu":
             probe = np.empty(0, plain.dtype)
             if to_obs(probe).dtype == from_numpy(probe).dtype:
-                self._to_obs = from_numpy
+                self.to_obs = from_numpy
 
     def __call__(self, obs: list[np.ndarray], count: int, *state: Any) -> Decision:
         """The decision for a batch of `count` observations, of which the policy gets a private copy."""
         if self._observations.plain is not None:
-            batch = self._to_obs(obs[0].copy())
+            batch = self.to_obs(obs[0].copy())
         else:
             batch = self._observations.batch(obs)
-            batch = batch if self._kind == "numpy" else tree.apply(self._to_obs, batch)
-        return self._read(self.without_gradients(self._function, batch, *state, **self._kwargs), count)
+            batch = batch if self._kind == "numpy" else tree.apply(self.to_obs, batch)
+        return self.read(self.without_gradients(self.function, batch, *state), count)
 
     def for_batches_of(self, count: int) -> Decide:
         """The same as calling this. Bare arrays in and out take a short cut, worth 5% on CartPole."""
         actions, torch = self._actions.plain, sys.modules.get("torch")
         if self._observations.plain is None or actions is None or torch is None:
             return functools.partial(self, count=count)
-        function = functools.partial(self._function, **self._kwargs) if self._kwargs else self._function
-        to_obs, read, dtype, shape = self._to_obs, self._read, actions.dtype, (count, *actions.shape)
+        function = self.function
+        to_obs, read, dtype, shape = self.to_obs, self.read, actions.dtype, (count, *actions.shape)
         has_gradients, set_gradients = torch.is_grad_enabled, torch._C._set_grad_enabled
-        tensor = torch.Tensor if self._outputs is None else None
+        tensor = torch.Tensor if self.outputs is None else None
 
         def decide(obs: list[np.ndarray]) -> Decision:
             before = has_gradients()
@@ -226,9 +228,10 @@ class Caller:
         finally:
             torch._C._set_grad_enabled(True)
 
-    def _read(self, output: Any, count: int) -> Decision:
-        if self._outputs is not None:
-            output = named_outputs(output, self._outputs)
+    def read(self, output: Any, count: int) -> Decision:
+        """Check what the policy returned for a batch of `count`."""
+        if self.outputs is not None:
+            output = named_outputs(output, self.outputs)
         if isinstance(output, dict) and "action" in output and output.keys() != self._action_keys:
             extras: Columns = {}
             for key, value in output.items():

@@ -16,10 +16,11 @@ import numpy as np
 from mprunner import arguments
 from mprunner.policy.calling import Policy
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.snapshot import DATA, SKELETON, Snapshot, contents_of
+from mprunner.policy.snapshot import DATA, SKELETON, Snapshot
 from mprunner.policy.watch import Watch, watch
 from mprunner.shm import Layout, Ring, Segment
 
+_GLANCE = 256  # bytes
 _BAGGAGE_BESIDE_WEIGHTS = 1 << 18
 _BAGGAGE_ALONE = 1 << 24  # without torch weights, arrays may well be the policy itself
 
@@ -36,6 +37,7 @@ class Publisher:
         self._dumped: Dumped | None = None
         self._watch: Watch | None = None
         self._last: Snapshot | None = None
+        self._last_data: np.ndarray | None = None  # that snapshot's, while the skeleton is the same
         self._repeats, self._warned = 0, False
 
     def publish(self, given: Any) -> Snapshot:
@@ -46,14 +48,12 @@ class Publisher:
         lease = self._ring.lease(self._layout)
         data, last = lease.columns[DATA], self._last
         self._dumped.write(data)
-        if last is not None:
-            skeleton_id, before, _ = contents_of(last)
-            if skeleton_id == self._skeleton_id and not _memcmp(
-                data.ctypes.data, before.columns[DATA].ctypes.data, len(data)
-            ):
-                return last
+        if last is not None and self._last_data is not None and _are_equal(data, self._last_data):
+            return last
         lease.columns[SKELETON][:] = self._skeleton
+        self._last_data = None  # an interrupt between the next two lines must not leave them at odds
         self._last = Snapshot(next(self._versions), self._skeleton_id, lease, Segment.find(lease.block[0]))
+        self._last_data = data
         return self._last
 
     def _dump(self, given: Any) -> None:
@@ -68,6 +68,7 @@ class Publisher:
             ) from error
         self._watch, before, self._dumped = None, self._dumped, None
         if before is None or before.skeleton != dumped.skeleton:
+            self._last_data = None
             # Workers may have been started before a folder was added to the path.
             self._skeleton = np.frombuffer(pickle.dumps((sys.path, dumped.skeleton)), np.uint8)
             self._layout = Layout({SKELETON: (self._skeleton.shape, np.uint8), DATA: ((dumped.nbytes,), np.uint8)})
@@ -92,6 +93,13 @@ class Publisher:
             f"{culprit}, and all of it is copied to the workers on each call. Leave it out with __getstate__, "
             "or pass only the network."
         )
+
+
+def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
+    """Training changes the first weights too, which is much quicker to see than the arrays' addresses."""
+    if one[:_GLANCE].tobytes() != other[:_GLANCE].tobytes():
+        return False
+    return not _memcmp(one.ctypes.data, other.ctypes.data, len(one))
 
 
 def _same(one: Any, other: Any) -> bool:

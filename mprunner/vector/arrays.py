@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,14 @@ from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Codec, Leaf, VariableLeaf
 from mprunner.jobs.step import ACTION
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring, Specs
+
+
+class _Usual(NamedTuple):
+    """A whole batch of bare actions that has been checked before. The next one like it needs no check."""
+
+    kind: tuple[np.dtype[Any], tuple[int, ...]]
+    arrays: Lease
+    column: np.ndarray
 
 
 class StepArrays:
@@ -24,14 +32,18 @@ class StepArrays:
         self._ring, self._actions, self._obs_layout, self._count = Ring(catalog), actions, obs_layout, count
         self._by_dtypes: dict[tuple[Any, ...], Lease] = {}
         self._obs: Lease | None = None
+        self._usual: _Usual | None = None
 
     def write(self, batch: Any, envs: Any, count: int) -> tuple[Lease, Columns]:
-        """Put the `count` actions of `batch` into the rows `envs`, and clear their flags.
+        """Put the `count` actions of `batch` into the rows `envs`.
 
         Returns the arrays, and the variable-size actions, for which they have no room. Raises
         `SpaceMismatch` unless `batch` fits the space.
         """
-        codec = self._actions
+        codec, usual = self._actions, self._usual
+        if usual and count == self._count and type(batch) is np.ndarray and (batch.dtype, batch.shape) == usual.kind:
+            usual.column[envs] = batch
+            return usual.arrays, {}
         columns = [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
         dtypes = tuple([column.dtype for column in columns])
         lease, items = self._by_dtypes.get(dtypes) or self._add(dtypes), {}
@@ -41,7 +53,8 @@ class StepArrays:
                 arrays[*ACTION, at][envs] = column
             else:
                 items[*ACTION, at] = column
-        arrays[TERMINATED][envs] = arrays[TRUNCATED][envs] = False
+        if codec.plain is not None and count == self._count and columns[0].dtype.kind == codec.plain.dtype.kind:
+            self._usual = _Usual((columns[0].dtype, columns[0].shape), lease, arrays[*ACTION, 0])
         return lease, items
 
     def _add(self, dtypes: tuple[Any, ...]) -> Lease:
@@ -57,7 +70,7 @@ class StepArrays:
         return self._obs
 
     def release(self) -> None:
-        self._by_dtypes, self._obs = {}, None
+        self._by_dtypes, self._obs, self._usual = {}, None, None
         self._ring.close()
 
 

@@ -35,6 +35,7 @@ from mprunner.workers.session import Options
 T = TypeVar("T")
 
 _ALL = slice(None)
+_DISABLED = AutoresetMode.DISABLED
 
 
 @dataclass(slots=True)
@@ -90,10 +91,11 @@ class VectorCore:
         self._collector = collector = Collector(self._session, blueprint, limit)
         self.pool = collector.pool
         self.sent: dict[int, SendOrder] = {}  # the envs whose step `recv` has yet to return
-        self._codec = collector.schema.observations
-        self._layout = Layout(self._codec.specs(OBS, (self.count,)))
+        self.codec = collector.schema.observations
+        self._layout = Layout(self.codec.specs(OBS, (self.count,)))
         self._arrays = StepArrays(self._session.catalog, collector.schema.actions, self._layout, self.count)
         self._seen = LastSeen(collector)
+        self._restartable = options.max_restarts > 0
         # Only then does anything depend on which episodes have ended.
         self._notes_ends = mode is AutoresetMode.DISABLED or (
             mode is AutoresetMode.NEXT_STEP and options.max_restarts > 0
@@ -139,7 +141,8 @@ class VectorCore:
     def start_step(self, batch: Any) -> StepOrder:
         collector = self._collector
         with self._session:
-            self._require_steppable(_ALL)
+            if self._mode is _DISABLED or not collector.episodes_are_current:
+                self._require_steppable(_ALL)
             arrays, items = self._arrays.write(batch, _ALL, self.count)
             order = StepOrder(collector, self._seen, collector.ring.lease(self._layout), arrays, items)
             collector.start(order)
@@ -206,7 +209,7 @@ class VectorCore:
         orders = [self.sent.pop(env) for env in envs]
         replies = [self._collector.finish(order) for order in orders]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
-        if not self._codec.fixed:
+        if not self.codec.fixed:
             delivery, manifests = Delivery(), [reply.items for reply in replies if reply and reply.items]
             delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
             delivery.lease(self._collector.ring)
@@ -221,13 +224,14 @@ class VectorCore:
         return Steps(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
 
     def _observations(self, columns: Columns, envs: Any, count: int) -> Any:
-        if self._codec.fixed:
+        if self.codec.fixed:
             leaves: list[Any] = list(columns.values())
         else:
-            views = self._codec.view_leaves(OBS, columns, (count,))
+            views = self.codec.view_leaves(OBS, columns, (count,))
             leaves = [Items(leaf) if isinstance(leaf, Ragged) else leaf for leaf in views]
-        self._seen.note_obs(envs, leaves)
-        return self._codec.join(leaves)
+        if self._restartable:
+            self._seen.note_obs(envs, leaves)
+        return leaves[0] if self.codec.plain is not None else self.codec.join(leaves)
 
     def _require_current(self) -> None:
         if not self._collector.episodes_are_current:

@@ -146,12 +146,12 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         obs, spans, replies = self._core.finish_reset(self._claim("reset", timeout))
-        return obs, infos.merged(spans, replies)
+        return obs, infos.merged(spans, replies, self._core.codec)
 
     def step(self, actions: Any) -> StepTuple:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
         self._require_idle("step")
-        return _as_step(self._core.finish_step(self._core.start_step(actions)))
+        return self._as_tuple(self._core.finish_step(self._core.start_step(actions)))
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
@@ -159,7 +159,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_wait(self, timeout: float | None = None) -> StepTuple:
         """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
-        return _as_step(self._core.finish_step(self._claim("step", timeout)))
+        return self._as_tuple(self._core.finish_step(self._claim("step", timeout)))
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Start a step of each of `env_ids` (None: all), with one action for each. `recv` gives the results."""
@@ -189,7 +189,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         received = self._core.recv(least, timeout)
         if received is None:
             raise multiprocessing.TimeoutError(f"recv: fewer than {least} envs stepped within {timeout} s")
-        result = _as_step(received)
+        result = self._as_tuple(received)
         envs = np.array([span.start for span in received.spans])
         result[4].update(env_id=envs, _env_id=np.ones(len(envs), bool))
         return result
@@ -262,9 +262,9 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise multiprocessing.TimeoutError(f"{name}_wait: not all envs answered within {timeout} s")
         return pending.order
 
-
-def _as_step(steps: core.Steps) -> StepTuple:
-    return steps.obs, steps.reward, steps.terminated, steps.truncated, infos.merged(steps.spans, steps.replies)
+    def _as_tuple(self, steps: core.Steps) -> StepTuple:
+        info = infos.merged(steps.spans, steps.replies, self._core.codec)
+        return steps.obs, steps.reward, steps.terminated, steps.truncated, info
 
 
 def _reset_keywords(seed: Any, options: Any, count: int) -> dict[int, dict[str, Any]]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from mprunner.envs.spaces import Codec
 from mprunner.jobs import step_infos
 from mprunner.jobs.step import StepReply
 from mprunner.jobs.step_infos import Info, InfoColumns
@@ -23,20 +24,23 @@ def listed(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[
     return infos
 
 
-def finals(spans: Sequence[range], replies: Sequence[StepReply | None]) -> Iterator[tuple[int, Any, Info]]:
+def finals(spans: Sequence[range], replies: Sequence[StepReply | None], codec: Codec) -> list[tuple[int, Any, Info]]:
     """The row, last observation and last info of each episode that was reset in this step."""
-    first_row = 0
+    found, first_row, plain = [], 0, codec.plain
     for span, reply in zip(spans, replies, strict=True):
-        for final in () if reply is None else reply.finals:
-            yield (
-                first_row + final.env - span.start,
-                decode_result(final.obs, "a worker"),
-                step_infos.restore(final.info),
-            )
+        if reply is not None:
+            for env, kept, info in zip(reply.final_envs, reply.final_obs, reply.final_infos, strict=True):
+                if isinstance(kept, list):
+                    obs = decode_result(kept[0], "a worker")
+                else:
+                    assert plain is not None
+                    obs = np.ndarray(plain.shape, plain.dtype, bytearray(kept))
+                found.append((first_row + env - span.start, obs, step_infos.restore(info)))
         first_row += len(span)
+    return found
 
 
-def merged(spans: Sequence[range], replies: Sequence[StepReply | None]) -> Info:
+def merged(spans: Sequence[range], replies: Sequence[StepReply | None], codec: Codec) -> Info:
     """What `SyncVectorEnv` makes of these infos."""
     if not any(replies):
         return {}
@@ -51,7 +55,7 @@ def merged(spans: Sequence[range], replies: Sequence[StepReply | None]) -> Info:
     elif any(packs):
         for row, info in enumerate(listed(spans, replies)):
             _adder(count)(result, info, row)
-    for row, obs, info in finals(spans, replies):
+    for row, obs, info in finals(spans, replies, codec):
         _adder(count)(result, {"final_obs": obs, "final_info": info}, row)
     return result
 

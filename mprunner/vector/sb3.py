@@ -22,6 +22,8 @@ else:
 
 __all__ = ["ShmVecEnv"]
 
+_TRUNCATED = "TimeLimit.truncated"
+
 Indices = int | Iterable[int] | None
 
 
@@ -85,12 +87,18 @@ class ShmVecEnv(VecEnv):
         if order is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
         steps = self._core.finish_step(order)
-        found = infos.listed(steps.spans, steps.replies)
-        for env, last, info in infos.finals(steps.spans, steps.replies):
-            self.reset_infos[env], found[env] = found[env], {**info, "terminal_observation": last}
-        for info, cut_short in zip(found, (steps.truncated & ~steps.terminated).tolist(), strict=True):
-            info["TimeLimit.truncated"] = cut_short
-        return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, found
+        done = steps.terminated | steps.truncated
+        if any(reply is not None and reply.infos is not None for reply in steps.replies):
+            found = infos.listed(steps.spans, steps.replies)
+            for info in found:
+                info[_TRUNCATED] = False
+        else:
+            found = [{_TRUNCATED: False} for _ in range(self.num_envs)]
+        for env, last, info in infos.finals(steps.spans, steps.replies, self._core.codec):
+            self.reset_infos[env] = {key: value for key, value in found[env].items() if key != _TRUNCATED}
+            cut_short = bool(steps.truncated[env] and not steps.terminated[env])
+            found[env] = {**info, "terminal_observation": last, _TRUNCATED: cut_short}
+        return steps.obs, steps.reward.astype(np.float32), done, found
 
     def close(self) -> None:
         """Close every env and end the workers. May be called twice."""

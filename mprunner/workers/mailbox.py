@@ -4,8 +4,11 @@
     WorkerMailbox:                             take `go` ─► work ─► write ─► post `done`
 
 A worker uses its end from inside one ordinary call of the pool, so errors, deaths and timeouts take
-the usual way. A post that comes without a note ends the conversation: from the parent it asks the
-worker to leave that call, and from the worker it says that it has.
+the usual way. Once the parent has closed the mailbox, a post without a note asks the worker to
+leave that call. From the worker, such a post says that it has.
+
+Waking a process costs about 10 µs. So where there are many workers, the parent wakes every eighth,
+and those wake their neighbours.
 
 Nothing here survives an exception. After one, close the mailbox and make another.
 """
@@ -14,7 +17,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +26,7 @@ from mprunner.errors import ClosedError
 from mprunner.shm import Block, Catalog, Columns, Layout, Segment, Specs, attach
 from mprunner.workers import system
 from mprunner.workers.pool import TICK, Call, Pool, raise_first
-from mprunner.workers.pulse import Cancelled, Pulse
+from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
 
 NOTE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
@@ -33,7 +36,10 @@ _IDLE_TICK = 0.25  # seconds between an idle worker's signs of life, where no ti
 _WORDS = 8
 _SIZE = 0  # of the note
 _ASKED = 1  # the number of the note that the worker should read, plus one. 0 for none
-_ANSWERED = 2  # 1 if the worker has written its note
+_ANSWERED = 2  # the size of the note that the worker has written, plus one. 0 for none
+_RELAY = 3  # 1 until the worker has woken its neighbours
+_CLOSED = 4  # in the shared note's line
+_NEIGHBOURS = 8  # including the one that wakes them
 
 
 class MailboxAddress(NamedTuple):
@@ -53,7 +59,7 @@ class _Memory:
         self.arrays = attach(address.block)
         self.words = self.arrays["words",].data.cast("B").cast("q")
         self._notes = self.arrays["notes",].data.cast("B")
-        self._n_notes = len(self.arrays["notes",])
+        self.n_notes = len(self.arrays["notes",])
 
     def semaphore(self, number: int) -> system.Semaphore:
         """0 is the bell. Worker `w` has `go` at `2w + 1` and `done` at `2w + 2`."""
@@ -61,6 +67,13 @@ class _Memory:
         if self._posix:
             return system.PosixSemaphore(memory)
         return system.PolledSemaphore(memory, self._segment.fd, number)
+
+    def relay(self, worker: int, neighbours: list[system.Semaphore]) -> None:
+        """Post the `go` of a worker's neighbours, if the parent has left that to the worker."""
+        if self.words[worker * _WORDS + _RELAY]:
+            for go in neighbours:
+                go.post()
+            self.words[worker * _WORDS + _RELAY] = 0
 
     def write(self, note: int, data: bytes) -> None:
         size, start = len(data), note * NOTE_BYTES
@@ -83,7 +96,7 @@ class _Memory:
     def _overflow(self, note: int, size: int) -> Iterator[tuple[int, int]]:
         """Where each piece of a long note starts, in the note and in the file. The notes' pieces alternate."""
         for piece, at in enumerate(range(0, size, NOTE_BYTES)):
-            yield at, self._segment.size + (piece * self._n_notes + note) * NOTE_BYTES
+            yield at, self._segment.size + (piece * self.n_notes + note) * NOTE_BYTES
 
 
 class Mailbox:
@@ -118,14 +131,19 @@ class Mailbox:
         """Forget what was said to and by `worker`, which must not be using its end."""
         self._go[worker].clear()
         self._done[worker].clear()
-        self._memory.words[worker * _WORDS + _ASKED] = self._memory.words[worker * _WORDS + _ANSWERED] = 0
+        self.arrays["words",][worker] = 0
 
-    def broadcast(self, workers: Iterable[int], note: bytes) -> None:
-        """Give `workers` one note. No worker may still have to read the last broadcast."""
+    def broadcast(self, workers: list[int], note: bytes) -> None:
+        """Give `workers`, which ascend, one note. No worker may still have to read the last broadcast."""
         self._memory.write(self._shared_note, note)
         words, go, asked = self._memory.words, self._go, self._shared_note + 1
         for worker in workers:
             words[worker * _WORDS + _ASKED] = asked
+        if len(workers) == len(go) > 2 * _NEIGHBOURS:
+            workers = workers[::_NEIGHBOURS]
+            for worker in workers:
+                words[worker * _WORDS + _RELAY] = 1
+        for worker in workers:
             go[worker].post()
 
     def send(self, notes: Mapping[int, bytes]) -> None:
@@ -142,13 +160,16 @@ class Mailbox:
         """
         if self._pool.closing:
             raise ClosedError("stopped while this call was waiting")
-        spinner = self._spinner
+        spinner, words = self._spinner, self._memory.words
         while awaited:
             # The last to be woken is likely the last to finish, so the parent sleeps about once.
             done = self._done[awaited[-1]]
             if done.poll() or (spinner is not None and spinner.spin(done.poll)) or done.wait(_patience(deadline)):
                 worker = awaited.pop()
-                notes[worker] = self._take(worker)
+                if words[worker * _WORDS + _ANSWERED] == 1:  # the usual case, which is worth a short cut
+                    words[worker * _WORDS + _ANSWERED], notes[worker] = 0, b""
+                else:
+                    notes[worker] = self._take(worker)
                 continue
             notes |= self._supervise(awaited)
             awaited[:] = [worker for worker in awaited if worker not in notes]
@@ -169,15 +190,16 @@ class Mailbox:
 
     def close(self) -> None:
         """Ask every worker to leave, after the note that it has been given. May be called twice."""
+        self._memory.words[self._shared_note * _WORDS + _CLOSED] = 1
         for go in self._go:
             go.post()
             go.post()  # an interrupt may have come between a note and its post
 
     def _take(self, worker: int) -> bytes | None:
         words = self._memory.words
-        if words[worker * _WORDS + _ANSWERED]:
+        if answered := words[worker * _WORDS + _ANSWERED]:
             words[worker * _WORDS + _ANSWERED] = 0
-            return self._memory.read(worker)
+            return self._memory.read(worker) if answered > 1 else b""
         self._pool.results([self.calls[worker]])
         return None
 
@@ -188,6 +210,8 @@ class Mailbox:
         calls = [self.calls[worker] for worker in awaited]
         raise_first(calls)
         ended = [call.worker for call in calls if call.done]
+        for worker in ended:
+            self._memory.relay(worker, self._go[worker + 1 : worker + _NEIGHBOURS])  # in case it died before that
         return {worker: self._take(worker) if self._done[worker].poll() else None for worker in ended}
 
 
@@ -206,33 +230,40 @@ class WorkerMailbox:
         self._done = self._memory.semaphore(2 * worker + 2)
         self._bell = self._memory.semaphore(0) if address.rings else None
         self._spinner = Spinner() if address.spins else None
+        n_workers = self._memory.n_notes - 1
+        following = range(worker + 1, min(worker + _NEIGHBOURS, n_workers))
+        self._neighbours = [self._memory.semaphore(2 * other + 1) for other in following]
+        self._line, self._closed = worker * _WORDS, n_workers * _WORDS + _CLOSED
 
     def receive(self) -> bytes:
         """The parent's next note. Raises `Cancelled` if the parent wants this call to end."""
-        go, pulse = self._go, self._pulse
-        if self._spinner is None or not self._spinner.spin(go.poll):
-            while not go.wait(TICK if pulse.timed else _IDLE_TICK):
-                pulse.beat()  # waiting for the parent does not count as being stuck
-                pulse.check()
-        words, asked = self._memory.words, self._worker * _WORDS + _ASKED
-        note, words[asked] = words[asked], 0
-        if not note:
-            raise Cancelled
-        return self._memory.read(note - 1)
+        go, pulse, words, line = self._go, self._pulse, self._memory.words, self._line
+        while True:
+            if self._spinner is None or not self._spinner.spin(go.poll):
+                while not go.wait(TICK if pulse.timed else _IDLE_TICK):
+                    pulse.beat()  # waiting for the parent does not count as being stuck
+                    pulse.check()
+            if note := words[line + _ASKED]:
+                words[line + _ASKED] = 0
+                if words[line + _RELAY]:
+                    self._memory.relay(self._worker, self._neighbours)
+                return self._memory.read(note - 1)
+            if words[self._closed]:
+                raise Cancelled
 
     def send(self, note: bytes) -> None:
         if os.getpid() != self._pid:
             raise Cancelled  # user code forked, and its child came back here
-        self._memory.write(self._worker, note)
-        self._memory.words[self._worker * _WORDS + _ANSWERED] = 1
-        self._pulse.beat()
-        self._post()
-
-    def close(self) -> None:
-        if os.getpid() == self._pid:
-            self._post()
-
-    def _post(self) -> None:
+        if note:
+            self._memory.write(self._worker, note)
+        self._memory.words[self._line + _ANSWERED] = len(note) + 1
+        self._pulse.words[BEATS] += 1
         self._done.post()
         if self._bell is not None:
             self._bell.post()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._done.post()
+            if self._bell is not None:
+                self._bell.post()

@@ -19,9 +19,24 @@ S = TypeVar("S")
 R = TypeVar("R")
 
 _CALLS_BEFORE_OPENING = 4
+_MOST_CACHED = 64  # jobs
+_LONGEST_CACHED = 4096  # bytes
 
 Jobs: TypeAlias = Job[S, R] | Mapping[int, Job[S, R]]
 """One job for every worker, or a job for each of some workers."""
+
+
+def _remember(cache: dict[Any, Any], key: object, value: object, job: object, note: bytes) -> None:
+    """A steady loop sends the same few jobs again and again, and pickling one costs as much as sending it.
+
+    Only a job that can be hashed is cached, since any other holds something that could change.
+    """
+    if len(note) <= _LONGEST_CACHED:
+        with contextlib.suppress(TypeError):
+            hash(job)
+            if len(cache) >= _MOST_CACHED:
+                cache.clear()
+            cache[key] = value
 
 
 class Serve(NamedTuple):
@@ -31,13 +46,18 @@ class Serve(NamedTuple):
     worker: int
 
     def run(self, service: Service) -> None:
+        known: dict[bytes, Job[Any, Any]] = {}
         with contextlib.closing(WorkerMailbox(self.address, self.worker, service.pulse)) as mailbox:
             while True:
                 try:
-                    job = mailbox.receive()
+                    note = mailbox.receive()
                 except Exception as error:  # from a signal handler. No call is there to report it
                     raise SystemExit(1) from error
-                result = service.run(pickle.loads(job))
+                job = known.get(note)
+                if job is None:
+                    job = pickle.loads(note)
+                    _remember(known, note, job, job, note)
+                result = service.run(job)
                 mailbox.send(b"" if result is None else encode_result(result))
 
 
@@ -91,6 +111,7 @@ class Messenger:
         self._everyone = list(range(len(pool)))
         self._can_use_mailbox = in_processes and system.has_semaphores()
         self._mailbox: Mailbox | None = None
+        self._notes: dict[object, bytes] = {}
         self._lent: list[object] = []  # what the jobs in the mailbox need. The pool holds it while workers serve
         self._opened_at = (0, 0)  # the catalog's version and the pool's restarts
         self._in_a_row = 0  # calls that could have used a mailbox, since there was last one
@@ -101,27 +122,25 @@ class Messenger:
         `alone` says that the caller will take these replies before it sends anything else, which a
         mailbox needs to be of use.
         """
-        mailbox = self._mailbox
-        if not (alone and mailbox is not None and self._is_free()):
+        mailbox, pool = self._mailbox, self._pool
+        # New shared memory reaches a worker only between two calls of the pool.
+        up_to_date = self._opened_at == (self._catalog.version, pool.restarts)
+        if not (alone and mailbox is not None and pool.recall_workers is not None and up_to_date and not self._lent):
             mailbox = self._renew_mailbox(alone)
         if mailbox is None:
             each = jobs if isinstance(jobs, Mapping) else dict.fromkeys(self._everyone, jobs)
             return Replies(self._pool, [self._pool.submit(worker, job, keep) for worker, job in each.items()])
         self._lent.append(keep)
-        if isinstance(jobs, Mapping):
+        if not isinstance(jobs, tuple) and isinstance(jobs, Mapping):  # the first test is much quicker
             mailbox.send({worker: pickle.dumps(job, pickle.HIGHEST_PROTOCOL) for worker, job in jobs.items()})
-            return _MailboxReplies(self._pool, mailbox, list(jobs), self._lent)
-        mailbox.broadcast(self._everyone, pickle.dumps(jobs, pickle.HIGHEST_PROTOCOL))
-        return _MailboxReplies(self._pool, mailbox, self._everyone, self._lent)
-
-    def _is_free(self) -> bool:
-        """Whether every worker is waiting at the mailbox, and has all the shared memory that a job may name.
-
-        New memory reaches a worker only between two calls of the pool.
-        """
-        pool = self._pool
-        serving = pool.recall_workers is not None
-        return serving and not self._lent and self._opened_at == (self._catalog.version, pool.restarts)
+            return _MailboxReplies(pool, mailbox, list(jobs), self._lent)
+        try:
+            note = self._notes[type(jobs), jobs]
+        except (KeyError, TypeError):
+            note = pickle.dumps(jobs, pickle.HIGHEST_PROTOCOL)
+            _remember(self._notes, (type(jobs), jobs), note, jobs, note)
+        mailbox.broadcast(self._everyone, note)
+        return _MailboxReplies(pool, mailbox, self._everyone, self._lent)
 
     def _renew_mailbox(self, alone: bool) -> Mailbox | None:
         """Opening one costs as much as several calls, so it waits until a few in a row could have used it."""
