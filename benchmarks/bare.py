@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.workloads import CORES, Workload
+from benchmarks.workloads import CORES, Workload, action_of
 
 Work = Callable[[], float]
 """Does some work and returns how much."""
@@ -67,7 +67,7 @@ def stepping(workload: Workload, policy: nn.Module, width: int, steps: int, core
 
     def work() -> float:
         for _ in range(steps):
-            actions = policy(batch).numpy()  # Gymnasium checks numpy integers faster than Python's
+            actions = action_of(policy(batch))  # Gymnasium checks numpy integers faster than Python's
             for at, step, reset in slots:
                 seen, _, terminated, truncated, _ = step(actions[at])
                 obs[at] = reset()[0] if terminated or truncated else seen
@@ -85,7 +85,7 @@ def stepping_natively(workload: Workload, policy: nn.Module, width: int, steps: 
     def work() -> float:
         nonlocal obs
         for _ in range(steps):
-            obs = env.step(policy(torch.from_numpy(obs)).numpy())[0]
+            obs = env.step(action_of(policy(torch.from_numpy(obs))))[0]
         return steps * width
 
     return work

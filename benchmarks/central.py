@@ -34,7 +34,7 @@ from torch import nn
 from torch.distributed import rpc
 
 from benchmarks.harness import Table
-from benchmarks.workloads import CORES, Categorical
+from benchmarks.workloads import CORES
 from mprunner import MultiEpisodeRunner
 
 OBSERVERS, EPISODES, STEPS, STATE = 8, 10, 100, (10, 20, 10)
@@ -55,8 +55,15 @@ class RandomStates(gym.Env[np.ndarray, int]):
         return self.np_random.random(STATE, np.float32), 1.0, False, False, {}
 
 
+class Categorical(nn.Sequential):
+    """Samples from the logits that its layers give."""
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        return torch.multinomial(super().forward(obs).softmax(-1), 1).squeeze(-1)
+
+
 def make_policy() -> nn.Module:
-    return Categorical(nn.Sequential(nn.Flatten(), nn.Linear(2000, 10), *(nn.Linear(10, 10) for _ in range(5))))
+    return Categorical(nn.Flatten(), nn.Linear(2000, 10), *(nn.Linear(10, 10) for _ in range(5)))
 
 
 class Agent:

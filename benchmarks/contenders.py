@@ -21,7 +21,7 @@ from torch import nn
 import mprunner
 from benchmarks import bare
 from benchmarks.bare import Work
-from benchmarks.workloads import CORES, N_ENVS, Workload, nudge
+from benchmarks.workloads import CORES, N_ENVS, Workload, action_of, nudge
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,12 @@ class Storage:
         self.action = np.empty(lead + (action_space.shape or ()), action_space.dtype)
         self.reward = np.empty(lead, np.float32)
         self.terminated, self.truncated = np.empty(lead, bool), np.empty(lead, bool)
+        self.logprob, self.value = np.empty(lead, np.float32), np.empty(lead, np.float32)
+
+    def add_decision(self, row: int, output: Any) -> None:
+        self.action[row] = action_of(output)
+        if type(output) is dict:
+            self.logprob[row], self.value[row] = output["logprob"].numpy(), output["value"].numpy()
 
     def transitions(self) -> int:
         """For envs that spend the row after each end on a reset."""
@@ -88,7 +94,7 @@ def vector_env(task: Task, env: Any) -> Iterator[Work]:
             torch.set_num_threads(task.workload.parent_threads)
             for t in range(task.steps):
                 store.obs[t] = obs
-                store.action[t] = policy(torch.from_numpy(obs)).numpy()
+                store.add_decision(t, policy(torch.from_numpy(obs)))
                 obs, store.reward[t], store.terminated[t], store.truncated[t], _ = env.step(store.action[t])
             return store.transitions()
 
@@ -121,7 +127,7 @@ def sb3_subproc(task: Task) -> Iterator[Work]:
             torch.set_num_threads(task.workload.parent_threads)
             for t in range(task.steps):
                 store.obs[t] = obs
-                store.action[t] = policy(torch.from_numpy(obs)).numpy()
+                store.add_decision(t, policy(torch.from_numpy(obs)))
                 obs, store.reward[t], store.terminated[t], _ = env.step(store.action[t])
             return task.steps * task.n_envs
 
@@ -143,7 +149,7 @@ def torchrl_collector(task: Task) -> Iterator[Work]:
 
     make_env = functools.partial(_torchrl_env, task.env_fns[: task.width])
     (key,) = _observation_keys(task)
-    policy = TensorDictModule(task.workload.make_policy(), in_keys=[key], out_keys=["action"])
+    policy = TensorDictModule(task.workload.make_policy(), in_keys=[key], out_keys=["action", "logprob", "value"])
     collector = MultiSyncCollector(
         [make_env] * CORES,
         policy,
@@ -189,7 +195,7 @@ def envpool_async(task: Task) -> Iterator[Work]:
             torch.set_num_threads(1)
             for t in range(rows):
                 store.obs[t], ids[t] = obs, info["env_id"]
-                store.action[t] = policy(torch.from_numpy(obs)).numpy()
+                store.add_decision(t, policy(torch.from_numpy(obs)))
                 env.send(store.action[t], ids[t])
                 obs, store.reward[t], store.terminated[t], store.truncated[t], info = env.recv()
             return store.transitions()

@@ -1,6 +1,6 @@
 """What mprunner costs beyond the envs and the policy: per call, per byte, per worker and at the start.
 
-Speeds are means of interleaved turns. The policy is the sampling 64x64 MLP on CartPole unless a
+Speeds are means of interleaved turns. The policy is the PPO agent on CartPole unless a
 table says otherwise, with a weight changed before each call. Memory is the proportional set size of
 the parent and its workers together, so shared pages count once.
 
@@ -71,7 +71,7 @@ class Learner(BaseLearner):
         self.policy = CARTPOLE.make_policy()
 
     def act(self, obs: torch.Tensor) -> torch.Tensor:
-        return self.policy(obs)[:, None]
+        return self.policy(obs)["action"][:, None]
 
     def learn(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
         nudge(self.policy)

@@ -1,6 +1,6 @@
 """`ShmVectorEnv` and `ShmVecEnv` beside the vector envs that they replace, on CartPole.
 
-Each contender steps 16 envs with the same sampling 64x64 MLP in the parent, on one torch thread.
+Each contender steps 16 envs with the same PPO agent in the parent, on one torch thread.
 The peers fork, and `AsyncVectorEnv` uses shared memory without copies. The contenders take turns,
 and so do the two conditions: an idle machine, and another program that is busy on one core. Each
 figure is the mean of the rounds.
@@ -23,7 +23,7 @@ import torch
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from benchmarks.harness import Table, interleaved
-from benchmarks.workloads import N_ENVS, WORKLOADS
+from benchmarks.workloads import N_ENVS, WORKLOADS, action_of
 from mprunner.vector import ShmVectorEnv
 from mprunner.vector.sb3 import ShmVecEnv
 
@@ -60,7 +60,7 @@ class Loop:
     def work(self, prepare: Callable[[], None]) -> float:
         prepare()
         for _ in range(STEPS):
-            self.obs = self.envs.step(self.policy(torch.from_numpy(self.obs)).numpy())[0]
+            self.obs = self.envs.step(action_of(self.policy(torch.from_numpy(self.obs))))[0]
         return STEPS * N_ENVS
 
 

@@ -1,4 +1,4 @@
-"""The envs and sampling policies on which collectors are compared."""
+"""The envs and policies on which collectors are compared."""
 
 from __future__ import annotations
 
@@ -65,27 +65,46 @@ def make_native_cartpole(num_envs: int) -> gym.vector.VectorEnv[Any, Any, Any]:
     return gym.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
 
 
-class Categorical(nn.Module):
-    """Samples from the logits that `net` gives."""
+class Agent(nn.Module):
+    """A PPO agent as people write it. Actor and critic read what `torso` makes of the observation.
+
+    With `action_size` it samples around the actor's means, and otherwise from the actor's logits.
+    """
+
+    def __init__(
+        self, actor: nn.Module, critic: nn.Module, torso: nn.Module | None = None, action_size: int | None = None
+    ) -> None:
+        super().__init__()
+        self.actor, self.critic, self.torso = actor, critic, torso
+        self.log_std = None if action_size is None else nn.Parameter(torch.full((action_size,), -0.5))
+
+    def forward(self, obs: torch.Tensor) -> dict[str, torch.Tensor]:
+        hidden = obs.float() if self.torso is None else self.torso(obs)
+        if self.log_std is None:
+            choice = torch.distributions.Categorical(logits=self.actor(hidden))
+            action = choice.sample()
+            logprob = choice.log_prob(action)
+        else:
+            noise = torch.distributions.Normal(self.actor(hidden), self.log_std.exp())
+            action = noise.sample()
+            logprob, action = noise.log_prob(action).sum(1), action.clamp(-1, 1)
+        return {"action": action, "logprob": logprob, "value": self.critic(hidden).squeeze(1)}
+
+
+class Greedy(nn.Module):
+    """The best action by `net`, as in DQN."""
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net = net
 
     def forward(self, obs: torch.Tensor) -> torch.Tensor:
-        return torch.multinomial(self.net(obs).softmax(-1), 1).squeeze(-1)
+        return self.net(obs).argmax(1)
 
 
-class Gaussian(nn.Module):
-    """Samples around the means that `net` gives."""
-
-    def __init__(self, net: nn.Module, size: int) -> None:
-        super().__init__()
-        self.net, self.log_std = net, nn.Parameter(torch.full((size,), -0.5))
-
-    def forward(self, obs: torch.Tensor) -> torch.Tensor:
-        mean = self.net(obs.float())
-        return (mean + self.log_std.exp() * torch.randn_like(mean)).clamp(-1, 1)
+def action_of(output: Any) -> np.ndarray:
+    """The actions in what an `Agent` or a `Greedy` returned."""
+    return (output["action"] if type(output) is dict else output).numpy()
 
 
 class Pixels(nn.Module):
@@ -104,11 +123,11 @@ def mlp(inputs: int, width: int, outputs: int) -> nn.Module:
     return nn.Sequential(*layers)
 
 
-def nature_cnn(actions: int) -> nn.Module:
+def nature_cnn() -> nn.Module:
     return nn.Sequential(
         Pixels(),
         *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, actions)),
+        *(nn.Flatten(), nn.Linear(3136, 512), nn.ReLU()),
     )
 
 
@@ -121,7 +140,7 @@ WORKLOADS = {
     "cartpole": Workload(
         "CartPole-v1, 64x64 MLP",
         functools.partial(gym.make, "CartPole-v1"),
-        lambda: Categorical(mlp(4, 64, 2)),
+        lambda: Agent(mlp(4, 64, 2), mlp(4, 64, 1)),
         envpool_id="CartPole-v1",
         make_native=make_native_cartpole,
         small_network=True,
@@ -129,14 +148,14 @@ WORKLOADS = {
     "halfcheetah": Workload(
         "HalfCheetah-v5, 256x256 MLP",
         functools.partial(gym.make, "HalfCheetah-v5"),
-        lambda: Gaussian(mlp(17, 256, 6), 6),
+        lambda: Agent(mlp(17, 256, 6), mlp(17, 256, 1), action_size=6),
         envpool_id="HalfCheetah-v5",
         small_network=True,
     ),
     "pong": Workload(
         "Atari Pong, Nature CNN",
         make_pong,
-        lambda: Categorical(nature_cnn(6)),
+        lambda: Agent(nn.Linear(512, 6), nn.Linear(512, 1), nature_cnn()),
         envpool_id="Pong-v5",
         make_native=make_native_pong,
         parent_threads=CORES,
@@ -144,7 +163,7 @@ WORKLOADS = {
     "frames": Workload(
         "224x224x3 frames, linear policy",
         Frames,
-        lambda: Categorical(nn.Sequential(Pixels(28), nn.Flatten(), nn.Linear(8 * 8 * 3, 4))),
+        lambda: Agent(nn.Linear(192, 4), nn.Linear(192, 1), nn.Sequential(Pixels(28), nn.Flatten())),
         large_obs=True,
     ),
 }

@@ -13,7 +13,7 @@ import numpy as np
 
 from mprunner.engine import central_actor
 from mprunner.engine.blueprint import Blueprint
-from mprunner.engine.central_actor import ASKING, LATENCY_SAMPLES, STARTING, CentralAddress, read_note, write_note
+from mprunner.engine.central_actor import ASKING, LATENCY_SAMPLES, STARTING, CentralAddress, NoteReader, write_note
 from mprunner.engine.rng import RngState, borrowing_globals, on_torch_threads, rng_seed, torch_threads
 from mprunner.engine.schema import Schema
 from mprunner.envs.casting import blame
@@ -172,7 +172,7 @@ class Central:
     def _answer(self, cohorts: Sequence[int], notes: list[bytes]) -> bytes:
         """Make a forward pass for each of `cohorts` that has asked. Returns the note for their workers."""
         began = perf_counter()
-        for note in notes:
+        for note in filter(None, notes):
             self._read_questions(note)
         answers, answered = {}, 0
         for index in cohorts:
@@ -188,7 +188,7 @@ class Central:
         return note
 
     def _read_questions(self, note: bytes) -> None:
-        for first, columns in read_note(note).items():
+        for first, columns in NoteReader().read(note).items():
             index, start = divmod(first, len(self._rows[0].asking))
             for (_, at), items in columns.items():
                 column = self._rows[index].obs[at]

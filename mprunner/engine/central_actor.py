@@ -7,6 +7,7 @@ fixed room, so they go in the notes.
 from __future__ import annotations
 
 import collections
+import functools
 import pickle
 import weakref
 from time import perf_counter
@@ -23,6 +24,7 @@ from mprunner.workers.pulse import Pulse
 LATENCY_SAMPLES = 10_000  # how many of the latest are kept
 ASKING = ("asking",)  # whether the env waits for an action. The parent clears this and the next
 STARTING = ("starting",)  # whether that action begins an episode
+_NO_ANSWERS: dict[int, Columns] = {}
 
 
 class Answerer(Protocol):
@@ -40,18 +42,44 @@ class CentralAddress(NamedTuple):
 
 def write_note(batches: dict[int, Columns]) -> bytes:
     """A note with the columns of some batches of envs, each by its first env. Bytes pickle much faster than arrays."""
-    plain = {
-        first: [(key, c.shape, c.dtype.str, c if c.dtype == object else c.tobytes()) for key, c in columns.items()]
-        for first, columns in batches.items()
-    }
-    return pickle.dumps(plain, pickle.HIGHEST_PROTOCOL) if plain else b""
+    kinds, data, objects = [], [], []
+    for first, columns in batches.items():
+        for key, column in columns.items():
+            if column.dtype.hasobject:
+                objects.append((first, key, column))
+            else:
+                kinds.append((first, key, column.shape, column.dtype))
+                data.append(column.tobytes())
+    return pickle.dumps((_header(tuple(batches), tuple(kinds)), b"".join(data), objects), pickle.HIGHEST_PROTOCOL)
 
 
-def read_note(note: bytes) -> dict[int, Columns]:
-    return {
-        first: {key: data if dtype == "|O" else np.ndarray(shape, dtype, data) for key, shape, dtype, data in columns}
-        for first, columns in (pickle.loads(note) if note else {}).items()
-    }
+@functools.lru_cache(maxsize=64)
+def _header(firsts: tuple[int, ...], kinds: tuple[Any, ...]) -> bytes:
+    return pickle.dumps((firsts, kinds), pickle.HIGHEST_PROTOCOL)
+
+
+class NoteReader:
+    """Reads what `write_note` wrote. For a note like the last, it returns the very same dict with new values."""
+
+    def __init__(self) -> None:
+        self._header = b""
+        self._data = bytearray()
+        self._batches: dict[int, Columns] = {}
+
+    def read(self, note: bytes) -> dict[int, Columns]:
+        header, data, objects = pickle.loads(note)
+        if header == self._header and not objects:
+            self._data[:] = data
+            return self._batches
+        firsts, kinds = pickle.loads(header)
+        self._header, self._data = b"" if objects else header, bytearray(data)
+        self._batches, offset = {first: {} for first in firsts}, 0
+        for first, key, shape, dtype in kinds:
+            self._batches[first][key] = np.ndarray(shape, dtype, self._data, offset)
+            offset += self._batches[first][key].nbytes
+        for first, key, column in objects:
+            self._batches[first][key] = column
+        return self._batches
 
 
 class CentralActors:
@@ -62,6 +90,7 @@ class CentralActors:
         self.questions: dict[int, Columns] = {}  # variable-size observations
         self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
         self.answered_at = 0.0
+        self._reader = NoteReader()
         self._answerer = answerers[address.mailbox.block[0]] if address.in_callers_process else None
 
     def actor_for(self, group: EnvGroup, waits: collections.deque[float]) -> CentralActor:
@@ -74,7 +103,7 @@ class CentralActors:
             self._answerer.answer_own_worker()
         note = self.mailbox.receive()
         self.answered_at = perf_counter()
-        self.questions, self.answers = {}, read_note(note) if note else {}
+        self.questions, self.answers = {}, self._reader.read(note) if note else _NO_ANSWERS
         return self.answers
 
     def close(self) -> None:
@@ -90,6 +119,7 @@ class CentralActor:
         self._obs = [mine.get(("obs", at)) for at in range(len(group.observations.leaves))]
         self._action: list[Any] = [mine.get(("action", at)) for at in range(len(group.actions.leaves))]
         self._asked_at = 0.0
+        self._last: tuple[dict[int, Columns], Decision] | None = None  # the decision is made of views
 
     def ask(self, obs: list[np.ndarray], starting: Any) -> None:
         self._asked_at = perf_counter()
@@ -100,15 +130,21 @@ class CentralActor:
             else:
                 self._together.questions.setdefault(self._span.start, {})["obs", at] = obs[at]
         self._asking.fill(True)
-        if len(starting):
+        if type(starting) is np.ndarray:
             self._starting[starting] = True
+        else:
+            for at in starting:  # much quicker than indexing by a list
+                self._starting[at] = True
 
     def answer(self) -> Decision:
         together = self._together
         answers = together.exchange() if together.answers is None else together.answers
         self._waits.append(together.answered_at - self._asked_at)
-        if not answers:
-            return Decision(self._action, {})
+        if self._last is None or self._last[0] is not answers:
+            self._last = answers, self._decision(answers)
+        return self._last[1]
+
+    def _decision(self, answers: dict[int, Columns]) -> Decision:
         # The parent has made one forward pass for all envs, or one for each runner.
         first = self._span.start if self._span.start in answers else 0
         rows = slice(self._span.start - first, self._span.stop - first)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import abc
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from mprunner.engine.worker import Worker
 from mprunner.envs.serial import SerialGroup
 from mprunner.envs.spaces import Codec
 from mprunner.jobs import step_infos
-from mprunner.jobs.step_infos import KeptInfo, PackedInfos
+from mprunner.jobs.step_infos import KeptInfo
 from mprunner.jobs.takeover import LastSeen, Takeover
 from mprunner.shm import Block, Columns, Lease, attach
 from mprunner.shm.layout import derived
@@ -35,15 +35,17 @@ from mprunner.workers.service import Job, encode_result
 OBS, ACTION = ("obs",), ("action",)
 
 
+Final: TypeAlias = tuple[int, bytes | list[bytes], KeptInfo]
+"""An env that was reset in the same step, its last observation, and its last info.
+
+The observation is an array's bytes if it is just like its space, and otherwise a list that holds its pickle.
+"""
+
+
 class StepReply(NamedTuple):
-    infos: PackedInfos
+    infos: list[KeptInfo]
+    finals: list[Final]
     items: Manifest | None  # the variable-size part of the observations
-    # The next three are about the episodes that were reset in the same step.
-    final_envs: Sequence[int] = ()
-    final_obs: Sequence[
-        bytes | list[bytes]
-    ] = ()  # an array's bytes if it is like its space, or else a list with a pickle
-    final_infos: Sequence[KeptInfo] = ()
 
 
 class StepRecorder:
@@ -65,7 +67,7 @@ class StepRecorder:
         self._truncated.fill(False)
         self.rewards: list[float] = []
         self.infos: list[KeptInfo] = [None] * self._count
-        self.finals: list[tuple[int, bytes | list[bytes], KeptInfo]] = []
+        self.finals: list[Final] = []
 
     def add_info(self, at: int, info: Any) -> None:
         self.infos[at - self._first] = step_infos.keep(info) if info else None
@@ -150,7 +152,7 @@ def _group_of(worker: Worker, takeovers: Sequence[Takeover]) -> SerialGroup:
 
 
 def _reply(
-    worker: Worker, group: SerialGroup, span: range, obs: Block, infos: list[KeptInfo], finals: list[Any]
+    worker: Worker, group: SerialGroup, span: range, obs: Block, infos: list[KeptInfo], finals: list[Final]
 ) -> StepReply | None:
     """Copy the observations of `span` into the block `obs`. The group keeps its own, which the caller cannot change."""
     own, rows = slice(span.start, span.stop), slice(group.offset + span.start, group.offset + span.stop)
@@ -163,7 +165,7 @@ def _reply(
         items = worker.outbox.describe(pieces.whole({key: c for key, c in packed.items() if len(key) > 2}), 1)
     if items is None and not finals and not any(infos):
         return None
-    return StepReply(step_infos.pack(infos), items, *zip(*finals, strict=True))
+    return StepReply(infos, finals, items)
 
 
 class VectorOrder(Order[StepReply | None, list[StepReply | None]]):

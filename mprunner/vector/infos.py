@@ -12,30 +12,33 @@ from gymnasium.vector import VectorEnv
 from mprunner.envs.spaces import Codec
 from mprunner.jobs import step_infos
 from mprunner.jobs.step import StepReply
-from mprunner.jobs.step_infos import Info, InfoColumns
+from mprunner.jobs.step_infos import Info, KeptInfo
 from mprunner.workers.service import decode_result
+
+
+def _kept(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[KeptInfo]:
+    kept: list[KeptInfo] = []
+    for span, reply in zip(spans, replies, strict=True):
+        kept += [None] * len(span) if reply is None else reply.infos
+    return kept
 
 
 def listed(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[Info]:
     """A new dict for each env of `spans`."""
-    infos: list[Info] = []
-    for span, reply in zip(spans, replies, strict=True):
-        infos += step_infos.unpack(None if reply is None else reply.infos, len(span))
-    return infos
+    return [{} if kept is None else step_infos.restore(kept) for kept in _kept(spans, replies)]
 
 
 def finals(spans: Sequence[range], replies: Sequence[StepReply | None], codec: Codec) -> list[tuple[int, Any, Info]]:
     """The row, last observation and last info of each episode that was reset in this step."""
     found, first_row, plain = [], 0, codec.plain
     for span, reply in zip(spans, replies, strict=True):
-        if reply is not None:
-            for env, kept, info in zip(reply.final_envs, reply.final_obs, reply.final_infos, strict=True):
-                if isinstance(kept, list):
-                    obs = decode_result(kept[0], "a worker")
-                else:
-                    assert plain is not None
-                    obs = np.ndarray(plain.shape, plain.dtype, bytearray(kept))
-                found.append((first_row + env - span.start, obs, step_infos.restore(info)))
+        for env, kept, info in () if reply is None else reply.finals:
+            if isinstance(kept, list):
+                obs = decode_result(kept[0], "a worker")
+            else:
+                assert plain is not None
+                obs = np.ndarray(plain.shape, plain.dtype, bytearray(kept))
+            found.append((first_row + env - span.start, obs, step_infos.restore(info)))
         first_row += len(span)
     return found
 
@@ -44,20 +47,37 @@ def merged(spans: Sequence[range], replies: Sequence[StepReply | None], codec: C
     """What `SyncVectorEnv` makes of these infos."""
     if not any(replies):
         return {}
-    count, result = sum(map(len, spans)), {}
-    packs: list[Any] = [None if reply is None else reply.infos for reply in replies]
-    first = packs[0]
-    if all(isinstance(pack, InfoColumns) and (pack.keys, pack.types) == (first.keys, first.types) for pack in packs):
-        mask = np.ones(count, bool)
-        for key, index, *columns in zip(first.keys, first.types, *[pack.columns for pack in packs], strict=True):
-            result[key] = np.frombuffer(bytearray().join(columns), step_infos.NUMBERS[index])
-            result["_" + key] = mask.copy()
-    elif any(packs):
-        for row, info in enumerate(listed(spans, replies)):
-            _adder(count)(result, info, row)
-    for row, obs, info in finals(spans, replies, codec):
-        _adder(count)(result, {"final_obs": obs, "final_info": info}, row)
+    kept = _kept(spans, replies)
+    result = _as_columns(kept)
+    if result is None:
+        result = {}
+        for row, info in enumerate(kept):
+            if info is not None:
+                _adder(len(kept))(result, step_infos.restore(info), row)
+    for row, obs, last_info in finals(spans, replies, codec):
+        _adder(len(kept))(result, {"final_obs": obs, "final_info": last_info}, row)
     return result
+
+
+def _as_columns(kept: list[KeptInfo]) -> Info | None:
+    """The merged infos if all are rows of one format, and otherwise None."""
+    rows = [info for info in kept if type(info) is tuple]
+    if len(rows) < len(kept):
+        return None
+    names, data = zip(*rows, strict=True)
+    if names.count(names[0]) < len(names):
+        return None
+    form, result = step_infos.format_named(names[0]), {}
+    table = np.frombuffer(b"".join(data), form.dtype)
+    for key, field in zip(form.keys, form.dtype.names or (), strict=True):
+        result[key] = table[field].copy()
+        result["_" + key] = _all_true(len(kept)).copy()
+    return result
+
+
+@functools.lru_cache(maxsize=64)
+def _all_true(count: int) -> np.ndarray:
+    return np.ones(count, bool)
 
 
 @functools.lru_cache(maxsize=64)

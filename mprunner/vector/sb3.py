@@ -87,18 +87,21 @@ class ShmVecEnv(VecEnv):
         if order is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
         steps = self._core.finish_step(order)
-        done = steps.terminated | steps.truncated
-        if any(reply is not None and reply.infos is not None for reply in steps.replies):
-            found = infos.listed(steps.spans, steps.replies)
-            for info in found:
-                info[_TRUNCATED] = False
-        else:
-            found = [{_TRUNCATED: False} for _ in range(self.num_envs)]
-        for env, last, info in infos.finals(steps.spans, steps.replies, self._core.codec):
-            self.reset_infos[env] = {key: value for key, value in found[env].items() if key != _TRUNCATED}
-            cut_short = bool(steps.truncated[env] and not steps.terminated[env])
-            found[env] = {**info, "terminal_observation": last, _TRUNCATED: cut_short}
-        return steps.obs, steps.reward.astype(np.float32), done, found
+        return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, self._infos(steps)
+
+    def _infos(self, steps: core.Steps) -> list[dict[str, Any]]:
+        if not any(steps.replies):
+            return [{_TRUNCATED: False} for _ in range(self.num_envs)]
+        found = infos.listed(steps.spans, steps.replies)
+        finals = infos.finals(steps.spans, steps.replies, self._core.codec)
+        for env, last_obs, last_info in finals:
+            last_info["terminal_observation"] = last_obs
+            self.reset_infos[env], found[env] = found[env], last_info
+        for info in found:
+            info[_TRUNCATED] = False
+        for env, _, last_info in finals:
+            last_info[_TRUNCATED] = bool(steps.truncated[env] and not steps.terminated[env])
+        return found
 
     def close(self) -> None:
         """Close every env and end the workers. May be called twice."""

@@ -25,6 +25,7 @@ import numpy as np
 from mprunner.errors import ClosedError
 from mprunner.shm import Block, Catalog, Columns, Layout, Segment, Specs, attach
 from mprunner.workers import system
+from mprunner.workers.placement import MAX_CORES, Placement
 from mprunner.workers.pool import TICK, Call, Pool, raise_first
 from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
@@ -107,6 +108,8 @@ class Mailbox:
         own: Specs = {
             ("semaphores",): ((2 * count + 1, system.SEMAPHORE_BYTES), np.uint8),
             ("words",): ((count + 1, _WORDS), np.int64),
+            ("core of worker",): ((count,), np.int32),
+            ("worker on core",): ((MAX_CORES,), np.int32),
             ("notes",): ((count + 1, NOTE_BYTES), np.uint8),
         }
         layout = Layout(own | specs)
@@ -231,6 +234,9 @@ class WorkerMailbox:
         self._bell = self._memory.semaphore(0) if address.rings else None
         self._spinner = Spinner() if address.spins else None
         n_workers = self._memory.n_notes - 1
+        self._placement = None
+        if address.spins and n_workers > 1:
+            self._placement = Placement(worker, self.arrays["core of worker",], self.arrays["worker on core",])
         following = range(worker + 1, min(worker + _NEIGHBOURS, n_workers))
         self._neighbours = [self._memory.semaphore(2 * other + 1) for other in following]
         self._line, self._closed = worker * _WORDS, n_workers * _WORDS + _CLOSED
@@ -247,6 +253,8 @@ class WorkerMailbox:
                 words[line + _ASKED] = 0
                 if words[line + _RELAY]:
                     self._memory.relay(self._worker, self._neighbours)
+                if self._placement is not None:
+                    self._placement.check()
                 return self._memory.read(note - 1)
             if words[self._closed]:
                 raise Cancelled

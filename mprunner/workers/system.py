@@ -12,7 +12,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -78,6 +78,22 @@ def is_running(pid: int) -> bool | None:
         if is_linux():
             return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"ZX"
     return None
+
+
+def core_getter() -> Callable[[], int]:
+    """A quick function for the core that this thread is on. It gives -1 where that cannot be told."""
+    return _libc()[0].sched_getcpu if is_linux() else lambda: -1
+
+
+def move_away_from(cores: set[int]) -> None:
+    """Move this thread to another of the cores that it may use, if there is one. Its affinity stays as it was."""
+    allowed = os.sched_getaffinity(0)
+    if allowed - cores:
+        with contextlib.suppress(OSError):
+            try:
+                os.sched_setaffinity(0, allowed - cores)
+            finally:
+                os.sched_setaffinity(0, allowed)
 
 
 def available_cores() -> int:
