@@ -15,7 +15,7 @@ _WORTH_WIDENING = 1.1
 _CALL_SECONDS, _CALL_BYTES = 0.1, 1 << 26
 _PARTS = ("env", "policy", "wait")
 
-Result = dict[str, Any]
+Timing = dict[str, Any]
 
 
 def _counts(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -45,7 +45,7 @@ def bench(
     widths: list[int] | None,
     seconds: float,
     **actor: Any,
-) -> options.Report:
+) -> options.Printout:
     """Time rollouts of ENV, an id or module:Id, over layouts of runners and envs."""
     from mprunner.cli import envs, policies
     from mprunner.workers.system import available_cores
@@ -55,13 +55,13 @@ def bench(
         spaces = (runner.observation_space, runner.action_space)
     policy = policies.load(actor["policy"], spaces, actor["vecnormalize"], actor["deterministic"])
 
-    def measure(count: int, width: int, native: bool) -> Result:
+    def measure(count: int, width: int, native: bool) -> Timing:
         with envs.start(env, env_kwargs, count, width, native=native) as runner:
             if native and runner.observation_space.shape != spaces[0].shape:  # Atari's preprocesses its frames
                 raise ValueError(f"its observations differ: {runner.observation_space}")
             return {"n_runners": count, "envs_per_runner": width, "native": native} | _timed(runner, policy, seconds)
 
-    cores, results = available_cores(), list[Result]()
+    cores, results = available_cores(), list[Timing]()
     for count in runners or sorted({1, max(1, cores // 2), cores}):
         results += _sweep(measure, count, widths, False, bool(results))
     if not env_kwargs and envs.source(env, {}).vector_entry_point is not None:
@@ -70,8 +70,8 @@ def bench(
 
 
 def _sweep(
-    measure: Callable[[int, int, bool], Result], count: int, widths: list[int] | None, native: bool, forgiving: bool
-) -> Iterator[Result]:
+    measure: Callable[[int, int, bool], Timing], count: int, widths: list[int] | None, native: bool, forgiving: bool
+) -> Iterator[Timing]:
     """Ever wider runners. Once some layout has worked, one that fails only ends the sweep."""
     best = 0.0
     for width in widths or (_NATIVE_WIDTHS if native else _WIDTHS):
@@ -89,7 +89,7 @@ def _sweep(
         best = max(best, result["steps_per_second"])
 
 
-def _timed(runner: Any, policy: Any, seconds: float) -> Result:
+def _timed(runner: Any, policy: Any, seconds: float) -> Timing:
     from mprunner.engine.schema import Kind
     from mprunner.multi import collector_of
 
@@ -112,7 +112,7 @@ def _timed(runner: Any, policy: Any, seconds: float) -> Result:
     return {"steps_per_second": taken / elapsed, "time": {part: spent[part] / sum(spent.values()) for part in _PARTS}}
 
 
-def _report(env: str, env_kwargs: dict[str, Any], results: list[Result]) -> options.Report:
+def _report(env: str, env_kwargs: dict[str, Any], results: list[Timing]) -> options.Printout:
     best = max(results, key=lambda result: result["steps_per_second"])
     call = _call(env, env_kwargs, best)
     rows = [
@@ -131,10 +131,10 @@ def _report(env: str, env_kwargs: dict[str, Any], results: list[Result]) -> opti
     if best["native"]:
         serial = max((result for result in results if not result["native"]), key=lambda r: r["steps_per_second"])
         lines.append(f"For whole episodes, which a native env cannot give: {_call(env, env_kwargs, serial)}")
-    return options.Report(data, "\n".join(lines))
+    return options.Printout(data, "\n".join(lines))
 
 
-def _call(env: str, env_kwargs: dict[str, Any], result: Result) -> str:
+def _call(env: str, env_kwargs: dict[str, Any], result: Timing) -> str:
     given = "".join(f", {key}={value!r}" for key, value in env_kwargs.items())
     source = f"lambda: gymnasium.make({env!r}{given})" if given else repr(env)
     layout = f"n_runners={result['n_runners']}, envs_per_runner={result['envs_per_runner']}"

@@ -23,7 +23,7 @@ from mprunner.cli import options
 @click.option("--resume", is_flag=True, help="Go on with the dataset if it exists.")
 @options.root
 @options.reporting
-def collect(policy: str, vecnormalize: str | None, deterministic: bool, dataset: str, **given: Any) -> options.Report:
+def collect(policy: str, vecnormalize: str | None, deterministic: bool, dataset: str, **given: Any) -> options.Printout:
     """Record episodes of ENV, an id or module:Id, into a Minari dataset."""
     if (given["episodes"] is None) == (given["steps"] is None):
         raise click.UsageError("expected either --episodes or --steps", click.get_current_context())
@@ -39,4 +39,4 @@ def collect(policy: str, vecnormalize: str | None, deterministic: bool, dataset:
     seconds = time.perf_counter() - began
     data = {"dataset": stored.id, "path": str(stored.path), "episodes": len(stored), "steps": stored.total_steps}
     text = f"{stored.id}: {len(stored):,} episodes, {stored.total_steps:,} steps, {seconds:.1f} s, in {stored.path}"
-    return options.Report(data | {"seconds": seconds}, text)
+    return options.Printout(data | {"seconds": seconds}, text)

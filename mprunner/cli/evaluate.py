@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 @options.reporting
 def evaluate(
     episodes: int, texts: tuple[str, ...], vecnormalize: str | None, deterministic: bool, seed: int, **layout: Any
-) -> options.Report:
+) -> options.Printout:
     """Measure returns on ENV, an id or module:Id, with a 95% bootstrap interval of their mean."""
     from mprunner.cli import envs, policies
 
@@ -46,7 +46,7 @@ def evaluate(
         "differences": {name: _data(one) for name, one in differences.items()},
     }
     rows = [_row(name, one) for name, one in {**comparison, **differences}.items()]
-    return options.Report(data, options.table([["policy", "mean", "95% interval", "std", "iqm", "length"], *rows]))
+    return options.Printout(data, options.table([["policy", "mean", "95% interval", "std", "iqm", "length"], *rows]))
 
 
 def _data(one: Evaluation) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _BINS, _BAR = 10, 40
 @click.option("--plot", metavar="FILE", help="Also draw the returns as a .png, .svg or .pdf.")
 @options.root
 @options.reporting
-def info(dataset: str, plot: str | None, root: str | None) -> options.Report:
+def info(dataset: str, plot: str | None, root: str | None) -> options.Printout:
     """Summarise the Minari dataset DATASET, with a histogram of its returns."""
     from mprunner import datasets
 
@@ -30,7 +30,7 @@ def info(dataset: str, plot: str | None, root: str | None) -> options.Report:
     if plot is not None:
         _draw(stored, plot)
     rows = [[name.replace("_", " "), _shown(value)] for name, value in data.items() if value is not None]
-    return options.Report(data, "\n\n".join(filter(None, [options.table(rows), _histogram(stored.returns)])))
+    return options.Printout(data, "\n\n".join(filter(None, [options.table(rows), _histogram(stored.returns)])))
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:

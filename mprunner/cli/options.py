@@ -71,7 +71,7 @@ layout = together(
 root = click.option("--root", metavar="FOLDER", help="Where datasets are kept.  [default: Minari's folder]")
 
 
-class Report(NamedTuple):
+class Printout(NamedTuple):
     """A command's result, for scripts and for people. A `failure` follows it as the error."""
 
     data: dict[str, Any]
@@ -79,8 +79,8 @@ class Report(NamedTuple):
     failure: str | None = None
 
 
-def reporting(command: Callable[..., Report]) -> Command:
-    """Adds --json, and prints the `Report` that `command` returns."""
+def reporting(command: Callable[..., Printout]) -> Command:
+    """Adds --json, and prints the `Printout` that `command` returns."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
     @functools.wraps(command)

@@ -33,7 +33,7 @@ def replay(
     env: str | None,
     env_kwargs: dict[str, Any],
     root: str | None,
-) -> options.Report:
+) -> options.Printout:
     """Run an episode of DATASET again from its seed and actions, and fail unless it matches."""
     from mprunner import datasets
     from mprunner.cli.video import Video
@@ -54,7 +54,7 @@ def replay(
     verdict = "matches" if mismatch is None else "does not match"
     text = f"episode {index} {verdict}: {len(episode):,} steps, return {episode.total_reward:.5g}"
     failure = mismatch and f"episode {index} has another {mismatch['field']} at step {mismatch['step']}"
-    return options.Report(data, text if output is None else f"{text}, written to {output}", failure or None)
+    return options.Printout(data, text if output is None else f"{text}, written to {output}", failure or None)
 
 
 def _make(dataset: Dataset, env: str | None, kwargs: dict[str, Any]) -> Any:

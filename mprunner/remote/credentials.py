@@ -14,7 +14,7 @@ from mprunner import arguments
 FORMAT = 1
 TLS_NAME = "mprunner"  # a client trusts this one certificate alone, so it need not name a host
 
-File = str | os.PathLike[str]
+CredentialsFile = str | os.PathLike[str]
 _Fields = dict[str, str]
 _NEEDED = {
     ("server", "grpc"): ("certificate", "key", "token"),
@@ -24,7 +24,7 @@ _NEEDED = {
 }
 
 
-def make_credentials(folder: File) -> list[str]:
+def make_credentials(folder: str | os.PathLike[str]) -> list[str]:
     """Write `server.json` and `client.json`, which only their owner can read, into `folder`.
 
     Returns the transports that they serve: those of "grpc" and "zmq" whose extra is installed.
@@ -48,7 +48,7 @@ def make_credentials(folder: File) -> list[str]:
     return list(made)
 
 
-def load(path: File | None, role: str, extra: str) -> dict[str, bytes] | None:
+def load(path: CredentialsFile | None, role: str, extra: str) -> dict[str, bytes] | None:
     """What `role` needs for one transport, or None without a file."""
     if path is None:
         return None

@@ -36,7 +36,7 @@ class RemoteEnvClient:
         port: int,
         *,
         seed: int | None = None,
-        credentials: credential_files.File | None = None,
+        credentials: credential_files.CredentialsFile | None = None,
         timeout: float = 60.0,
         heartbeat: float = 1.0,
     ) -> None:

@@ -39,7 +39,7 @@ class RemoteEnvServer:
         *,
         observation_space: spaces.Space[Any] | None = None,
         action_space: spaces.Space[Any] | None = None,
-        credentials: credential_files.File | None = None,
+        credentials: credential_files.CredentialsFile | None = None,
         insecure: bool = False,
         heartbeat: float = 1.0,
     ) -> None:

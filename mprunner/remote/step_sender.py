@@ -33,7 +33,7 @@ class StepSender:
         port: int,
         rollout_id: int,
         *,
-        credentials: credential_files.File | None = None,
+        credentials: credential_files.CredentialsFile | None = None,
         max_bytes: int = 64 << 20,
         patience: float = 30.0,
     ) -> None:

@@ -36,7 +36,7 @@ class StepServer:
         host: str = "127.0.0.1",
         port: int = 0,
         *,
-        credentials: credential_files.File | None = None,
+        credentials: credential_files.CredentialsFile | None = None,
         insecure: bool = False,
     ) -> None:
         if not isinstance(buffer, ReplayBuffer):

@@ -14,9 +14,8 @@ import numpy as np
 
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
-from mprunner.shm import Columns, Key
+from mprunner.shm import Columns, Specs
 
-Specs = dict[Key, tuple[tuple[int, ...], Any]]
 _REWARD, _TERMINATED = ("reward",), ("terminated",)
 
 

@@ -39,7 +39,7 @@ _DISABLED = AutoresetMode.DISABLED
 
 
 @dataclass(slots=True)
-class Steps:
+class VectorStep:
     """A step of some envs, with a row for each."""
 
     obs: Any
@@ -148,11 +148,11 @@ class VectorCore:
             collector.start(order)
             return order
 
-    def finish_step(self, order: StepOrder) -> Steps:
+    def finish_step(self, order: StepOrder) -> VectorStep:
         with self._session:
             replies, arrays = self._collector.finish(order), order.arrays.columns
             obs = self._observations(order.columns, _ALL, self.count)
-            steps = Steps(
+            steps = VectorStep(
                 obs, arrays[REWARD].copy(), arrays[TERMINATED].copy(), arrays[TRUNCATED].copy(), self._spans, replies
             )
             if self._notes_ends:
@@ -176,7 +176,7 @@ class VectorCore:
                 self._give_up_sent()
                 raise
 
-    def recv(self, least: int, timeout: float | None) -> Steps | None:
+    def recv(self, least: int, timeout: float | None) -> VectorStep | None:
         """All envs of `sent` that have stepped, once there are `least`. None after `timeout`."""
         with self._session:
             try:
@@ -205,7 +205,7 @@ class VectorCore:
             for order in answered:
                 self._collector.advance(order)
 
-    def _gather(self, envs: list[int]) -> Steps:
+    def _gather(self, envs: list[int]) -> VectorStep:
         orders = [self.sent.pop(env) for env in envs]
         replies = [self._collector.finish(order) for order in orders]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
@@ -221,7 +221,7 @@ class VectorCore:
         if self._notes_ends:
             self._seen.ended[envs] = terminated | truncated
         obs = self._observations(columns, envs, len(envs))
-        return Steps(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
+        return VectorStep(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
 
     def _observations(self, columns: Columns, envs: Any, count: int) -> Any:
         if self.codec.fixed:

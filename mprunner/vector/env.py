@@ -262,7 +262,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise multiprocessing.TimeoutError(f"{name}_wait: not all envs answered within {timeout} s")
         return pending.order
 
-    def _as_tuple(self, steps: core.Steps) -> StepTuple:
+    def _as_tuple(self, steps: core.VectorStep) -> StepTuple:
         info = infos.merged(steps.spans, steps.replies, self._core.codec)
         return steps.obs, steps.reward, steps.terminated, steps.truncated, info
 

@@ -89,7 +89,7 @@ class ShmVecEnv(VecEnv):
         steps = self._core.finish_step(order)
         return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, self._infos(steps)
 
-    def _infos(self, steps: core.Steps) -> list[dict[str, Any]]:
+    def _infos(self, steps: core.VectorStep) -> list[dict[str, Any]]:
         if not any(steps.replies):
             return [{_TRUNCATED: False} for _ in range(self.num_envs)]
         found = infos.listed(steps.spans, steps.replies)

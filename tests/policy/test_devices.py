@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from mprunner import BaseLearner, MultiEpisodeRunner
-from tests.core.test_training import Lstm
 from tests.envs import Counting, check_rollout
 from tests.reference import assert_same, fields
+from tests.test_multi import Lstm
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

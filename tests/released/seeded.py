@@ -15,8 +15,8 @@ from mprunner.remote import RemoteEnvClient, RemoteEnvServer
 from mprunner.replay import ReplayBuffer
 from mprunner.vector import ShmVectorEnv
 from mprunner.vector.sb3 import ShmVecEnv
-from tests.faults.watching import kill
 from tests.released import zoo
+from tests.workers.watching import kill
 
 INFOS = ["t", ("deep", "half"), "never"]
 CENTRAL, UNBATCHED = {"inference": "central"}, {"inference": "central", "batch": False}

@@ -1,1 +1,1 @@
-from tests.faults.leaks import no_process_is_left  # noqa: F401
+from tests.workers.leaks import no_process_is_left  # noqa: F401

@@ -12,7 +12,7 @@ import pytest
 from mprunner import MultiEpisodeRunner, RingFull
 from mprunner.shm import Catalog, Layout, Ring, Segment, attach
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.watching import census, wait_until
+from tests.workers.watching import census, wait_until
 
 KEY = ("data",)
 

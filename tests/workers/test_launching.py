@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from tests.faults.watching import START_METHODS, environment, is_gone, output_of, wait_until
+from tests.workers.watching import START_METHODS, environment, is_gone, output_of, wait_until
 
 DEFINITIONS = """
 import dataclasses, sys

@@ -9,7 +9,7 @@ import cloudpickle
 import pytest
 
 from mprunner import MultiProcWrapper, pickling
-from tests.faults.sabotage import Thing
+from tests.workers.sabotage import Thing
 
 SOURCE = "LIMIT = 3\nclass Gauge:\n    def read(self):\n        return LIMIT\n"
 

@@ -11,8 +11,8 @@ import pytest
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied, WorkerTimeout
 from mprunner.shm import system
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Thing, endless_loop
-from tests.faults.watching import START_METHODS, census, kill
+from tests.workers.sabotage import Thing, endless_loop
+from tests.workers.watching import START_METHODS, census, kill
 
 
 @pytest.fixture(autouse=True)

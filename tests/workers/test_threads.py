@@ -1,12 +1,12 @@
 """Workers compute on one thread, and the parent keeps its own."""
 
-from tests.faults.watching import environment, output_of
+from tests.workers.watching import environment, output_of
 
 SCRIPT = """
 import os, sys
 import numpy as np
 import mprunner
-from tests.faults.sabotage import Thing
+from tests.workers.sabotage import Thing
 
 def threads(with_torch):
     np.ones((500, 500)) @ np.ones((500, 500))

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from mprunner import ClosedError, MultiProcWrapper, WorkerError
-from tests.faults.sabotage import Thing, throw
-from tests.faults.watching import is_gone, wait_until
+from tests.workers.sabotage import Thing, throw
+from tests.workers.watching import is_gone, wait_until
 
 
 def things(count):

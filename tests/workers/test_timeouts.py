@@ -11,8 +11,8 @@ import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerTimeout
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Busy, Thing
-from tests.faults.watching import is_gone, python, wait_until
+from tests.workers.sabotage import Busy, Thing
+from tests.workers.watching import is_gone, python, wait_until
 
 
 def test_long_healthy_call_never_trips_it(tmp_path):
@@ -63,7 +63,7 @@ def test_worker_that_was_stopped_while_idle_is_killed():
 
 SUSPENDED = """
 import time, mprunner
-from tests.faults.sabotage import Thing
+from tests.workers.sabotage import Thing
 def work():
     print(flush=True)
     for _ in range(40):

@@ -19,8 +19,8 @@ import pytest
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, RingFull, WorkerDied
 from mprunner.shm import system
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Thing
-from tests.faults.watching import census, output_of
+from tests.workers.sabotage import Thing
+from tests.workers.watching import census, output_of
 
 
 class Frames(gym.Env):
@@ -193,7 +193,7 @@ def test_every_allocation_may_fail(lasting):
 CYCLES = """
 import pathlib, psutil, mprunner
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.watching import census
+from tests.workers.watching import census
 
 def run(method):
     runner = mprunner.MultiEpisodeRunner(Counting, start_method=method, timeout=60)

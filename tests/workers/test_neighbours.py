@@ -11,8 +11,8 @@ import pytest
 
 from mprunner import ClosedError, MultiEpisodeRunner, MultiProcWrapper, WorkerDied
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Thing
-from tests.faults.watching import START_METHODS, is_gone, output_of
+from tests.workers.sabotage import Thing
+from tests.workers.watching import START_METHODS, is_gone, output_of
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -96,7 +96,7 @@ def test_death_is_noticed_by_a_program_that_ignores_sigchld():
 PRINTING = """
 import io, os, sys, threading
 import mprunner
-from tests.faults.sabotage import Thing
+from tests.workers.sabotage import Thing
 
 parent, inside, forked = os.getpid(), threading.Event(), threading.Event()
 class Terminal(io.FileIO):

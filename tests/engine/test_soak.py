@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import soak
 from mprunner import MultiEpisodeRunner
-from tests.faults.watching import ROOT, output_of
+from tests.workers.watching import ROOT, output_of
 
 
 def test_short_soak_passes():

@@ -8,10 +8,10 @@ import torch
 from gymnasium.utils import EzPickle
 
 from mprunner import MultiEpisodeRunner
-from tests.core.test_rollout import Noisy, Sampler, pong
-from tests.core.test_training import Counter
 from tests.envs import Counting, cycle
+from tests.jobs.test_rollout import Noisy, Sampler, pong
 from tests.reference import assert_same, fields
+from tests.test_multi import Counter
 
 
 def hopper():
@@ -87,3 +87,29 @@ def test_a_state_stored_in_format_1_still_goes_on():
     with MultiEpisodeRunner("FrozenLake-v1", base_seed=99) as runner:
         runner.load_state_dict(stored["state"])
         assert runner.rollout("random", 40).next_obs.tolist() == stored["next_obs"]
+
+
+@pytest.mark.parametrize("place", [{}, {"n_workers": 0}, {"inference": "central"}])
+@pytest.mark.parametrize("lag", [0, 1, 2])
+def test_a_state_from_inside_a_stream_goes_on_after_the_batches_that_were_begun(lag, place):
+    with MultiEpisodeRunner(Counting, **place) as runner, MultiEpisodeRunner(Counting, base_seed=9, **place) as other:
+        stream = runner.stream(Counter(), 5, lag)
+        next(stream)
+        other.load_state_dict(runner.state_dict())
+        expected = [next(stream) for _ in range(lag + 1)][-1]
+        assert_same(fields(next(other.stream(Counter(), 5, lag))), fields(expected))
+    assert not expected.first[0].all()
+
+
+@pytest.mark.filterwarnings("ignore:state_dict")
+@pytest.mark.parametrize("env", [Counting, Forgetful])
+@pytest.mark.parametrize("call", ["evaluate", "collect"])
+def test_is_done_is_the_same_after_loading(call, env):
+    with MultiEpisodeRunner(env) as runner, MultiEpisodeRunner(env) as other:
+        runner.evaluate(cycle, 3) if call == "evaluate" else (runner.collect(cycle), runner.reset(0))
+        other.load_state_dict(runner.state_dict())
+        assert other.is_done() == runner.is_done() == [False, call == "collect"]
+        expected, found = runner.rollout(cycle, 9), other.rollout(cycle, 9)
+    assert found.first[0].all()
+    if env is Counting or call == "evaluate":
+        assert_same(fields(found), fields(expected))

@@ -17,8 +17,8 @@ import pytest
 from mprunner import ClosedError, MultiEpisodeRunner, MultiProcWrapper, WorkerDied
 from mprunner.workers import session
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Busy, Logged, Thing, closed, stuck_in_c, throw
-from tests.faults.watching import START_METHODS, children, environment, is_gone, python, wait_until
+from tests.workers.sabotage import Busy, Logged, Thing, closed, stuck_in_c, throw
+from tests.workers.watching import START_METHODS, children, environment, is_gone, python, wait_until
 
 
 @pytest.mark.parametrize("n_workers", [0, 1, 3])
@@ -162,7 +162,7 @@ def test_processes_of_an_env_hide_no_death_and_end_with_the_worker(method, endin
 EXIT = """
 import functools, pathlib, sys, time
 import mprunner
-from tests.faults.sabotage import Logged
+from tests.workers.sabotage import Logged
 env = functools.partial(Logged, pathlib.Path(sys.argv[1]), lambda: time.sleep(600 if sys.argv[2] == "True" else 0.2))
 runner = mprunner.MultiEpisodeRunner(env, daemon=sys.argv[2] == "True")
 stream = runner.stream("random", 5)
@@ -185,7 +185,7 @@ def test_exit_without_stop_is_quick_and_quiet(daemon, tmp_path):
 ORPHANS = """
 import functools, os, pathlib, subprocess, sys, threading, time
 import mprunner
-from tests.faults.sabotage import Busy, Plot
+from tests.workers.sabotage import Busy, Plot
 
 method, folder, faults = sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3:]
 plots = [Plot(folder / fault, fault, "step") for fault in faults]

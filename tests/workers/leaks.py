@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.faults.watching import children
+from tests.workers.watching import children
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import os
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -130,3 +132,109 @@ def test_statistics_of_returns():
     assert (result.mean, result.iqm, result.std) == (15, 3.5, 34)
     normal = Evaluation.of(np.random.default_rng(0).normal(size=400), [1] * 400, range(400))
     assert normal.ci[1] - normal.ci[0] == pytest.approx(2 * 1.96 / 20, rel=0.1)
+
+
+class Task(Counting):
+    """Each episode is one step, which earns its env's `task`."""
+
+    def __init__(self):
+        super().__init__(1)
+        self.task, self.resets = np.random.random(), 0
+
+    def set_task(self, task):
+        self.task = task
+
+    def reset(self, **kwargs):
+        self.resets += 1
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.task, *rest
+
+
+@pytest.mark.parametrize("n_workers", [0, 1, 2, 3])
+def test_episode_k_runs_on_env_k_however_the_envs_came_to_differ(n_workers):
+    with MultiEpisodeRunner(Task, n_runners=3, envs_per_runner=2, n_workers=n_workers) as runner:
+        runner.call("set_task", 7, envs=4)
+        tasks = runner.get_attr("task")
+        assert len(set(tasks)) == 6
+        assert runner.evaluate("random", 300).returns.tolist() == tasks * 50
+
+
+@pytest.mark.parametrize("n_workers", [0, 1, 2])
+def test_a_change_during_the_loop_lands_at_a_fixed_episode(n_workers):
+    with MultiEpisodeRunner(Task, n_workers=n_workers) as runner:
+        runner.set_attr("task", 0)
+        returns = []
+        for episode in runner.episodes("random", 1000):
+            returns.append(episode.total_reward)
+            if len(returns) == 20:
+                runner.set_attr("task", 1)
+            if len(returns) == 100:
+                break
+        assert returns == [0] * 51 + [1] * 49
+        assert runner.get_attr("resets") == [67, 66]  # the first, and 131 episodes
+
+
+@pytest.mark.parametrize("n_workers", [0, 2])
+def test_every_episode_before_a_failing_one_is_handed_out(n_workers):
+    class Failing(Counting):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed // (seed != 177))
+
+    seeds = []
+    with MultiEpisodeRunner(Failing, n_workers=n_workers) as runner, pytest.raises(ZeroDivisionError):
+        for episode in runner.episodes(cycle, 200, seed=range(100, 300)):
+            seeds.append(episode.seed)
+    assert seeds == list(range(100, 177))
+
+
+def test_evaluate_takes_no_step_of_its_own():
+    class Counted(Counting):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            return super().step(action)
+
+    with MultiEpisodeRunner(Counted) as runner:
+        assert runner.evaluate(cycle, 3).lengths.sum() == sum(runner.get_attr("steps"))
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_three_episodes_leave_three_films(width, tmp_path):
+    class Filmed(gym.wrappers.RecordVideo):
+        """Notes each film's frames instead of encoding them."""
+
+        def stop_recording(self):
+            with open(tmp_path / "films", "a") as file:
+                print(len(self.recorded_frames), file=file)
+            self.recorded_frames, self.recording = [], False
+
+    class Visible(Counting):
+        metadata, render_mode = {"render_modes": ["rgb_array"], "render_fps": 1}, "rgb_array"
+
+        def render(self):
+            return np.zeros((2, 2, 3), np.uint8)
+
+    def make():
+        env = Filmed.__new__(Filmed)
+        with contextlib.suppress(gym.error.DependencyNotInstalled), warnings.catch_warnings(action="ignore"):
+            env.__init__(Visible(), str(tmp_path), lambda _: True)  # only encoding needs MoviePy
+        return env
+
+    with MultiEpisodeRunner(make, n_runners=1, envs_per_runner=width) as runner:
+        lengths = runner.evaluate(cycle, 3, seed=0).lengths
+    assert sorted(map(int, (tmp_path / "films").read_text().split())) == sorted(lengths + 1)
+
+
+def test_a_strict_monitor_is_never_reset_early():
+    from stable_baselines3.common.monitor import Monitor
+
+    with MultiEpisodeRunner(lambda: Monitor(Counting(), allow_early_resets=False), envs_per_runner=2) as runner:
+        for _ in range(2):
+            assert len(runner.evaluate(cycle, 3).returns) == 3
+        assert sum(map(len, runner.call("get_episode_lengths"))) == 6
+    with MultiEpisodeRunner(lambda: Monitor(Counting(), allow_early_resets=False)) as runner:
+        check_rollout(runner.rollout(cycle, 9))

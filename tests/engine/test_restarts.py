@@ -14,8 +14,8 @@ from mprunner.workers.messenger import Messenger
 from mprunner.workers.objects import method_calls
 from mprunner.workers.process import ProcessHost
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Plot, Thing, throw
-from tests.faults.watching import kill, wait_until
+from tests.workers.sabotage import Plot, Thing, throw
+from tests.workers.watching import kill, wait_until
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 

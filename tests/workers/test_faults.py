@@ -11,8 +11,8 @@ import pytest
 from mprunner import MultiEpisodeRunner, SpaceMismatch, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.workers import session
 from tests.envs import check_rollout
-from tests.faults.sabotage import FAULTS, FLOOD_LINES, MOMENTS, STUCK, Busy, ExtraArguments, Plot
-from tests.faults.watching import wait_until
+from tests.workers.sabotage import FAULTS, FLOOD_LINES, MOMENTS, STUCK, Busy, ExtraArguments, Plot
+from tests.workers.watching import wait_until
 
 RAISES = ("exception", "unpicklable_exception", "extra_arguments")
 DIES = ("sys_exit", "os_exit", "segfault", "sigkill")

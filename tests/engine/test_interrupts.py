@@ -18,8 +18,8 @@ import mprunner
 from mprunner import ClosedError, MultiEpisodeRunner, MultiProcWrapper, WorkerError
 from mprunner.workers.objects import MethodCall
 from tests.envs import Counting, check_rollout, cycle
-from tests.faults.sabotage import Busy, Thing
-from tests.faults.watching import START_METHODS, census, children, kill, python, wait_until
+from tests.workers.sabotage import Busy, Thing
+from tests.workers.watching import START_METHODS, census, children, kill, python, wait_until
 
 PACKAGE = str(Path(mprunner.__file__).parent)
 
@@ -27,7 +27,7 @@ TERMINAL = """
 import functools, pathlib, sys, time
 import mprunner
 from tests.envs import check_rollout, cycle
-from tests.faults.sabotage import Busy
+from tests.workers.sabotage import Busy
 
 folder = pathlib.Path(sys.argv[2])
 with mprunner.MultiEpisodeRunner(functools.partial(Busy, folder), start_method=sys.argv[1]) as runner:

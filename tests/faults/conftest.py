@@ -1,1 +1,0 @@
-from tests.faults.leaks import no_process_is_left  # noqa: F401

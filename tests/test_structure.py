@@ -1,0 +1,70 @@
+"""Rules for the source that no linter checks."""
+
+import ast
+import collections
+from pathlib import Path
+
+import mprunner
+
+PACKAGE = Path(mprunner.__file__).parent
+MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_bytes()) for path in sorted(PACKAGE.rglob("*.py"))}
+OTHER_LIBRARIES = {"_make", "_replace", "_seeds", "_threads"}  # of named tuples, SB3's VecEnv and thread pools
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined_in(tree):
+    """The private functions, classes, variables and attributes that a module makes."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            names.add(node.id if isinstance(node, ast.Name) else node.attr)
+    return set(filter(is_private, names))
+
+
+def private_reads(modules):
+    defined = {name: defined_in(tree) for name, tree in modules.items()}
+    anywhere = set().union(*defined.values()) - OTHER_LIBRARIES
+    found = []
+    for name, tree in modules.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and node.attr in anywhere - defined[name]:
+                found.append(f"{name}: {ast.unparse(node)}")
+            elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("mprunner"):
+                found += [f"{name}: {alias.name}" for alias in node.names if is_private(alias.name)]
+    return found
+
+
+def test_no_module_reads_anothers_private_names():
+    assert private_reads(MODULES) == []
+    planted = {"a": ast.parse("def _hidden(): ..."), "b": ast.parse("from mprunner.a import _hidden\na._hidden()")}
+    assert private_reads(planted) == ["b: _hidden", "b: a._hidden"]
+
+
+def type_names(tree):
+    """Public classes, and aliases, which are the other names in CamelCase."""
+    for node in tree.body:
+        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", node)]
+        for name in (getattr(target, "id", getattr(target, "name", "")) for target in targets):
+            if name[:1].isupper() and not name.isupper() and "_" not in name:
+                yield name
+
+
+def test_no_type_name_has_two_meanings():
+    homes = collections.defaultdict(list)
+    for module, tree in MODULES.items():
+        for name in type_names(tree):
+            homes[name].append(module)
+    assert homes["Collector"] == ["engine/collector.py"]
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
+
+
+def test_the_tests_mirror_the_package():
+    def folders(root):
+        return {path.parent.name for path in root.glob("*/*.py")}
+
+    assert folders(Path(__file__).parent) - {"examples", "released"} == folders(PACKAGE) - {"calls"}
