@@ -8,7 +8,13 @@ import mprunner
 
 PACKAGE = Path(mprunner.__file__).parent
 MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_bytes()) for path in sorted(PACKAGE.rglob("*.py"))}
-OTHER_LIBRARIES = {"_make", "_replace", "_seeds", "_threads"}  # of named tuples, SB3's VecEnv and thread pools
+OTHER_LIBRARIES = {
+    "_fields",
+    "_make",
+    "_replace",
+    "_seeds",
+    "_threads",
+}  # of named tuples, SB3's VecEnv and thread pools
 
 
 def is_private(name):

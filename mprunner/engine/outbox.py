@@ -59,7 +59,7 @@ class Move(NamedTuple):
 
 class Outbox:
     def __init__(self, shares_memory: bool) -> None:
-        self.allowance = 0  # how many more bytes may travel in the present job's reply
+        self.allowance = SMALL_BYTES  # how many more bytes may travel in the present job's reply
         self._shares_memory = shares_memory
         self._held: dict[int, Pieces] = {}
         # A worker's replacement must not mistake an old handle for one of its own.
@@ -101,7 +101,9 @@ class Outbox:
         return True
 
     def clear(self) -> None:
+        """Drop the columns that nobody has asked for, and start a new reply."""
         self._held.clear()
+        self.allowance = SMALL_BYTES
 
 
 def _is_nested(key: Key) -> bool:

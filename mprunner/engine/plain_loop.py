@@ -10,12 +10,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mprunner.engine.runner import Runner
-from mprunner.engine.trajectory import Trajectory
+from mprunner.engine.trajectory import EpisodeEnd, Trajectory
 from mprunner.envs.casting import as_reward, blame
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.calling import Caller
@@ -36,27 +36,21 @@ def suits(runner: Runner, trajectory: Trajectory) -> bool:
     )
 
 
-class _Slot(NamedTuple):
-    """Where one tensor of the policy's output goes, and what it must be like."""
-
-    key: Any  # in the dict or tuple that the policy returns
-    column: np.ndarray
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+Slot: TypeAlias = tuple[Any, np.ndarray, np.dtype[Any], tuple[int, ...]]
+"""One tensor of the policy's output: its key in that dict or tuple, its column, and the dtype and shape of a row."""
 
 
-def _slots(caller: Caller, output: Any, trajectory: Trajectory) -> list[_Slot]:
-    """The slots of an output like the first step's. Empty unless it is a tensor, or a flat dict or tuple of them."""
-    tensor = sys.modules["torch"].Tensor
+def _slots(caller: Caller, output: Any, trajectory: Trajectory) -> list[Slot]:
+    """The slots of an output like the first step's. Empty unless it is a flat dict or tuple of tensors."""
     if caller.outputs is not None:
         names: dict[Any, Any] = {at: name for at, name in enumerate(caller.outputs) if name is not None}
     else:
-        names = {key: key for key in output} if type(output) is dict else {0: "action"}
-        output = output if type(output) is dict else (output,)
+        names = {key: key for key in output} if type(output) is dict else {}
     columns = {key[1]: column for key, column in trajectory.optional.items()} | {"action": trajectory.action[0]}
+    tensor = sys.modules["torch"].Tensor
     if set(names.values()) != columns.keys() or any(type(output[key]) is not tensor for key in names):
         return []
-    return [_Slot(key, columns[name], columns[name].dtype, columns[name].shape[1:]) for key, name in names.items()]
+    return [(key, columns[name], columns[name].dtype, columns[name].shape[1:]) for key, name in names.items()]
 
 
 def advance(runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
@@ -67,18 +61,15 @@ def advance(runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
     set_gradients, had_gradients = torch._C._set_grad_enabled, torch.is_grad_enabled()
     (obs_column,), (action_column,), (action_leaf,) = trajectory.obs, trajectory.action, group.actions.leaves
     dtype, shape, discrete = obs_column.dtype, obs_column.shape[2:], action_leaf.discrete
-    returns, lengths, max_steps, add_reward = (
-        group.returns,
-        group.lengths,
-        group.rules.max_steps,
-        trajectory.rewards.append,
-    )
+    returns, lengths, monitored, max_steps = group.returns, group.lengths, group.monitored, group.rules.max_steps
     envs, words, call_id, last = list(enumerate(group.steps)), pulse.words, pulse.call_id, trajectory.steps - 1
-    slots: Sequence[_Slot] = ()
-    container: Any = None  # the type of an output that fits `slots`
-    size, at, ends, row = 0, -1, [], group.obs[0]
+    add_reward, ends = trajectory.rewards.append, list[EpisodeEnd]()
+    # Until the first output has shown otherwise, expect a bare tensor of actions.
+    slots: Sequence[Slot] = [(0, action_column, action_column.dtype, action_column.shape[1:])]
+    container, size = tensor if caller.outputs is None else None, 1
+    row, at, policy_seconds = group.obs[0], -1, 0.0
+    trajectory.mark_first(group.starting)
     began = clock = perf_counter()
-    policy_seconds = 0.0
     try:
         for step in range(last + 1):
             if words[CANCELLED] >= call_id:
@@ -100,9 +91,10 @@ def advance(runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
                 stored = False
             if not stored:
                 trajectory.filled = step
-                trajectory.add_decision(caller.read(output, len(envs)), group.starting if step == 0 else ())
-                if step == 0 and last and (slots := _slots(caller, output, trajectory)):
-                    container, size = type(output), 1 if type(output) is tensor else len(output)
+                trajectory.add_decision(caller.read(output, len(envs)), ())
+                if step == 0 and last:
+                    slots = _slots(caller, output, trajectory)
+                    container, size = (type(output), len(output)) if slots else (None, 0)
             actions: Any = action_column[step] if discrete else action_leaf.rows(action_column[step])
             row = obs_column[step + 1] if step != last else group.obs[0]
             policy_seconds += perf_counter() - clock
@@ -113,16 +105,18 @@ def advance(runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
                     row[at] = obs
                 else:
                     group.observations.write([row], at, obs)
+                    obs = row[at]
                 if type(reward) is not float:
                     reward = float(reward) if type(reward) is np.float64 else as_reward(reward)
                 add_reward(reward)
                 returns[at] += reward
                 lengths[at] = length = lengths[at] + 1
                 if terminated or truncated or length >= max_steps:
-                    ends.append((step, at, bool(terminated), bool(truncated) or length >= max_steps))
-                    trajectory.finals.append((step, slice(at, at + 1), [row[at : at + 1].copy()]))
-                    trajectory.filled = step
-                    group.score(at, info, trajectory, bool(terminated or truncated))
+                    totals = returns[at], length
+                    score = group.score(at, info, bool(terminated or truncated)) if info or monitored[at] else totals
+                    ends.append(
+                        (step, at, bool(terminated), bool(truncated) or length >= max_steps, obs.tobytes(), score)
+                    )
                     group.restart(at, [row])
             clock = perf_counter()
     except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from mprunner.policy.calling import Decision
 from mprunner.shm import Columns, Key
 
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
+_FEW = 4  # rows, up to which a loop is quicker than indexing by arrays
+
+EpisodeEnd: TypeAlias = tuple[int, int, bool, bool, bytes, tuple[float, int] | None]
+"""An episode that was reset: the step, the env, `terminated`, `truncated`, the last observation, and its score."""
 
 
 class Trajectory:
@@ -62,7 +66,7 @@ class Trajectory:
         self.latest = self._outside = obs  # the observations that the next decision is for
         self.optional: Columns = {}  # extras and infos, whose shapes show only when they first appear
         self.rewards: list[float] = []  # step by step, and env by env
-        self.finals: list[tuple[int, Any, list[np.ndarray]]] = []  # a step, envs, and their last observations
+        self.finals: list[tuple[Any, Any, list[np.ndarray]]] = []  # steps, envs, and their last observations
         self.episodes = array.array("d")  # the step, env, return and length of each that has ended
         self._first_env, self._first_step = first_env, first_step
         self._infos = InfoLog(self._info_paths) if self.wants_infos else None
@@ -81,13 +85,18 @@ class Trajectory:
             column[step] = rows
         if decision.extras or self.optional:
             self._add_extras(decision.extras)
-        if type(starting) is np.ndarray:
-            self.first[step, starting] = True
-        else:
-            for at in starting:  # much quicker than indexing by a list
-                self.first[step, at] = True
+        if len(starting):
+            self.mark_first(starting)
         self.latest = self._outside if step + 1 == self.steps else [column[step + 1] for column in self.obs]
         return self.latest
+
+    def mark_first(self, envs: Any) -> None:
+        """Note that these envs begin an episode with the present step."""
+        if type(envs) is np.ndarray:
+            self.first[self.filled, envs] = True
+        else:
+            for at in envs:  # much quicker than indexing by a list
+                self.first[self.filled, at] = True
 
     def _add_extras(self, extras: Columns) -> None:
         step, optional = self.filled, self.optional
@@ -109,19 +118,28 @@ class Trajectory:
                 column[self.filled] = rows
         self.filled += 1
 
-    def add_ends(self, ends: list[tuple[int, int, bool, bool]]) -> list[int]:
-        """For a loop that has filled all rows by itself. Returns the envs whose next step begins an episode.
-
-        `ends` has the step, the env, `terminated` and `truncated` of each episode that ended and was reset.
-        """
-        self.filled, self.latest, starting = self.steps, self._outside, []
-        for step, at, terminated, truncated in ends:
-            self.terminated[step, at] = terminated
-            self.truncated[step, at] = truncated
+    def add_ends(self, ends: list[EpisodeEnd]) -> list[int]:
+        """For a loop that has filled all rows by itself. Returns the envs whose next step begins an episode."""
+        self.filled, self.latest, starting = self.steps, self._outside, list[int]()
+        if not ends:
+            return starting
+        steps, envs, terminated, truncated, finals, scores = zip(*ends, strict=True)
+        for step, at, score in zip(steps, envs, scores, strict=True):
+            if score is not None:
+                self.episodes.extend((self._first_step + step, self._first_env + at, *score))
             if step + 1 < self.steps:
                 self.first[step + 1, at] = True
             else:
                 starting.append(at)
+        obs = np.ndarray((len(ends), *self.obs[0].shape[2:]), self.obs[0].dtype, b"".join(finals))
+        if len(ends) > _FEW:
+            index = np.array(steps), np.array(envs)
+            self.terminated[index], self.truncated[index] = terminated, truncated
+            self.finals.append((*index, [obs]))
+            return starting
+        for row, (step, at) in enumerate(zip(steps, envs, strict=True)):
+            self.terminated[step, at], self.truncated[step, at] = terminated[row], truncated[row]
+            self.finals.append((step, slice(at, at + 1), [obs[row : row + 1]]))
         return starting
 
     def close(self) -> None:

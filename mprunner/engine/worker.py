@@ -51,7 +51,6 @@ class Worker:
             on_error.pop_all()
 
     def run(self, job: Job[Worker, R]) -> R:
-        self.outbox.allowance = outbox.SMALL_BYTES
         return as_in_a_worker(job.run, self) if self._is_guest else job.run(self)
 
     def stop(self) -> None:

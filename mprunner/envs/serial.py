@@ -144,8 +144,8 @@ class SerialGroup(EnvGroup):
                     recorder.add_info(at, info)
                 if terminated or truncated or length >= max_steps:
                     recorder.add_end(at, bool(terminated), bool(truncated) or length >= max_steps)
-                    if recorder.wants_episodes:
-                        self.score(at, info, recorder, bool(terminated or truncated))
+                    if recorder.wants_episodes and (score := self.score(at, info, bool(terminated or truncated))):
+                        recorder.add_episode(at, *score)
                     self._after_end(at, obs, out, recorder, mode)
         except Exception as error:
             blame(error, f"env {self.offset + at}")
@@ -167,15 +167,15 @@ class SerialGroup(EnvGroup):
             self.done[at] = True
             _copy_row(out, self.obs, at)
 
-    def score(self, at: int, info: Any, recorder: Recorder, ended_by_env: bool) -> None:
-        """Report an episode's return and length. A monitor's figures count before the group's own."""
+    def score(self, at: int, info: Any, ended_by_env: bool) -> tuple[float, int] | None:
+        """The return and length to report for an episode that has just ended. A monitor's figures come first."""
         episode = info.get("episode") if isinstance(info, dict) else None
         if isinstance(episode, dict) and "r" in episode and "l" in episode:
-            reported = self.reported[at] = (as_reward(episode["r"]), int(as_reward(episode["l"])))
+            self.reported[at] = (as_reward(episode["r"]), int(as_reward(episode["l"])))
             self.monitored[at] = True
-            recorder.add_episode(at, *reported)
-        elif not (ended_by_env and self.monitored[at]):  # a monitor that stays silent saw only a life end
-            recorder.add_episode(at, self.returns[at], self.lengths[at])
+        elif ended_by_env and self.monitored[at]:
+            return None  # a monitor that stays silent saw only a life end
+        return self.totals(at)
 
     def sample(self) -> list[np.ndarray]:
         action = self.actions.empty(self.width)

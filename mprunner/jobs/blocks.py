@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mprunner.engine import loop, pieces
+from mprunner.engine import loop, outbox, pieces
 from mprunner.engine.collector import Collector
 from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Order
@@ -64,6 +64,7 @@ class BlocksJob(NamedTuple):
         began, finished = time.perf_counter(), list[list[Played]]()
         if self.opens_call:
             worker.begin_call()
+        worker.outbox.allowance = outbox.SMALL_BYTES
         for blocks in [self.blocks] if self.together else [[block] for block in self.blocks]:
             try:
                 runners = [_start(worker.runner(block.runner), block) for block in blocks]

@@ -23,7 +23,6 @@ from mprunner.jobs.reset import renew
 from mprunner.policy.hidden import arrange
 from mprunner.results import Rollout
 from mprunner.shm import Block, Columns, attach
-from mprunner.shm.layout import derived
 
 _NOTHING = Manifest({}, 0)
 _SHORT = 16  # steps
@@ -44,28 +43,35 @@ class RolloutJob(NamedTuple):
     block: Block | None  # `[steps, n_envs, ...]`. None for workers that share no memory
 
     def run(self, worker: Worker) -> list[RolloutReply]:
+        return self._run(worker, self._trajectories(worker))
+
+    def prepare(self, worker: Worker) -> Callable[[], list[RolloutReply]]:
+        """Making the views costs a short rollout a tenth of its time. A long one would keep its extras alive."""
+        if self.steps > _SHORT:
+            return functools.partial(self.run, worker)
+        return functools.partial(self._run, worker, self._trajectories(worker))
+
+    def _trajectories(self, worker: Worker) -> dict[Runner, Trajectory]:
+        kind = Kind.ROLLOUT if self.next_obs else Kind.LEAN_ROLLOUT
+        if self.block is None:
+            return {runner: runner.private_trajectory(kind, self.steps) for runner in worker.runners}
+        shared = {key: column for key, column in attach(self.block).items() if not is_guessed(key)}
+        return {
+            runner: runner.trajectory(kind, {key: column[:, runner.group.span] for key, column in shared.items()})
+            for runner in worker.runners
+        }
+
+    def _run(self, worker: Worker, trajectories: dict[Runner, Trajectory]) -> list[RolloutReply]:
+        def roll(runners: list[Runner]) -> list[RolloutReply]:
+            states = [[leaf.copy() for leaf in runner.local.hidden.leaves] for runner in runners]
+            own = [trajectories[runner] for runner in runners]
+            loop.advance(runners, own, AutoresetMode.SAME_STEP, worker.pulse)
+            return [self._reply(worker, *each) for each in zip(runners, own, states, strict=True)]
+
         worker.begin_call()
         for runner in worker.runners:
             runner.reset_ended()
-        return worker.act(self.policies, worker.runners, functools.partial(self._roll, worker))
-
-    def _roll(self, worker: Worker, runners: list[Runner]) -> list[RolloutReply]:
-        states = [[leaf.copy() for leaf in runner.local.hidden.leaves] for runner in runners]
-        trajectories = [self._trajectory(runner) for runner in runners]
-        loop.advance(runners, trajectories, AutoresetMode.SAME_STEP, worker.pulse)
-        return [self._reply(worker, *each) for each in zip(runners, trajectories, states, strict=True)]
-
-    def _trajectory(self, runner: Runner) -> Trajectory:
-        kind = Kind.ROLLOUT if self.next_obs else Kind.LEAN_ROLLOUT
-        if self.block is None:
-            return runner.private_trajectory(kind, self.steps)
-        span = runner.group.span
-
-        def on(columns: Columns) -> Trajectory:
-            return runner.trajectory(kind, {key: c[:, span] for key, c in columns.items() if not is_guessed(key)})
-
-        # Making the views costs a short rollout a tenth of its time. A long one would keep its extras alive.
-        return derived(self.block, runner.index, on) if self.steps <= _SHORT else on(attach(self.block))
+        return worker.act(self.policies, worker.runners, roll)
 
     def _reply(self, worker: Worker, runner: Runner, trajectory: Trajectory, state: list[np.ndarray]) -> RolloutReply:
         group, outbox, tables = runner.group, worker.outbox, {}

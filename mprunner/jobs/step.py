@@ -7,85 +7,37 @@ those arrays have no room for.
 
 from __future__ import annotations
 
-import abc
+import functools
+import struct
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mprunner import pickling, seeds
+from mprunner import pickling
 from mprunner.engine import pieces
-from mprunner.engine.collector import Collector
-from mprunner.engine.delivery import Delivery, Share
-from mprunner.engine.order import Effect, Order
 from mprunner.engine.outbox import Manifest
 from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED
 from mprunner.engine.worker import Worker
 from mprunner.envs.serial import SerialGroup
-from mprunner.envs.spaces import Codec
 from mprunner.jobs import step_infos
 from mprunner.jobs.step_infos import KeptInfo
-from mprunner.jobs.takeover import LastSeen, Takeover
-from mprunner.shm import Block, Columns, Lease, attach
-from mprunner.shm.layout import derived
-from mprunner.workers.messenger import Jobs
-from mprunner.workers.service import Job, encode_result
+from mprunner.jobs.takeover import Takeover
+from mprunner.shm import Block, Columns, attach
+from mprunner.workers.service import encode_result
 
-OBS, ACTION = ("obs",), ("action",)
+OBS, ACTION, FINAL_OBS = ("obs",), ("action",), ("final_obs",)
 
 
-Final: TypeAlias = tuple[int, bytes | list[bytes], KeptInfo]
-"""An env that was reset in the same step, its last observation, and its last info.
-
-The observation is an array's bytes if it is just like its space, and otherwise a list that holds its pickle.
-"""
+KeptFinal: TypeAlias = tuple[bytes | None, KeptInfo]
+"""The pickle of an episode's last observation, or None if that is in the array `FINAL_OBS`, and its last info."""
 
 
 class StepReply(NamedTuple):
     infos: list[KeptInfo]
-    finals: list[Final]
+    finals: dict[int, KeptFinal]  # by env. Left out if both parts are None
     items: Manifest | None  # the variable-size part of the observations
-
-
-class StepRecorder:
-    """The `Recorder` for the envs `span`, by their places in a group. It has their rows of the step's arrays."""
-
-    wants_infos = True
-    wants_episodes = False
-
-    def __init__(self, group: SerialGroup, span: range, arrays: Columns) -> None:
-        self._codec, self._offset, self._first, self._count = group.observations, group.offset, span.start, len(span)
-        rows = slice(group.offset + span.start, group.offset + span.stop)
-        self.reward, self._terminated, self._truncated = (arrays[key][rows] for key in (REWARD, TERMINATED, TRUNCATED))
-        # None stands for a leaf of variable size.
-        found = [arrays.get((*ACTION, at)) for at in range(len(group.actions.leaves))]
-        self.action = [None if column is None else column[rows] for column in found]
-
-    def begin(self) -> None:
-        self._terminated.fill(False)
-        self._truncated.fill(False)
-        self.rewards: list[float] = []
-        self.infos: list[KeptInfo] = [None] * self._count
-        self.finals: list[Final] = []
-
-    def add_info(self, at: int, info: Any) -> None:
-        self.infos[at - self._first] = step_infos.keep(info) if info else None
-
-    add_reset = add_info
-
-    def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
-        self._terminated[at - self._first] = terminated
-        self._truncated[at - self._first] = truncated
-
-    def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
-        plain = self._codec.plain
-        is_like = plain is not None and type(obs) is np.ndarray and (obs.dtype, obs.shape) == (plain.dtype, plain.shape)
-        kept = obs.tobytes() if is_like else [encode_result(obs)]
-        self.finals.append((self._offset + at, kept, self.infos[at - self._first]))
-
-    def add_episode(self, at: int, total: float, length: int) -> None:
-        """A vector env leaves episode statistics to wrappers."""
 
 
 class StepJob(NamedTuple):
@@ -96,34 +48,87 @@ class StepJob(NamedTuple):
     takeovers: Sequence[Takeover] = ()
 
     def run(self, worker: Worker) -> StepReply | None:
-        group = _group_of(worker, self.takeovers)
-        assert worker.vector_mode is not None
-        if self.env is None:
-            span = range(group.width)
-            recorder = derived(self.arrays, group.offset, lambda arrays: StepRecorder(group, span, arrays))
-        else:
-            span = range(self.env - group.offset, self.env - group.offset + 1)
-            recorder = StepRecorder(group, span, attach(self.arrays))
-            worker.outbox.allowance = sys.maxsize  # nothing delivers the steps of single envs
-        recorder.begin()
-        group.step_some(
-            span.start, self._actions(group.actions, recorder, len(span)), group.obs, recorder, worker.vector_mode
-        )
-        recorder.reward[:] = recorder.rewards
-        return _reply(worker, group, span, self.obs, recorder.infos, recorder.finals)
+        return self.prepare(worker)()
 
-    def _actions(self, codec: Codec, recorder: StepRecorder, count: int) -> Iterable[Any]:
-        """Each env's action, which it may keep or change. Scalars are numpy's, as in Gymnasium's vector envs."""
-        leaves: list[Any] = []
-        for at, column in enumerate(recorder.action):
-            if column is None:
-                assert self.items is not None
-                leaves.append(codec.leaves[at].rows(self.items[*ACTION, at]))
-            else:
-                leaves.append(column.flat if column.ndim == 1 else codec.leaves[at].rows(column))
-        return (
-            leaves[0] if codec.plain is not None else [codec.join([leaf[at] for leaf in leaves]) for at in range(count)]
+    def prepare(self, worker: Worker) -> Callable[[], StepReply | None]:
+        return PreparedStep(self, worker).run
+
+
+class PreparedStep:
+    """A `StepJob` with its views made, and the `Recorder` of its envs.
+
+    It writes through memoryviews where it can, since each call of numpy costs a hundredth of a quick step.
+    """
+
+    wants_infos = True
+    wants_episodes = False
+
+    def __init__(self, job: StepJob, worker: Worker) -> None:
+        assert worker.vector_mode is not None
+        group, arrays = _group_of(worker, job.takeovers), attach(job.arrays)
+        self._job, self._worker, self._group, self._mode = job, worker, group, worker.vector_mode
+        self._first = 0 if job.env is None else job.env - group.offset
+        self._count = group.width if job.env is None else 1
+        self._span = range(self._first, self._first + self._count)
+        rows = slice(group.offset + self._span.start, group.offset + self._span.stop)
+        self._terminated, self._truncated = (_bytes_of(arrays[key][rows]) for key in (TERMINATED, TRUNCATED))
+        self._no_flags = bytes(self._count)
+        self._write_rewards = functools.partial(
+            struct.Struct(f"{self._count}d").pack_into, _bytes_of(arrays[REWARD][rows]), 0
         )
+        self._final_obs = arrays[FINAL_OBS][rows] if FINAL_OBS in arrays else None
+        found = [arrays.get((*ACTION, at)) for at in range(len(group.actions.leaves))]
+        self._actions = [None if column is None else column[rows] for column in found]  # None for a variable size
+        self._copies = _obs_copies(group, self._span, job.obs)
+
+    def run(self) -> StepReply | None:
+        self._terminated[:] = self._truncated[:] = self._no_flags
+        self.rewards: list[float] = []
+        self._infos: list[KeptInfo] = [None] * self._count
+        self._finals: dict[int, KeptFinal] = {}
+        group = self._group
+        group.step_some(self._first, self._each_action(), group.obs, self, self._mode)
+        self._write_rewards(*self.rewards)
+        for target, source in self._copies:
+            target[:] = source
+        if not group.observations.fixed:
+            items = _describe_items(self._worker, group, self._span, may_hold=self._job.env is None)
+            return StepReply(self._infos, self._finals, items)
+        return StepReply(self._infos, self._finals, None) if self._finals or any(self._infos) else None
+
+    def _each_action(self) -> Iterable[Any]:
+        """An env may keep or change its action. Scalars are numpy's, as in Gymnasium's vector envs."""
+        codec, leaves = self._group.actions, list[Any]()
+        if codec.plain is not None and (column := self._actions[0]) is not None:
+            return column.flat if column.ndim == 1 else codec.plain.rows(column)
+        for at, (leaf, column) in enumerate(zip(codec.leaves, self._actions, strict=True)):
+            if column is None:
+                assert self._job.items is not None
+                column = self._job.items[*ACTION, at]
+            leaves.append(column.flat if column.ndim == 1 and not column.dtype.hasobject else leaf.rows(column))
+        return [codec.join([leaf[at] for leaf in leaves]) for at in range(self._count)]
+
+    def add_info(self, at: int, info: Any) -> None:
+        self._infos[at - self._first] = step_infos.keep(info) if info else None
+
+    add_reset = add_info
+
+    def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
+        self._terminated[at - self._first] = terminated
+        self._truncated[at - self._first] = truncated
+
+    def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
+        """The caller gets the observation as the env gave it, so only one that is just like its space has room."""
+        room, row, pickled = self._final_obs, at - self._first, None
+        if room is not None and type(obs) is np.ndarray and obs.dtype is room.dtype and obs.shape == room.shape[1:]:
+            room[row] = obs
+        else:
+            pickled = encode_result(obs)
+        if pickled is not None or self._infos[row] is not None:
+            self._finals[self._group.offset + at] = pickled, self._infos[row]
+
+    def add_episode(self, at: int, total: float, length: int) -> None:
+        """A vector env leaves episode statistics to wrappers."""
 
 
 class ResetJob(NamedTuple):
@@ -139,7 +144,10 @@ class ResetJob(NamedTuple):
         for at, keywords in enumerate(self.keywords):
             worker.pulse.check()
             infos.append(None if keywords is None else step_infos.keep(group.reset_env(at, pickling.loads(keywords))))
-        return _reply(worker, group, range(group.width), self.obs, infos, [])
+        for target, source in _obs_copies(group, range(group.width), self.obs):
+            target[:] = source
+        items = None if group.observations.fixed else _describe_items(worker, group, range(group.width), may_hold=True)
+        return StepReply(infos, {}, items)
 
 
 def _group_of(worker: Worker, takeovers: Sequence[Takeover]) -> SerialGroup:
@@ -151,108 +159,20 @@ def _group_of(worker: Worker, takeovers: Sequence[Takeover]) -> SerialGroup:
     return group
 
 
-def _reply(
-    worker: Worker, group: SerialGroup, span: range, obs: Block, infos: list[KeptInfo], finals: list[Final]
-) -> StepReply | None:
-    """Copy the observations of `span` into the block `obs`. The group keeps its own, which the caller cannot change."""
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _obs_copies(group: SerialGroup, span: range, obs: Block) -> list[tuple[memoryview, memoryview]]:
+    """Where the observations of `span` go, and where they are. The group keeps its own, which no caller can change."""
     own, rows = slice(span.start, span.stop), slice(group.offset + span.start, group.offset + span.stop)
-    for (_, at), column in attach(obs).items():
-        column[rows] = group.obs[at][own]
-    items = None
-    if not group.observations.fixed:
-        worker.outbox.clear()
-        packed = group.observations.pack(OBS, [column[own] for column in group.obs])
-        items = worker.outbox.describe(pieces.whole({key: c for key, c in packed.items() if len(key) > 2}), 1)
-    if items is None and not finals and not any(infos):
-        return None
-    return StepReply(infos, finals, items)
+    return [(_bytes_of(column[rows]), _bytes_of(group.obs[at][own])) for (_, at), column in attach(obs).items()]
 
 
-class VectorOrder(Order[StepReply | None, list[StepReply | None]]):
-    """A step or a reset of all envs. It leaves the columns of their observations in `columns`."""
-
-    may_leave_ended = False
-
-    def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, keep: object, jobs: Any = None) -> None:
-        self.columns = obs.columns
-        self._collector, self._seen, self._obs = collector, seen, obs.block
-        self._items: Columns = {}
-        self.may_deliver = not collector.schema.observations.fixed
-        super().__init__(jobs or self.again(list(range(len(collector.pool)))), (obs, keep))
-
-    @abc.abstractmethod
-    def job_for(self, envs: range) -> Job[Worker, StepReply | None]:
-        """For the worker that has `envs`."""
-
-    def again(self, lost: list[int]) -> Jobs[Worker, StepReply | None]:
-        return {worker: self.job_for(self._collector.blueprint.envs_of_worker[worker]) for worker in lost}
-
-    def deliveries(self) -> Sequence[Delivery]:
-        blueprint, delivery, shares = self._collector.blueprint, Delivery(), []
-        for worker, reply in self.replies.items():
-            assert reply is not None and reply.items is not None
-            envs = blueprint.envs_of_worker[worker]
-            shares.append(Share(worker, reply.items, slice(envs.start, envs.stop)))
-        delivery.add("obs", (blueprint.n_envs,), shares)
-        self._items = delivery.tables["obs"]
-        return [delivery]
-
-    def result(self) -> list[StepReply | None]:
-        if self._items:
-            self.columns = self.columns | self._items
-        return list(self.replies.values())
-
-
-class StepOrder(VectorOrder):
-    effect = Effect.MOVES
-
-    def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, arrays: Lease, items: Columns) -> None:
-        """`items` are the variable-size columns of the actions."""
-        self.arrays, self._action_items = arrays, items
-        same_for_all = not items and not seen.has_untold()
-        super().__init__(collector, seen, obs, arrays, StepJob(obs.block, arrays.block) if same_for_all else None)
-
-    def job_for(self, envs: range) -> StepJob:
-        items = {key: column[envs.start : envs.stop] for key, column in self._action_items.items()}
-        takeovers = list(map(self._seen.takeover, self._seen.tell(envs)))
-        return StepJob(self._obs, self.arrays.block, None, items, takeovers)
-
-
-class ResetEnvsOrder(VectorOrder):
-    def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, wanted: Mapping[int, dict[str, Any]]) -> None:
-        """`wanted` has the keywords of each env that is to be reset."""
-        self.effect = Effect.RESTARTS if len(wanted) == collector.blueprint.n_envs else Effect.MOVES
-        self.wanted = wanted
-        self._keywords = {env: pickling.ByValue(keywords, "options").data for env, keywords in wanted.items()}
-        self._seeds = {env: keywords["seed"] for env, keywords in wanted.items() if keywords.get("seed") is not None}
-        for env, seed in self._seeds.items():
-            collector.blueprint.seeds[env] = seed
-        super().__init__(collector, seen, obs, None)
-
-    def job_for(self, envs: range) -> ResetJob:
-        all_seeded = all(env in self._seeds for env in envs)
-        rng_seed = seeds.derive(*(self._seeds[env] for env in envs)) if all_seeded else None
-        takeovers = [self._seen.takeover(env) for env in self._seen.tell(envs) if env not in self.wanted]
-        return ResetJob(self._obs, [self._keywords.get(env) for env in envs], rng_seed, takeovers)
-
-
-class SendOrder(Order[StepReply | None, StepReply | None]):
-    """A step of one env, while others may be in flight. Its row of `obs` and `arrays` is its alone."""
-
-    alone = False
-    may_deliver = False
-
-    def __init__(self, worker: int, job: StepJob, seen: LastSeen, obs: Lease, arrays: Lease) -> None:
-        self.arrays = arrays
-        self._worker, self._job, self._seen = worker, job, seen
-        super().__init__(self.again([worker]), (obs, arrays))
-
-    def again(self, lost: list[int]) -> Jobs[Worker, StepReply | None]:
-        assert self._job.env is not None
-        untold = self._seen.tell(range(self._job.env, self._job.env + 1))
-        return {
-            self._worker: self._job._replace(takeovers=list(map(self._seen.takeover, untold))) if untold else self._job
-        }
-
-    def result(self) -> StepReply | None:
-        return self.replies[self._worker]
+def _describe_items(worker: Worker, group: SerialGroup, span: range, may_hold: bool) -> Manifest:
+    """The variable-size part of the observations. Nothing would fetch it for a single env, so that always travels."""
+    worker.outbox.clear()
+    if not may_hold:
+        worker.outbox.allowance = sys.maxsize
+    packed = group.observations.pack(OBS, [column[span.start : span.stop] for column in group.obs])
+    return worker.outbox.describe(pieces.whole({key: column for key, column in packed.items() if len(key) > 2}), 1)

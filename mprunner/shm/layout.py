@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import pickle
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mprunner.shm.segment import Segment
-
-T = TypeVar("T")
 
 ALIGNMENT = 64  # a cache line, and what torch's allocator gives
 _CACHED_BLOCKS = 64
@@ -66,15 +64,3 @@ def attach(block: Block) -> Columns:
             segment.views.clear()
         columns = segment.views[block] = _layout(block[2]).views(segment.memory, block[1])
     return columns
-
-
-def derived(block: Block, key: object, make: Callable[[Columns], T]) -> T:
-    """`make(attach(block))`, cached under `key` as `attach` is. The cache ends with the block's segment."""
-    views = Segment.find(block[0]).views
-    found: T | None = views.get((block, key))
-    if found is None:
-        found = make(attach(block))
-        if len(views) >= _CACHED_BLOCKS:
-            views.clear()
-        views[block, key] = found
-    return found

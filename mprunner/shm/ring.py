@@ -101,7 +101,7 @@ class Ring:
         # A steady loop drops what it just had. That slot is still in the caches, and workers
         # have their views of it.
         for slot in self._recent:
-            if slot.size == size and slot.listed and slot.holder() is None:
+            if slot.size == size and slot.listed and (slot.owner is None or slot.owner() is None):
                 break
         else:
             slot = self._find_room(size)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED
+from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED, Schema
 from mprunner.envs.casting import as_array
-from mprunner.envs.spaces import Codec, Leaf, VariableLeaf
-from mprunner.jobs.step import ACTION
+from mprunner.envs.spaces import Leaf, VariableLeaf
+from mprunner.jobs.step import ACTION, FINAL_OBS
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring, Specs
 
 
@@ -28,8 +28,9 @@ class StepArrays:
     for each combination of dtypes that the caller uses.
     """
 
-    def __init__(self, catalog: Catalog, actions: Codec, obs_layout: Layout, count: int) -> None:
-        self._ring, self._actions, self._obs_layout, self._count = Ring(catalog), actions, obs_layout, count
+    def __init__(self, catalog: Catalog, schema: Schema, obs_layout: Layout, count: int, with_finals: bool) -> None:
+        self._ring, self._actions, self._obs_layout, self._count = Ring(catalog), schema.actions, obs_layout, count
+        self._final_obs = schema.observations.plain if with_finals else None
         self._by_dtypes: dict[tuple[Any, ...], Lease] = {}
         self._obs: Lease | None = None
         self._usual: _Usual | None = None
@@ -61,6 +62,8 @@ class StepArrays:
         rows = (self._count,)
         specs: Specs = {REWARD: (rows, np.float64), TERMINATED: (rows, bool), TRUNCATED: (rows, bool)}
         specs |= {key: (shape, dtypes[key[1]]) for key, (shape, _) in self._actions.specs(ACTION, rows).items()}
+        if self._final_obs is not None:
+            specs[FINAL_OBS] = (rows + self._final_obs.shape, self._final_obs.dtype)
         lease = self._by_dtypes[dtypes] = self._ring.lease(Layout(specs))
         return lease
 

@@ -22,11 +22,12 @@ from mprunner.envs import make
 from mprunner.envs.group import Rules
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
-from mprunner.jobs.step import OBS, ResetEnvsOrder, SendOrder, StepJob, StepOrder, StepReply
+from mprunner.jobs.step import FINAL_OBS, OBS, StepJob, StepReply
+from mprunner.jobs.step_orders import ResetEnvsOrder, SendOrder, StepOrder
 from mprunner.jobs.takeover import LastSeen
 from mprunner.ragged import Ragged
 from mprunner.shm import Columns, Layout
-from mprunner.vector import lookups
+from mprunner.vector import infos, lookups
 from mprunner.vector.arrays import StepArrays
 from mprunner.vector.items import Items
 from mprunner.workers import system
@@ -35,7 +36,7 @@ from mprunner.workers.session import Options
 T = TypeVar("T")
 
 _ALL = slice(None)
-_DISABLED = AutoresetMode.DISABLED
+_DISABLED, _SAME_STEP = AutoresetMode.DISABLED, AutoresetMode.SAME_STEP
 
 
 @dataclass(slots=True)
@@ -48,6 +49,17 @@ class VectorStep:
     truncated: np.ndarray
     spans: Sequence[range]  # the envs that each reply is about
     replies: list[StepReply | None]
+    finals: Sequence[infos.Final] = ()  # of the episodes that were reset in this step
+
+
+def _ended_rows(steps: VectorStep) -> list[int]:
+    """Searching bytes is several times quicker than `nonzero`."""
+    flags = steps.terminated.tobytes() + steps.truncated.tobytes()
+    rows, at = set(), flags.find(1)
+    while at >= 0:
+        rows.add(at % len(steps.reward))
+        at = flags.find(1, at + 1)
+    return sorted(rows)
 
 
 def options_for(
@@ -91,9 +103,10 @@ class VectorCore:
         self._collector = collector = Collector(self._session, blueprint, limit)
         self.pool = collector.pool
         self.sent: dict[int, SendOrder] = {}  # the envs whose step `recv` has yet to return
-        self.codec = collector.schema.observations
-        self._layout = Layout(self.codec.specs(OBS, (self.count,)))
-        self._arrays = StepArrays(self._session.catalog, collector.schema.actions, self._layout, self.count)
+        self._codec = collector.schema.observations
+        self._layout = Layout(self._codec.specs(OBS, (self.count,)))
+        self._arrays = StepArrays(self._session.catalog, collector.schema, self._layout, self.count, mode is _SAME_STEP)
+        self._homes = [worker for worker, span in enumerate(self._spans) for _ in span]
         self._seen = LastSeen(collector)
         self._restartable = options.max_restarts > 0
         # Only then does anything depend on which episodes have ended.
@@ -138,26 +151,37 @@ class VectorCore:
             self._seen.ended[list(order.wanted)] = False
             return self._observations(order.columns, _ALL, self.count), self._spans, replies
 
-    def start_step(self, batch: Any) -> StepOrder:
-        collector = self._collector
+    def step(self, batch: Any) -> VectorStep:
         with self._session:
-            if self._mode is _DISABLED or not collector.episodes_are_current:
-                self._require_steppable(_ALL)
-            arrays, items = self._arrays.write(batch, _ALL, self.count)
-            order = StepOrder(collector, self._seen, collector.ring.lease(self._layout), arrays, items)
-            collector.start(order)
-            return order
+            return self._finish_step(self._start_step(batch))
+
+    def start_step(self, batch: Any) -> StepOrder:
+        with self._session:
+            return self._start_step(batch)
 
     def finish_step(self, order: StepOrder) -> VectorStep:
         with self._session:
-            replies, arrays = self._collector.finish(order), order.arrays.columns
-            obs = self._observations(order.columns, _ALL, self.count)
-            steps = VectorStep(
-                obs, arrays[REWARD].copy(), arrays[TERMINATED].copy(), arrays[TRUNCATED].copy(), self._spans, replies
-            )
-            if self._notes_ends:
-                np.bitwise_or(steps.terminated, steps.truncated, out=self._seen.ended)
-            return steps
+            return self._finish_step(order)
+
+    def _start_step(self, batch: Any) -> StepOrder:
+        collector = self._collector
+        if self._mode is _DISABLED or not collector.episodes_are_current:
+            self._require_steppable(_ALL)
+        arrays, items = self._arrays.write(batch, _ALL, self.count)
+        order = StepOrder(collector, self._seen, collector.ring.lease(self._layout), arrays, items)
+        collector.start(order)
+        return order
+
+    def _finish_step(self, order: StepOrder) -> VectorStep:
+        replies, arrays = self._collector.finish(order), order.arrays.columns
+        obs = self._observations(order.columns, _ALL, self.count)
+        terminated, truncated = arrays[TERMINATED].copy(), arrays[TRUNCATED].copy()
+        steps = VectorStep(obs, arrays[REWARD].copy(), terminated, truncated, self._spans, replies)
+        if self._notes_ends:
+            np.bitwise_or(terminated, truncated, out=self._seen.ended)
+        elif self._mode is _SAME_STEP and (ended := _ended_rows(steps)):
+            steps.finals = [infos.final(env, env, replies[self._homes[env]], arrays.get(FINAL_OBS)) for env in ended]
+        return steps
 
     def send(self, batch: Any, envs: list[int]) -> None:
         """Start to step `envs`, none of which is in `sent`. Each gets a job, so that it is reported by itself."""
@@ -209,7 +233,7 @@ class VectorCore:
         orders = [self.sent.pop(env) for env in envs]
         replies = [self._collector.finish(order) for order in orders]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
-        if not self.codec.fixed:
+        if not self._codec.fixed:
             delivery, manifests = Delivery(), [reply.items for reply in replies if reply and reply.items]
             delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
             delivery.lease(self._collector.ring)
@@ -221,17 +245,21 @@ class VectorCore:
         if self._notes_ends:
             self._seen.ended[envs] = terminated | truncated
         obs = self._observations(columns, envs, len(envs))
-        return VectorStep(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
+        steps = VectorStep(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
+        if self._mode is _SAME_STEP:
+            rooms = [order.arrays.columns.get(FINAL_OBS) for order in orders]
+            steps.finals = [infos.final(row, envs[row], replies[row], rooms[row]) for row in _ended_rows(steps)]
+        return steps
 
     def _observations(self, columns: Columns, envs: Any, count: int) -> Any:
-        if self.codec.fixed:
+        if self._codec.fixed:
             leaves: list[Any] = list(columns.values())
         else:
-            views = self.codec.view_leaves(OBS, columns, (count,))
+            views = self._codec.view_leaves(OBS, columns, (count,))
             leaves = [Items(leaf) if isinstance(leaf, Ragged) else leaf for leaf in views]
         if self._restartable:
             self._seen.note_obs(envs, leaves)
-        return leaves[0] if self.codec.plain is not None else self.codec.join(leaves)
+        return leaves[0] if self._codec.plain is not None else self._codec.join(leaves)
 
     def _require_current(self) -> None:
         if not self._collector.episodes_are_current:

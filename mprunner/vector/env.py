@@ -146,12 +146,12 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         obs, spans, replies = self._core.finish_reset(self._claim("reset", timeout))
-        return obs, infos.merged(spans, replies, self._core.codec)
+        return obs, infos.merged(spans, replies)
 
     def step(self, actions: Any) -> StepTuple:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
         self._require_idle("step")
-        return self._as_tuple(self._core.finish_step(self._core.start_step(actions)))
+        return self._as_tuple(self._core.step(actions))
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
@@ -263,7 +263,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         return pending.order
 
     def _as_tuple(self, steps: core.VectorStep) -> StepTuple:
-        info = infos.merged(steps.spans, steps.replies, self._core.codec)
+        info = infos.merged(steps.spans, steps.replies, steps.finals)
         return steps.obs, steps.reward, steps.terminated, steps.truncated, info
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from mprunner.envs.spaces import Codec
 from mprunner.jobs import step_infos
 from mprunner.jobs.step import StepReply
 from mprunner.jobs.step_infos import Info, KeptInfo
 from mprunner.workers.service import decode_result
+
+Final: TypeAlias = tuple[int, Any, Info]
+"""The row, last observation and last info of an episode that was reset in the same step."""
 
 
 def _kept(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[KeptInfo]:
@@ -28,24 +30,18 @@ def listed(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[
     return [{} if kept is None else step_infos.restore(kept) for kept in _kept(spans, replies)]
 
 
-def finals(spans: Sequence[range], replies: Sequence[StepReply | None], codec: Codec) -> list[tuple[int, Any, Info]]:
-    """The row, last observation and last info of each episode that was reset in this step."""
-    found, first_row, plain = [], 0, codec.plain
-    for span, reply in zip(spans, replies, strict=True):
-        for env, kept, info in () if reply is None else reply.finals:
-            if isinstance(kept, list):
-                obs = decode_result(kept[0], "a worker")
-            else:
-                assert plain is not None
-                obs = np.ndarray(plain.shape, plain.dtype, bytearray(kept))
-            found.append((first_row + env - span.start, obs, step_infos.restore(info)))
-        first_row += len(span)
-    return found
+def final(row: int, env: int, reply: StepReply | None, room: np.ndarray | None) -> Final:
+    """`reply` is that of the env's worker, and `room` the array `FINAL_OBS`."""
+    pickled, info = (None, None) if reply is None else reply.finals.get(env, (None, None))
+    if pickled is not None:
+        return row, decode_result(pickled, "a worker"), step_infos.restore(info)
+    assert room is not None
+    return row, room[env, ...].copy(), step_infos.restore(info)
 
 
-def merged(spans: Sequence[range], replies: Sequence[StepReply | None], codec: Codec) -> Info:
+def merged(spans: Sequence[range], replies: Sequence[StepReply | None], finals: Sequence[Final] = ()) -> Info:
     """What `SyncVectorEnv` makes of these infos."""
-    if not any(replies):
+    if not finals and not any(replies):
         return {}
     kept = _kept(spans, replies)
     result = _as_columns(kept)
@@ -54,7 +50,7 @@ def merged(spans: Sequence[range], replies: Sequence[StepReply | None], codec: C
         for row, info in enumerate(kept):
             if info is not None:
                 _adder(len(kept))(result, step_infos.restore(info), row)
-    for row, obs, last_info in finals(spans, replies, codec):
+    for row, obs, last_info in finals:
         _adder(len(kept))(result, {"final_obs": obs, "final_info": last_info}, row)
     return result
 

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import arguments
 from mprunner.envs import adapters
-from mprunner.jobs.step import StepOrder
+from mprunner.jobs.step_orders import StepOrder
 from mprunner.vector import batching, core, infos, lookups
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class ShmVecEnv(VecEnv):
         sources, options = core.options_for(env_fns, n_workers, start_method, True, timeout, max_restarts)
         self._core = core.VectorCore(sources, options, AutoresetMode.SAME_STEP, max_bytes)
         self._stepping: StepOrder | None = None
+        self._empty_infos: list[dict[str, Any]] = [{_TRUNCATED: False}] * len(sources)
         try:
             observations, actions = self._core.spaces()
             batching.require_alike(observations, observations[0], "observation")
@@ -90,17 +91,18 @@ class ShmVecEnv(VecEnv):
         return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, self._infos(steps)
 
     def _infos(self, steps: core.VectorStep) -> list[dict[str, Any]]:
-        if not any(steps.replies):
-            return [{_TRUNCATED: False} for _ in range(self.num_envs)]
-        found = infos.listed(steps.spans, steps.replies)
-        finals = infos.finals(steps.spans, steps.replies, self._core.codec)
-        for env, last_obs, last_info in finals:
+        if any(steps.replies):
+            found = infos.listed(steps.spans, steps.replies)
+            after_reset = [found[env].copy() for env, _, _ in steps.finals]
+            for info in found:
+                info[_TRUNCATED] = False
+        else:
+            found = list(map(dict.copy, self._empty_infos))
+            after_reset = [{} for _ in steps.finals]
+        for (env, last_obs, last_info), reset_info in zip(steps.finals, after_reset, strict=True):
             last_info["terminal_observation"] = last_obs
-            self.reset_infos[env], found[env] = found[env], last_info
-        for info in found:
-            info[_TRUNCATED] = False
-        for env, _, last_info in finals:
             last_info[_TRUNCATED] = bool(steps.truncated[env] and not steps.terminated[env])
+            found[env], self.reset_infos[env] = last_info, reset_info
         return found
 
     def close(self) -> None:

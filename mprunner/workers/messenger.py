@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from mprunner.errors import WorkerError
@@ -40,24 +41,30 @@ def _remember(cache: dict[Any, Any], key: object, value: object, job: object, no
 
 
 class Serve(NamedTuple):
-    """Runs the jobs that come through a mailbox, until the parent closes it or one of them fails."""
+    """Runs the jobs that come through a mailbox, until the parent closes it or one of them fails.
+
+    A job that a steady loop sends again and again may have a method `prepare(service)`. That does
+    once what is the same every time, and returns a function which runs the job. The function may
+    hold views of shared memory, because this call ends whenever the parent drops a segment.
+    """
 
     address: MailboxAddress
     worker: int
 
     def run(self, service: Service) -> None:
-        known: dict[bytes, Job[Any, Any]] = {}
+        known: dict[bytes, Callable[[], object]] = {}
         with contextlib.closing(WorkerMailbox(self.address, self.worker, service.pulse)) as mailbox:
             while True:
                 try:
                     note = mailbox.receive()
                 except Exception as error:  # from a signal handler. No call is there to report it
                     raise SystemExit(1) from error
-                job = known.get(note)
-                if job is None:
+                run = known.get(note)
+                if run is None:
                     job = pickle.loads(note)
-                    _remember(known, note, job, job, note)
-                result = service.run(job)
+                    run = job.prepare(service) if hasattr(job, "prepare") else functools.partial(service.run, job)
+                    _remember(known, note, run, job, note)
+                result = run()
                 mailbox.send(b"" if result is None else encode_result(result))
 
 
