@@ -13,7 +13,8 @@ from mprunner.engine.runner import Runner
 from mprunner.engine.schema import Kind
 from mprunner.engine.trajectory import Trajectory
 from mprunner.errors import RingFull
-from mprunner.workers.pulse import Pulse
+from mprunner.policy.actor import LocalActor, RandomActor
+from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
 FIRST_CHUNK = 64  # steps. Each later chunk of an episode is as long as all before it
 _CHUNK_BYTES = 1 << 22
@@ -48,9 +49,13 @@ def advance(
 def _advance(
     going: list[tuple[Runner, Trajectory]], mode: AutoresetMode, pulse: Pulse, after_step: AfterStep | None
 ) -> None:
-    may_end_early = mode is AutoresetMode.DISABLED
+    may_end_early, some_are_over = mode is AutoresetMode.DISABLED, False
+    words, call_id = pulse.words, pulse.call_id
+    # Other runners, or a policy in this very process, put their own random streams in place between two steps.
+    shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor)
     for _ in range(going[0][1].steps):
-        pulse.check()
+        if words[CANCELLED] >= call_id:
+            raise Cancelled
         clock = perf_counter()
         for runner, trajectory in going:
             runner.actor.ask(trajectory.latest, runner.group.starting)
@@ -58,7 +63,8 @@ def _advance(
             group, effort = runner.group, runner.effort
             decision = runner.actor.answer()
             out = trajectory.add_decision(decision, group.starting)
-            runner.rng.activate()
+            if shares_rng:
+                runner.rng.activate()
             decided = perf_counter()
             effort.policy_seconds += decided - clock
             group.torn = True
@@ -66,9 +72,11 @@ def _advance(
             trajectory.end_step()
             clock = perf_counter()
             effort.env_seconds += clock - decided
+            if may_end_early and False not in group.done:
+                some_are_over = True
         if after_step is not None:
             after_step([runner for runner, _ in going])
-        if may_end_early and not (going := [pair for pair in going if False in pair[0].group.done]):
+        if some_are_over and not (going := [pair for pair in going if False in pair[0].group.done]):
             break
 
 

@@ -81,13 +81,18 @@ class Trajectory:
     def add_decision(self, decision: Decision, starting: Any) -> list[np.ndarray]:
         """Store a step's actions. Returns the rows into which the observations that they lead to must go."""
         step = self.filled
-        for column, rows in zip(self.action, decision.action, strict=True):
-            column[step] = rows
+        for at, column in enumerate(self.action):
+            column[step] = decision.action[at]
         if decision.extras or self.optional:
             self._add_extras(decision.extras)
         if len(starting):
             self.mark_first(starting)
-        self.latest = self._outside if step + 1 == self.steps else [column[step + 1] for column in self.obs]
+        if step + 1 == self.steps:
+            self.latest = self._outside
+        elif len(self.obs) == 1:  # a comprehension would cost a twentieth of a quick env's step
+            self.latest = [self.obs[0][step + 1]]
+        else:
+            self.latest = [column[step + 1] for column in self.obs]
         return self.latest
 
     def mark_first(self, envs: Any) -> None:

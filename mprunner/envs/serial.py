@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode
 
 from mprunner import seeds as seeding
@@ -29,6 +29,8 @@ class SerialGroup(EnvGroup):
         self._own_steps = [beating(env.step) for env in envs]
         self.steps = self._own_steps.copy()  # the same, except after `cut_short`
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
+        self._has_masks = getattr(envs[0], "sample_action", None) is not None
+        self._sampled = self.actions.empty(self.width)
         plain = self.observations.plain
         self._plain = (None, None) if plain is None else (plain.dtype, plain.shape)
 
@@ -49,8 +51,7 @@ class SerialGroup(EnvGroup):
             keywords = {} if options[position] is None else {"options": copy.deepcopy(options[position])}
             if seeds is not None:
                 keywords["seed"] = seeds[position]
-                for space in (self.envs[at].action_space, self.samplers[at]):
-                    space.seed(seeding.for_actions(seeds[position]))
+                _seed_both(self.envs[at].action_space, self.samplers[at], seeding.for_actions(seeds[position]))
             if keywords or at not in self._reset_early:
                 self.reset_env(at, keywords)
             self._reset_early.discard(at)
@@ -109,7 +110,8 @@ class SerialGroup(EnvGroup):
         self.steps[at] = lambda _: (obs, 0.0, False, True, info)
 
     def step(self, action: list[np.ndarray], out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
-        self.step_some(0, self.actions.rows(action), out, recorder, mode)
+        plain = self.actions.plain
+        self.step_some(0, self.actions.rows(action) if plain is None else plain.rows(action[0]), out, recorder, mode)
 
     def step_some(
         self, first: int, actions: Iterable[Any], out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode
@@ -178,15 +180,26 @@ class SerialGroup(EnvGroup):
         return self.totals(at)
 
     def sample(self) -> list[np.ndarray]:
-        action = self.actions.empty(self.width)
-        masked = getattr(self.envs[0], "sample_action", None) is not None
+        """The arrays are the same ones on every call."""
+        action, plain = self._sampled, self.actions.plain
         for at, sampler in enumerate(self.samplers):
-            value = self.envs[at].sample_action(sampler) if masked else sampler.sample()
-            if self.actions.plain is not None and getattr(value, "dtype", None) == action[0].dtype:
+            value = self.envs[at].sample_action(sampler) if self._has_masks else sampler.sample()
+            if plain is not None and getattr(value, "dtype", None) == plain.dtype:
                 action[0][at] = value
             else:
                 self.actions.write(action, at, value)
         return action
+
+
+def _seed_both(space: Space[Any], sampler: Space[Any], seed: int) -> None:
+    """Seeding costs as much as two quick steps. Where a generator is all that it sets, copying that is cheaper."""
+    space.seed(seed)
+    if type(space) is type(sampler) and type(space) in (spaces.Discrete, spaces.Box):
+        own, other = sampler.np_random.bit_generator, space.np_random.bit_generator
+        if type(own) is type(other):
+            own.state = other.state
+            return
+    sampler.seed(seed)
 
 
 def _copy_row(source: list[np.ndarray], target: list[np.ndarray], at: int) -> None:

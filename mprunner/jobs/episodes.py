@@ -20,11 +20,12 @@ from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
 from mprunner.workers.messenger import Jobs
 
-BLOCKS_AHEAD = 16
+BLOCKS_AHEAD = 24
 """How far each runner may get beyond the block that the caller is at. A change to the envs lands there."""
 
 _JOB_SECONDS = 0.01  # blocks share a job until it takes this long, so that messages cost little
 _JOB_EPISODES = 64
+_LOOK_SECONDS = 2e-4
 _JOBS_QUEUED = 2  # for each worker
 _BYTES_AHEAD = 1 << 28  # of the ring, for episodes that wait for an earlier one
 
@@ -52,11 +53,13 @@ class _Queued(_InOrder):
         self._failures: dict[int, BaseException] = {}  # by block, like the next
         self._nbytes: dict[int, int] = {}  # of the blocks that have their room in the ring
         self._blocks_per_job = 1
+        self._look_at = 0.0  # when the queues are next refilled, if no block has to be waited for
 
     def results(self) -> Iterator[Episode | Score]:
         for block in self.blocks:
             self._extend_horizon(block + BLOCKS_AHEAD * self.collector.blueprint.n_runners)
-            self._work(block, wait=False)
+            if block not in self._finished or time.perf_counter() > self._look_at:
+                self._work(block, wait=False)
             while block not in self._finished:
                 if block in self._failures:
                     raise self._failures.pop(block)
@@ -80,6 +83,7 @@ class _Queued(_InOrder):
     def _work(self, awaited: int | None, wait: bool) -> None:
         """Take in the replies, after waiting for one if nothing else can be done. Then refill the queues."""
         pool = self.collector.pool
+        self._look_at = time.perf_counter() + _LOOK_SECONDS
         calls = [call for order in self._orders if order.stage is not Stage.REPORTED for call in order.sent.calls]
         if wait and calls and not any(self._may_deliver(order, awaited) for order in self._orders):
             pool.wait(calls, 1)
@@ -89,16 +93,20 @@ class _Queued(_InOrder):
         for order in answered:
             if order.stage is not Stage.REPORTED:
                 self._advance(order)
-        self._send()  # first, so that the workers are busy during the deliveries
+        # This comes first, so that the workers are busy during the deliveries.
+        self._send(hurry=awaited is None or self._horizon == self.blocks.stop)
         for order in answered:
             if self._may_deliver(order, awaited):
                 self._nbytes |= self._sizes(order)
                 self._advance(order)
 
-    def _send(self) -> None:
+    def _send(self, hurry: bool) -> None:
+        """The horizon moves one block at a time. Without `hurry`, a busy worker's next job waits until it is full."""
         queued = collections.Counter(w for order in self._orders if order.stage is Stage.RUNNING for w in order.numbers)
         for worker, unsent in enumerate(self._unsent):
             while unsent and queued[worker] < _JOBS_QUEUED:
+                if queued[worker] and len(unsent) < self._blocks_per_job and not hurry:
+                    break
                 numbers = [unsent.popleft() for _ in range(min(len(unsent), self._blocks_per_job))]
                 self._orders.append(BlocksOrder(self.request, {worker: numbers}, self._is_first_job[worker]))
                 self.collector.start(self._orders[-1])
@@ -146,7 +154,7 @@ class _Queued(_InOrder):
             2 * self._blocks_per_job,
             _JOB_SECONDS * count / reply.seconds,
             _JOB_EPISODES / blueprint.width,
-            BLOCKS_AHEAD * len(blueprint.shares[0]) / _JOBS_QUEUED,
+            BLOCKS_AHEAD * len(blueprint.shares[0]) / (_JOBS_QUEUED + 1),
             self.collector.ring.max_bytes / 64 / (sum(self._sizes(order).values()) / count + 1),
         )
         self._blocks_per_job = max(1, int(min(limits)))

@@ -30,12 +30,14 @@ class RandomActor:
 
     def __init__(self, sample: Callable[[], list[np.ndarray]]) -> None:
         self._sample = sample
+        self._decision = Decision([], {})
 
     def ask(self, obs: list[np.ndarray], starting: Any) -> None:
         pass
 
     def answer(self) -> Decision:
-        return Decision(self._sample(), {})
+        self._decision.action = self._sample()
+        return self._decision
 
 
 class LocalActor:

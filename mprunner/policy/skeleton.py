@@ -174,7 +174,7 @@ def _load_script(data: bytes) -> Any:
 
 
 def _intern_names(objects: Iterable[Any]) -> None:
-    """Unpickled modules keep their parts under names that are not interned, which slows a small network by 7%."""
+    """Unpickled modules keep their parts under names that are not interned, which slows a small network."""
     torch = sys.modules.get("torch")
     for module in [obj for obj in objects if isinstance(obj, torch.nn.Module)] if torch is not None else ():
         attributes = vars(module)

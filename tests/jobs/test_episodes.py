@@ -173,8 +173,8 @@ def test_a_change_during_the_loop_lands_at_a_fixed_episode(n_workers):
                 runner.set_attr("task", 1)
             if len(returns) == 100:
                 break
-        assert returns == [0] * 51 + [1] * 49
-        assert runner.get_attr("resets") == [67, 66]  # the first, and 131 episodes
+        assert returns == [0] * 67 + [1] * 33
+        assert runner.get_attr("resets") == [75, 74]  # the first, and 147 episodes
 
 
 @pytest.mark.parametrize("n_workers", [0, 2])
