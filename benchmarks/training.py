@@ -49,7 +49,7 @@ def overlap(quick: bool) -> Table:
         obs = batch.flat().torch().obs[:256]
         for _ in range(updates):
             optimizer.zero_grad()
-            policy.net(obs).square().mean().backward()
+            policy.actor(obs).square().mean().backward()
             optimizer.step()
 
     def train(lag: int, updates: int) -> float:

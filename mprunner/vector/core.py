@@ -144,24 +144,37 @@ class VectorCore:
             collector.start(order)
             return order
 
-    def finish_reset(self, order: ResetEnvsOrder) -> tuple[Any, Sequence[range], list[StepReply | None]]:
-        """The observations of all envs, and the `spans` and `replies` of their infos."""
-        with self._session:
-            replies = self._collector.finish(order)
-            self._seen.ended[list(order.wanted)] = False
-            return self._observations(order.columns, _ALL, self.count), self._spans, replies
-
-    def step(self, batch: Any) -> VectorStep:
-        with self._session:
-            return self._finish_step(self._start_step(batch))
+    def finish_reset(
+        self, order: ResetEnvsOrder, present: Callable[[Any, Sequence[range], list[StepReply | None]], T]
+    ) -> T:
+        """`present` gets the observations of all envs, and the `spans` and `replies` of their infos."""
+        try:
+            with self._session:
+                replies = self._collector.finish(order)
+                self._seen.ended[list(order.wanted)] = False
+                return present(self._observations(order.columns, _ALL, self.count), self._spans, replies)
+        except BaseException:
+            self._collector.give_up_episodes()
+            raise
 
     def start_step(self, batch: Any) -> StepOrder:
         with self._session:
             return self._start_step(batch)
 
-    def finish_step(self, order: StepOrder) -> VectorStep:
-        with self._session:
-            return self._finish_step(order)
+    def step(self, present: Callable[[VectorStep], T], batch: Any = None, order: StepOrder | None = None) -> T:
+        """Step every env with `batch`, or finish the `order` of `start_step`. Returns what `present` makes of it.
+
+        A step that is lost on its way to the caller leaves the caller with an old observation. So a
+        failure asks for a reset even if it comes as late as in `present`.
+        """
+        try:
+            with self._session:
+                order = order or self._start_step(batch)
+                return present(self._finish_step(order))
+        except BaseException:
+            if order is not None:
+                self._collector.give_up_episodes()
+            raise
 
     def _start_step(self, batch: Any) -> StepOrder:
         collector = self._collector
@@ -200,13 +213,13 @@ class VectorCore:
                 self._give_up_sent()
                 raise
 
-    def recv(self, least: int, timeout: float | None) -> VectorStep | None:
+    def recv(self, present: Callable[[VectorStep], T], least: int, timeout: float | None) -> T | None:
         """All envs of `sent` that have stepped, once there are `least`. None after `timeout`."""
         with self._session:
             try:
                 self._require_current()
                 envs = self._wait_for_sent(least, None if timeout is None else time.monotonic() + timeout)
-                return self._gather(envs) if len(envs) >= least else None
+                return present(self._gather(envs)) if len(envs) >= least else None
             except BaseException:
                 self._give_up_sent()
                 raise

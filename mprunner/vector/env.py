@@ -145,13 +145,13 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         self._pending = _Pending("reset", self._core.start_reset(wanted))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, spans, replies = self._core.finish_reset(self._claim("reset", timeout))
-        return obs, infos.merged(spans, replies)
+        order = self._claim("reset", timeout)
+        return self._core.finish_reset(order, lambda obs, spans, replies: (obs, infos.merged(spans, replies)))
 
     def step(self, actions: Any) -> StepTuple:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
         self._require_idle("step")
-        return self._as_tuple(self._core.step(actions))
+        return self._core.step(_as_tuple, actions)
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
@@ -159,7 +159,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_wait(self, timeout: float | None = None) -> StepTuple:
         """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
-        return self._as_tuple(self._core.finish_step(self._claim("step", timeout)))
+        return self._core.step(_as_tuple, order=self._claim("step", timeout))
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Start a step of each of `env_ids` (None: all), with one action for each. `recv` gives the results."""
@@ -186,13 +186,10 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise NoAsyncCallError("recv: no env is stepping; call send first", "send")
         if least > flying:
             raise ValueError(f"min_ready: expected at most the {flying} envs that were sent actions, found {least}")
-        received = self._core.recv(least, timeout)
+        received = self._core.recv(_with_env_ids, least, timeout)
         if received is None:
             raise multiprocessing.TimeoutError(f"recv: fewer than {least} envs stepped within {timeout} s")
-        result = self._as_tuple(received)
-        envs = np.array([span.start for span in received.spans])
-        result[4].update(env_id=envs, _env_id=np.ones(len(envs), bool))
-        return result
+        return received
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers. What is not callable is returned as it is."""
@@ -262,9 +259,16 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise multiprocessing.TimeoutError(f"{name}_wait: not all envs answered within {timeout} s")
         return pending.order
 
-    def _as_tuple(self, steps: core.VectorStep) -> StepTuple:
-        info = infos.merged(steps.spans, steps.replies, steps.finals)
-        return steps.obs, steps.reward, steps.terminated, steps.truncated, info
+
+def _as_tuple(steps: core.VectorStep) -> StepTuple:
+    info = infos.merged(steps.spans, steps.replies, steps.finals)
+    return steps.obs, steps.reward, steps.terminated, steps.truncated, info
+
+
+def _with_env_ids(steps: core.VectorStep) -> StepTuple:
+    result, envs = _as_tuple(steps), np.array([span.start for span in steps.spans])
+    result[4].update(env_id=envs, _env_id=np.ones(len(envs), bool))
+    return result
 
 
 def _reset_keywords(seed: Any, options: Any, count: int) -> dict[int, dict[str, Any]]:

@@ -72,8 +72,8 @@ class ShmVecEnv(VecEnv):
             for env in range(self.num_envs)
         }
         self._stepping = None
-        obs, spans, replies = self._core.finish_reset(self._core.start_reset(wanted))
-        self.reset_infos = infos.listed(spans, replies)
+        order = self._core.start_reset(wanted)
+        obs, self.reset_infos = self._core.finish_reset(order, lambda obs, *parts: (obs, infos.listed(*parts)))
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -87,7 +87,9 @@ class ShmVecEnv(VecEnv):
         order, self._stepping = self._stepping, None
         if order is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
-        steps = self._core.finish_step(order)
+        return self._core.step(self._as_tuple, order=order)
+
+    def _as_tuple(self, steps: core.VectorStep) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, self._infos(steps)
 
     def _infos(self, steps: core.VectorStep) -> list[dict[str, Any]]:

@@ -1,16 +1,19 @@
 """Steps that follow one another, which reach the workers through shared memory."""
 
+import contextlib
 import os
 import signal
 import threading
 
 import numpy as np
 import pytest
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import SyncVectorEnv
 
 from mprunner import ClosedError, WorkerDied
 from mprunner.vector import ShmVectorEnv
 from mprunner.workers import mailbox, system
+from tests.engine.test_interrupts import interrupts
 from tests.envs import Counting
 from tests.vector.envs import Noisy, Troubled, assert_same, box
 from tests.vector.test_like_sync import random_calls, run
@@ -77,5 +80,17 @@ def test_closing_from_another_thread_ends_a_step():
     order, closer = core.start_step(ZEROS), threading.Thread(target=envs.close, kwargs={"terminate": True})
     closer.start()
     with pytest.raises(ClosedError):
-        core.finish_step(order)
+        core.step(tuple, order=order)
     closer.join()
+
+
+def test_no_interrupt_lets_a_step_go_unseen():
+    with ShmVectorEnv([lambda: Counting(99)] * 4) as envs:
+        for interrupt in interrupts():
+            envs.reset(seed=0)
+            for _ in range(6):
+                obs = envs.step(ZEROS)[0]
+            with interrupt:
+                obs = envs.step(ZEROS)[0]
+            with contextlib.suppress(ResetNeeded):
+                assert envs.step(ZEROS)[0][:, 2].tolist() == (obs[:, 2] + 1).tolist(), interrupt.where

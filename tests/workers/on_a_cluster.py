@@ -20,6 +20,11 @@ from tests.reference import assert_same, fields
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
 
+@pytest.fixture
+def no_process_is_left():
+    """Takes the place of this folder's check, because the cluster keeps processes from one test to the next."""
+
+
 @pytest.fixture(scope="module")
 def cluster():
     with ray_cluster.loopback_only() as variables, ray_cluster.environment(variables):
