@@ -23,9 +23,11 @@ from mprunner.policy.agents import make_caller
 from mprunner.policy.calling import Caller, Policy, is_random
 from mprunner.policy.hidden import arrange
 from mprunner.policy.snapshot import Snapshot
-from mprunner.shm import Catalog, Columns, Specs
+from mprunner.shm import Catalog, Columns
+from mprunner.shm.layout import Specs
+from mprunner.workers.call import Call
 from mprunner.workers.mailbox import Mailbox
-from mprunner.workers.pool import Call, Pool
+from mprunner.workers.pool import Pool
 from mprunner.workers.service import LOST
 
 

@@ -13,7 +13,8 @@ from mprunner.engine.schema import is_optional
 from mprunner.engine.worker import Worker
 from mprunner.envs.spaces import SIZES
 from mprunner.errors import SpaceMismatch
-from mprunner.shm import Columns, Key, Layout, Lease, Ring, Specs
+from mprunner.shm import Columns, Key, Layout, Lease, Ring
+from mprunner.shm.layout import Specs
 
 
 class Deliver(NamedTuple):

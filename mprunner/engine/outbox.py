@@ -21,6 +21,8 @@ SMALL_BYTES = 1 << 16  # up to here for each job, a longer reply costs less than
 
 
 class Column(NamedTuple):
+    """One array of a manifest, of shape `rows + row_shape`."""
+
     rows: tuple[int, ...]
     row_shape: tuple[int, ...]
     dtype: str
@@ -58,6 +60,8 @@ class Move(NamedTuple):
 
 
 class Outbox:
+    """Holds a worker's columns from their description until their delivery."""
+
     def __init__(self, shares_memory: bool) -> None:
         self.allowance = SMALL_BYTES  # how many more bytes may travel in the present job's reply
         self._shares_memory = shares_memory

@@ -27,6 +27,8 @@ class Policies:
 
 
 class Freezer:
+    """Publishes a runner's policies, and remembers the last ones so that an unchanged one is not copied again."""
+
     def __init__(self, catalog: Catalog, host: Host, n_runners: int, central: Central | None) -> None:
         self._catalog, self._host, self._n_runners, self._central = catalog, host, n_runners, central
         self._ring, self._versions = Ring(catalog), itertools.count()

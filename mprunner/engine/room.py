@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from mprunner.engine.schema import Kind, Schema, is_guessed
-from mprunner.shm import Columns, Layout, Specs
+from mprunner.shm import Columns, Layout
+from mprunner.shm.layout import Specs
 
 
 class Room:

@@ -15,7 +15,8 @@ from mprunner import tree
 from mprunner.envs.agents import agents_in, by_agent
 from mprunner.envs.spaces import Codec
 from mprunner.results import History
-from mprunner.shm import Columns, Key, Specs
+from mprunner.shm import Columns, Key
+from mprunner.shm.layout import Specs
 
 REWARD, TERMINATED, TRUNCATED = ("reward",), ("terminated",), ("truncated",)
 DONE, FIRST, VALID = ("done",), ("first",), ("valid",)

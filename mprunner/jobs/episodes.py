@@ -25,7 +25,7 @@ BLOCKS_AHEAD = 24
 
 _JOB_SECONDS = 0.01  # blocks share a job until it takes this long, so that messages cost little
 _JOB_EPISODES = 64
-_LOOK_SECONDS = 2e-4
+_LOOK_SECONDS = 2e-4  # between two looks at the queues, while finished episodes are being handed out
 _JOBS_QUEUED = 2  # for each worker
 _BYTES_AHEAD = 1 << 28  # of the ring, for episodes that wait for an earlier one
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
-from mprunner.shm import Columns, Specs
+from mprunner.shm import Columns
+from mprunner.shm.layout import Specs
 
 _REWARD, _TERMINATED = ("reward",), ("terminated",)
 

@@ -10,7 +10,8 @@ from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED, Schema
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Leaf, VariableLeaf
 from mprunner.jobs.step import ACTION, FINAL_OBS
-from mprunner.shm import Catalog, Columns, Layout, Lease, Ring, Specs
+from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
+from mprunner.shm.layout import Specs
 
 
 class _Usual(NamedTuple):

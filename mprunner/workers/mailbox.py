@@ -23,10 +23,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner.errors import ClosedError
-from mprunner.shm import Block, Catalog, Columns, Layout, Segment, Specs, attach
+from mprunner.shm import Block, Catalog, Columns, Layout, Segment, attach
+from mprunner.shm.layout import Specs
 from mprunner.workers import system
+from mprunner.workers.call import Call, raise_first
 from mprunner.workers.placement import MAX_CORES, Placement
-from mprunner.workers.pool import TICK, Call, Pool, raise_first
+from mprunner.workers.pool import TICK, Pool
 from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
 

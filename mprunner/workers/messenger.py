@@ -12,8 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from mprunner.errors import WorkerError
 from mprunner.shm import Catalog
 from mprunner.workers import system
+from mprunner.workers.call import Call
 from mprunner.workers.mailbox import Mailbox, MailboxAddress, WorkerMailbox
-from mprunner.workers.pool import Call, Pool
+from mprunner.workers.pool import Pool
 from mprunner.workers.service import LOST, Job, Lost, Service, decode_result, encode_result
 
 S = TypeVar("S")
@@ -112,6 +113,8 @@ class _MailboxReplies(Replies[R]):
 
 
 class Messenger:
+    """Opens a mailbox when that pays, and goes back to the pool whenever a mailbox cannot carry a job."""
+
     def __init__(self, pool: Pool, catalog: Catalog, in_processes: bool) -> None:
         """`in_processes` says that the workers are other processes on this machine."""
         self._pool, self._catalog = pool, catalog

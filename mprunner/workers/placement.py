@@ -33,9 +33,9 @@ class Placement:
         if not 0 <= core < MAX_CORES:
             return
         other = self._worker_on_core[core]
-        if other == self._worker:
-            return
-        if other and self._core_of_worker[other - 1] == core + 1 and time.monotonic() >= self._next_move:
+        if other and self._core_of_worker[other - 1] == core + 1:
+            if other == self._worker or time.monotonic() < self._next_move:
+                return
             self._next_move = time.monotonic() + _PAUSE
             system.move_away_from({taken - 1 for taken in self._core_of_worker})
             core = self._current_core()

@@ -23,12 +23,13 @@ import select
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from mprunner import arguments
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.pickling import ByValue
 from mprunner.workers import interrupts, service, system
+from mprunner.workers.call import Call, raise_first
 from mprunner.workers.failure import WorkerLoss
 from mprunner.workers.link import Host, Link
 from mprunner.workers.service import LOST, Job, Lost
@@ -39,22 +40,6 @@ R = TypeVar("R")
 TICK = 0.05  # seconds between two looks at the workers' health
 _BOOT_PATIENCE = 60.0  # starting an interpreter does not count towards `timeout`
 _EXIT_PATIENCE = 0.5  # between hanging up and exiting
-
-
-class Call(Generic[R]):
-    """A job on its way. Once it is `done`, it has an `error` or else a `value`."""
-
-    __slots__ = ("done", "error", "id", "keep", "request", "value", "wanted", "worker")
-    value: R | Lost
-
-    def __init__(self, worker: int, call_id: int, request: bytes, keep: object) -> None:
-        self.worker = worker
-        self.id = call_id
-        self.request = request
-        self.keep = keep
-        self.done = False
-        self.wanted = True
-        self.error: BaseException | None = None
 
 
 @dataclass
@@ -419,15 +404,3 @@ def _is_stuck(worker: _Member, elapsed: float, timeout: float) -> bool:
         worker.silence += min(elapsed, max(timeout / 4, 2 * TICK))
         return worker.silence > (timeout if beats else max(timeout, _BOOT_PATIENCE))
     return False
-
-
-def raise_first(calls: Sequence[Call[Any]]) -> None:
-    """Raise the error of the first of `calls` that has failed."""
-    for call in calls:
-        if call.error is not None:
-            # The call lets go of the error: a cycle through its traceback would hold leases.
-            error, call.error = call.error, WorkerError("this call has already failed")
-            try:
-                raise error
-            finally:
-                del error

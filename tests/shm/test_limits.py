@@ -79,18 +79,7 @@ def test_cores_are_bounded_by_the_affinity():
 
 
 def test_public_names():
-    assert shm.__all__ == [
-        "Block",
-        "Catalog",
-        "Columns",
-        "Key",
-        "Layout",
-        "Lease",
-        "Ring",
-        "Segment",
-        "Specs",
-        "attach",
-    ]
+    assert shm.__all__ == ["Block", "Catalog", "Columns", "Key", "Layout", "Lease", "Ring", "Segment", "attach"]
 
 
 def test_works_on_a_python_without_memfd_create(monkeypatch):
