@@ -21,6 +21,7 @@ import torch
 from benchmarks.bare import Work
 from benchmarks.contenders import Task
 from benchmarks.workloads import CORES, nudge
+from mprunner.envs.adapters import call_method
 from mprunner.policy.skeleton import Dumped
 from mprunner.policy.watch import Watch
 from mprunner.workers.spinner import Spinner
@@ -186,12 +187,15 @@ class VectorEnv:
         envs = list(enumerate([make() for make in self._env_fns[own]], own.start))
         for at, env in envs:
             self._obs[at] = env.reset()[0]
+        masks = self._masks
         obs, dtype, shape, due = self._obs, self._obs.dtype, self._obs.shape[1:], set()
 
         def work() -> None:
             if self._calling[0]:
                 for at, env in envs:
-                    self._masks[at] = env.action_masks()
+                    mask = call_method(env, "action_masks")
+                    assert type(mask) is np.ndarray and mask.dtype is masks.dtype and mask.shape == (2,)
+                    masks[at] = mask
                 return
             actions, rewards = self._action.copy(), []
             self._terminated[own] = self._truncated[own] = False

@@ -102,6 +102,7 @@ class CentralActors:
         if self._answerer is not None:
             self._answerer.answer_own_worker()
         note = self.mailbox.receive()
+        assert isinstance(note, bytes)
         self.answered_at = perf_counter()
         self.questions, self.answers = {}, self._reader.read(note) if note else _NO_ANSWERS
         return self.answers

@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _NONE, _MOVES, _RESTARTS = Effect.NONE, Effect.MOVES, Effect.RESTARTS
 _RUNNING, _REPORTED, _DELIVERING, _DONE = Stage
+_NO_REPLIES: dict[int, Any] = {}  # never changed
 
 
 @dataclass
@@ -132,15 +133,19 @@ class Collector:
         return self.finish(order)
 
     def start(self, order: Order[Any, Any]) -> None:
-        """Send an order's jobs. It does not wait, unless the workers are this very process."""
-        order.replies = {}
-        order.began = time.perf_counter()
+        """Send an order's jobs. It does not wait, unless the workers are this very process.
+
+        An order that has finished may be started again.
+        """
+        order.replies = _NO_REPLIES
         order.from_current_episodes = self.episodes_are_current
         try:
             if order.effect is not _NONE:
                 self.episodes_are_current = False
-            if self.central is not None and order.policies is not None and order.policies.in_parent:
-                self.central.begin_call()
+            if order.policies is not None:
+                order.began = time.perf_counter()
+                if order.central is not None:
+                    order.central.begin_call()
             self._send(order, order.jobs)
         except BaseException:
             if order.effect is not _NONE:
@@ -149,21 +154,20 @@ class Collector:
 
     def finish(self, order: Order[Any, T]) -> T:
         """Wait for an order that has been started, and return its result."""
+        effect = order.effect
         try:
             while order.stage is not _DONE:
                 self.advance(order)
             result = order.result()
             if order.policies is not None:
                 self.duration = time.perf_counter() - order.began
-            if order.effect is not _NONE:
+            if effect is not _NONE:
                 if self._ended or order.may_leave_ended:
                     self._note_ended(order.replies)
-                self.episodes_are_current = order.effect is _RESTARTS or (
-                    order.effect is _MOVES and order.from_current_episodes
-                )
+                self.episodes_are_current = order.from_current_episodes if effect is _MOVES else effect is _RESTARTS
             return result
         except BaseException:
-            if order.effect is not _NONE:
+            if effect is not _NONE:
                 self.abandon()
             raise
 
@@ -182,32 +186,29 @@ class Collector:
         This is the one retry. The replacement of a worker that died does its whole job again, even
         if only the delivery was missing.
         """
-        if order.stage is _REPORTED:
+        if order.stage is _RUNNING:
+            if order.central is not None:
+                order.central.serve(order.sent.calls)
+            order.replies = order.replies | order.sent.take() if order.replies else order.sent.take()
+            lost = self._lost(order) if self.pool.restarts else None
+            following = _REPORTED if order.may_deliver else _DONE
+        elif order.stage is _REPORTED:
             self._deliver(order)
             return
-        if order.stage is _DELIVERING:
+        else:
             lost = [worker for worker, delivered in order.sent.take().items() if delivered is not True]
             following = _DONE
-        else:
-            if order.policies is not None and order.policies.in_parent and self.central is not None:
-                self.central.serve(order.sent.calls)
-            order.replies |= order.sent.take()
-            lost = self._lost(order) if self.pool.restarts else []
-            following = _REPORTED if order.may_deliver else _DONE
         if lost:
             self._send(order, order.again(lost))
         else:
             order.stage = following
 
     def _send(self, order: Order[Any, Any], jobs: Jobs[Worker, Any]) -> None:
-        policies = order.policies
         if order.must_outlast_restart:
             order.generations = {worker: self.pool.generation(worker) for worker in range(len(self.pool))}
         order.stage = _RUNNING
-        if policies is None:
-            order.sent = self._messenger.send(jobs, order.keep, order.alone)
-        else:  # the parent cannot wait at two mailboxes, and central inference has its own
-            order.sent = self._messenger.send(jobs, (order.keep, policies.keep), order.alone and not policies.in_parent)
+        # The parent cannot wait at two mailboxes, and central inference has its own.
+        order.sent = self._messenger.send(jobs, order.keep, order.alone and order.central is None)
 
     def _lost(self, order: Order[Any, Any]) -> list[int]:
         """The workers whose replies do not count."""

@@ -61,7 +61,9 @@ class Order(abc.ABC, Generic[R, T]):
 
     def __init__(self, jobs: Jobs[Worker, R], keep: object = None, policies: Policies | None = None) -> None:
         """`keep` is the shared memory that the jobs use, and `policies` what they act with."""
-        self.jobs, self.keep, self.policies = jobs, keep, policies
+        self.jobs, self.policies = jobs, policies
+        self.keep = keep if policies is None else (keep, policies.keep)
+        self.central = None if policies is None else policies.central
 
     def again(self, lost: list[int]) -> Jobs[Worker, R]:
         """What to send once the workers `lost` have been replaced. By default their jobs as they were."""

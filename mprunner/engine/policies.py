@@ -23,7 +23,7 @@ class Policies:
     addresses: tuple[PolicyAddress, ...]  # one for all runners, or one for each
     version: int
     keep: object  # the memory behind the addresses, which must last until every worker has finished
-    in_parent: bool = False
+    central: Central | None = None  # set if the workers ask the parent
 
 
 class Freezer:
@@ -48,7 +48,7 @@ class Freezer:
             version = self._central.use(policy)
             if is_random(policy):
                 return Policies((None,), version, None)
-            return Policies((self._central.address,), version, self._central.mailbox.segment, in_parent=True)
+            return Policies((self._central.address,), version, self._central.mailbox.segment, self._central)
         if not isinstance(policy, list | tuple):
             return self._freeze_one(policy, 0)
         if len(policy) != self._n_runners:

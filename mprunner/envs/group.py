@@ -39,7 +39,7 @@ class Recorder(Protocol):
 
     rewards: list[float]  # gets one for each env that is stepped
     wants_infos: bool
-    wants_episodes: bool
+    wants_episodes: bool  # False spares the counting of returns and lengths, and so ignores `max_steps`
 
     def add_info(self, at: int, info: Any) -> None:
         """Called only if `wants_infos`, and only for an info that is not empty."""

@@ -124,8 +124,8 @@ class SerialGroup(EnvGroup):
             self.starting = []
         only_column, ndarray, (dtype, shape) = out[0] if out else None, np.ndarray, self._plain
         done, returns, lengths, steps = self.done, self.returns, self.lengths, self.steps
-        max_steps, wants_infos, add_reward = self.rules.max_steps, recorder.wants_infos, recorder.rewards.append
-        at = first
+        wants_infos, wants_episodes, add_reward = recorder.wants_infos, recorder.wants_episodes, recorder.rewards.append
+        at, max_steps, is_too_long = first, self.rules.max_steps, False
         try:
             for at, action in enumerate(actions, first):
                 if done[at]:
@@ -140,13 +140,15 @@ class SerialGroup(EnvGroup):
                 if type(reward) is not float:
                     reward = float(reward) if type(reward) is np.float64 else as_reward(reward)
                 add_reward(reward)
-                returns[at] += reward
-                lengths[at] = length = lengths[at] + 1
+                if wants_episodes:
+                    returns[at] += reward
+                    lengths[at] += 1
+                    is_too_long = lengths[at] >= max_steps
                 if wants_infos and info:
                     recorder.add_info(at, info)
-                if terminated or truncated or length >= max_steps:
-                    recorder.add_end(at, bool(terminated), bool(truncated) or length >= max_steps)
-                    if recorder.wants_episodes and (score := self.score(at, info, bool(terminated or truncated))):
+                if terminated or truncated or is_too_long:
+                    recorder.add_end(at, bool(terminated), bool(truncated) or is_too_long)
+                    if wants_episodes and (score := self.score(at, info, bool(terminated or truncated))):
                         recorder.add_episode(at, *score)
                     self._after_end(at, obs, out, recorder, mode)
         except Exception as error:

@@ -6,8 +6,9 @@ with the culprit would differ from the rest, and data would depend on the number
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
@@ -25,26 +26,18 @@ _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 class Answers(NamedTuple):
-    """What some envs returned, each copied at once, since the next env may reuse the same object.
+    """What some envs returned, each copied at once, since the next env may reuse the same object."""
 
-    Action masks are asked for on every step, and their bytes travel many times faster than their pickles.
-    """
+    values: list[Any]  # a plain value, the bytes of an array of the expected kind, or a list that holds a pickle
 
-    values: list[Any]  # a plain value, the bytes of an array, or a list that holds a pickle
-    dtype: str | None  # of all those arrays, like `shape`
+
+class ArrayKind(NamedTuple):
     shape: tuple[int, ...]
+    dtype: str
 
-    def read(self, worker: str) -> list[Any]:
-        values, dtype, shape = self
-        if dtype is not None and all([type(value) is bytes for value in values]):  # noqa: C419
-            rows = np.ndarray((len(values), *shape), dtype, bytearray().join(values))
-            return list(map(rows.__getitem__, range(len(values))))
-        return [self._read_one(value, worker) for value in values]
 
-    def _read_one(self, value: Any, worker: str) -> Any:
-        if type(value) is bytes:
-            return np.ndarray(self.shape, self.dtype, bytearray(value))
-        return decode_result(value[0], worker) if type(value) is list else value
+ArrayBytes = NewType("ArrayBytes", bytes)
+"""Answers that were all arrays of the expected kind, end to end. Action masks are asked for on every step."""
 
 
 class CallEnvs(NamedTuple):
@@ -54,41 +47,51 @@ class CallEnvs(NamedTuple):
     name: str
     arguments: bytes | None  # the pickle of `(args, kwargs)`. Each env gets its own copy
     envs: list[int] | None  # None for all
+    expected: ArrayKind | None = None
 
-    def run(self, worker: Worker) -> Answers:
-        function, name, arguments, _ = self
-        values: list[Any] = []
-        errors, like = [], None
-        for runner, places in self._places(worker):
-            runner.activate()
-            for at in places:
-                try:
-                    if arguments is None:
-                        value = function(runner.group.envs[at], name)
-                    else:
-                        args, kwargs = pickling.loads(arguments)
-                        value = function(runner.group.envs[at], name, *args, **kwargs)
-                    if like is None and type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf":
-                        like = value.dtype, value.shape
-                    if type(value) is np.ndarray and (value.dtype, value.shape) == like:
-                        values.append(value.tobytes())
-                    else:
-                        values.append(value if type(value) in _PLAIN else [encode_result(value)])
-                except Exception as error:
-                    blame(error, f"env {runner.group.offset + at}")
-                    errors.append(error)
-                worker.pulse.beat()
-        if errors:
-            raise errors.pop(0)
-        return Answers(values, None, ()) if like is None else Answers(values, like[0].str, like[1])
+    def run(self, worker: Worker) -> Answers | ArrayBytes:
+        return self.prepare(worker)()
 
-    def _places(self, worker: Worker) -> list[tuple[Runner, Sequence[int]]]:
+    def prepare(self, worker: Worker) -> Callable[[], Answers | ArrayBytes]:
         if self.envs is None:
-            return [(runner, range(len(runner.group.envs))) for runner in worker.runners]
-        return [(runner, [at]) for runner, at in map(worker.find, self.envs)]
+            places = [(runner, range(len(runner.group.envs))) for runner in worker.runners]
+        else:
+            places = [(runner, range(at, at + 1)) for runner, at in map(worker.find, self.envs)]
+        function = worker.pulse.beating(self.function if self.arguments is None else self._with_arguments)
+        shape, dtype = (None, None) if self.expected is None else (self.expected.shape, np.dtype(self.expected.dtype))
+        return functools.partial(_call_envs, function, self.name, places, shape, dtype)
+
+    def _with_arguments(self, env: Any, name: str) -> Any:
+        assert self.arguments is not None
+        args, kwargs = pickling.loads(self.arguments)
+        return self.function(env, name, *args, **kwargs)
 
 
-class CallOrder(Order[Answers, list[Any]]):
+def _call_envs(
+    function: Callable[[Any, str], Any], name: str, places: list[tuple[Runner, range]], shape: Any, dtype: Any
+) -> Answers | ArrayBytes:
+    values: list[Any] = []
+    errors, all_expected = [], True
+    for runner, some in places:
+        runner.activate()
+        envs = runner.group.envs
+        for at in some:
+            try:
+                value = function(envs[at], name)
+                if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+                    values.append(value.tobytes())
+                else:
+                    all_expected = False
+                    values.append(value if type(value) in _PLAIN else [encode_result(value)])
+            except Exception as error:
+                blame(error, f"env {runner.group.offset + at}")
+                errors.append(error)
+    if errors:
+        raise errors.pop(0)
+    return ArrayBytes(b"".join(values)) if all_expected else Answers(values)
+
+
+class CallOrder(Order[Answers | ArrayBytes, list[Any]]):
     """Its result has what `function(env, name, *args, **kwargs)` returned for each of `envs`, or for all."""
 
     may_deliver = False
@@ -104,20 +107,40 @@ class CallOrder(Order[Answers, list[Any]]):
     ) -> None:
         """`function` must be importable, as it is pickled by name."""
         data = pickling.ByValue((args, kwargs or {}), "args and kwargs").data if args or kwargs else None
-        self._names = collector.pool.names
-        self._positions = None if envs is None else _positions(collector.blueprint, envs)
-        if envs is None or self._positions is None:
-            super().__init__(CallEnvs(function, name, data, None))
+        self._names, self.job = collector.pool.names, CallEnvs(function, name, data, None)
+        self._positions: dict[int, list[int]] | None = None
+        self._rows = np.empty(0)  # like all the arrays that the job expects, stacked
+        if envs is None:
+            super().__init__(self.job)
         else:
+            self._positions = _positions(collector.blueprint, envs)
             chosen = {worker: [envs[at] for at in some] for worker, some in self._positions.items()}
-            super().__init__({worker: CallEnvs(function, name, data, some) for worker, some in chosen.items()})
+            super().__init__({worker: self.job._replace(envs=some) for worker, some in chosen.items()})
+
+    def expect(self, values: list[Any]) -> None:
+        """Make ready to be run again on all envs, which gave `values` the last time."""
+        like = values[0]
+        if type(like) is np.ndarray and like.ndim and like.size and like.dtype.kind in "biuf":
+            self.jobs = self.job = self.job._replace(expected=ArrayKind(like.shape, like.dtype.str))
+            self._rows = np.empty((len(values), *like.shape), like.dtype)
 
     def result(self) -> list[Any]:
-        values = [value for worker, reply in self.replies.items() for value in reply.read(self._names[worker])]
+        replies = self.replies.values()
+        if Answers not in map(type, replies) and replies:
+            rows = np.ndarray(self._rows.shape, self._rows.dtype, bytearray().join(replies))  # type: ignore[arg-type]
+            return list(map(rows.__getitem__, range(len(rows))))
+        values = [value for worker, reply in self.replies.items() for value in self._read(worker, reply)]
         if self._positions is None:
             return values
         by_position = dict(zip([at for some in self._positions.values() for at in some], values, strict=True))
         return [by_position[at] for at in range(len(values))]
+
+    def _read(self, worker: int, reply: Answers | ArrayBytes) -> Iterator[Any]:
+        for value in reply.values if isinstance(reply, Answers) else [reply]:
+            if isinstance(value, bytes):
+                yield from np.frombuffer(bytearray(value), self._rows.dtype).reshape(-1, *self._rows.shape[1:])
+            else:
+                yield decode_result(value[0], self._names[worker]) if type(value) is list else value
 
 
 def _positions(blueprint: Blueprint, envs: Sequence[int]) -> dict[int, list[int]]:

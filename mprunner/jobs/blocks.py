@@ -129,7 +129,7 @@ class Request(NamedTuple):
     def job(self, numbers: Sequence[int], opens_call: bool) -> BlocksJob:
         max_bytes = self.collector.ring.max_bytes if self.store else None
         blocks = [self._block(number) for number in numbers]
-        return BlocksJob(self.policies.addresses, blocks, max_bytes, opens_call, self.policies.in_parent)
+        return BlocksJob(self.policies.addresses, blocks, max_bytes, opens_call, self.policies.central is not None)
 
     def _block(self, number: int) -> EpisodeBlock:
         plan, blueprint = self.plan, self.collector.blueprint

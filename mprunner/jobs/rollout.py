@@ -151,8 +151,8 @@ class RolloutOrder(Order[list[RolloutReply], Rollout]):
         if self._kind is Kind.LEAN_ROLLOUT:
             fields["last_obs"] = schema.observations.view(("obs",), tables["last"], ())
             fields["final_obs"] = schema.observations.view(("obs",), tables["final"], ())
-        if self._collector.central is not None and self.policies.in_parent:
-            fields["initial_state"] = self._collector.central.initial_state()
+        if self.central is not None:
+            fields["initial_state"] = self.central.initial_state()
         elif state := tables.get("state"):
             axes = next(reply.state_axes for reply in replies if reply.state_axes is not None)
             fields["initial_state"] = arrange(axes, [state[key] for key in sorted(state)])

@@ -1,8 +1,8 @@
 """A vector env's `step` and `reset`, in which the caller takes the place of the actor.
 
-Observations go into a lease of their own. Actions, rewards and flags pass through arrays that every
-step reuses, so a caller who keeps rewards or infos holds no shared memory. A reply has only what
-those arrays have no room for.
+Actions, rewards and flags pass through arrays that every step reuses, so a caller who keeps rewards
+or infos holds no shared memory. Observations have a block of their own. A reply has only what those
+arrays have no room for.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import numpy as np
 from mprunner import pickling
 from mprunner.engine import pieces
 from mprunner.engine.outbox import Manifest
-from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED
+from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.engine.worker import Worker
 from mprunner.envs.serial import SerialGroup
 from mprunner.jobs import step_infos
@@ -71,7 +71,9 @@ class PreparedStep:
         self._count = group.width if job.env is None else 1
         self._span = range(self._first, self._first + self._count)
         rows = slice(group.offset + self._span.start, group.offset + self._span.stop)
-        self._terminated, self._truncated = (_bytes_of(arrays[key][rows]) for key in (TERMINATED, TRUNCATED))
+        self._terminated, self._truncated, self._done = (
+            _bytes_of(arrays[key][rows]) for key in (TERMINATED, TRUNCATED, DONE)
+        )
         self._no_flags = bytes(self._count)
         self._write_rewards = functools.partial(
             struct.Struct(f"{self._count}d").pack_into, _bytes_of(arrays[REWARD][rows]), 0
@@ -79,15 +81,18 @@ class PreparedStep:
         self._final_obs = arrays[FINAL_OBS][rows] if FINAL_OBS in arrays else None
         found = [arrays.get((*ACTION, at)) for at in range(len(group.actions.leaves))]
         self._actions = [None if column is None else column[rows] for column in found]  # None for a variable size
+        is_scalar = group.actions.plain is not None and not group.actions.plain.shape
+        self._scalars = self._actions[0] if is_scalar else None
         self._copies = _obs_copies(group, self._span, job.obs)
 
     def run(self) -> StepReply | None:
-        self._terminated[:] = self._truncated[:] = self._no_flags
+        self._terminated[:] = self._truncated[:] = self._done[:] = self._no_flags
         self.rewards: list[float] = []
         self._infos: list[KeptInfo] = [None] * self._count
         self._finals: dict[int, KeptFinal] = {}
         group = self._group
-        group.step_some(self._first, self._each_action(), group.obs, self, self._mode)
+        actions = self._each_action() if self._scalars is None else self._scalars.flat
+        group.step_some(self._first, actions, group.obs, self, self._mode)
         self._write_rewards(*self.rewards)
         for target, source in self._copies:
             target[:] = source
@@ -100,7 +105,7 @@ class PreparedStep:
         """An env may keep or change its action. Scalars are numpy's, as in Gymnasium's vector envs."""
         codec, leaves = self._group.actions, list[Any]()
         if codec.plain is not None and (column := self._actions[0]) is not None:
-            return column.flat if column.ndim == 1 else codec.plain.rows(column)
+            return codec.plain.rows(column)
         for at, (leaf, column) in enumerate(zip(codec.leaves, self._actions, strict=True)):
             if column is None:
                 assert self._job.items is not None
@@ -109,13 +114,14 @@ class PreparedStep:
         return [codec.join([leaf[at] for leaf in leaves]) for at in range(self._count)]
 
     def add_info(self, at: int, info: Any) -> None:
-        self._infos[at - self._first] = step_infos.keep(info) if info else None
+        self._infos[at - self._first] = step_infos.keep(info)
 
     add_reset = add_info
 
     def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
         self._terminated[at - self._first] = terminated
         self._truncated[at - self._first] = truncated
+        self._done[at - self._first] = True
 
     def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
         """The caller gets the observation as the env gave it, so only one that is just like its space has room."""

@@ -10,8 +10,9 @@ from mprunner import pickling, seeds
 from mprunner.engine.collector import Collector
 from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Effect, Order
+from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.engine.worker import Worker
-from mprunner.jobs.step import ResetJob, StepJob, StepReply
+from mprunner.jobs.step import FINAL_OBS, ResetJob, StepJob, StepReply
 from mprunner.jobs.takeover import LastSeen
 from mprunner.shm import Columns, Lease
 from mprunner.workers.messenger import Jobs
@@ -60,8 +61,11 @@ class StepOrder(VectorOrder):
     def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, arrays: Lease, items: Columns) -> None:
         """`items` are the variable-size columns of the actions."""
         self.arrays, self._action_items = arrays, items
-        same_for_all = not items and not (collector.pool.restarts and seen.has_untold())
-        super().__init__(collector, seen, obs, arrays, StepJob(obs.block, arrays.block) if same_for_all else None)
+        columns = arrays.columns
+        self.reward, self.done, self.final_obs = columns[REWARD], columns[DONE], columns.get(FINAL_OBS)
+        self.terminated, self.truncated = columns[TERMINATED], columns[TRUNCATED]
+        self.can_repeat = not items and not seen.has_untold()  # whether all it needs lies in the two leases
+        super().__init__(collector, seen, obs, arrays, StepJob(obs.block, arrays.block) if self.can_repeat else None)
 
     def job_for(self, envs: range) -> StepJob:
         items = {key: column[envs.start : envs.stop] for key, column in self._action_items.items()}

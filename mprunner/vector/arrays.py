@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED, Schema
+from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Leaf, VariableLeaf
 from mprunner.jobs.step import ACTION, FINAL_OBS
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
 from mprunner.shm.layout import Specs
-
-
-class _Usual(NamedTuple):
-    """A whole batch of bare actions that has been checked before. The next one like it needs no check."""
-
-    kind: tuple[np.dtype[Any], tuple[int, ...]]
-    arrays: Lease
-    column: np.ndarray
 
 
 class StepArrays:
@@ -34,7 +26,6 @@ class StepArrays:
         self._final_obs = schema.observations.plain if with_finals else None
         self._by_dtypes: dict[tuple[Any, ...], Lease] = {}
         self._obs: Lease | None = None
-        self._usual: _Usual | None = None
 
     def write(self, batch: Any, envs: Any, count: int) -> tuple[Lease, Columns]:
         """Put the `count` actions of `batch` into the rows `envs`.
@@ -42,10 +33,7 @@ class StepArrays:
         Returns the arrays, and the variable-size actions, for which they have no room. Raises
         `SpaceMismatch` unless `batch` fits the space.
         """
-        codec, usual = self._actions, self._usual
-        if usual and count == self._count and type(batch) is np.ndarray and (batch.dtype, batch.shape) == usual.kind:
-            usual.column[envs] = batch
-            return usual.arrays, {}
+        codec = self._actions
         columns = [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
         dtypes = tuple([column.dtype for column in columns])
         lease, items = self._by_dtypes.get(dtypes) or self._add(dtypes), {}
@@ -55,13 +43,18 @@ class StepArrays:
                 arrays[*ACTION, at][envs] = column
             else:
                 items[*ACTION, at] = column
-        if codec.plain is not None and count == self._count and columns[0].dtype.kind == codec.plain.dtype.kind:
-            self._usual = _Usual((columns[0].dtype, columns[0].shape), lease, arrays[*ACTION, 0])
         return lease, items
+
+    def unchecked_actions(self, arrays: Lease) -> np.ndarray | None:
+        """The column of actions in `arrays`, if any array of its dtype and shape fits the space."""
+        plain = self._actions.plain
+        if plain is None or arrays.columns[*ACTION, 0].dtype.kind != plain.dtype.kind:
+            return None
+        return arrays.columns[*ACTION, 0]
 
     def _add(self, dtypes: tuple[Any, ...]) -> Lease:
         rows = (self._count,)
-        specs: Specs = {REWARD: (rows, np.float64), TERMINATED: (rows, bool), TRUNCATED: (rows, bool)}
+        specs: Specs = {REWARD: (rows, np.float64)} | dict.fromkeys((TERMINATED, TRUNCATED, DONE), (rows, bool))
         specs |= {key: (shape, dtypes[key[1]]) for key, (shape, _) in self._actions.specs(ACTION, rows).items()}
         if self._final_obs is not None:
             specs[FINAL_OBS] = (rows + self._final_obs.shape, self._final_obs.dtype)
@@ -69,12 +62,12 @@ class StepArrays:
         return lease
 
     def room_for_obs(self) -> Lease:
-        """Where the observations of `send` wait until `recv` copies them into a batch."""
+        """For observations that are copied on their way to the caller."""
         self._obs = self._obs or self._ring.lease(self._obs_layout)
         return self._obs
 
     def release(self) -> None:
-        self._by_dtypes, self._obs, self._usual = {}, None, None
+        self._by_dtypes, self._obs = {}, None
         self._ring.close()
 
 

@@ -17,7 +17,7 @@ from mprunner.engine.blueprint import Blueprint
 from mprunner.engine.collector import Collector, session_for
 from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Order, Stage
-from mprunner.engine.schema import REWARD, TERMINATED, TRUNCATED
+from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
 from mprunner.envs.group import Rules
 from mprunner.errors import EpisodeEnded
@@ -37,29 +37,21 @@ T = TypeVar("T")
 
 _ALL = slice(None)
 _DISABLED, _SAME_STEP = AutoresetMode.DISABLED, AutoresetMode.SAME_STEP
+_QUICKER_TO_COPY = 1 << 15  # bytes of observations, up to which a copy costs less than a lease
 
 
 @dataclass(slots=True)
 class VectorStep:
-    """A step of some envs, with a row for each."""
+    """A step of some envs, with a row for each. The next step overwrites the rewards and flags."""
 
     obs: Any
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    done: np.ndarray
     spans: Sequence[range]  # the envs that each reply is about
     replies: list[StepReply | None]
-    finals: Sequence[infos.Final] = ()  # of the episodes that were reset in this step
-
-
-def _ended_rows(steps: VectorStep) -> list[int]:
-    """Searching bytes is several times quicker than `nonzero`."""
-    flags = steps.terminated.tobytes() + steps.truncated.tobytes()
-    rows, at = set(), flags.find(1)
-    while at >= 0:
-        rows.add(at % len(steps.reward))
-        at = flags.find(1, at + 1)
-    return sorted(rows)
+    finals: list[infos.Final]  # of the episodes that were reset in this step
 
 
 def options_for(
@@ -109,6 +101,11 @@ class VectorCore:
         self._homes = [worker for worker, span in enumerate(self._spans) for _ in span]
         self._seen = LastSeen(collector)
         self._restartable = options.max_restarts > 0
+        self._copies_obs = limit is None and self._codec.fixed and self._layout.nbytes <= _QUICKER_TO_COPY
+        # A step whose observations are copied is the same job every time, so the last one serves again.
+        self._last_step: StepOrder | None = None
+        self._last_actions: np.ndarray | None = None  # its `unchecked_actions`
+        self._last_call: attributes.CallOrder | None = None
         # Only then does anything depend on which episodes have ended.
         self._notes_ends = mode is AutoresetMode.DISABLED or (
             mode is AutoresetMode.NEXT_STEP and options.max_restarts > 0
@@ -124,6 +121,7 @@ class VectorCore:
             self._session.abort() if quickly else self._session.stop()
         finally:
             self.sent = {}
+            self._last_step = self._last_actions = self._last_call = None
             self._collector.release()
             self._arrays.release()
 
@@ -158,7 +156,7 @@ class VectorCore:
             raise
 
     def start_step(self, batch: Any) -> StepOrder:
-        with self._session:
+        with self._session.lock():
             return self._start_step(batch)
 
     def step(self, present: Callable[[VectorStep], T], batch: Any = None, order: StepOrder | None = None) -> T:
@@ -168,7 +166,7 @@ class VectorCore:
         failure asks for a reset even if it comes as late as in `present`.
         """
         try:
-            with self._session:
+            with self._session.lock():
                 order = order or self._start_step(batch)
                 return present(self._finish_step(order))
         except BaseException:
@@ -177,24 +175,53 @@ class VectorCore:
             raise
 
     def _start_step(self, batch: Any) -> StepOrder:
-        collector = self._collector
+        collector, order, actions = self._collector, self._last_step, self._last_actions
         if self._mode is _DISABLED or not collector.episodes_are_current:
             self._require_steppable(_ALL)
-        arrays, items = self._arrays.write(batch, _ALL, self.count)
-        order = StepOrder(collector, self._seen, collector.ring.lease(self._layout), arrays, items)
+        if (
+            type(batch) is np.ndarray
+            and actions is not None
+            and order is not None
+            and batch.dtype is actions.dtype
+            and batch.shape == actions.shape
+            and not (self.pool.restarts and self._seen.has_untold())
+        ):
+            actions[...] = batch
+        else:
+            order = self._new_step(batch)
         collector.start(order)
         return order
 
+    def _new_step(self, batch: Any) -> StepOrder:
+        self._last_actions = None
+        arrays, items = self._arrays.write(batch, _ALL, self.count)
+        obs = self._arrays.room_for_obs() if self._copies_obs else self._collector.ring.lease(self._layout)
+        order = StepOrder(self._collector, self._seen, obs, arrays, items)
+        if self._copies_obs and order.can_repeat:
+            self._last_step = order
+            self._last_actions = self._arrays.unchecked_actions(arrays)
+        return order
+
     def _finish_step(self, order: StepOrder) -> VectorStep:
-        replies, arrays = self._collector.finish(order), order.arrays.columns
-        obs = self._observations(order.columns, _ALL, self.count)
-        terminated, truncated = arrays[TERMINATED].copy(), arrays[TRUNCATED].copy()
-        steps = VectorStep(obs, arrays[REWARD].copy(), terminated, truncated, self._spans, replies)
+        replies, columns, finals = self._collector.finish(order), order.columns, []
+        if not self._copies_obs:
+            obs = self._observations(columns, _ALL, self.count)
+        elif self._codec.plain is None or self._restartable:
+            obs = self._observations({key: column.copy() for key, column in columns.items()}, _ALL, self.count)
+        else:
+            (shared,) = columns.values()
+            obs = shared.copy()
         if self._notes_ends:
-            np.bitwise_or(terminated, truncated, out=self._seen.ended)
-        elif self._mode is _SAME_STEP and (ended := _ended_rows(steps)):
-            steps.finals = [infos.final(env, env, replies[self._homes[env]], arrays.get(FINAL_OBS)) for env in ended]
-        return steps
+            self._seen.ended[...] = order.done
+        elif self._mode is _SAME_STEP:
+            done = order.done.tobytes()  # searching bytes is several times quicker than `nonzero`
+            env = done.find(1)
+            while env >= 0:
+                finals.append(infos.final(env, env, replies[self._homes[env]], order.final_obs))
+                env = done.find(1, env + 1)
+        return VectorStep(
+            obs, order.reward, order.terminated, order.truncated, order.done, self._spans, replies, finals
+        )
 
     def send(self, batch: Any, envs: list[int]) -> None:
         """Start to step `envs`, none of which is in `sent`. Each gets a job, so that it is reported by itself."""
@@ -251,18 +278,18 @@ class VectorCore:
             delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
             delivery.lease(self._collector.ring)
             columns |= delivery.tables["obs"]
-        reward, terminated, truncated = (
+        reward, terminated, truncated, done = (
             np.array([order.arrays.columns[key][env] for env, order in zip(envs, orders, strict=True)])
-            for key in (REWARD, TERMINATED, TRUNCATED)
+            for key in (REWARD, TERMINATED, TRUNCATED, DONE)
         )
         if self._notes_ends:
-            self._seen.ended[envs] = terminated | truncated
-        obs = self._observations(columns, envs, len(envs))
-        steps = VectorStep(obs, reward, terminated, truncated, [range(env, env + 1) for env in envs], replies)
-        if self._mode is _SAME_STEP:
-            rooms = [order.arrays.columns.get(FINAL_OBS) for order in orders]
-            steps.finals = [infos.final(row, envs[row], replies[row], rooms[row]) for row in _ended_rows(steps)]
-        return steps
+            self._seen.ended[envs] = done
+        finals = [
+            infos.final(row, envs[row], replies[row], orders[row].arrays.columns.get(FINAL_OBS))
+            for row in (done.nonzero()[0].tolist() if self._mode is _SAME_STEP else ())
+        ]
+        obs, spans = self._observations(columns, envs, len(envs)), [range(env, env + 1) for env in envs]
+        return VectorStep(obs, reward, terminated, truncated, done, spans, replies, finals)
 
     def _observations(self, columns: Columns, envs: Any, count: int) -> Any:
         if self._codec.fixed:
@@ -305,8 +332,26 @@ class VectorCore:
         with self._session:
             return self._collector.finish(order)
 
-    def call(self, envs: Sequence[int] | None, function: Callable[..., Any], name: str, *args: Any) -> list[Any]:
-        return self.finish_call(self.start_call(envs, function, name, args))
+    def call(
+        self,
+        envs: Sequence[int] | None,
+        function: Callable[..., Any],
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> list[Any]:
+        """`start_call` and `finish_call` in one. MaskablePPO makes the same call before every step."""
+        collector, order = self._collector, self._last_call
+        is_simple = envs is None and not args and not kwargs
+        with self._session.lock():
+            if is_simple and order is not None and order.job.name == name and order.job.function is function:
+                return collector.run(order)
+            order = attributes.CallOrder(collector, envs, function, name, args, kwargs)
+            values = collector.run(order)
+            if is_simple:
+                order.expect(values)
+                self._last_call = order
+            return values
 
     def assign(
         self, setter: Callable[[Any, str, Any], object], name: str, envs: Sequence[int], values: Sequence[Any]

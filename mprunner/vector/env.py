@@ -19,7 +19,6 @@ from gymnasium.vector.utils import batch_space
 from mprunner import arguments
 from mprunner.envs import adapters, make
 from mprunner.envs.casting import describe
-from mprunner.jobs.attributes import CallOrder
 from mprunner.vector import batching, core, infos, lookups
 from mprunner.workers import system
 from mprunner.workers.session import STOP_PATIENCE
@@ -43,7 +42,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     Args:
         env_fns: a function that makes an env, an id or an `EnvSpec`, for each env.
-        shared_memory, copy: change nothing. Observations are always shared and never overwritten.
+        shared_memory, copy: change nothing. Observations pass through shared memory, and are never overwritten.
         context: another name for `start_method`.
         worker: must be None.
         max_concurrency: the most workers to start.
@@ -104,8 +103,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         self.observation_space, self.single_observation_space = spaces
         batching.require_equal(actions, "action")
         self.action_space, self.single_action_space = batch_space(actions[0], self.num_envs), actions[0]
-        (metadata,) = self._core.call([0], lookups.get, "metadata", {})
-        (self.render_mode,) = self._core.call([0], lookups.get, "render_mode", None)
+        (metadata,) = self._core.call([0], lookups.get, "metadata", ({},))
+        (self.render_mode,) = self._core.call([0], lookups.get, "render_mode", (None,))
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
 
     @property
@@ -193,19 +192,20 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers. What is not callable is returned as it is."""
-        return tuple(self._core.finish_call(self._start_call(name, args, kwargs)))
+        self._require_callable(name)
+        return tuple(self._core.call(None, adapters.call_method, name, args, kwargs))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._pending = _Pending("call", self._start_call(name, args, kwargs))
+        self._require_callable(name)
+        self._pending = _Pending("call", self._core.start_call(None, adapters.call_method, name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._core.finish_call(self._claim("call", timeout)))
 
-    def _start_call(self, name: str, args: Any, kwargs: Any) -> CallOrder:
+    def _require_callable(self, name: str) -> None:
         self._require_idle("call", beside_sent=True)
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would change the envs behind the vector env's back; use its own {name}()")
-        return self._core.start_call(None, adapters.call_method, name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call(name)`, as in Gymnasium."""
@@ -261,8 +261,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
 
 def _as_tuple(steps: core.VectorStep) -> StepTuple:
-    info = infos.merged(steps.spans, steps.replies, steps.finals)
-    return steps.obs, steps.reward, steps.terminated, steps.truncated, info
+    info = infos.merged(steps.spans, steps.replies, steps.finals) if steps.finals or any(steps.replies) else {}
+    return steps.obs, steps.reward.copy(), steps.terminated.copy(), steps.truncated.copy(), info
 
 
 def _with_env_ids(steps: core.VectorStep) -> StepTuple:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -25,9 +25,43 @@ def _kept(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[K
     return kept
 
 
+class _Table(NamedTuple):
+    """The infos that have one `RowFormat`."""
+
+    form: step_infos.RowFormat
+    rows: list[int]  # of the batch
+    columns: list[np.ndarray]  # one for each key
+
+
+def _tables(kept: list[KeptInfo]) -> list[_Table]:
+    """All infos that travelled as rows, in the order in which their formats first appear."""
+    by_name: dict[bytes, tuple[list[int], list[bytes]]] = {}
+    name = None
+    for row, info in enumerate(kept):
+        if type(info) is tuple:
+            if info[0] is not name:
+                name = info[0]
+                rows, data = by_name.setdefault(name, ([], []))
+            rows.append(row)
+            data.append(info[1])
+    tables = []
+    for name, (rows, data) in by_name.items():
+        form = step_infos.format_named(name)
+        records = np.frombuffer(b"".join(data), form.dtype)
+        tables.append(_Table(form, rows, [records[field] for field in form.dtype.names or ()]))
+    return tables
+
+
 def listed(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[Info]:
     """A new dict for each env of `spans`."""
-    return [{} if kept is None else step_infos.restore(kept) for kept in _kept(spans, replies)]
+    kept = _kept(spans, replies)
+    found: list[Any] = [info if type(info) is tuple else step_infos.restore(info) for info in kept]
+    for form, rows, columns in _tables(kept):
+        typed = zip(form.types, columns, strict=True)
+        values = [column.flat if issubclass(kind, np.generic) else column.tolist() for kind, column in typed]
+        for row, *own in zip(rows, *values, strict=True):
+            found[row] = dict(zip(form.keys, own))  # noqa: B905  # a keyword would double the cost
+    return found
 
 
 def final(row: int, env: int, reply: StepReply | None, room: np.ndarray | None) -> Final:
@@ -41,8 +75,6 @@ def final(row: int, env: int, reply: StepReply | None, room: np.ndarray | None) 
 
 def merged(spans: Sequence[range], replies: Sequence[StepReply | None], finals: Sequence[Final] = ()) -> Info:
     """What `SyncVectorEnv` makes of these infos."""
-    if not finals and not any(replies):
-        return {}
     kept = _kept(spans, replies)
     result = _as_columns(kept)
     if result is None:
@@ -56,18 +88,21 @@ def merged(spans: Sequence[range], replies: Sequence[StepReply | None], finals: 
 
 
 def _as_columns(kept: list[KeptInfo]) -> Info | None:
-    """The merged infos if all are rows of one format, and otherwise None."""
-    rows = [info for info in kept if type(info) is tuple]
-    if len(rows) < len(kept):
+    """The merged infos if all are empty or rows, and no key has values of two dtypes. Otherwise None."""
+    if bytes in map(type, kept):
         return None
-    names, data = zip(*rows, strict=True)
-    if names.count(names[0]) < len(names):
-        return None
-    form, result = step_infos.format_named(names[0]), {}
-    table = np.frombuffer(b"".join(data), form.dtype)
-    for key, field in zip(form.keys, form.dtype.names or (), strict=True):
-        result[key] = table[field].copy()
-        result["_" + key] = _all_true(len(kept)).copy()
+    result: Info = {}
+    for form, rows, columns in _tables(kept):
+        index = None if len(rows) == len(kept) else np.array(rows)
+        for key, column in zip(form.keys, columns, strict=True):
+            if index is None:
+                result[key], result["_" + key] = column.copy(), _all_true(len(kept)).copy()
+                continue
+            if key not in result:
+                result[key], result["_" + key] = np.zeros(len(kept), column.dtype), np.zeros(len(kept), bool)
+            elif result[key].dtype != column.dtype:
+                return None
+            result[key][index], result["_" + key][index] = column, True
     return result
 
 

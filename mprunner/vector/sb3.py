@@ -23,7 +23,9 @@ else:
 __all__ = ["ShmVecEnv"]
 
 _TRUNCATED = "TimeLimit.truncated"
+_FLOAT32 = np.dtype(np.float32)
 
+Sb3Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 Indices = int | Iterable[int] | None
 
 
@@ -78,34 +80,39 @@ class ShmVecEnv(VecEnv):
         self._reset_options()
         return obs
 
+    def step(self, actions: np.ndarray) -> Sb3Step:
+        if self._stepping is None and type(self) is ShmVecEnv:  # a subclass may have its own halves of a step
+            return self._core.step(self._as_tuple, actions)
+        self.step_async(actions)
+        return self.step_wait()
+
     def step_async(self, actions: np.ndarray) -> None:
         if self._stepping is not None:
             raise AlreadyPendingCallError("step_async: a step is pending; call step_wait first", "step")
         self._stepping = self._core.start_step(actions)
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> Sb3Step:
         order, self._stepping = self._stepping, None
         if order is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
-        return self._core.step(self._as_tuple, order=order)
+        return self._core.step(self._as_tuple, None, order)
 
-    def _as_tuple(self, steps: core.VectorStep) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        return steps.obs, steps.reward.astype(np.float32), steps.terminated | steps.truncated, self._infos(steps)
-
-    def _infos(self, steps: core.VectorStep) -> list[dict[str, Any]]:
+    def _as_tuple(self, steps: core.VectorStep) -> Sb3Step:
         if any(steps.replies):
             found = infos.listed(steps.spans, steps.replies)
-            after_reset = [found[env].copy() for env, _, _ in steps.finals]
+            for env, _, _ in steps.finals:
+                self.reset_infos[env] = found[env].copy()
             for info in found:
                 info[_TRUNCATED] = False
         else:
             found = list(map(dict.copy, self._empty_infos))
-            after_reset = [{} for _ in steps.finals]
-        for (env, last_obs, last_info), reset_info in zip(steps.finals, after_reset, strict=True):
+            for env, _, _ in steps.finals:
+                self.reset_infos[env] = {}
+        for env, last_obs, last_info in steps.finals:
             last_info["terminal_observation"] = last_obs
-            last_info[_TRUNCATED] = bool(steps.truncated[env] and not steps.terminated[env])
-            found[env], self.reset_infos[env] = last_info, reset_info
-        return found
+            last_info[_TRUNCATED] = not steps.terminated[env]
+            found[env] = last_info
+        return steps.obs, steps.reward.astype(_FLOAT32), steps.done.copy(), found
 
     def close(self) -> None:
         """Close every env and end the workers. May be called twice."""
@@ -133,15 +140,12 @@ class ShmVecEnv(VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        order = self._core.start_call(
-            self._chosen(indices), adapters.call_method, method_name, method_args, method_kwargs
-        )
-        return self._core.finish_call(order)
+        return self._core.call(self._chosen(indices), adapters.call_method, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         # By name, since a class from a script arrives in a worker as a copy.
         return self._core.call(
-            self._chosen(indices), lookups.is_wrapped, wrapper_class.__qualname__, wrapper_class.__module__
+            self._chosen(indices), lookups.is_wrapped, wrapper_class.__qualname__, (wrapper_class.__module__,)
         )
 
     def _chosen(self, indices: Indices) -> Sequence[int] | None:

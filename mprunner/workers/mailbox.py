@@ -15,6 +15,7 @@ Nothing here survives an exception. After one, close the mailbox and make anothe
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -33,12 +34,13 @@ from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
 
 NOTE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
+_PLACEMENT_PERIOD = 8  # notes between two looks at which core a worker is on
 _IDLE_TICK = 0.25  # seconds between an idle worker's signs of life, where no timeout needs them sooner
 
 # Each worker has a cache line of words. So has the note that all of them share.
 _WORDS = 8
 _SIZE = 0  # of the note
-_ASKED = 1  # the number of the note that the worker should read, plus one. 0 for none
+_ASKED = 1  # which note the worker should read, plus one, or minus the number that it is given. 0 for neither
 _ANSWERED = 2  # the size of the note that the worker has written, plus one. 0 for none
 _RELAY = 3  # 1 until the worker has woken its neighbours
 _CLOSED = 4  # in the shared note's line
@@ -122,7 +124,7 @@ class Mailbox:
         self.calls: dict[int, Call[Any]] = {}  # the call in which each worker uses its end
         self._pool, self._memory = pool, _Memory(self.address)
         self.arrays: Columns = self._memory.arrays
-        self._shared_note = count
+        self._words, self._shared_note = self._memory.words, count
         self._spinner = Spinner() if spins else None
         self._supervised_at = 0.0
         self._bell = self._memory.semaphore(0)
@@ -138,24 +140,33 @@ class Mailbox:
         self._done[worker].clear()
         self.arrays["words",][worker] = 0
 
-    def broadcast(self, workers: list[int], note: bytes) -> None:
-        """Give `workers`, which ascend, one note. No worker may still have to read the last broadcast."""
-        self._memory.write(self._shared_note, note)
-        words, go, asked = self._memory.words, self._go, self._shared_note + 1
+    def broadcast(self, workers: list[int], note: bytes | int) -> None:
+        """Give `workers`, which ascend, one note or a positive number. None may still have to read the last note."""
+        words, go = self._words, self._go
+        if isinstance(note, int):
+            asked = -note
+        else:
+            self._memory.write(self._shared_note, note)
+            asked = self._shared_note + 1
+        if len(workers) == len(go) > 2 * _NEIGHBOURS:
+            self._broadcast_by_relay(asked)
+            return
         for worker in workers:
             words[worker * _WORDS + _ASKED] = asked
-        if len(workers) == len(go) > 2 * _NEIGHBOURS:
-            workers = workers[::_NEIGHBOURS]
-            for worker in workers:
-                words[worker * _WORDS + _RELAY] = 1
-        for worker in workers:
             go[worker].post()
+
+    def _broadcast_by_relay(self, asked: int) -> None:
+        for worker in range(len(self._go)):
+            self._words[worker * _WORDS + _ASKED] = asked
+            self._words[worker * _WORDS + _RELAY] = worker % _NEIGHBOURS == 0
+        for go in self._go[::_NEIGHBOURS]:
+            go.post()
 
     def send(self, notes: Mapping[int, bytes]) -> None:
         """Give each worker a note of its own."""
         for worker, note in notes.items():
             self._memory.write(worker, note)
-            self._memory.words[worker * _WORDS + _ASKED] = worker + 1
+            self._words[worker * _WORDS + _ASKED] = worker + 1
             self._go[worker].post()
 
     def receive(self, awaited: list[int], notes: dict[int, bytes | None], deadline: float | None = None) -> None:
@@ -165,19 +176,21 @@ class Mailbox:
         """
         if self._pool.closing:
             raise ClosedError("stopped while this call was waiting")
-        spinner, words = self._spinner, self._memory.words
+        spinner, words = self._spinner, self._words
         while awaited:
             # The last to be woken is likely the last to finish, so the parent sleeps about once.
-            done = self._done[awaited[-1]]
+            worker = awaited[-1]
+            done = self._done[worker]
             if done.poll() or (spinner is not None and spinner.spin(done.poll)) or done.wait(_patience(deadline)):
-                worker = awaited.pop()
                 if words[worker * _WORDS + _ANSWERED] == 1:  # the usual case, which is worth a short cut
                     words[worker * _WORDS + _ANSWERED], notes[worker] = 0, b""
                 else:
                     notes[worker] = self._take(worker)
+                del awaited[-1]
                 continue
-            notes |= self._supervise(awaited)
-            awaited[:] = [worker for worker in awaited if worker not in notes]
+            for worker, note in self._supervise(awaited).items():
+                notes[worker] = note
+                awaited.remove(worker)
             if deadline is not None and time.monotonic() >= deadline:
                 return
 
@@ -195,15 +208,15 @@ class Mailbox:
 
     def close(self) -> None:
         """Ask every worker to leave, after the note that it has been given. May be called twice."""
-        self._memory.words[self._shared_note * _WORDS + _CLOSED] = 1
+        self._words[self._shared_note * _WORDS + _CLOSED] = 1
         for go in self._go:
             go.post()
             go.post()  # an interrupt may have come between a note and its post
 
     def _take(self, worker: int) -> bytes | None:
-        words = self._memory.words
-        if answered := words[worker * _WORDS + _ANSWERED]:
-            words[worker * _WORDS + _ANSWERED] = 0
+        word = worker * _WORDS + _ANSWERED
+        if answered := self._words[word]:
+            self._words[word] = 0
             return self._memory.read(worker) if answered > 1 else b""
         self._pool.results([self.calls[worker]])
         return None
@@ -237,14 +250,15 @@ class WorkerMailbox:
         self._spinner = Spinner() if address.spins else None
         n_workers = self._memory.n_notes - 1
         self._placement = None
+        self._turns = itertools.cycle(range(_PLACEMENT_PERIOD))
         if address.spins and n_workers > 1:
             self._placement = Placement(worker, self.arrays["core of worker",], self.arrays["worker on core",])
         following = range(worker + 1, min(worker + _NEIGHBOURS, n_workers))
         self._neighbours = [self._memory.semaphore(2 * other + 1) for other in following]
         self._line, self._closed = worker * _WORDS, n_workers * _WORDS + _CLOSED
 
-    def receive(self) -> bytes:
-        """The parent's next note. Raises `Cancelled` if the parent wants this call to end."""
+    def receive(self) -> bytes | int:
+        """The parent's next note or number. Raises `Cancelled` if the parent wants this call to end."""
         go, pulse, words, line = self._go, self._pulse, self._memory.words, self._line
         while True:
             if self._spinner is None or not self._spinner.spin(go.poll):
@@ -255,9 +269,9 @@ class WorkerMailbox:
                 words[line + _ASKED] = 0
                 if words[line + _RELAY]:
                     self._memory.relay(self._worker, self._neighbours)
-                if self._placement is not None:
+                if self._placement is not None and next(self._turns) == 0:
                     self._placement.check()
-                return self._memory.read(note - 1)
+                return -note if note < 0 else self._memory.read(note - 1)
             if words[self._closed]:
                 raise Cancelled
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from mprunner.errors import WorkerError
@@ -21,52 +21,62 @@ S = TypeVar("S")
 R = TypeVar("R")
 
 _CALLS_BEFORE_OPENING = 4
-_MOST_CACHED = 64  # jobs
-_LONGEST_CACHED = 4096  # bytes
+_MOST_NUMBERED = 64  # jobs
+_LONGEST_NUMBERED = 4096  # bytes
+_UNNUMBERED = 0
+_PICKLE = pickle.PROTO[0]  # the first byte of every pickle
 
 Jobs: TypeAlias = Job[S, R] | Mapping[int, Job[S, R]]
 """One job for every worker, or a job for each of some workers."""
 
 
-def _remember(cache: dict[Any, Any], key: object, value: object, job: object, note: bytes) -> None:
-    """A steady loop sends the same few jobs again and again, and pickling one costs as much as sending it.
+def _note(number: int, job: object) -> bytes:
+    return pickle.dumps((number, job), pickle.HIGHEST_PROTOCOL)
 
-    Only a job that can be hashed is cached, since any other holds something that could change.
-    """
-    if len(note) <= _LONGEST_CACHED:
-        with contextlib.suppress(TypeError):
-            hash(job)
-            if len(cache) >= _MOST_CACHED:
-                cache.clear()
-            cache[key] = value
+
+_name_of_record = lru_cache(maxsize=64)(pickle.dumps)
+_record_named = lru_cache(maxsize=64)(pickle.loads)
+
+
+def _encode_reply(reply: object) -> bytes:
+    """Most of the time that a small named tuple takes goes into looking up its class, so both sides cache that."""
+    if isinstance(reply, tuple) and hasattr(reply, "_fields"):
+        return encode_result((_name_of_record(type(reply)), reply[:]))
+    return encode_result((None, reply))
 
 
 class Serve(NamedTuple):
     """Runs the jobs that come through a mailbox, until the parent closes it or one of them fails.
 
-    A job that a steady loop sends again and again may have a method `prepare(service)`. That does
-    once what is the same every time, and returns a function which runs the job. The function may
-    hold views of shared memory, because this call ends whenever the parent drops a segment.
+    A steady loop sends the same few jobs again and again. So each comes with a number, and later
+    that number stands for it. Such a job may have a method `prepare(service)`, which does once what
+    is the same every time, and returns a function that runs the job. The function may hold views of
+    shared memory, because this call ends whenever the parent drops a segment.
+
+    None and plain bytes are the quickest replies, since they need no pickle.
     """
 
     address: MailboxAddress
     worker: int
 
     def run(self, service: Service) -> None:
-        known: dict[bytes, Callable[[], object]] = {}
+        known: dict[int, Callable[[], Any]] = {}
         with contextlib.closing(WorkerMailbox(self.address, self.worker, service.pulse)) as mailbox:
             while True:
                 try:
                     note = mailbox.receive()
                 except Exception as error:  # from a signal handler. No call is there to report it
                     raise SystemExit(1) from error
-                run = known.get(note)
-                if run is None:
-                    job = pickle.loads(note)
-                    run = job.prepare(service) if hasattr(job, "prepare") else functools.partial(service.run, job)
-                    _remember(known, note, run, job, note)
-                result = run()
-                mailbox.send(b"" if result is None else encode_result(result))
+                if isinstance(note, bytes):
+                    note, job = pickle.loads(note)
+                    known[note] = job.prepare(service) if hasattr(job, "prepare") else partial(service.run, job)
+                result = known[note]()
+                if result is None:
+                    mailbox.send(b"")
+                elif type(result) is bytes and result and result[0] != _PICKLE:
+                    mailbox.send(result)
+                else:
+                    mailbox.send(_encode_reply(result))
 
 
 class Replies(Generic[R]):
@@ -85,31 +95,33 @@ class Replies(Generic[R]):
 
 
 class _MailboxReplies(Replies[R]):
-    """The same through a mailbox. `lent` is emptied once the workers need none of it any more."""
+    """The same through a mailbox, for one sending after another."""
 
-    def __init__(self, pool: Pool, mailbox: Mailbox, workers: list[int], lent: list[object]) -> None:
-        self.pool, self.calls = pool, ()
-        self._mailbox, self._workers, self._lent = mailbox, workers, lent
-        self._awaited = workers.copy()
-        self._notes: dict[int, bytes | None] = {}
+    def __init__(self, pool: Pool, mailbox: Mailbox) -> None:
+        self.pool, self.calls, self.mailbox = pool, (), mailbox
+        self.awaited: list[int] = []
+        self.notes: dict[int, Any] = {}  # has its keys beforehand, in the order of the jobs
+        self.lent: list[object] = []  # what the jobs need. The pool holds this list while workers serve
 
     def wait(self, timeout: float) -> bool:
-        self._mailbox.receive(self._awaited, self._notes, time.monotonic() + timeout)
-        return not self._awaited
+        self.mailbox.receive(self.awaited, self.notes, time.monotonic() + timeout)
+        return not self.awaited
 
     def take(self) -> dict[int, R | Lost]:
-        notes = self._notes
-        self._mailbox.receive(self._awaited, notes)
-        replies: dict[int, Any] = dict.fromkeys(self._workers)
+        notes = self.notes
+        self.mailbox.receive(self.awaited, notes)
         for worker, note in notes.items():
-            if note:
-                replies[worker] = decode_result(note, self.pool.names[worker])
-            elif note is None:
-                if self._mailbox.calls[worker].value is not LOST:
+            if note is None:
+                if self.mailbox.calls[worker].value is not LOST:
                     raise WorkerError("another call cancelled this one")
-                replies[worker] = LOST
-        self._lent.clear()
-        return replies
+                notes[worker] = LOST
+            elif not note:
+                notes[worker] = None
+            elif note[0] == _PICKLE:
+                kind, value = decode_result(note, self.pool.names[worker])
+                notes[worker] = value if kind is None else tuple.__new__(_record_named(kind), value)
+        self.lent.clear()
+        return notes
 
 
 class Messenger:
@@ -119,10 +131,10 @@ class Messenger:
         """`in_processes` says that the workers are other processes on this machine."""
         self._pool, self._catalog = pool, catalog
         self._everyone = list(range(len(pool)))
+        self._no_notes = dict.fromkeys(self._everyone)
         self._can_use_mailbox = in_processes and system.has_semaphores()
-        self._mailbox: Mailbox | None = None
-        self._notes: dict[object, bytes] = {}
-        self._lent: list[object] = []  # what the jobs in the mailbox need. The pool holds it while workers serve
+        self._open: _MailboxReplies[Any] | None = None
+        self._numbers: dict[object, int] = {}  # of the jobs that the workers know, while this mailbox is open
         self._opened_at = (0, 0)  # the catalog's version and the pool's restarts
         self._in_a_row = 0  # calls that could have used a mailbox, since there was last one
 
@@ -132,30 +144,41 @@ class Messenger:
         `alone` says that the caller will take these replies before it sends anything else, which a
         mailbox needs to be of use.
         """
-        mailbox, pool = self._mailbox, self._pool
+        replies, pool = self._open, self._pool
         # New shared memory reaches a worker only between two calls of the pool.
         up_to_date = self._opened_at == (self._catalog.version, pool.restarts)
-        if not (alone and mailbox is not None and pool.recall_workers is not None and up_to_date and not self._lent):
-            mailbox = self._renew_mailbox(alone)
-        if mailbox is None:
-            each = jobs if isinstance(jobs, Mapping) else dict.fromkeys(self._everyone, jobs)
-            return Replies(self._pool, [self._pool.submit(worker, job, keep) for worker, job in each.items()])
-        self._lent.append(keep)
-        if not isinstance(jobs, tuple) and isinstance(jobs, Mapping):  # the first test is much quicker
-            mailbox.send({worker: pickle.dumps(job, pickle.HIGHEST_PROTOCOL) for worker, job in jobs.items()})
-            return _MailboxReplies(pool, mailbox, list(jobs), self._lent)
+        if not (alone and replies is not None and pool.recall_workers is not None and up_to_date and not replies.lent):
+            replies = self._renew_mailbox(alone)
+            if replies is None:
+                each = jobs if isinstance(jobs, Mapping) else dict.fromkeys(self._everyone, jobs)
+                return Replies(pool, [pool.submit(worker, job, keep) for worker, job in each.items()])
+        replies.lent.append(keep)
         try:
-            note = self._notes[type(jobs), jobs]
-        except (KeyError, TypeError):
-            note = pickle.dumps(jobs, pickle.HIGHEST_PROTOCOL)
-            _remember(self._notes, (type(jobs), jobs), note, jobs, note)
-        mailbox.broadcast(self._everyone, note)
-        return _MailboxReplies(pool, mailbox, self._everyone, self._lent)
+            note: bytes | int | None = self._numbers.get((type(jobs), jobs))
+        except TypeError:  # what cannot be hashed could change, so it gets no number
+            note = _UNNUMBERED
+        if not note:
+            if isinstance(jobs, Mapping):
+                replies.awaited, replies.notes = list(jobs), dict.fromkeys(jobs)
+                replies.mailbox.send({worker: _note(_UNNUMBERED, job) for worker, job in jobs.items()})
+                return replies
+            note = self._first_note(jobs) if note is None else _note(_UNNUMBERED, jobs)
+        replies.awaited, replies.notes = self._everyone.copy(), self._no_notes.copy()
+        replies.mailbox.broadcast(self._everyone, note)
+        return replies
 
-    def _renew_mailbox(self, alone: bool) -> Mailbox | None:
+    def _first_note(self, job: object) -> bytes:
+        if len(self._numbers) == _MOST_NUMBERED:
+            self._numbers.clear()
+        note = _note(len(self._numbers) + 1, job)
+        if len(note) <= _LONGEST_NUMBERED:
+            self._numbers[type(job), job] = len(self._numbers) + 1
+        return note
+
+    def _renew_mailbox(self, alone: bool) -> _MailboxReplies[Any] | None:
         """Opening one costs as much as several calls, so it waits until a few in a row could have used it."""
         self._in_a_row = self._in_a_row + 1 if alone else 0
-        self._mailbox, self._lent = None, []
+        self._open, self._numbers = None, {}
         if self._in_a_row < _CALLS_BEFORE_OPENING or not self._can_use_mailbox:
             return None
         self._in_a_row = 0
@@ -164,17 +187,17 @@ class Messenger:
             mailbox = Mailbox(pool, self._catalog, {})
         except OSError:  # the pool needs neither memory nor a descriptor
             return None
+        replies: _MailboxReplies[Any] = _MailboxReplies(pool, mailbox)
         try:
             for worker in self._everyone:
-                mailbox.calls[worker] = pool.submit(
-                    worker, Serve(mailbox.address, worker), (mailbox.segment, self._lent)
-                )
+                serve = Serve(mailbox.address, worker)
+                mailbox.calls[worker] = pool.submit(worker, serve, (mailbox.segment, replies.lent))
             pool.recall_workers = mailbox.close
         except BaseException:
             mailbox.close()
             raise
-        self._mailbox, self._opened_at = mailbox, (self._catalog.version, pool.restarts)
-        return mailbox
+        self._open, self._opened_at = replies, (self._catalog.version, pool.restarts)
+        return replies
 
     def cancel(self) -> None:
         """Give up on every job in flight. That also sends the workers away from the mailbox."""
@@ -183,4 +206,4 @@ class Messenger:
 
     def release(self) -> None:
         """Let go of the mailbox's memory. The pool tells the workers to leave when it closes."""
-        self._mailbox, self._lent = None, []
+        self._open = None

@@ -28,7 +28,7 @@ class Placement:
         self._next_move = 0.0
 
     def check(self) -> None:
-        """Call this whenever work arrives."""
+        """Call this when work arrives."""
         core = self._current_core()
         if not 0 <= core < MAX_CORES:
             return

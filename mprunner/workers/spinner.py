@@ -3,38 +3,45 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
+from time import perf_counter
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _SPIN_SECONDS = 400e-6
+_TURN_SECONDS = 50e-6  # the most that one yield counts towards that
 _CONTENDED_SECONDS = 1.5e-3
 _BACK_OFF = 30
+_WARY_SECONDS = 0.02
 
 
 class Spinner:
     """Polls for a moment before its owner blocks, since waking up costs more than a short call.
 
     When a yield hands the core to a busy program, that program keeps it for a whole time slice,
-    whereas a blocked process would be woken at once. So a slow yield suspends spinning.
+    whereas a blocked process would be woken at once. So slow yields suspend spinning. It takes two
+    in short succession, since a single one is most often the kernel or a hypervisor at work.
     """
 
     def __init__(self) -> None:
         self._resume_at = 0.0
+        self._wary_until = 0.0
 
     def spin(self, poll: Callable[[], T]) -> T | None:
         """What `poll` returned, as soon as that is true or the spin is over."""
-        clock = time.perf_counter
-        before = clock()
+        before = perf_counter()
         if before < self._resume_at:
             return None
-        deadline = before + _SPIN_SECONDS
-        while not (found := poll()) and before < deadline:
+        left = _SPIN_SECONDS
+        while not (found := poll()) and left > 0:
             os.sched_yield()
-            now = clock()
+            now = perf_counter()
+            left -= now - before if now - before < _TURN_SECONDS else _TURN_SECONDS
             if now - before > _CONTENDED_SECONDS:
-                self._resume_at = now + _BACK_OFF * min(now - before, 0.01)
+                left = 0.0
+                pause = _BACK_OFF * min(now - before, 0.01) if before < self._wary_until else 0.0
+                self._resume_at = now + pause
+                self._wary_until = now + pause + _WARY_SECONDS
             before = now
         return found

@@ -6,8 +6,10 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import importlib
 import math
 import os
+import platform
 import signal
 import socket
 import threading
@@ -20,9 +22,10 @@ import numpy as np
 
 from mprunner.shm.system import cgroup_folders, is_linux
 
-SEMAPHORE_BYTES = 128  # musl's sem_t; glibc's has 32
+SEMAPHORE_BYTES = 64  # a cache line, of which a sem_t takes half
 _SOCKET_BUFFER = 1 << 18
 _SHORTEST_NAP = 2e-5
+_COUNTING = 1  # the kind of `SemLock` that is no lock
 _THREAD_CALLS = {  # what a library's file name contains -> its (get, set) functions
     "openblas": [
         (f"{prefix}openblas_get_num_threads{suffix}", f"{prefix}openblas_set_num_threads{suffix}")
@@ -82,7 +85,7 @@ def is_running(pid: int) -> bool | None:
 
 def core_getter() -> Callable[[], int]:
     """A quick function for the core that this thread is on. It gives -1 where that cannot be told."""
-    return _libc()[0].sched_getcpu if is_linux() else lambda: -1
+    return _libc().sched_getcpu if is_linux() else lambda: -1
 
 
 def move_away_from(cores: set[int]) -> None:
@@ -155,41 +158,38 @@ class Semaphore(Protocol):
         """Take a post if there is one."""
 
     def wait(self, seconds: float) -> bool:
-        """Take a post. False after `seconds`, or after a signal."""
+        """Take a post. False after `seconds`."""
 
 
 def has_semaphores() -> bool:
     """Whether `PosixSemaphore` works here. macOS has no semaphores that lie in shared memory."""
-    return is_linux()
+    return is_linux() and platform.libc_ver()[0] == "glibc"
 
 
 class PosixSemaphore:
-    """A `sem_t` in `memory`. It has no name, so it ends with that memory."""
+    """A `sem_t` in `memory`. It has no name, so it ends with that memory.
+
+    It is used through the class behind `multiprocessing.Semaphore`, whose calls cost a fifth of
+    those through ctypes. That class ends with `sem_close`, which glibc ignores for a semaphore
+    without a name. musl does not.
+    """
 
     def __init__(self, memory: np.ndarray) -> None:
         self._memory = memory
-        self._pointer = ctypes.c_void_p(memory.ctypes.data)
-        self._deadline = (ctypes.c_long * 2)()
-        keeping_gil, releasing_gil = _libc()
-        self.post = functools.partial(keeping_gil.sem_post, self._pointer)
-        self._try = functools.partial(keeping_gil.sem_trywait, self._pointer)
-        self._wait = functools.partial(releasing_gil.sem_timedwait, self._pointer, self._deadline)
+        kind = importlib.import_module("_multiprocessing").SemLock
+        semaphore = kind._rebuild(memory.ctypes.data, _COUNTING, kind.SEM_VALUE_MAX, None)
+        self.post = semaphore.release
+        self.poll = functools.partial(semaphore.acquire, False)
+        self.wait = functools.partial(semaphore.acquire, True)
 
     def clear(self) -> None:
-        if _libc()[0].sem_init(self._pointer, 1, 0):
+        if _libc().sem_init(ctypes.c_void_p(self._memory.ctypes.data), 1, 0):
             raise OSError("this system cannot share a semaphore between processes")
-
-    def poll(self) -> bool:
-        return not self._try()
-
-    def wait(self, seconds: float) -> bool:
-        self._deadline[0], self._deadline[1] = divmod(time.time_ns() + int(seconds * 1e9), 1_000_000_000)
-        return not self._wait()
 
 
 @functools.cache
-def _libc() -> tuple[Any, Any]:
-    return ctypes.PyDLL(None), ctypes.CDLL(None)
+def _libc() -> Any:
+    return ctypes.PyDLL(None)
 
 
 class PolledSemaphore:
