@@ -28,7 +28,7 @@ from mprunner.shm import Block, Catalog, Columns, Layout, Segment, attach
 from mprunner.shm.layout import Specs
 from mprunner.workers import system
 from mprunner.workers.call import Call, raise_first
-from mprunner.workers.placement import MAX_CORES, Placement
+from mprunner.workers.placement import MAX_CORES, Placement, worker_on_this_core
 from mprunner.workers.pool import TICK, Pool
 from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
@@ -127,6 +127,7 @@ class Mailbox:
         self._words, self._shared_note = self._memory.words, count
         self._spinner = Spinner() if spins else None
         self._supervised_at = 0.0
+        self._beside = -1  # the worker that was last seen on this process's core
         self._bell = self._memory.semaphore(0)
         self._go = [self._memory.semaphore(2 * worker + 1) for worker in range(count)]
         self._done = [self._memory.semaphore(2 * worker + 2) for worker in range(count)]
@@ -151,9 +152,13 @@ class Mailbox:
         if len(workers) == len(go) > 2 * _NEIGHBOURS:
             self._broadcast_by_relay(asked)
             return
+        beside = self._beside
         for worker in workers:
             words[worker * _WORDS + _ASKED] = asked
-            go[worker].post()
+            if worker != beside:
+                go[worker].post()
+        if beside in workers:
+            go[beside].post()  # last, because on waking it may take this process's core at once
 
     def _broadcast_by_relay(self, asked: int) -> None:
         for worker in range(len(self._go)):
@@ -181,7 +186,7 @@ class Mailbox:
             # The last to be woken is likely the last to finish, so the parent sleeps about once.
             worker = awaited[-1]
             done = self._done[worker]
-            if done.poll() or (spinner is not None and spinner.spin(done.poll)) or done.wait(_patience(deadline)):
+            if done.poll() or (spinner is not None and spinner.spin(done.poll)) or self._sleep(done, deadline):
                 if words[worker * _WORDS + _ANSWERED] == 1:  # the usual case, which is worth a short cut
                     words[worker * _WORDS + _ANSWERED], notes[worker] = 0, b""
                 else:
@@ -193,6 +198,12 @@ class Mailbox:
                 awaited.remove(worker)
             if deadline is not None and time.monotonic() >= deadline:
                 return
+
+    def _sleep(self, done: system.Semaphore, deadline: float | None) -> bool:
+        answered = done.wait(TICK if deadline is None else max(0.0, min(TICK, deadline - time.monotonic())))
+        if self._spinner is not None:
+            self._beside = worker_on_this_core(self.arrays["worker on core",])
+        return answered
 
     def receive_any(self, awaited: list[int]) -> dict[int, bytes | None]:
         """The notes of all of `awaited` that have answered, once any has. The mailbox must have `rings`."""
@@ -231,10 +242,6 @@ class Mailbox:
         for worker in ended:
             self._memory.relay(worker, self._go[worker + 1 : worker + _NEIGHBOURS])  # in case it died before that
         return {worker: self._take(worker) if self._done[worker].poll() else None for worker in ended}
-
-
-def _patience(deadline: float | None) -> float:
-    return TICK if deadline is None else max(0.0, min(TICK, deadline - time.monotonic()))
 
 
 class WorkerMailbox:

@@ -42,3 +42,9 @@ class Placement:
         if core < MAX_CORES:
             self._core_of_worker[self._worker - 1] = core + 1
             self._worker_on_core[core] = self._worker
+
+
+def worker_on_this_core(worker_on_core: np.ndarray) -> int:
+    """The worker that was last seen on the caller's core, or -1."""
+    core = system.core_getter()()
+    return int(worker_on_core[core]) - 1 if 0 <= core < MAX_CORES else -1
