@@ -7,8 +7,8 @@ with the culprit would differ from the rest, and data would depend on the number
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NewType
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,47 +19,43 @@ from mprunner.engine.order import Order
 from mprunner.engine.runner import Runner
 from mprunner.engine.worker import Worker
 from mprunner.envs.casting import blame
+from mprunner.shm import Block, Layout, Ring, attach
 from mprunner.workers.failure import Failure
 from mprunner.workers.service import decode_result, encode_result
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
+_ANSWERS = ("answers",)
+_NO_ROOM = np.empty(0)
+_LARGEST_ROOM = 1 << 20  # bytes
 
 
 class Answers(NamedTuple):
     """What some envs returned, each copied at once, since the next env may reuse the same object."""
 
-    values: list[Any]  # a plain value, the bytes of an array of the expected kind, or a list that holds a pickle
-
-
-class ArrayKind(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-
-
-ArrayBytes = NewType("ArrayBytes", bytes)
-"""Answers that were all arrays of the expected kind, end to end. Action masks are asked for on every step."""
+    values: list[Any]  # a plain value, a list that holds a pickle, or `...` for an array that lies in the room
 
 
 class CallEnvs(NamedTuple):
-    """Calls `function(env, name, *args, **kwargs)`."""
+    """Calls `function(env, name, *args, **kwargs)`. It has no reply if all answers fit its room."""
 
     function: Callable[..., Any]
     name: str
     arguments: bytes | None  # the pickle of `(args, kwargs)`. Each env gets its own copy
     envs: list[int] | None  # None for all
-    expected: ArrayKind | None = None
+    room: Block | None = None  # a row for each env's answer, should that be an array of this dtype and shape
 
-    def run(self, worker: Worker) -> Answers | ArrayBytes:
+    def run(self, worker: Worker) -> Answers | None:
         return self.prepare(worker)()
 
-    def prepare(self, worker: Worker) -> Callable[[], Answers | ArrayBytes]:
+    def prepare(self, worker: Worker) -> Callable[[], Answers | None]:
         if self.envs is None:
             places = [(runner, range(len(runner.group.envs))) for runner in worker.runners]
         else:
             places = [(runner, range(at, at + 1)) for runner, at in map(worker.find, self.envs)]
+        chosen = [(runner, [(runner.group.offset + at, runner.group.envs[at]) for at in own]) for runner, own in places]
         function = worker.pulse.beating(self.function if self.arguments is None else self._with_arguments)
-        shape, dtype = (None, None) if self.expected is None else (self.expected.shape, np.dtype(self.expected.dtype))
-        return functools.partial(_call_envs, function, self.name, places, shape, dtype)
+        room = _NO_ROOM if self.room is None else attach(self.room)[_ANSWERS]
+        return functools.partial(_call_envs, function, self.name, chosen, room, room.dtype, room.shape[1:] or None)
 
     def _with_arguments(self, env: Any, name: str) -> Any:
         assert self.arguments is not None
@@ -68,30 +64,34 @@ class CallEnvs(NamedTuple):
 
 
 def _call_envs(
-    function: Callable[[Any, str], Any], name: str, places: list[tuple[Runner, range]], shape: Any, dtype: Any
-) -> Answers | ArrayBytes:
-    values: list[Any] = []
-    errors, all_expected = [], True
-    for runner, some in places:
+    function: Callable[[Any, str], Any],
+    name: str,
+    chosen: list[tuple[Runner, list[tuple[int, Any]]]],
+    room: np.ndarray,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...] | None,
+) -> Answers | None:
+    others: dict[int, Any] = {}  # by position among the answers
+    errors, position = [], 0
+    for runner, envs in chosen:
         runner.activate()
-        envs = runner.group.envs
-        for at in some:
+        for number, env in envs:
             try:
-                value = function(envs[at], name)
+                value = function(env, name)
                 if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
-                    values.append(value.tobytes())
+                    room[number] = value
                 else:
-                    all_expected = False
-                    values.append(value if type(value) in _PLAIN else [encode_result(value)])
+                    others[position] = value if type(value) in _PLAIN else [encode_result(value)]
             except Exception as error:
-                blame(error, f"env {runner.group.offset + at}")
+                blame(error, f"env {number}")
                 errors.append(error)
+            position += 1
     if errors:
         raise errors.pop(0)
-    return ArrayBytes(b"".join(values)) if all_expected else Answers(values)
+    return Answers([others.get(at, ...) for at in range(position)]) if others else None
 
 
-class CallOrder(Order[Answers | ArrayBytes, list[Any]]):
+class CallOrder(Order[Answers | None, list[Any]]):
     """Its result has what `function(env, name, *args, **kwargs)` returned for each of `envs`, or for all."""
 
     may_deliver = False
@@ -107,40 +107,41 @@ class CallOrder(Order[Answers | ArrayBytes, list[Any]]):
     ) -> None:
         """`function` must be importable, as it is pickled by name."""
         data = pickling.ByValue((args, kwargs or {}), "args and kwargs").data if args or kwargs else None
-        self._names, self.job = collector.pool.names, CallEnvs(function, name, data, None)
+        self.function, self.name, self._collector = function, name, collector
         self._positions: dict[int, list[int]] | None = None
-        self._rows = np.empty(0)  # like all the arrays that the job expects, stacked
+        self._room = _NO_ROOM
         if envs is None:
-            super().__init__(self.job)
+            super().__init__(CallEnvs(function, name, data, None))
         else:
             self._positions = _positions(collector.blueprint, envs)
             chosen = {worker: [envs[at] for at in some] for worker, some in self._positions.items()}
-            super().__init__({worker: self.job._replace(envs=some) for worker, some in chosen.items()})
+            super().__init__({worker: CallEnvs(function, name, data, some) for worker, some in chosen.items()})
 
-    def expect(self, values: list[Any]) -> None:
-        """Make ready to be run again on all envs, which gave `values` the last time."""
-        like = values[0]
-        if type(like) is np.ndarray and like.ndim and like.size and like.dtype.kind in "biuf":
-            self.jobs = self.job = self.job._replace(expected=ArrayKind(like.shape, like.dtype.str))
-            self._rows = np.empty((len(values), *like.shape), like.dtype)
+    def make_room(self, like: Any, ring: Ring) -> None:
+        """Before an order for all envs is run again: if `like` is a small array, have such answers skip the pickle."""
+        assert isinstance(self.jobs, CallEnvs)
+        count = self._collector.blueprint.n_envs
+        is_numbers = type(like) is np.ndarray and like.ndim > 0 and like.dtype.kind in "biuf"
+        if is_numbers and count * like.nbytes <= _LARGEST_ROOM:
+            self.keep = lease = ring.lease(Layout({_ANSWERS: ((count, *like.shape), like.dtype)}))
+            self.jobs, self._room = self.jobs._replace(room=lease.block), lease.columns[_ANSWERS]
 
     def result(self) -> list[Any]:
-        replies = self.replies.values()
-        if Answers not in map(type, replies) and replies:
-            rows = np.ndarray(self._rows.shape, self._rows.dtype, bytearray().join(replies))  # type: ignore[arg-type]
-            return list(map(rows.__getitem__, range(len(rows))))
-        values = [value for worker, reply in self.replies.items() for value in self._read(worker, reply)]
+        room = self._room.copy()
+        if not any(self.replies.values()):
+            return list(map(room.__getitem__, range(len(room))))
+        values: list[Any] = []
+        for worker, reply in self.replies.items():
+            name, envs = self._collector.pool.names[worker], self._collector.blueprint.envs_of_worker[worker]
+            for value in [...] * len(envs) if reply is None else reply.values:
+                if value is ...:
+                    values.append(room[len(values)])
+                else:
+                    values.append(decode_result(value[0], name) if type(value) is list else value)
         if self._positions is None:
             return values
         by_position = dict(zip([at for some in self._positions.values() for at in some], values, strict=True))
         return [by_position[at] for at in range(len(values))]
-
-    def _read(self, worker: int, reply: Answers | ArrayBytes) -> Iterator[Any]:
-        for value in reply.values if isinstance(reply, Answers) else [reply]:
-            if isinstance(value, bytes):
-                yield from np.frombuffer(bytearray(value), self._rows.dtype).reshape(-1, *self._rows.shape[1:])
-            else:
-                yield decode_result(value[0], self._names[worker]) if type(value) is list else value
 
 
 def _positions(blueprint: Blueprint, envs: Sequence[int]) -> dict[int, list[int]]:

@@ -22,7 +22,7 @@ class StepArrays:
     """
 
     def __init__(self, catalog: Catalog, schema: Schema, obs_layout: Layout, count: int, with_finals: bool) -> None:
-        self._ring, self._actions, self._obs_layout, self._count = Ring(catalog), schema.actions, obs_layout, count
+        self.ring, self._actions, self._obs_layout, self._count = Ring(catalog), schema.actions, obs_layout, count
         self._final_obs = schema.observations.plain if with_finals else None
         self._by_dtypes: dict[tuple[Any, ...], Lease] = {}
         self._obs: Lease | None = None
@@ -58,17 +58,17 @@ class StepArrays:
         specs |= {key: (shape, dtypes[key[1]]) for key, (shape, _) in self._actions.specs(ACTION, rows).items()}
         if self._final_obs is not None:
             specs[FINAL_OBS] = (rows + self._final_obs.shape, self._final_obs.dtype)
-        lease = self._by_dtypes[dtypes] = self._ring.lease(Layout(specs))
+        lease = self._by_dtypes[dtypes] = self.ring.lease(Layout(specs))
         return lease
 
     def room_for_obs(self) -> Lease:
         """For observations that are copied on their way to the caller."""
-        self._obs = self._obs or self._ring.lease(self._obs_layout)
+        self._obs = self._obs or self.ring.lease(self._obs_layout)
         return self._obs
 
     def release(self) -> None:
         self._by_dtypes, self._obs = {}, None
-        self._ring.close()
+        self.ring.close()
 
 
 def _column(leaf: Leaf, batch: Any, count: int) -> np.ndarray:

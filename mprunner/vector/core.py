@@ -344,12 +344,13 @@ class VectorCore:
         collector, order = self._collector, self._last_call
         is_simple = envs is None and not args and not kwargs
         with self._session.lock():
-            if is_simple and order is not None and order.job.name == name and order.job.function is function:
-                return collector.run(order)
+            if is_simple and order is not None and order.name == name and order.function is function:
+                collector.start(order)
+                return collector.finish(order)
             order = attributes.CallOrder(collector, envs, function, name, args, kwargs)
             values = collector.run(order)
             if is_simple:
-                order.expect(values)
+                order.make_room(values[0], self._arrays.ring)
                 self._last_call = order
             return values
 

@@ -5,6 +5,11 @@ import inspect
 
 MODULES = "mprunner mprunner.datasets mprunner.remote mprunner.replay mprunner.vector mprunner.vector.sb3"
 
+ADDED = {
+    "mprunner.vector.sb3.ShmVecEnv.step": ["positional_or_keyword self", "positional_or_keyword actions"],  # as SB3's
+}
+"""The names that commit 867291a lacks, or only inherits."""
+
 
 def surface():
     """For each dotted name its parameters as text, its base classes, or None if it has neither."""

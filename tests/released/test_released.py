@@ -16,7 +16,7 @@ from mprunner.remote import RemoteEnvClient, RemoteEnvServer, StepServer
 from mprunner.replay import ReplayBuffer
 from tests.released import conversations, seeded, stored, zoo
 from tests.released.digests import digest
-from tests.released.surface import surface
+from tests.released.surface import ADDED, surface
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be rebuilt from its spec")
 
@@ -31,8 +31,10 @@ def checkpoint(name):
     return torch.load(FOLDER / f"checkpoint-{name}.pt", weights_only=True)
 
 
-def test_the_public_surface_is_the_released_one():
-    assert surface() == json.loads((FOLDER / "surface.json").read_text())
+def test_the_public_surface_is_the_released_one_with_the_listed_additions():
+    released = json.loads((FOLDER / "surface.json").read_text())
+    assert not ADDED.keys() & released.keys()
+    assert surface() == released | ADDED
 
 
 @pytest.mark.parametrize("name", seeded.PROGRAMS)

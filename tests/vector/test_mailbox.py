@@ -56,6 +56,34 @@ def test_held_observations_make_the_ring_grow_between_steps():
     assert_same(run(ShmVectorEnv(env_fns), 20), run(SyncVectorEnv(env_fns), 20))
 
 
+def test_a_repeated_call_may_change_the_kind_of_its_answers():
+    class Masking(Counting):
+        calls = 0
+
+        def masks(self):
+            self.calls += 1
+            usual = np.array([self.tag % 2, self.calls % 2], bool)
+            others = [usual[:1], usual.astype(int), None, usual.tolist(), b"bytes"]
+            return others[self.calls % 5] if self.calls > 8 and (self.calls // 5 + self.tag) % 3 == 0 else usual
+
+    def answers(envs):
+        envs.reset(seed=0)
+        with contextlib.closing(envs):
+            return [envs.call("masks") for _ in range(40)]
+
+    assert_same(answers(ShmVectorEnv([Masking] * 4, n_workers=2)), answers(SyncVectorEnv([Masking] * 4)))
+
+
+def test_infos_of_several_formats_in_one_step():
+    class Varied(Counting):
+        def step(self, action):
+            *rest, _ = super().step(action)
+            infos = [{"a": 1.0, "b": self.t}, {"b": 2, "c": True}, {}, {"a": np.float32(self.t)}, {"b": 3, "a": 0.5}]
+            return *rest, infos[(self.tag + self.t) % (3 + self.episode % 3)]
+
+    assert_same(run(ShmVectorEnv([Varied] * 4, n_workers=2), 40), run(SyncVectorEnv([Varied] * 4), 40))
+
+
 def stuck():
     """Envs that have been stepping, of which the first will never finish its next step."""
     envs = ShmVectorEnv([lambda: Troubled(length=9)] * 4, n_workers=2)
