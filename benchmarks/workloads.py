@@ -132,8 +132,16 @@ def nature_cnn() -> nn.Module:
 
 
 def nudge(policy: nn.Module) -> None:
-    """Change a weight, as learning would, so that no collector can skip sending them."""
-    next(policy.parameters()).data.add_(1e-7)
+    """Change a weight, as learning would, so that no collector can skip sending them.
+
+    The bare loop does not pay for this, so it must cost next to nothing. Through torch it would take 40 µs.
+    """
+    _first_weights(policy)[0] += 1e-6
+
+
+@functools.cache
+def _first_weights(policy: nn.Module) -> memoryview:
+    return next(policy.parameters()).detach().numpy().reshape(-1).data
 
 
 WORKLOADS = {

@@ -182,7 +182,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         `next_obs=False` stores each observation once, which halves the memory and the copying.
         """
         steps = arguments.integer("steps", steps)
-        with self._session:
+        with self._session.lock():
             return rollout.rollout(self._collector, policy, steps, next_obs)
 
     def stream(self, policy: Any, steps: int, lag: int = 1, *, next_obs: bool = True) -> Iterator[Rollout]:

@@ -36,12 +36,12 @@ def advance(
     central inference a worker needs one exchange for each step, however many runners it hosts.
     """
     going = list(zip(runners, trajectories, strict=True))
+    if mode is AutoresetMode.SAME_STEP and after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
+        plain_loop.PlainLoop(runners[0], trajectories[0], pulse).advance(first_step)
+        return
     for runner, trajectory in going:
         trajectory.begin(runner.group.obs, runner.group.offset, first_step)
-    if mode is AutoresetMode.SAME_STEP and after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
-        plain_loop.advance(runners[0], trajectories[0], pulse)
-    else:
-        _advance(going, mode, pulse, after_step)
+    _advance(going, mode, pulse, after_step)
     for trajectory in trajectories:
         trajectory.close()
 

@@ -48,7 +48,7 @@ class Order(abc.ABC, Generic[R, T]):
 
     effect = Effect.NONE
     alone = True  # whether it is finished before any other is started
-    may_deliver = True  # False spares it the stages `REPORTED` and `DELIVERING`
+    may_deliver = True  # read after the replies. False spares it the stages `REPORTED` and `DELIVERING`
     may_leave_ended = True  # False if no reply is a `Report`
     must_outlast_restart = False  # whether a job is done again if its worker dies after replying
 

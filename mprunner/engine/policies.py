@@ -49,7 +49,7 @@ class Freezer:
             if is_random(policy):
                 return Policies((None,), version, None)
             return Policies((self._central.address,), version, self._central.mailbox.segment, self._central)
-        if not isinstance(policy, list | tuple):
+        if not isinstance(policy, (list, tuple)):
             return self._freeze_one(policy, 0)
         if len(policy) != self._n_runners:
             raise ValueError(

@@ -64,7 +64,7 @@ class RngState:
 
     def lend(self, found: Sequence[tuple[generators.GeneratorKind, Any]]) -> None:
         """Have a policy's generators draw from this runner's streams, until `take_back`."""
-        for key, generator in _keyed(found):
+        for key, generator in _keyed(found) if found else ():
             state = self._states.get(key)
             if state is None:
                 state = generators.get_state(generators.make(key[1], seeds.derive(self._seed, key[0])))
@@ -72,7 +72,7 @@ class RngState:
         self._generators = found
 
     def take_back(self) -> None:
-        for key, generator in _keyed(self._generators):
+        for key, generator in _keyed(self._generators) if self._generators else ():
             self._states[key] = generators.get_state(generator)
         self._generators = ()
 

@@ -22,6 +22,10 @@ class SnapshotAddress(NamedTuple):
     skeleton_id: int
     where: Block | Columns  # its block, or for a worker that shares no memory the block's contents
 
+    def attached(self) -> SnapshotAddress:
+        """The same with the contents. In a worker they are valid for as long as the parent holds the snapshot."""
+        return SnapshotAddress(self.skeleton_id, attach(self.where)) if isinstance(self.where, tuple) else self
+
 
 @dataclass(slots=True)
 class Effort:

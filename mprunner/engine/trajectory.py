@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import array
+import struct
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,8 @@ from mprunner.policy.calling import Decision
 from mprunner.shm import Columns, Key
 
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
-_FEW = 4  # rows, up to which a loop is quicker than indexing by arrays
-
-EpisodeEnd: TypeAlias = tuple[int, int, bool, bool, bytes, tuple[float, int] | None]
-"""An episode that was reset: the step, the env, `terminated`, `truncated`, the last observation, and its score."""
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_EPISODE = struct.Struct("qqqd")  # the step on which it ended, its env, its length and its return
 
 
 class Trajectory:
@@ -39,6 +37,8 @@ class Trajectory:
         self.columns = columns
         self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
         self.steps, self.width = self.first.shape
+        self.reward, self.valid = columns[REWARD], columns.get(VALID)
+        self.done = columns[DONE] if DONE in columns else np.empty_like(self.first)
         self.obs = self._leaves("obs", schema.observations)
         self.action = self._leaves("action", schema.actions)
         self.next_obs = self._leaves("next_obs", schema.observations) if kind in WITH_NEXT_OBS else []
@@ -67,16 +67,17 @@ class Trajectory:
         self.optional: Columns = {}  # extras and infos, whose shapes show only when they first appear
         self.rewards: list[float] = []  # step by step, and env by env
         self.finals: list[tuple[Any, Any, list[np.ndarray]]] = []  # steps, envs, and their last observations
-        self.episodes = array.array("d")  # the step, env, return and length of each that has ended
+        self.episodes = bytearray()  # those that have ended, for `episode_stats`
         self._first_env, self._first_step = first_env, first_step
         self._infos = InfoLog(self._info_paths) if self.wants_infos else None
-        for column, rows in zip(self.obs, obs, strict=True):
-            column[0] = rows
+        for at, column in enumerate(self.obs):
+            column[0] = obs[at]
         self.terminated.fill(False)
         self.truncated.fill(False)
+        self.done.fill(False)
         self.first.fill(False)
-        if VALID in self.columns:
-            self.columns[VALID].fill(True)
+        if self.valid is not None:
+            self.valid.fill(True)
 
     def add_decision(self, decision: Decision, starting: Any) -> list[np.ndarray]:
         """Store a step's actions. Returns the rows into which the observations that they lead to must go."""
@@ -123,37 +124,11 @@ class Trajectory:
                 column[self.filled] = rows
         self.filled += 1
 
-    def add_ends(self, ends: list[EpisodeEnd]) -> list[int]:
-        """For a loop that has filled all rows by itself. Returns the envs whose next step begins an episode."""
-        self.filled, self.latest, starting = self.steps, self._outside, list[int]()
-        if not ends:
-            return starting
-        steps, envs, terminated, truncated, finals, scores = zip(*ends, strict=True)
-        for step, at, score in zip(steps, envs, scores, strict=True):
-            if score is not None:
-                self.episodes.extend((self._first_step + step, self._first_env + at, *score))
-            if step + 1 < self.steps:
-                self.first[step + 1, at] = True
-            else:
-                starting.append(at)
-        obs = np.ndarray((len(ends), *self.obs[0].shape[2:]), self.obs[0].dtype, b"".join(finals))
-        if len(ends) > _FEW:
-            index = np.array(steps), np.array(envs)
-            self.terminated[index], self.truncated[index] = terminated, truncated
-            self.finals.append((*index, [obs]))
-            return starting
-        for row, (step, at) in enumerate(zip(steps, envs, strict=True)):
-            self.terminated[step, at], self.truncated[step, at] = terminated[row], truncated[row]
-            self.finals.append((step, slice(at, at + 1), [obs[row : row + 1]]))
-        return starting
-
     def close(self) -> None:
         """Complete the filled rows."""
-        filled, columns = self.filled, self.columns
+        filled = self.filled
         if self.rewards:
-            columns[REWARD].flat[: len(self.rewards)] = self.rewards
-        if DONE in columns:
-            np.bitwise_or(self.terminated, self.truncated, out=columns[DONE])
+            self.reward.flat[: len(self.rewards)] = self.rewards
         for at, following in enumerate(self.next_obs):
             if not self.shifts_each_step:
                 if filled > 1:
@@ -181,25 +156,27 @@ class Trajectory:
     def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
         self.terminated[self.filled, at] = terminated
         self.truncated[self.filled, at] = truncated
+        self.done[self.filled, at] = True
 
     def add_batch(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
         step = self.filled
-        self.columns[REWARD][step] = reward
+        self.reward[step] = reward
         self.terminated[step] = terminated
         self.truncated[step] = truncated
+        self.done[step] = self.terminated[step] | self.truncated[step]
         if len(idle):
             self.columns[VALID][step][idle] = False
 
     def add_episode(self, at: int, total: float, length: int) -> None:
-        self.episodes.extend((self._first_step + self.filled, self._first_env + at, total, length))
+        self.episodes += _EPISODE.pack(self._first_step + self.filled, self._first_env + at, length, total)
 
     def add_episodes(self, envs: np.ndarray, totals: np.ndarray, lengths: np.ndarray) -> None:
-        rows = np.empty((len(envs), 4))
+        rows = np.empty((len(envs), 4), np.int64)
         rows[:, 0] = self._first_step + self.filled
         rows[:, 1] = self._first_env + envs
-        rows[:, 2] = totals
-        rows[:, 3] = lengths
-        self.episodes.frombytes(rows.tobytes())
+        rows[:, 2] = lengths
+        rows.view(np.float64)[:, 3] = totals
+        self.episodes += rows.tobytes()
 
     def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
         self.finals.append((self.filled, slice(at, at + 1), [column[at : at + 1].copy() for column in columns]))
@@ -218,14 +195,8 @@ def _extras_changed(columns: Columns, extras: Columns) -> SpaceMismatch:
     return SpaceMismatch(f"the policy's extras: expected {before} as on the first step, found {now}")
 
 
-def episode_stats(ended: Sequence[bytes], steps: int) -> dict[str, Any]:
-    """The four `episode_*` fields of a result, from the `episodes` of its trajectories in the order of their envs."""
-    rows = np.frombuffer(b"".join(ended)).reshape(-1, 4)
-    if steps > 1:
-        rows = rows.take(rows[:, 0].argsort(kind="stable"), 0)
-    return {
-        "episode_returns": rows[:, 2].copy(),
-        "episode_lengths": rows[:, 3].astype(np.int64),
-        "episode_envs": rows[:, 1].astype(np.int64),
-        "episode_steps": rows[:, 0].astype(np.int64),
-    }
+def episode_stats(ended: bytes, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """A result's returns, lengths, envs and steps, from its trajectories' `episodes` in the order of their envs."""
+    table = np.ndarray((4, len(ended) // _EPISODE.size), _INT64, ended, 0, None, "F")
+    table = table.take(table[0].argsort(kind="stable"), 1) if steps > 1 else table.copy()
+    return table[3].view(_FLOAT64), table[2], table[1], table[0]

@@ -13,7 +13,7 @@ from mprunner.engine.blueprint import Assignment, Setup
 from mprunner.engine.building import Builder
 from mprunner.engine.central_actor import LATENCY_SAMPLES, CentralActors, CentralAddress
 from mprunner.engine.rng import as_in_a_worker
-from mprunner.engine.runner import Effort, Runner, SnapshotAddress
+from mprunner.engine.runner import Runner, SnapshotAddress
 from mprunner.workers.pulse import Pulse
 from mprunner.workers.service import Job
 
@@ -84,7 +84,7 @@ class Worker:
         """Drop what the last collecting call has left: its timings, and columns that nobody has asked for."""
         self.outbox.clear()
         for runner in self.runners:
-            runner.effort = Effort(runner.effort.steps)
+            runner.effort.env_seconds = runner.effort.policy_seconds = 0.0
 
     def act(
         self, policies: Sequence[PolicyAddress], runners: list[Runner], work: Callable[[list[Runner]], list[R]]

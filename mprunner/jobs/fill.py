@@ -90,7 +90,7 @@ class FillOrder(Order[list[FillReply[N]], EpisodeStats]):
     def result(self) -> EpisodeStats:
         replies = [reply for some in self.replies.values() for reply in some]
         self._reservation.commit([note for reply in replies for note in reply.notes])
-        return EpisodeStats(**episode_stats([reply.episodes for reply in replies], self._steps))
+        return EpisodeStats(*episode_stats(b"".join([reply.episodes for reply in replies]), self._steps))
 
 
 def fill(collector: Collector, buffer: object, policy: Any, steps: int) -> EpisodeStats:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -14,9 +15,10 @@ from mprunner.engine.collector import Collector
 from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Effect, Order
 from mprunner.engine.outbox import Manifest
+from mprunner.engine.plain_loop import PlainLoop, suits
 from mprunner.engine.policies import Policies
-from mprunner.engine.runner import Runner
-from mprunner.engine.schema import DONE, Kind, is_guessed
+from mprunner.engine.runner import Runner, SnapshotAddress
+from mprunner.engine.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
 from mprunner.engine.trajectory import Trajectory, episode_stats
 from mprunner.engine.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
@@ -26,6 +28,9 @@ from mprunner.shm import Block, Columns, attach
 
 _NOTHING = Manifest({}, 0)
 _SHORT = 16  # steps
+_bare_columns = operator.itemgetter(
+    ("obs", 0), ("action", 0), REWARD, ("next_obs", 0), TERMINATED, TRUNCATED, DONE, FIRST, VALID
+)
 
 
 class RolloutReply(NamedTuple):
@@ -36,66 +41,106 @@ class RolloutReply(NamedTuple):
     state_axes: Any  # `HiddenState.axes`
 
 
+RolloutReplies: TypeAlias = list[RolloutReply] | bytes | None
+"""A worker's. After `PlainLoop` has written all else into the lease, only the `episodes`, or None for none."""
+
+
 class RolloutJob(NamedTuple):
     policies: tuple[PolicyAddress, ...]
     steps: int
     next_obs: bool
     block: Block | None  # `[steps, n_envs, ...]`. None for workers that share no memory
 
-    def run(self, worker: Worker) -> list[RolloutReply]:
-        return self._run(worker, self._trajectories(worker))
+    def run(self, worker: Worker) -> RolloutReplies:
+        return PreparedRollout(self, worker).run()
 
-    def prepare(self, worker: Worker) -> Callable[[], list[RolloutReply]]:
-        """Making the views costs a short rollout a tenth of its time. A long one would keep its extras alive."""
-        if self.steps > _SHORT:
-            return functools.partial(self.run, worker)
-        return functools.partial(self._run, worker, self._trajectories(worker))
+    def prepare(self, worker: Worker) -> Callable[[], RolloutReplies]:
+        """A long one would keep its extras alive, and gains nothing."""
+        return PreparedRollout(self, worker).run_again if self.steps <= _SHORT else functools.partial(self.run, worker)
 
-    def _trajectories(self, worker: Worker) -> dict[Runner, Trajectory]:
-        kind = Kind.ROLLOUT if self.next_obs else Kind.LEAN_ROLLOUT
-        if self.block is None:
-            return {runner: runner.private_trajectory(kind, self.steps) for runner in worker.runners}
-        shared = {key: column for key, column in attach(self.block).items() if not is_guessed(key)}
-        return {
-            runner: runner.trajectory(kind, {key: column[:, runner.group.span] for key, column in shared.items()})
-            for runner in worker.runners
-        }
 
-    def _run(self, worker: Worker, trajectories: dict[Runner, Trajectory]) -> list[RolloutReply]:
-        def roll(runners: list[Runner]) -> list[RolloutReply]:
-            states = [[leaf.copy() for leaf in runner.local.hidden.leaves] for runner in runners]
-            own = [trajectories[runner] for runner in runners]
-            loop.advance(runners, own, AutoresetMode.SAME_STEP, worker.pulse)
-            return [self._reply(worker, *each) for each in zip(runners, own, states, strict=True)]
+class PreparedRollout:
+    """A `RolloutJob` with its views made."""
 
+    def __init__(self, job: RolloutJob, worker: Worker) -> None:
+        self._job, self._worker = job, worker
+        self._trajectories = {runner: self._trajectory(runner) for runner in worker.runners}
+        self._steps_of_envs = [job.steps] * worker.runners[0].group.width
+        self._plain: tuple[PlainLoop, SnapshotAddress] | None = None
+
+    def _trajectory(self, runner: Runner) -> Trajectory:
+        job = self._job
+        kind = Kind.ROLLOUT if job.next_obs else Kind.LEAN_ROLLOUT
+        if job.block is None:
+            return runner.private_trajectory(kind, job.steps)
+        shared = attach(job.block).items()
+        return runner.trajectory(kind, {key: c[:, runner.group.span] for key, c in shared if not is_guessed(key)})
+
+    def run(self) -> RolloutReplies:
+        worker = self._worker
         worker.begin_call()
         for runner in worker.runners:
             runner.reset_ended()
-        return worker.act(self.policies, worker.runners, roll)
+        return worker.act(self._job.policies, worker.runners, self._roll)
 
-    def _reply(self, worker: Worker, runner: Runner, trajectory: Trajectory, state: list[np.ndarray]) -> RolloutReply:
-        group, outbox, tables = runner.group, worker.outbox, {}
-        runner.effort.steps = [self.steps] * group.width
-        left = trajectory.optional if self.block else trajectory.optional | trajectory.columns
+    def run_again(self) -> RolloutReplies:
+        """`run` for a job that keeps coming. With one runner and bare arrays, it keeps the loop that it has set up."""
+        runner = self._worker.runners[0]
+        if self._plain is None or True in runner.group.done:
+            replies = self.run()
+            self._plain = self._set_up_plain_loop(runner)
+            return replies
+        plain, policy = self._plain
+        self._worker.begin_call()
+        try:
+            runner.act_with(policy)
+            plain.advance(0)
+        finally:
+            runner.rng.take_back()
+        runner.group.torn = False
+        trajectory = plain.trajectory
+        if trajectory.optional:
+            return [self._reply(runner, trajectory, [])]
+        runner.effort.steps = self._steps_of_envs
+        return bytes(trajectory.episodes) or None
+
+    def _set_up_plain_loop(self, runner: Runner) -> tuple[PlainLoop, SnapshotAddress] | None:
+        job, trajectory = self._job, self._trajectories[runner]
+        policy = job.policies[runner.index % len(job.policies)]
+        is_only_runner = len(self._trajectories) == 1
+        if is_only_runner and job.next_obs and isinstance(policy, SnapshotAddress) and suits(runner, trajectory):
+            return PlainLoop(runner, trajectory, self._worker.pulse), policy.attached()
+        return None
+
+    def _roll(self, runners: list[Runner]) -> list[RolloutReply]:
+        states = [[leaf.copy() for leaf in runner.local.hidden.leaves] for runner in runners]
+        own = [self._trajectories[runner] for runner in runners]
+        loop.advance(runners, own, AutoresetMode.SAME_STEP, self._worker.pulse)
+        return [self._reply(*each) for each in zip(runners, own, states, strict=True)]
+
+    def _reply(self, runner: Runner, trajectory: Trajectory, state: list[np.ndarray]) -> RolloutReply:
+        job, group, outbox, tables = self._job, runner.group, self._worker.outbox, {}
+        runner.effort.steps = self._steps_of_envs
+        left = trajectory.optional if job.block else trajectory.optional | trajectory.columns
         if not runner.schema.fixed:
             packed = runner.schema.pack(trajectory.obs, trajectory.action, trajectory.next_obs)
             left = left | {key: column for key, column in packed.items() if key not in trajectory.columns}
-        shared = attach(self.block) if self.block and (left or state) else None
+        shared = attach(job.block) if job.block and (left or state) else None
         if left:
             tables["steps"] = outbox.describe(pieces.whole(left), 2, shared, (slice(None), group.span))
         if state:
             leaves: pieces.Pieces = {("state", at): [leaf] for at, leaf in enumerate(state)}
             tables["state"] = outbox.describe(leaves, 1, shared, group.span)
-        if not self.next_obs:
+        if not job.next_obs:
             finals = zip((column[:0] for column in group.obs), *(obs for _, _, obs in trajectory.finals), strict=True)
             tables["final"] = outbox.describe(
                 {("obs", at): [np.concatenate(same)] for at, same in enumerate(finals)}, 1
             )
             tables["last"] = outbox.describe({("obs", at): [column.copy()] for at, column in enumerate(group.obs)}, 1)
-        return RolloutReply(trajectory.episodes.tobytes(), tables, runner.local.hidden.axes)
+        return RolloutReply(bytes(trajectory.episodes), tables, runner.local.hidden.axes)
 
 
-class RolloutOrder(Order[list[RolloutReply], Rollout]):
+class RolloutOrder(Order[RolloutReplies, Rollout]):
     effect = Effect.MOVES
     may_leave_ended = False
     policies: Policies
@@ -114,8 +159,12 @@ class RolloutOrder(Order[list[RolloutReply], Rollout]):
         super().__init__(job, lease if shared else None, policies)
         collector.counts.calls += 1
 
+    @property
+    def may_deliver(self) -> bool:  # type: ignore[override]
+        return list in map(type, self.replies.values())
+
     def deliveries(self) -> Sequence[Delivery]:
-        if not any(reply.tables for some in self.replies.values() for reply in some):
+        if not any(reply.tables for _, _, reply in self._each_reply()):
             return ()
         delivery, envs = Delivery(), self._rows[1:]
         steps = self._shares("steps", lambda span: (slice(None), span))
@@ -130,18 +179,29 @@ class RolloutOrder(Order[list[RolloutReply], Rollout]):
         self._tables = delivery.tables
         return [delivery]
 
+    def _each_reply(self) -> list[tuple[int, range, RolloutReply]]:
+        """Each after its worker and its envs."""
+        blueprint, found = self._collector.blueprint, []
+        for worker, some in self.replies.items():
+            if isinstance(some, list):
+                spans = [blueprint.spans[runner] for runner in blueprint.shares[worker]]
+                found += [(worker, span, reply) for span, reply in zip(spans, some, strict=True)]
+            else:
+                found.append((worker, blueprint.envs_of_worker[worker], RolloutReply(some or b"", {}, None)))
+        return found
+
     def _shares(self, table: str, place: Callable[[slice], Any]) -> list[Share]:
         """Each runner's share of a table, at `place(its envs)`."""
-        blueprint, shares = self._collector.blueprint, []
-        for worker, some in self.replies.items():
-            for runner, reply in zip(blueprint.shares[worker], some, strict=True):
-                span = blueprint.spans[runner]
-                shares.append(Share(worker, reply.tables.get(table, _NOTHING), place(slice(span.start, span.stop))))
-        return shares
+        return [
+            Share(worker, reply.tables.get(table, _NOTHING), place(slice(envs.start, envs.stop)))
+            for worker, envs, reply in self._each_reply()
+        ]
 
     def result(self) -> Rollout:
+        if not self.may_deliver and not self._room.guesses:
+            return self._bare_result()
         schema, tables, columns = self._collector.schema, self._tables, self._leased
-        replies = [reply for some in self.replies.values() for reply in some]
+        replies = [reply for _, _, reply in self._each_reply()]
         if tables or self._room.guesses:
             columns = {key: column for key, column in columns.items() if not is_guessed(key)}
             columns |= tables.get("steps", {}) | tables.get("state", {})
@@ -156,10 +216,17 @@ class RolloutOrder(Order[list[RolloutReply], Rollout]):
         elif state := tables.get("state"):
             axes = next(reply.state_axes for reply in replies if reply.state_axes is not None)
             fields["initial_state"] = arrange(axes, [state[key] for key in sorted(state)])
+        stats = episode_stats(b"".join([reply.episodes for reply in replies]), self._rows[0])
+        fields |= zip(("episode_returns", "episode_lengths", "episode_envs", "episode_steps"), stats, strict=True)
+        return Rollout(**fields, version=self.policies.version)
+
+    def _bare_result(self) -> Rollout:
+        """The same for less, which matters to a rollout of one step."""
+        obs, action, reward, next_obs, terminated, truncated, done, first, valid = _bare_columns(self._leased)
+        ended = b"".join(filter(None, self.replies.values()))  # type: ignore[arg-type]
+        version, stats = self.policies.version, episode_stats(ended, self._rows[0])
         return Rollout(
-            **fields,
-            **episode_stats([reply.episodes for reply in replies], self._rows[0]),
-            version=self.policies.version,
+            obs, action, reward, next_obs, terminated, truncated, done, first, valid, {}, {}, version, *stats
         )
 
 

@@ -8,6 +8,7 @@ import inspect
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +17,10 @@ import numpy as np
 from mprunner import arguments
 from mprunner.policy.calling import Policy
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.snapshot import DATA, SKELETON, Snapshot
+from mprunner.policy.snapshot import DATA, SKELETON, Contents, Snapshot
 from mprunner.policy.watch import Watch, watch
 from mprunner.shm import Layout, Ring, Segment
 
-_GLANCE = 256  # bytes
 _BAGGAGE_BESIDE_WEIGHTS = 1 << 18
 _BAGGAGE_ALONE = 1 << 24  # without torch weights, arrays may well be the policy itself
 
@@ -31,29 +31,48 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 class Publisher:
     """Freezes one policy again and again, doing as little as its changes allow."""
 
+    _contents: Contents  # of the last snapshot
+    _data: np.ndarray  # its column `DATA`
+
     def __init__(self, ring: Ring, versions: Iterator[int]) -> None:
         self._ring, self._versions = ring, versions
         self._given: Any = None
         self._dumped: Dumped | None = None
         self._watch: Watch | None = None
-        self._last: Snapshot | None = None
-        self._last_data: np.ndarray | None = None  # that snapshot's, while the skeleton is the same
+        self._last: Snapshot | None = None  # while the skeleton is the same
         self._repeats, self._warned = 0, False
 
     def publish(self, given: Any) -> Snapshot:
         """A snapshot of `given` as it is now: the last one again, if nothing has changed."""
-        if not (self._watch is not None and _same(given, self._given) and self._watch.unchanged()):
+        watching = self._watch
+        if not (
+            watching is not None and (given is self._given or _same_method(given, self._given)) and watching.unchanged()
+        ):
             self._dump(given)
-        assert self._dumped is not None
+        dumped = self._dumped
+        assert dumped is not None
+        if self._last is not None and not dumped.has_device_data:
+            if dumped.matches(self._data):
+                return self._last
+            held, self._last = weakref.ref(self._last), None
+            if held() is None:  # nothing else refers to the last snapshot, so its memory serves again
+                dumped.write(self._data)
+                self._last = Snapshot(next(self._versions), *self._contents)
+                return self._last
+        return self._publish_in_new_memory(dumped)
+
+    def _publish_in_new_memory(self, dumped: Dumped) -> Snapshot:
         lease = self._ring.lease(self._layout)
-        data, last = lease.columns[DATA], self._last
-        self._dumped.write(data)
-        if last is not None and self._last_data is not None and _are_equal(data, self._last_data):
-            return last
+        data = lease.columns[DATA]
+        dumped.write(data)
+        # Weights on a device can be compared only once they have been copied.
+        if self._last is not None and not _memcmp(data.ctypes.data, self._data.ctypes.data, len(data)):
+            return self._last
         lease.columns[SKELETON][:] = self._skeleton
-        self._last_data = None  # an interrupt between the next two lines must not leave them at odds
-        self._last = Snapshot(next(self._versions), self._skeleton_id, lease, Segment.find(lease.block[0]))
-        self._last_data = data
+        self._last = None  # an interrupt must not leave it at odds with the next two
+        self._data = data
+        self._contents = Contents(self._skeleton_id, lease, Segment.find(lease.block[0]))
+        self._last = Snapshot(next(self._versions), *self._contents)
         return self._last
 
     def _dump(self, given: Any) -> None:
@@ -68,7 +87,7 @@ class Publisher:
             ) from error
         self._watch, before, self._dumped = None, self._dumped, None
         if before is None or before.skeleton != dumped.skeleton:
-            self._last_data = None
+            self._last = None
             # Workers may have been started before a folder was added to the path.
             self._skeleton = np.frombuffer(pickle.dumps((sys.path, dumped.skeleton)), np.uint8)
             self._layout = Layout({SKELETON: (self._skeleton.shape, np.uint8), DATA: ((dumped.nbytes,), np.uint8)})
@@ -95,16 +114,9 @@ class Publisher:
         )
 
 
-def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
-    """Training changes the first weights too, which is much quicker to see than the arrays' addresses."""
-    if one[:_GLANCE].tobytes() != other[:_GLANCE].tobytes():
-        return False
-    return not _memcmp(one.ctypes.data, other.ctypes.data, len(one))
-
-
-def _same(one: Any, other: Any) -> bool:
+def _same_method(one: Any, other: Any) -> bool:
     """`agent.act` is a new object each time that it is written."""
-    return one is other or (inspect.ismethod(one) and inspect.ismethod(other) and one == other)
+    return inspect.ismethod(one) and inspect.ismethod(other) and one == other
 
 
 def _size(obj: Any) -> int | None:

@@ -21,7 +21,8 @@ from mprunner.policy.calling import Policy, is_sb3_policy
 from mprunner.policy.learner import BaseLearner
 from mprunner.shm.layout import ALIGNMENT, aligned
 
-_PADDING = np.zeros(ALIGNMENT, np.uint8)
+_PADDING = memoryview(bytes(ALIGNMENT))
+_PIECE_BYTES = 1 << 16  # so that the copy which `matches` makes of one stays in the cache
 
 
 class ParentOnly:
@@ -56,18 +57,28 @@ class Dumped(pickling.Pickler):
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
         self.nbytes = self.weight_bytes = 0
-        self._pieces: list[np.ndarray] = []
+        self._pieces: list[tuple[slice, memoryview]] = []  # where each goes in the data
         self._on_device: list[tuple[int, Any]] = []
         self._storages: list[Any] = []
         self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(obj.obj)
         self.skeleton = self.dumps(obj)
+        self.has_device_data = bool(self._on_device)
         self.clear_memo()
 
     def write(self, data: np.ndarray) -> None:
-        if self._pieces:
-            np.concatenate(self._pieces, out=data)
+        room = data.data
+        for place, piece in self._pieces:
+            room[place] = piece
         for start, flat in self._on_device:
             sys.modules["torch"].from_numpy(data[start : start + len(flat)]).copy_(flat)
+
+    def matches(self, data: np.ndarray) -> bool:
+        """Whether `write` would leave `data` as it is. Only without `has_device_data`."""
+        room = data.data
+        for place, piece in self._pieces:  # noqa: SIM110
+            if bytearray(piece) != room[place]:  # a bytearray compares with memcmp, and a memoryview byte by byte
+                return False
+        return True
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray and obj.size and not obj.dtype.hasobject:
@@ -89,7 +100,7 @@ class Dumped(pickling.Pickler):
     def _reduce_array(self, array: np.ndarray) -> Any:
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         whole = array if array.flags.forc else np.ascontiguousarray(array)
-        start = self._add(whole, whole.reshape(-1, order=order).view(np.uint8))  # type: ignore[call-overload]
+        start = self._add(whole, whole.nbytes, whole.reshape(-1, order=order).view(np.uint8))  # type: ignore[call-overload]
         return _placeholder, ("array", start, array.shape, array.dtype, order)
 
     def _reduce_torch(self, torch: Any, obj: Any) -> Any:
@@ -116,9 +127,10 @@ class Dumped(pickling.Pickler):
         size, detached = count * tensor.element_size(), tensor.detach()
         self._storages.append(detached)  # keeps the address below from being reused
         if tensor.is_cpu and size:  # `.numpy()` would mark the user's tensor as not resizable
-            start = self._add(tensor, np.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr()), np.uint8))
+            memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+            start = self._add(tensor, size, np.frombuffer(memory, np.uint8))
         else:
-            start = self._add(tensor, np.broadcast_to(_PADDING[0], size))
+            start = self._add(tensor, size, None)
             if size:
                 self._on_device.append((start, detached.as_strided((count,), (1,)).view(torch.uint8)))
         self.weight_bytes += size * parameter
@@ -126,11 +138,17 @@ class Dumped(pickling.Pickler):
         spec = ("tensor", start, size, tuple(tensor.shape), tensor.stride(), tensor.dtype, parameter, grad)
         return _placeholder, spec, (vars(tensor) or None), None, None, _set_attributes
 
-    def _add(self, array: Any, piece: np.ndarray) -> int:
+    def _add(self, array: Any, size: int, host_bytes: np.ndarray | None) -> int:
+        """`host_bytes` is None for a tensor on a device."""
         start = self.nbytes
-        self.nbytes += aligned(len(piece))
+        self.nbytes += aligned(size)
         self.arrays.append(array)
-        self._pieces += (piece, _PADDING[: aligned(len(piece)) - len(piece)])
+        if host_bytes is not None:
+            for at in range(0, size, _PIECE_BYTES):
+                piece = host_bytes.data[at : at + _PIECE_BYTES]
+                self._pieces.append((slice(start + at, start + at + len(piece)), piece))
+        if size % ALIGNMENT:
+            self._pieces.append((slice(start + size, self.nbytes), _PADDING[size % ALIGNMENT :]))
         return start
 
 

@@ -70,7 +70,9 @@ class Watch:
         referents = gc.get_referents(*self._watched)
         for mapping in self._keyed:  # the collector skips keys that are strings
             referents += mapping
-        return referents + [namespace.get(name) for namespace, name in self._globals]
+        for namespace, name in self._globals:
+            referents.append(namespace.get(name))
+        return referents
 
     def _signature(self) -> list[Any]:
         return [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._tensors]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import pickle
 from collections.abc import Mapping
@@ -32,19 +33,21 @@ class Layout:
 
     def __init__(self, arrays: Mapping[Key, tuple[tuple[int, ...], Any]]) -> None:
         """`arrays` gives each key's shape and dtype."""
-        self.nbytes = 0
-        self._entries = []
-        for key, (shape, dtype) in arrays.items():
-            dtype = np.dtype(dtype)
-            self._entries.append((key, shape, dtype, self.nbytes))
-            self.nbytes += aligned(math.prod(shape) * dtype.itemsize)
-        plain = {key: (shape, dtype.str) for key, shape, dtype, _ in self._entries}
+        self._keys = list(arrays)
+        self._shapes = [shape for shape, _ in arrays.values()]
+        self._dtypes = [np.dtype(dtype) for _, dtype in arrays.values()]
+        kinds = list(zip(self._shapes, self._dtypes, strict=True))
+        sizes = [aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in kinds]
+        *self._offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
+        plain = {key: (shape, dtype.str) for key, (shape, dtype) in zip(self._keys, kinds, strict=True)}
         self.wire = pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)
 
     def views(self, buffer: Any, offset: int = 0) -> Columns:
         """The arrays on `buffer`, each of which keeps it alive."""
-        view = np.ndarray
-        return {key: view(shape, dtype, buffer, offset + at) for key, shape, dtype, at in self._entries}
+        offsets = [offset + at for at in self._offsets] if offset else self._offsets
+        view: Any = np.ndarray
+        views = map(view, self._shapes, self._dtypes, itertools.repeat(buffer), offsets)
+        return dict(zip(self._keys, views))  # noqa: B905  # a keyword would cost as much as two views
 
 
 @functools.lru_cache(maxsize=_CACHED_BLOCKS)

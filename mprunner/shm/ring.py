@@ -1,6 +1,6 @@
 """The ring: shared memory that is leased out, and reused once nothing refers to a lease.
 
-A lease's memory belongs to one array, its *owner*, made by `np.frombuffer`. numpy stops
+A lease's memory belongs to one array, its *owner*, made directly on the `mmap`. numpy stops
 collapsing `.base` there, so every view, slice or tensor keeps the owner alive. The ring holds
 only a weak reference and looks at it when it needs room. No callback ever changes the ring, so
 a garbage collection or a Ctrl-C at any point leaves it sound.
@@ -23,6 +23,7 @@ from mprunner.shm.segment import Catalog, Segment
 
 _SMALLEST_SEGMENT = 1 << 18
 _RECENT = 8
+_BYTE = np.dtype(np.uint8)
 
 
 class Lease(NamedTuple):
@@ -106,7 +107,7 @@ class Ring:
         else:
             slot = self._find_room(size)
             self._recent.appendleft(slot)
-        owner = np.frombuffer(slot.segment.memory, np.uint8, size, slot.start)
+        owner = np.ndarray(size, _BYTE, slot.segment.memory, slot.start)
         slot.owner = weakref.ref(owner)
         return Lease(layout.views(owner), (slot.segment.id, slot.start, layout.wire), owner)
 

@@ -34,7 +34,7 @@ from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
 
 NOTE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
-_PLACEMENT_PERIOD = 8  # notes between two looks at which core a worker is on
+_PLACEMENT_PERIOD = 8  # notes between two looks at which core a worker is on, while it never sleeps
 _IDLE_TICK = 0.25  # seconds between an idle worker's signs of life, where no timeout needs them sooner
 
 # Each worker has a cache line of words. So has the note that all of them share.
@@ -268,7 +268,8 @@ class WorkerMailbox:
         """The parent's next note or number. Raises `Cancelled` if the parent wants this call to end."""
         go, pulse, words, line = self._go, self._pulse, self._memory.words, self._line
         while True:
-            if self._spinner is None or not self._spinner.spin(go.poll):
+            sleeps = self._spinner is None or not self._spinner.spin(go.poll)
+            if sleeps:
                 while not go.wait(TICK if pulse.timed else _IDLE_TICK):
                     pulse.beat()  # waiting for the parent does not count as being stuck
                     pulse.check()
@@ -276,7 +277,7 @@ class WorkerMailbox:
                 words[line + _ASKED] = 0
                 if words[line + _RELAY]:
                     self._memory.relay(self._worker, self._neighbours)
-                if self._placement is not None and next(self._turns) == 0:
+                if self._placement is not None and (sleeps or next(self._turns) == 0):
                     self._placement.check()
                 return -note if note < 0 else self._memory.read(note - 1)
             if words[self._closed]:

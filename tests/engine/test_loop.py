@@ -73,8 +73,8 @@ def collected(env, policy):
 
 @pytest.mark.parametrize("case", CASES)
 def test_both_loops_give_the_same_bits(case, monkeypatch):
-    real, calls = plain_loop.advance, []
-    monkeypatch.setattr(plain_loop, "advance", lambda *args: calls.append(real(*args)))
+    real, calls = plain_loop.PlainLoop.advance, []
+    monkeypatch.setattr(plain_loop.PlainLoop, "advance", lambda *args: calls.append(real(*args)))
     plain = collected(*CASES[case])
     assert len(calls) == 16
     monkeypatch.setattr(plain_loop, "suits", lambda *_: False)
