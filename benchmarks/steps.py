@@ -13,8 +13,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -33,10 +34,19 @@ from mprunner.vector.sb3 import ShmVecEnv
 
 CARTPOLE, HALFCHEETAH = WORKLOADS["cartpole"], WORKLOADS["halfcheetah"]
 SLEEPERS = 64
+STARTS = 8
 
 
-def race(works: dict[str, Work], quick: bool) -> dict[str, float]:
-    return interleaved(works, 0.01, 1) if quick else interleaved(works, 0.15, 25)
+def race(
+    contestants: dict[str, Callable[[], contextlib.AbstractContextManager[Work]]], quick: bool
+) -> dict[str, float]:
+    """Each one's mean speed over several starts, since where a process's memory happens to lie is worth 3%."""
+    heats = []
+    for _ in range(1 if quick else STARTS):
+        with contextlib.ExitStack() as stack:
+            works = {name: stack.enter_context(start()) for name, start in contestants.items()}
+            heats.append(interleaved(works, 0.01, 1) if quick else interleaved(works, 0.15, 6))
+    return {name: statistics.fmean(heat[name] for heat in heats) for name in contestants}
 
 
 def policies() -> dict[str, torch.nn.Module]:
@@ -47,12 +57,12 @@ def rollouts(quick: bool) -> Table:
     table = Table("`rollout` on CartPole", ["policy", "steps per call", "steps/s", "x bare loop", "floor, x bare loop"])
     for name, steps in (("PPO agent", 128), ("MLP and argmax", 128), ("MLP and argmax", 1)):
         task = Task(CARTPOLE, policies()[name], steps, 0)
-        with (
-            contenders.bare_loop(task, meeting=True) as bare,
-            contenders.rollout(task) as ours,
-            floors.rollout(task) as floor,
-        ):
-            rates = race({"bare": bare, "ours": ours, "floor": floor}, quick)
+        starts = {
+            "bare": functools.partial(contenders.bare_loop, task, meeting=True),
+            "ours": functools.partial(contenders.rollout, task),
+            "floor": functools.partial(floors.rollout, task),
+        }
+        rates = race(starts, quick)
         ratios = [f"{rates[key] / rates['bare']:.2f}" for key in ("ours", "floor")]
         table.rows.append([name, str(steps), f"{rates['ours']:,.0f}", *ratios])
     return table
@@ -65,7 +75,11 @@ class Masked(gym.Wrapper[Any, Any, Any, Any]):
         return np.ones(2, bool)
 
 
-def stepping(envs: Any, how: str = "step") -> Work:
+@contextlib.contextmanager
+def stepping(make: Callable[[], Any], how: str = "step", pinned: bool = False) -> Iterator[Work]:
+    envs = make()
+    for pid, core in zip(envs.pids, sorted(os.sched_getaffinity(0)), strict=False) if pinned else ():
+        os.sched_setaffinity(pid, {core})
     space = envs.action_space if isinstance(envs, ShmVecEnv) else envs.single_action_space
     space.seed(0)
     actions = np.array([[space.sample() for _ in range(N_ENVS)] for _ in range(64)])
@@ -82,13 +96,8 @@ def stepping(envs: Any, how: str = "step") -> Work:
                 envs.step(batch)
         return len(actions) * N_ENVS
 
-    return work
-
-
-def pinned(envs: Any) -> Any:
-    for pid, core in zip(envs.pids, sorted(os.sched_getaffinity(0)), strict=False):
-        os.sched_setaffinity(pid, {core})
-    return envs
+    with contextlib.closing(envs):
+        yield work
 
 
 def vector_envs(quick: bool) -> Table:
@@ -96,23 +105,22 @@ def vector_envs(quick: bool) -> Table:
     for name, workload in (("CartPole", CARTPOLE), ("HalfCheetah", HALFCHEETAH)):
         env_fns = [lambda make=workload.make_env: Masked(make())] * N_ENVS
         ours = functools.partial(ShmVectorEnv, env_fns, n_workers=CORES)
-        made: dict[str, tuple[Any, str]] = {
-            "`SyncVectorEnv`": (gym.vector.SyncVectorEnv(env_fns), "step"),
-            "`ShmVectorEnv`": (ours(), "step"),
-            "`ShmVecEnv`": (ShmVecEnv(env_fns, n_workers=CORES), "step"),
-            "`ShmVectorEnv`, workers pinned": (pinned(ours()), "step"),
-            "`ShmVecEnv`, workers pinned": (pinned(ShmVecEnv(env_fns, n_workers=CORES)), "step"),
-            "with `step_async`": (ours(), "async"),
-            "with `max_restarts`": (ours(max_restarts=1), "step"),
-            "with a `call` before each step": (ours(), "call"),
-            "floor of `ShmVectorEnv`": (floors.VectorEnv(env_fns, for_sb3=False), "step"),
-            "floor of `ShmVecEnv`": (floors.VectorEnv(env_fns, for_sb3=True), "step"),
-            "floor with a `call`": (floors.VectorEnv(env_fns, for_sb3=False), "call"),
+        for_sb3 = functools.partial(ShmVecEnv, env_fns, n_workers=CORES)
+        floor = functools.partial(floors.VectorEnv, env_fns, for_sb3=False)
+        made: dict[str, tuple[Any, ...]] = {
+            "`SyncVectorEnv`": (functools.partial(gym.vector.SyncVectorEnv, env_fns),),
+            "`ShmVectorEnv`": (ours,),
+            "`ShmVecEnv`": (for_sb3,),
+            "`ShmVectorEnv`, workers pinned": (ours, "step", True),
+            "`ShmVecEnv`, workers pinned": (for_sb3, "step", True),
+            "with `step_async`": (ours, "async"),
+            "with `max_restarts`": (functools.partial(ours, max_restarts=1),),
+            "with a `call` before each step": (ours, "call"),
+            "floor of `ShmVectorEnv`": (floor,),
+            "floor of `ShmVecEnv`": (functools.partial(floor, for_sb3=True),),
+            "floor with a `call`": (floor, "call"),
         }
-        with contextlib.ExitStack() as stack:
-            for envs, _ in made.values():
-                stack.callback(envs.close)
-            rates = race({label: stepping(envs, how) for label, (envs, how) in made.items()}, quick)
+        rates = race({label: functools.partial(stepping, *how) for label, how in made.items()}, quick)
         for label, rate in rates.items():
             ratios = [f"{rate / rates[other]:.2f}" for other in ("`SyncVectorEnv`", "`ShmVectorEnv`")]
             table.rows.append([name, label, f"{rate:,.0f}", *ratios])
@@ -123,20 +131,17 @@ def central(quick: bool) -> Table:
     table = Table("Central inference on CartPole", ["policy", "steps/s", "x a loop over `ShmVectorEnv`"])
     for name, policy in policies().items():
         task = Task(CARTPOLE, policy, 4 if quick else 128, 0)
-        with (
-            contenders.shm_vector_env(task) as loop,
-            MultiEpisodeRunner(
-                CARTPOLE.make_env, n_runners=CORES, envs_per_runner=task.width, inference="central"
-            ) as runner,
-        ):
-            ours = functools.partial(rolling, runner, policy, task.steps)
-            rates = race({"loop": loop, "ours": ours}, quick)
+        starts = {"loop": functools.partial(contenders.shm_vector_env, task), "ours": functools.partial(rolling, task)}
+        rates = race(starts, quick)
         table.rows.append([name, f"{rates['ours']:,.0f}", f"{rates['ours'] / rates['loop']:.2f}"])
     return table
 
 
-def rolling(runner: MultiEpisodeRunner, policy: torch.nn.Module, steps: int) -> float:
-    return runner.rollout(policy, steps).reward.size
+@contextlib.contextmanager
+def rolling(task: Task) -> Iterator[Work]:
+    layout = {"n_runners": CORES, "envs_per_runner": task.width}
+    with MultiEpisodeRunner(task.workload.make_env, inference="central", **layout) as runner:
+        yield lambda: runner.rollout(task.policy, task.steps).reward.size
 
 
 class Sleeping(gym.Wrapper[Any, Any, Any, Any]):
@@ -173,19 +178,21 @@ def parent_cpu(quick: bool) -> Table:
 
 
 def after_collect(quick: bool) -> Table:
-    table, costs = Table("A `rollout` of one step that first resets every env", ["envs", "ms", "x the first"]), []
-    for count in (2, 20) if quick else (400, 4000):
-        with MultiEpisodeRunner("FrozenLake-v1", max_steps=2, n_runners=1, envs_per_runner=count) as runner:
-            times = []
-            for _ in range(1 if quick else 15):
-                runner.reset()
-                runner.collect("random")
-                began = time.perf_counter()
-                runner.rollout("random", 1)
-                times.append(time.perf_counter() - began)
-        costs.append(min(times))
-        table.rows.append([f"{count:,}", f"{costs[-1] * 1e3:.1f}", f"{costs[-1] / costs[0]:.1f}"])
-    return table
+    seconds = dict.fromkeys((2, 20) if quick else (400, 4000), 0.0)
+    rounds, few = 1 if quick else 30, min(seconds)
+    with contextlib.ExitStack() as stack:
+        runners = [
+            stack.enter_context(MultiEpisodeRunner("FrozenLake-v1", max_steps=2, n_runners=1, envs_per_runner=count))
+            for count in seconds
+        ]
+        for runner in runners * rounds:
+            runner.reset()
+            runner.collect("random")
+            began = time.perf_counter()
+            runner.rollout("random", 1)
+            seconds[runner.n_envs] += (time.perf_counter() - began) / rounds
+    rows = [[f"{count:,}", f"{cost * 1e3:.1f}", f"{cost / seconds[few]:.1f}"] for count, cost in seconds.items()]
+    return Table("A `rollout` of one step that first resets every env", ["envs", "ms", "x the first"], rows)
 
 
 MEASURES = {

@@ -11,9 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.engine import central_actor
+from mprunner.engine import central_actor, plain_answers
 from mprunner.engine.blueprint import Blueprint
-from mprunner.engine.central_actor import ASKING, LATENCY_SAMPLES, STARTING, CentralAddress, NoteReader, write_note
+from mprunner.engine.central_actor import (
+    ASKING,
+    EXTRAS,
+    EXTRAS_BYTES,
+    LATENCY_SAMPLES,
+    STARTING,
+    CentralAddress,
+    NoteReader,
+    write_note,
+)
 from mprunner.engine.rng import RngState, borrowing_globals, on_torch_threads, rng_seed, torch_threads
 from mprunner.engine.schema import Schema
 from mprunner.envs.casting import blame
@@ -99,7 +108,7 @@ class Central:
         """The same one until a call fails."""
         if self._mailbox is None:
             rows = (self._blueprint.n_envs,)
-            specs: Specs = {ASKING: (rows, bool), STARTING: (rows, bool)}
+            specs: Specs = {ASKING: (rows, bool), STARTING: (rows, bool), EXTRAS: ((rows[0] * EXTRAS_BYTES,), np.uint8)}
             specs |= self._schema.observations.specs(("obs",), rows) | self._schema.actions.specs(("action",), rows)
             mailbox = Mailbox(self._pool, self._catalog, specs, rings=not self._batch)
             self._rows = [_Rows(mailbox.arrays, self._schema, cohort.envs) for cohort in self.cohorts]
@@ -134,7 +143,7 @@ class Central:
         """Answer until each of these calls has ended. Raises the error of one that fails."""
         mailbox = self.mailbox
         mailbox.calls = {call.worker: call for call in calls}
-        borrowing_globals(self._serve, mailbox)
+        borrowing_globals(self._serve_together if self._batch else self._serve_each, mailbox)
         self._pool.results(calls)
         for call in calls:
             if call.value is LOST:  # it may have died in the middle of a question
@@ -144,22 +153,34 @@ class Central:
                     mailbox.arrays[key][envs.start : envs.stop] = False
         mailbox.calls = {}
 
-    def _serve(self, mailbox: Mailbox) -> None:
+    def _serve_each(self, mailbox: Mailbox) -> None:
         working = list(mailbox.calls)
         while working:
+            for worker, note in mailbox.receive_any(working).items():
+                if note is None:
+                    working.remove(worker)
+                else:
+                    mailbox.send({worker: self._answer(self._cohorts_of(worker), [note])})
+
+    def _serve_together(self, mailbox: Mailbox) -> None:
+        (cohort,), working, plain = self.cohorts, list(mailbox.calls), None
+        assert cohort.caller is not None
+        if plain_answers.suits(cohort.caller, self._schema):
+            plain = plain_answers.PlainAnswers(cohort.caller, mailbox.arrays)
+            cohort.actor.forget()
+            cohort.rng.activate()
+        while True:
             notes: dict[int, bytes | None] = {}
-            if self._batch:
-                mailbox.receive(working.copy(), notes)
-            else:
-                notes = mailbox.receive_any(working)
-            if None in notes.values():
-                working = [worker for worker in working if notes.get(worker, b"") is not None]
-            if not self._batch:
-                for worker, note in notes.items():
-                    if note is not None:
-                        mailbox.send({worker: self._answer(self._cohorts_of(worker), [note])})
-            elif working:
+            mailbox.receive(working.copy(), notes)
+            if None in notes.values() and not (working := [w for w in working if notes[w] is not None]):
+                return
+            if plain is None:
                 mailbox.broadcast(working, self._answer([0], [note for note in notes.values() if note]))
+                continue
+            began = perf_counter()
+            answer, asking = plain.answer()
+            self.passes.append((perf_counter() - began, asking))
+            mailbox.broadcast(working, answer)
 
     def answer_own_worker(self) -> None:
         """Answer the one question that a worker in this very process has just asked."""

@@ -1,7 +1,7 @@
 """Central inference, as a worker sees it: an actor that asks the parent through a mailbox.
 
-The mailbox has a row for every env in each of its arrays. Variable-size items and extras have no
-fixed room, so they go in the notes.
+The mailbox has a row for every env in each of its arrays. Variable-size items have no fixed room,
+so they go in the notes, and so do extras unless `PlainAnswers` has put them into `EXTRAS`.
 """
 
 from __future__ import annotations
@@ -10,11 +10,13 @@ import collections
 import functools
 import pickle
 import weakref
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mprunner.engine.trajectory import Trajectory
 from mprunner.envs.group import EnvGroup
 from mprunner.policy.calling import Decision
 from mprunner.shm import Columns
@@ -24,6 +26,9 @@ from mprunner.workers.pulse import Pulse
 LATENCY_SAMPLES = 10_000  # how many of the latest are kept
 ASKING = ("asking",)  # whether the env waits for an action. The parent clears this and the next
 STARTING = ("starting",)  # whether that action begins an episode
+EXTRAS = ("extras",)  # bytes
+EXTRAS_BYTES = 256  # for each env
+AS_BEFORE = 1  # the note that says: the extras lie where the last note said
 _NO_ANSWERS: dict[int, Columns] = {}
 
 
@@ -58,25 +63,45 @@ def _header(firsts: tuple[int, ...], kinds: tuple[Any, ...]) -> bytes:
     return pickle.dumps((firsts, kinds), pickle.HIGHEST_PROTOCOL)
 
 
-class NoteReader:
-    """Reads what `write_note` wrote. For a note like the last, it returns the very same dict with new values."""
+def describe_room(kinds: tuple[Any, ...]) -> bytes:
+    """A note without values, for the extras of all envs, which lie in `EXTRAS`."""
+    return pickle.dumps((_header((0,), kinds), None, []), pickle.HIGHEST_PROTOCOL)
 
-    def __init__(self) -> None:
+
+def views_of(firsts: tuple[int, ...], kinds: tuple[Any, ...], data: Any) -> dict[int, Columns]:
+    """The columns of a note's header, which lie end to end in `data`."""
+    batches: dict[int, Columns] = {first: {} for first in firsts}
+    offset = 0
+    for first, key, shape, dtype in kinds:
+        batches[first][key] = np.ndarray(shape, dtype, data, offset)
+        offset += batches[first][key].nbytes
+    return batches
+
+
+class NoteReader:
+    """Reads the notes of this module. For a note like the last, it returns the very same dict with new values."""
+
+    def __init__(self, room: np.ndarray | None = None) -> None:
+        """`room` is the mailbox's `EXTRAS`."""
+        self._room = room
         self._header = b""
         self._data = bytearray()
         self._batches: dict[int, Columns] = {}
 
-    def read(self, note: bytes) -> dict[int, Columns]:
+    def read(self, note: bytes | int) -> dict[int, Columns]:
+        if isinstance(note, int):
+            return self._batches
         header, data, objects = pickle.loads(note)
+        if data is None:
+            firsts, kinds = pickle.loads(header)
+            self._header, self._batches = b"", views_of(firsts, kinds, self._room)
+            return self._batches
         if header == self._header and not objects:
             self._data[:] = data
             return self._batches
         firsts, kinds = pickle.loads(header)
         self._header, self._data = b"" if objects else header, bytearray(data)
-        self._batches, offset = {first: {} for first in firsts}, 0
-        for first, key, shape, dtype in kinds:
-            self._batches[first][key] = np.ndarray(shape, dtype, self._data, offset)
-            offset += self._batches[first][key].nbytes
+        self._batches = views_of(firsts, kinds, self._data)
         for first, key, column in objects:
             self._batches[first][key] = column
         return self._batches
@@ -90,7 +115,8 @@ class CentralActors:
         self.questions: dict[int, Columns] = {}  # variable-size observations
         self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
         self.answered_at = 0.0
-        self._reader = NoteReader()
+        self._reader = NoteReader(self.mailbox.arrays[EXTRAS])
+        self.in_callers_process = address.in_callers_process
         self._answerer = answerers[address.mailbox.block[0]] if address.in_callers_process else None
 
     def actor_for(self, group: EnvGroup, waits: collections.deque[float]) -> CentralActor:
@@ -101,8 +127,9 @@ class CentralActors:
         self.mailbox.send(write_note(self.questions) if self.questions else b"")
         if self._answerer is not None:
             self._answerer.answer_own_worker()
-        note = self.mailbox.receive()
-        assert isinstance(note, bytes)
+        return self.read(self.mailbox.receive())
+
+    def read(self, note: bytes | int) -> dict[int, Columns]:
         self.answered_at = perf_counter()
         self.questions, self.answers = {}, self._reader.read(note) if note else _NO_ANSWERS
         return self.answers
@@ -119,6 +146,7 @@ class CentralActor:
         # None stands for a leaf of variable size.
         self._obs = [mine.get(("obs", at)) for at in range(len(group.observations.leaves))]
         self._action: list[Any] = [mine.get(("action", at)) for at in range(len(group.actions.leaves))]
+        self.waits_for_another_process = not together.in_callers_process
         self._asked_at = 0.0
         self._last: tuple[dict[int, Columns], Decision] | None = None  # the decision is made of views
 
@@ -144,6 +172,35 @@ class CentralActor:
         if self._last is None or self._last[0] is not answers:
             self._last = answers, self._decision(answers)
         return self._last[1]
+
+    def plainly_into(self, trajectory: Trajectory) -> Callable[[np.ndarray, int, list[int]], None]:
+        """`ask`, `answer` and `add_decision` in one, for `PlainLoop`. It takes the observations, step and starting."""
+        mailbox, (room,), add_wait = self._together.mailbox, self._obs, self._waits.append
+        asking, flags = self._asking.view(np.uint8).data, self._starting.view(np.uint8).data
+        everyone, copies = b"\x01" * len(asking), list[tuple[np.ndarray, np.ndarray]]()
+        assert room is not None
+
+        def decide(obs: np.ndarray, step: int, starting: list[int]) -> None:
+            asked_at = perf_counter()
+            room[...] = obs
+            asking[:] = everyone
+            for at in starting:
+                flags[at] = 1
+            mailbox.send(b"")
+            note = mailbox.receive()
+            if note == AS_BEFORE and copies:
+                for column, rows in copies:
+                    column[step] = rows
+                add_wait(perf_counter() - asked_at)
+                return
+            self._asked_at, trajectory.filled = asked_at, step
+            self._together.read(note)
+            decision = self.answer()
+            trajectory.add_decision(decision, ())
+            copies[:] = [(trajectory.optional[key], rows) for key, rows in decision.extras.items()]
+            copies.append((trajectory.action[0], decision.action[0]))
+
+        return decide
 
     def _decision(self, answers: dict[int, Columns]) -> Decision:
         # The parent has made one forward pass for all envs, or one for each runner.

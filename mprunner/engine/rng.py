@@ -53,14 +53,17 @@ class RngState:
 
         In the user's own process, call this only inside `borrowing_globals`.
         """
-        global _active
         if _active is not self:
             with interrupts.held():
-                if _active is not None:
-                    _active._save()
-                imports.when_torch_loads(_on_torch)
-                _active = self
-                self._load()
+                self._swap_in()
+
+    def _swap_in(self) -> None:
+        global _active
+        if _active is not None:
+            _active._save()
+        imports.when_torch_loads(_on_torch)
+        _active = self
+        self._load()
 
     def lend(self, found: Sequence[tuple[generators.GeneratorKind, Any]]) -> None:
         """Have a policy's generators draw from this runner's streams, until `take_back`."""
@@ -150,9 +153,9 @@ def borrowing_globals(function: Callable[..., T], /, *args: Any) -> T:
 def _give_back(outer: RngState, before: RngState | None) -> None:
     global _active
     with interrupts.held():
-        if _active is not before:
-            outer.activate()
-            _active = before
+        if _active is not outer and _active is not before:
+            outer._swap_in()
+        _active = before
 
 
 def _keyed(

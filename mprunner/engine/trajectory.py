@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from mprunner.shm import Columns, Key
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _EPISODE = struct.Struct("qqqd")  # the step on which it ended, its env, its length and its return
+
+EpisodeEnd: TypeAlias = tuple[int, int, bool, bool, np.ndarray, tuple[float, int] | None]
+"""An episode that was reset: the step, the env, `terminated`, `truncated`, a row of its last `obs`, its score."""
 
 
 class Trajectory:
@@ -123,6 +126,16 @@ class Trajectory:
             for column, rows in zip(self.next_obs, self.latest, strict=True):
                 column[self.filled] = rows
         self.filled += 1
+
+    def add_ends(self, ends: list[EpisodeEnd]) -> None:
+        """For a loop that has filled the other columns by itself."""
+        steps, envs, terminated, truncated, finals, scores = zip(*ends, strict=True)
+        index = np.array(steps), np.array(envs)
+        self.terminated[index], self.truncated[index], self.done[index] = terminated, truncated, True
+        self.finals.append((*index, [np.concatenate(finals)]))
+        for step, at, score in zip(steps, envs, scores, strict=True):
+            if score is not None:
+                self.episodes += _EPISODE.pack(self._first_step + step, self._first_env + at, score[1], score[0])
 
     def close(self) -> None:
         """Complete the filled rows."""

@@ -266,13 +266,11 @@ class WorkerMailbox:
 
     def receive(self) -> bytes | int:
         """The parent's next note or number. Raises `Cancelled` if the parent wants this call to end."""
-        go, pulse, words, line = self._go, self._pulse, self._memory.words, self._line
+        go, words, line = self._go, self._memory.words, self._line
         while True:
             sleeps = self._spinner is None or not self._spinner.spin(go.poll)
             if sleeps:
-                while not go.wait(TICK if pulse.timed else _IDLE_TICK):
-                    pulse.beat()  # waiting for the parent does not count as being stuck
-                    pulse.check()
+                self._sleep()
             if note := words[line + _ASKED]:
                 words[line + _ASKED] = 0
                 if words[line + _RELAY]:
@@ -282,6 +280,14 @@ class WorkerMailbox:
                 return -note if note < 0 else self._memory.read(note - 1)
             if words[self._closed]:
                 raise Cancelled
+
+    def _sleep(self) -> None:
+        began, pulse = time.perf_counter(), self._pulse
+        while not self._go.wait(TICK if pulse.timed else _IDLE_TICK):
+            pulse.beat()  # waiting for the parent does not count as being stuck
+            pulse.check()
+        if self._spinner is not None:
+            self._spinner.slept(time.perf_counter() - began)
 
     def send(self, note: bytes) -> None:
         if os.getpid() != self._pid:

@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SPIN_SECONDS = 400e-6
+_LONG_SPIN_SECONDS = 1.5e-3  # outlasts the forward pass of a small network
 _TURN_SECONDS = 50e-6  # the most that one yield counts towards that
 _CONTENDED_SECONDS = 1.5e-3
 _BACK_OFF = 30
@@ -25,6 +26,7 @@ class Spinner:
     """
 
     def __init__(self) -> None:
+        self._seconds = _SPIN_SECONDS
         self._resume_at = 0.0
         self._wary_until = 0.0
 
@@ -33,7 +35,7 @@ class Spinner:
         before = perf_counter()
         if before < self._resume_at:
             return None
-        left = _SPIN_SECONDS
+        left = self._seconds
         while not (found := poll()) and left > 0:
             os.sched_yield()
             now = perf_counter()
@@ -45,3 +47,7 @@ class Spinner:
                 self._wary_until = now + pause + _WARY_SECONDS
             before = now
         return found
+
+    def slept(self, seconds: float) -> None:
+        """Say how long the wait went on after a spin. Later spins are long if a long one would have sufficed."""
+        self._seconds = _LONG_SPIN_SECONDS if self._seconds + seconds < _LONG_SPIN_SECONDS else _SPIN_SECONDS
