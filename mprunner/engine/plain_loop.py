@@ -50,22 +50,22 @@ def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
     torch, function, to_obs, (action,) = sys.modules["torch"], caller.function, caller.to_obs, trajectory.action
     set_gradients, has_gradients = torch._C._set_grad_enabled, torch.is_grad_enabled
     store = store_bare = Slots.for_actions(caller, action).store
+    had_gradients = True
 
     def decide(obs: np.ndarray, step: int, starting: list[int]) -> None:
-        nonlocal store
-        had_gradients = has_gradients()
+        nonlocal store, had_gradients
+        if not step:
+            store, had_gradients = store_bare, has_gradients()
         try:
             set_gradients(False)
             output = function(to_obs(obs.copy()))
         finally:
             set_gradients(had_gradients)
-        if not (store if step else store_bare)(output, step):
+        if not store(output, step):
             trajectory.filled = step
             trajectory.add_decision(caller.read(output, trajectory.width), ())
             if step == 0 and trajectory.steps > 1:
                 store = Slots.like(output, caller, action, trajectory.optional).store
-        elif not step:
-            store = store_bare
 
     return decide
 

@@ -156,6 +156,10 @@ class Trajectory:
         if self._infos is not None:
             self.optional |= self._infos.columns(self.first.shape)
 
+    def forget(self) -> None:
+        """Let go of the private memory that the last stretch took, for a trajectory that is kept for the next."""
+        self.optional, self.rewards, self.finals, self._infos = {}, [], [], None
+
     # What a group of envs calls during a step. `envs.group.BatchRecorder` explains each.
 
     def add_info(self, at: int, info: Any) -> None:

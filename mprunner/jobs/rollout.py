@@ -27,7 +27,6 @@ from mprunner.results import Rollout
 from mprunner.shm import Block, Columns, attach
 
 _NOTHING = Manifest({}, 0)
-_SHORT = 16  # steps
 _bare_columns = operator.itemgetter(
     ("obs", 0), ("action", 0), REWARD, ("next_obs", 0), TERMINATED, TRUNCATED, DONE, FIRST, VALID
 )
@@ -55,8 +54,10 @@ class RolloutJob(NamedTuple):
         return PreparedRollout(self, worker).run()
 
     def prepare(self, worker: Worker) -> Callable[[], RolloutReplies]:
-        """A long one would keep its extras alive, and gains nothing."""
-        return PreparedRollout(self, worker).run_again if self.steps <= _SHORT else functools.partial(self.run, worker)
+        """Its trajectories would keep variable-size items alive from call to call."""
+        if worker.runners[0].schema.fixed:
+            return PreparedRollout(self, worker).run_again
+        return functools.partial(self.run, worker)
 
 
 class PreparedRollout:
@@ -102,6 +103,7 @@ class PreparedRollout:
         if trajectory.optional:
             return [self._reply(runner, trajectory, [])]
         runner.effort.steps = self._steps_of_envs
+        trajectory.forget()
         return bytes(trajectory.episodes) or None
 
     def _set_up_plain_loop(self, runner: Runner) -> tuple[PlainLoop, SnapshotAddress] | None:
@@ -137,6 +139,7 @@ class PreparedRollout:
                 {("obs", at): [np.concatenate(same)] for at, same in enumerate(finals)}, 1
             )
             tables["last"] = outbox.describe({("obs", at): [column.copy()] for at, column in enumerate(group.obs)}, 1)
+        trajectory.forget()
         return RolloutReply(bytes(trajectory.episodes), tables, runner.local.hidden.axes)
 
 

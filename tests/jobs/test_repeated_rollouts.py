@@ -1,4 +1,4 @@
-"""A short rollout that keeps coming takes short cuts. It gives what a runner that cannot take them gives."""
+"""A rollout that keeps coming takes short cuts. It gives what a runner that cannot take them gives."""
 
 import copy
 import itertools
@@ -49,7 +49,7 @@ def training(env, n_workers, with_value, steps):
     return seen
 
 
-@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("steps", [1, 20])
 @pytest.mark.parametrize("with_value", [False, True])
 @pytest.mark.parametrize("env", [Counting, "CartPole-v1"])
 def test_repeating_changes_no_bit(env, with_value, steps):
