@@ -22,7 +22,7 @@ from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.engine.worker import Worker
 from mprunner.envs.serial import SerialGroup
 from mprunner.jobs import step_infos
-from mprunner.jobs.step_infos import KeptInfo
+from mprunner.jobs.step_infos import IN_PLACE, INFO_ROWS, KeptInfo, SharedRows
 from mprunner.jobs.takeover import Takeover
 from mprunner.shm import Block, Columns, attach
 from mprunner.workers.service import encode_result
@@ -40,6 +40,10 @@ class StepReply(NamedTuple):
     items: Manifest | None  # the variable-size part of the observations
 
 
+StepAnswer: TypeAlias = StepReply | bytes | None
+"""None if the arrays say it all. The name of a `RowFormat` if `INFO_ROWS` has a row of it for each env."""
+
+
 class StepJob(NamedTuple):
     obs: Block
     arrays: Block  # into which the parent has written the actions
@@ -47,10 +51,10 @@ class StepJob(NamedTuple):
     items: Columns | None = None  # the variable-size part of those envs' actions
     takeovers: Sequence[Takeover] = ()
 
-    def run(self, worker: Worker) -> StepReply | None:
+    def run(self, worker: Worker) -> StepAnswer:
         return self.prepare(worker)()
 
-    def prepare(self, worker: Worker) -> Callable[[], StepReply | None]:
+    def prepare(self, worker: Worker) -> Callable[[], StepAnswer]:
         return PreparedStep(self, worker).run
 
 
@@ -83,9 +87,10 @@ class PreparedStep:
         self._actions = [None if column is None else column[rows] for column in found]  # None for a variable size
         is_scalar = group.actions.plain is not None and not group.actions.plain.shape
         self._scalars = self._actions[0] if is_scalar else None
+        self._rows = SharedRows(arrays[INFO_ROWS][rows])
         self._copies = _obs_copies(group, self._span, job.obs)
 
-    def run(self) -> StepReply | None:
+    def run(self) -> StepAnswer:
         self._terminated[:] = self._truncated[:] = self._done[:] = self._no_flags
         self.rewards: list[float] = []
         self._infos: list[KeptInfo] = [None] * self._count
@@ -98,8 +103,19 @@ class PreparedStep:
             target[:] = source
         if not group.observations.fixed:
             items = _describe_items(self._worker, group, self._span, may_hold=self._job.env is None)
-            return StepReply(self._infos, self._finals, items)
-        return StepReply(self._infos, self._finals, None) if self._finals or any(self._infos) else None
+            return self._reply(items)
+        if not self._finals:
+            if not any(self._infos):
+                return None
+            if self._infos.count(IN_PLACE) == self._count and self._job.env is None:
+                return self._rows.form.name
+        return self._reply(None)
+
+    def _reply(self, items: Manifest | None) -> StepReply:
+        if IN_PLACE in self._infos:
+            return StepReply(list(map(self._rows.taken_out, range(self._count), self._infos)), self._finals, items)
+        self._rows.expect(self._infos[-1])
+        return StepReply(self._infos, self._finals, items)
 
     def _each_action(self) -> Iterable[Any]:
         """An env may keep or change its action. Scalars are numpy's, as in Gymnasium's vector envs."""
@@ -114,9 +130,10 @@ class PreparedStep:
         return [codec.join([leaf[at] for leaf in leaves]) for at in range(self._count)]
 
     def add_info(self, at: int, info: Any) -> None:
-        self._infos[at - self._first] = step_infos.keep(info)
+        self._infos[at - self._first] = self._rows.keep(at - self._first, info)
 
-    add_reset = add_info
+    def add_reset(self, at: int, info: Any) -> None:
+        self._infos[at - self._first] = step_infos.keep(info)
 
     def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
         self._terminated[at - self._first] = terminated
@@ -131,7 +148,7 @@ class PreparedStep:
         else:
             pickled = encode_result(obs)
         if pickled is not None or self._infos[row] is not None:
-            self._finals[self._group.offset + at] = pickled, self._infos[row]
+            self._finals[self._group.offset + at] = pickled, self._rows.taken_out(row, self._infos[row])
 
     def add_episode(self, at: int, total: float, length: int) -> None:
         """A vector env leaves episode statistics to wrappers."""

@@ -12,14 +12,15 @@ from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Effect, Order
 from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.engine.worker import Worker
-from mprunner.jobs.step import FINAL_OBS, ResetJob, StepJob, StepReply
+from mprunner.jobs.step import FINAL_OBS, ResetJob, StepAnswer, StepJob, StepReply
+from mprunner.jobs.step_infos import INFO_ROWS
 from mprunner.jobs.takeover import LastSeen
 from mprunner.shm import Columns, Lease
 from mprunner.workers.messenger import Jobs
 from mprunner.workers.service import Job
 
 
-class VectorOrder(Order[StepReply | None, list[StepReply | None]]):
+class VectorOrder(Order[StepAnswer, list[StepAnswer]]):
     """A step or a reset of all envs. It leaves the columns of their observations in `columns`."""
 
     may_leave_ended = False
@@ -33,23 +34,23 @@ class VectorOrder(Order[StepReply | None, list[StepReply | None]]):
         super().__init__(job or self.again(list(range(len(collector.pool)))), (obs, keep))
 
     @abc.abstractmethod
-    def job_for(self, envs: range) -> Job[Worker, StepReply | None]:
+    def job_for(self, envs: range) -> Job[Worker, StepAnswer]:
         """For the worker that has `envs`."""
 
-    def again(self, lost: list[int]) -> Jobs[Worker, StepReply | None]:
+    def again(self, lost: list[int]) -> Jobs[Worker, StepAnswer]:
         return {worker: self.job_for(self._collector.blueprint.envs_of_worker[worker]) for worker in lost}
 
     def deliveries(self) -> Sequence[Delivery]:
         blueprint, delivery, shares = self._collector.blueprint, Delivery(), []
         for worker, reply in self.replies.items():
-            assert reply is not None and reply.items is not None
+            assert isinstance(reply, StepReply) and reply.items is not None
             envs = blueprint.envs_of_worker[worker]
             shares.append(Share(worker, reply.items, slice(envs.start, envs.stop)))
         delivery.add("obs", (blueprint.n_envs,), shares)
         self._items = delivery.tables["obs"]
         return [delivery]
 
-    def result(self) -> list[StepReply | None]:
+    def result(self) -> list[StepAnswer]:
         if self._items:
             self.columns = self.columns | self._items
         return list(self.replies.values())
@@ -64,6 +65,7 @@ class StepOrder(VectorOrder):
         columns = arrays.columns
         self.reward, self.done, self.final_obs = columns[REWARD], columns[DONE], columns.get(FINAL_OBS)
         self.terminated, self.truncated = columns[TERMINATED], columns[TRUNCATED]
+        self.info_rows = columns[INFO_ROWS]
         self.can_repeat = not items and not seen.has_untold()  # whether all it needs lies in the two leases
         super().__init__(collector, seen, obs, arrays, StepJob(obs.block, arrays.block) if self.can_repeat else None)
 
@@ -91,7 +93,7 @@ class ResetEnvsOrder(VectorOrder):
         return ResetJob(self._obs, [self._keywords.get(env) for env in envs], rng_seed, takeovers)
 
 
-class SendOrder(Order[StepReply | None, StepReply | None]):
+class SendOrder(Order[StepAnswer, StepAnswer]):
     """A step of one env, while others may be in flight. Its row of `obs` and `arrays` is its alone."""
 
     alone = False
@@ -102,12 +104,12 @@ class SendOrder(Order[StepReply | None, StepReply | None]):
         self._worker, self._job, self._seen = worker, job, seen
         super().__init__(self.again([worker]), (obs, arrays))
 
-    def again(self, lost: list[int]) -> Jobs[Worker, StepReply | None]:
+    def again(self, lost: list[int]) -> Jobs[Worker, StepAnswer]:
         assert self._job.env is not None
         untold = self._seen.tell(range(self._job.env, self._job.env + 1))
         return {
             self._worker: self._job._replace(takeovers=list(map(self._seen.takeover, untold))) if untold else self._job
         }
 
-    def result(self) -> StepReply | None:
+    def result(self) -> StepAnswer:
         return self.replies[self._worker]

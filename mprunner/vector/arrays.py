@@ -10,6 +10,7 @@ from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Leaf, VariableLeaf
 from mprunner.jobs.step import ACTION, FINAL_OBS
+from mprunner.jobs.step_infos import INFO_ROWS, ROW_BYTES
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
 from mprunner.shm.layout import Specs
 
@@ -56,6 +57,7 @@ class StepArrays:
         rows = (self._count,)
         specs: Specs = {REWARD: (rows, np.float64)} | dict.fromkeys((TERMINATED, TRUNCATED, DONE), (rows, bool))
         specs |= {key: (shape, dtypes[key[1]]) for key, (shape, _) in self._actions.specs(ACTION, rows).items()}
+        specs[INFO_ROWS] = ((self._count, ROW_BYTES), np.uint8)
         if self._final_obs is not None:
             specs[FINAL_OBS] = (rows + self._final_obs.shape, self._final_obs.dtype)
         lease = self._by_dtypes[dtypes] = self.ring.lease(Layout(specs))

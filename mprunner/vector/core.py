@@ -22,7 +22,7 @@ from mprunner.envs import make
 from mprunner.envs.group import Rules
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
-from mprunner.jobs.step import FINAL_OBS, OBS, StepJob, StepReply
+from mprunner.jobs.step import FINAL_OBS, OBS, StepAnswer, StepJob, StepReply
 from mprunner.jobs.step_orders import ResetEnvsOrder, SendOrder, StepOrder
 from mprunner.jobs.takeover import LastSeen
 from mprunner.ragged import Ragged
@@ -50,8 +50,9 @@ class VectorStep:
     truncated: np.ndarray
     done: np.ndarray
     spans: Sequence[range]  # the envs that each reply is about
-    replies: list[StepReply | None]
+    replies: list[StepAnswer]
     finals: list[infos.Final]  # of the episodes that were reset in this step
+    info_rows: np.ndarray | None = None  # to which a reply may refer
 
 
 def options_for(
@@ -142,9 +143,7 @@ class VectorCore:
             collector.start(order)
             return order
 
-    def finish_reset(
-        self, order: ResetEnvsOrder, present: Callable[[Any, Sequence[range], list[StepReply | None]], T]
-    ) -> T:
+    def finish_reset(self, order: ResetEnvsOrder, present: Callable[[Any, Sequence[range], list[StepAnswer]], T]) -> T:
         """`present` gets the observations of all envs, and the `spans` and `replies` of their infos."""
         try:
             with self._session:
@@ -220,7 +219,15 @@ class VectorCore:
                 finals.append(infos.final(env, env, replies[self._homes[env]], order.final_obs))
                 env = done.find(1, env + 1)
         return VectorStep(
-            obs, order.reward, order.terminated, order.truncated, order.done, self._spans, replies, finals
+            obs,
+            order.reward,
+            order.terminated,
+            order.truncated,
+            order.done,
+            self._spans,
+            replies,
+            finals,
+            order.info_rows,
         )
 
     def send(self, batch: Any, envs: list[int]) -> None:
@@ -274,7 +281,10 @@ class VectorCore:
         replies = [self._collector.finish(order) for order in orders]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
         if not self._codec.fixed:
-            delivery, manifests = Delivery(), [reply.items for reply in replies if reply and reply.items]
+            delivery, manifests = (
+                Delivery(),
+                [reply.items for reply in replies if isinstance(reply, StepReply) and reply.items],
+            )
             delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
             delivery.lease(self._collector.ring)
             columns |= delivery.tables["obs"]

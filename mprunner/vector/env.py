@@ -261,7 +261,11 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
 
 def _as_tuple(steps: core.VectorStep) -> StepTuple:
-    info = infos.merged(steps.spans, steps.replies, steps.finals) if steps.finals or any(steps.replies) else {}
+    info = (
+        infos.merged(steps.spans, steps.replies, steps.finals, steps.info_rows)
+        if steps.finals or any(steps.replies)
+        else {}
+    )
     return steps.obs, steps.reward.copy(), steps.terminated.copy(), steps.truncated.copy(), info
 
 

@@ -10,25 +10,45 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from mprunner.jobs import step_infos
-from mprunner.jobs.step import StepReply
-from mprunner.jobs.step_infos import Info, KeptInfo
+from mprunner.jobs.step import StepAnswer, StepReply
+from mprunner.jobs.step_infos import Info, KeptInfo, RowFormat
 from mprunner.workers.service import decode_result
+
+_ROW_STRIDES = (step_infos.ROW_BYTES,)
 
 Final: TypeAlias = tuple[int, Any, Info]
 """The row, last observation and last info of an episode that was reset in the same step."""
 
 
-def _kept(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[KeptInfo]:
+def _kept(spans: Sequence[range], replies: Sequence[StepAnswer], shared: np.ndarray | None) -> list[KeptInfo]:
     kept: list[KeptInfo] = []
     for span, reply in zip(spans, replies, strict=True):
-        kept += [None] * len(span) if reply is None else reply.infos
+        if isinstance(reply, bytes):
+            assert shared is not None
+            size = step_infos.format_named(reply).struct.size
+            data = shared[span.start : span.stop, :size].tobytes()
+            kept += [(reply, data[at : at + size]) for at in range(0, len(data), size)]
+        else:
+            kept += [None] * len(span) if reply is None else reply.infos
     return kept
+
+
+def _shared_columns(
+    replies: Sequence[StepAnswer], shared: np.ndarray | None
+) -> tuple[RowFormat, list[np.ndarray]] | None:
+    """The format and views of the columns, if every env's info lies in `shared` in the same format."""
+    name = replies[0]
+    if type(name) is not bytes or replies.count(name) < len(replies):
+        return None
+    assert shared is not None
+    form, count = step_infos.format_named(name), (len(shared),)
+    return form, [np.ndarray(count, dtype, shared, offset, _ROW_STRIDES) for dtype, offset in form.fields]
 
 
 class _Table(NamedTuple):
     """The infos that have one `RowFormat`."""
 
-    form: step_infos.RowFormat
+    form: RowFormat
     rows: list[int]  # of the batch
     columns: list[np.ndarray]  # one for each key
 
@@ -52,30 +72,50 @@ def _tables(kept: list[KeptInfo]) -> list[_Table]:
     return tables
 
 
-def listed(spans: Sequence[range], replies: Sequence[StepReply | None]) -> list[Info]:
+def listed(spans: Sequence[range], replies: Sequence[StepAnswer], shared: np.ndarray | None = None) -> list[Info]:
     """A new dict for each env of `spans`."""
-    kept = _kept(spans, replies)
+    if alike := _shared_columns(replies, shared):
+        return _dicts(*alike)
+    kept = _kept(spans, replies, shared)
     found: list[Any] = [info if type(info) is tuple else step_infos.restore(info) for info in kept]
     for form, rows, columns in _tables(kept):
-        typed = zip(form.types, columns, strict=True)
-        values = [column.flat if issubclass(kind, np.generic) else column.tolist() for kind, column in typed]
-        for row, *own in zip(rows, *values, strict=True):
-            found[row] = dict(zip(form.keys, own))  # noqa: B905  # a keyword would double the cost
+        for row, info in zip(rows, _dicts(form, columns), strict=True):
+            found[row] = info
     return found
 
 
-def final(row: int, env: int, reply: StepReply | None, room: np.ndarray | None) -> Final:
+def _dicts(form: RowFormat, columns: list[np.ndarray]) -> list[Info]:
+    """One for each row, with values of the types that the env gave."""
+    found: list[Info] = [{} for _ in range(len(columns[0]))]
+    for key, kind, column in zip(form.keys, form.types, columns, strict=True):
+        for info, value in zip(found, column.flat if issubclass(kind, np.generic) else column.tolist()):  # noqa: B905
+            info[key] = value
+    return found
+
+
+def final(row: int, env: int, reply: StepAnswer, room: np.ndarray | None) -> Final:
     """`reply` is that of the env's worker, and `room` the array `FINAL_OBS`."""
-    pickled, info = (None, None) if reply is None else reply.finals.get(env, (None, None))
+    pickled, info = reply.finals.get(env, (None, None)) if isinstance(reply, StepReply) else (None, None)
     if pickled is not None:
         return row, decode_result(pickled, "a worker"), step_infos.restore(info)
     assert room is not None
     return row, room[env, ...].copy(), step_infos.restore(info)
 
 
-def merged(spans: Sequence[range], replies: Sequence[StepReply | None], finals: Sequence[Final] = ()) -> Info:
-    """What `SyncVectorEnv` makes of these infos."""
-    kept = _kept(spans, replies)
+def merged(
+    spans: Sequence[range],
+    replies: Sequence[StepAnswer],
+    finals: Sequence[Final] = (),
+    shared: np.ndarray | None = None,
+) -> Info:
+    """What `SyncVectorEnv` makes of these infos. `shared` is the array `INFO_ROWS`."""
+    if not finals and (alike := _shared_columns(replies, shared)):
+        (form, columns), mask = alike, _all_true(spans[-1].stop)
+        whole: Info = {}
+        for key, column in zip(form.keys, columns):  # noqa: B905  # a keyword would double the cost
+            whole[key], whole["_" + key] = column.copy(), mask.copy()
+        return whole
+    kept = _kept(spans, replies, shared)
     result = _as_columns(kept)
     if result is None:
         result = {}

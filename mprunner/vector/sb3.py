@@ -99,7 +99,7 @@ class ShmVecEnv(VecEnv):
 
     def _as_tuple(self, steps: core.VectorStep) -> Sb3Step:
         if any(steps.replies):
-            found = infos.listed(steps.spans, steps.replies)
+            found = infos.listed(steps.spans, steps.replies, steps.info_rows)
             for env, _, _ in steps.finals:
                 self.reset_infos[env] = found[env].copy()
             for info in found:
