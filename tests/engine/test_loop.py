@@ -1,12 +1,14 @@
 """The written-out loop gives the bits of the general one."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 from mprunner import MultiEpisodeRunner, Policy, SpaceMismatch
-from mprunner.engine import plain_loop
+from mprunner.engine import plain_answers, plain_loop
 from mprunner.replay import ReplayBuffer
 from tests.envs import Counting, cycle
 from tests.reference import assert_same, fields
@@ -107,3 +109,30 @@ def test_an_env_may_train_while_the_policy_has_no_gradients():
     with MultiEpisodeRunner(Training, n_runners=1, n_workers=0) as runner:
         assert runner.rollout(policy, 4).action.tolist() == [[0]] * 4
     assert torch.is_grad_enabled()
+
+
+class Bulky(torch.nn.Module):
+    """Has extras that are too large for the mailbox."""
+
+    def forward(self, obs):
+        return {"action": torch.randint(2, (len(obs),)), "odd": obs[:, 0] > 0, "hidden": obs[:, :1].repeat(1, 99)}
+
+
+def collected_centrally(env, policy):
+    with MultiEpisodeRunner(env, 6, n_runners=1, envs_per_runner=3, inference="central") as runner:
+        policy = copy.deepcopy(policy)
+        batches = [runner.rollout(policy, steps) for steps in (1, 2, 40, 1)]
+        episodes = [(batch.episode_returns, batch.episode_steps) for batch in batches]
+        return [fields(result) for result in (*batches, *runner.episodes(policy, 5))], episodes
+
+
+@pytest.mark.parametrize("case", [*CASES.values(), (Counting, Bulky())], ids=[*CASES, "bulky"])
+def test_so_do_both_kinds_of_central_answer(case, monkeypatch):
+    real, calls = plain_answers.PlainAnswers.answer, []
+    monkeypatch.setattr(plain_answers.PlainAnswers, "answer", lambda self: calls.append(1) or real(self))
+    plain, count = collected_centrally(*case), len(calls)
+    assert count > 44
+    for module in (plain_loop, plain_answers):
+        monkeypatch.setattr(module, "suits", lambda *_: False)
+    assert_same(plain, collected_centrally(*case))
+    assert len(calls) == count
