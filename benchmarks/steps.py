@@ -34,7 +34,7 @@ from mprunner.vector.sb3 import ShmVecEnv
 
 CARTPOLE, HALFCHEETAH = WORKLOADS["cartpole"], WORKLOADS["halfcheetah"]
 SLEEPERS = 64
-STARTS = 8
+STARTS = 12
 
 
 def race(
@@ -45,6 +45,8 @@ def race(
     for _ in range(1 if quick else STARTS):
         with contextlib.ExitStack() as stack:
             works = {name: stack.enter_context(start()) for name, start in contestants.items()}
+            if not quick:
+                interleaved(works, 0.15, 2)  # a runner settles into its steady state within ten calls
             heats.append(interleaved(works, 0.01, 1) if quick else interleaved(works, 0.15, 6))
     return {name: statistics.fmean(heat[name] for heat in heats) for name in contestants}
 
@@ -54,7 +56,9 @@ def policies() -> dict[str, torch.nn.Module]:
 
 
 def rollouts(quick: bool) -> Table:
-    table = Table("`rollout` on CartPole", ["policy", "steps per call", "steps/s", "x bare loop", "floor, x bare loop"])
+    table = Table(
+        "`rollout` on CartPole", ["policy", "steps per call", "steps/s", "x bare loop", "floor, x bare loop", "x floor"]
+    )
     for name, steps in (("PPO agent", 128), ("MLP and argmax", 128), ("MLP and argmax", 1)):
         task = Task(CARTPOLE, policies()[name], steps, 0)
         starts = {
@@ -64,7 +68,7 @@ def rollouts(quick: bool) -> Table:
         }
         rates = race(starts, quick)
         ratios = [f"{rates[key] / rates['bare']:.2f}" for key in ("ours", "floor")]
-        table.rows.append([name, str(steps), f"{rates['ours']:,.0f}", *ratios])
+        table.rows.append([name, str(steps), f"{rates['ours']:,.0f}", *ratios, f"{rates['ours'] / rates['floor']:.3f}"])
     return table
 
 

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 from mprunner import seeds as seeding
 from mprunner.envs.casting import as_reward, blame, mismatch
 from mprunner.envs.group import EnvGroup, Recorder, Rules
-from mprunner.envs.spaces import Codec, require_alike
+from mprunner.envs.spaces import Codec, copy_of, require_alike
 
 _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
 
@@ -23,7 +23,7 @@ class SerialGroup(EnvGroup):
     def __init__(self, envs: list[Any], offset: int, rules: Rules, beating: Callable[[Any], Any]) -> None:
         """`beating` wraps each env's `step` and `reset`, to show that the worker makes progress."""
         span = range(offset, offset + len(envs))
-        super().__init__(envs, span, rules, envs[0].observation_space, envs[0].action_space)
+        super().__init__(envs, span, rules, envs[0].observation_space, copy_of(envs[0].action_space))
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
         self._resets = [beating(env.reset) for env in envs]
         self._own_steps = [beating(env.step) for env in envs]
@@ -37,7 +37,7 @@ class SerialGroup(EnvGroup):
     @functools.cached_property
     def samplers(self) -> list[Space[Any]]:  # type: ignore[override]
         """Copies, because envs of one class may share a space, whose stream would depend on who shares a worker."""
-        return [copy.deepcopy(env.action_space) for env in self.envs]
+        return [copy_of(env.action_space) for env in self.envs]
 
     def require_alike(self) -> None:
         """Raise unless all envs' values fit the same columns."""

@@ -8,6 +8,8 @@ lengths for shared memory.
 
 from __future__ import annotations
 
+import copy
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -118,6 +120,16 @@ class VariableLeaf(Leaf):
             offsets = columns[(*key, at, SIZES)]
             parts.append(Part(codec.template, codec.view_leaves((*key, at), columns, (int(offsets[-1]),)), offsets))
         return Ragged(self.form, parts, np.arange(math.prod(lead)).reshape(lead))
+
+
+def copy_of(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """A deep copy. `deepcopy` asks for the original's `__dict__`, which slows each step of CartPole by 2% for good."""
+    if type(space) is spaces.Discrete and space.dtype == np.int64:
+        generator = copy.deepcopy(space.np_random)
+        fresh: spaces.Space[Any] = spaces.Discrete(space.n, seed=generator, start=space.start)
+        if len(gc.get_referents(fresh)) == len(gc.get_referents(space)) > 2:  # so it has no further attribute
+            return fresh
+    return copy.deepcopy(space)
 
 
 class Codec:
