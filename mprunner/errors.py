@@ -33,3 +33,13 @@ class RingFull(MPRunnerError, MemoryError):
 
 class ClosedError(MPRunnerError, RuntimeError):
     """The object was stopped, has not been started, or belongs to another process."""
+
+
+def of_both_types(own: type[Exception], other: type[Exception]) -> type[Exception]:
+    """For an error that programs catch as `own` from mprunner, and as `other` from the library that it replaces."""
+    namespace = {"__module__": own.__module__, "__reduce__": lambda error: (_unpickled, (own, other, error.args))}
+    return type(own.__name__, (own, other), namespace)
+
+
+def _unpickled(own: type[Exception], other: type[Exception], args: tuple[object, ...]) -> Exception:
+    return of_both_types(own, other)(*args)

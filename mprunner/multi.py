@@ -11,16 +11,14 @@ from mprunner import arguments, seeds
 from mprunner.engine.collector import Collector, session_for
 from mprunner.envs import adapters
 from mprunner.errors import ClosedError
-from mprunner.evaluation import Comparison, Evaluation
-from mprunner.jobs import attributes, checkpoint, collect, episodes, fill, reset, rollout, stats
+from mprunner.jobs import attributes, checkpoint, collect, episodes, evaluate, fill, reset, rollout, stats
 from mprunner.jobs.iteration import ResultIterator
 from mprunner.jobs.plan import Plan
 from mprunner.jobs.stream import Stream
-from mprunner.policy.calling import with_keyword
 from mprunner.policy.snapshot import Snapshot
 from mprunner.results import Episode, EpisodeStats, History, Rollout
 from mprunner.runner import DEFAULT_MAX_STEPS, exec_on_runners
-from mprunner.settings import Settings
+from mprunner.settings import Settings, info_paths
 from mprunner.workers.objects import method_calls
 from mprunner.workers.wrapper import MultiProcWrapper
 
@@ -220,20 +218,29 @@ class MultiEpisodeRunner(MultiProcWrapper):
         episodes.warn_if_known_to_remember(self._collector, call)
         return plan
 
-    def evaluate(self, policy: Any, n: int, *, seed: seeds.Seed = None, deterministic: bool | None = None) -> Any:
-        """An `Evaluation` over the episodes that `episodes` would give. Stores no observations.
+    def evaluate(
+        self,
+        policy: Any,
+        n: int,
+        *,
+        seed: seeds.Seed = None,
+        deterministic: bool | None = None,
+        info: Sequence[Any] = (),
+    ) -> Any:
+        """An `Evaluation` of `n` episodes, on the seeds that `episodes` would use. Stores no observations.
 
-        A dict of policies gives a `Comparison` on the same seeds. `deterministic` is passed to
-        policies that have such a parameter.
+        Where a wrapper ends an episode at each lost life, it plays on until a monitor inside has a
+        whole game. A dict of policies gives a `Comparison` on the same seeds. `deterministic` is
+        passed to the policy. `info` names entries whose last values are evaluated too.
         """
+        paths = info_paths("info", [info] if isinstance(info, str) else info)
         with self._session:
-            plan, evaluations = self._plan("evaluate", n, seed, None), {}
-            compares = isinstance(policy, Mapping) and set(policy) != set(self._collector.schema.agents or ())
-            for name, one in policy.items() if compares else [(None, policy)]:
-                one = one if deterministic is None else with_keyword(one, "deterministic", deterministic)
-                used, returns, lengths = zip(*play_episodes(self, one, plan, store=False), strict=True)
-                evaluations[name] = Evaluation.of(returns, lengths, used)
-        return Comparison(evaluations) if compares else evaluations[None]
+            collector, plan = self._collector, self._plan("evaluate", n, seed, None)
+
+            def play(one: Any) -> Iterator[Any]:
+                return ResultIterator("episodes", self, episodes.episodes(collector, one, plan, False, paths))
+
+            return evaluate.evaluate(play, policy, collector.schema.agents, deterministic, paths)
 
     def call(self, name: str, /, *args: Any, envs: Any = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through its wrappers. `envs` is an index or a list; None means all."""
@@ -245,17 +252,19 @@ class MultiEpisodeRunner(MultiProcWrapper):
             collector, chosen = self._collector, self._reach(name, envs)
             return collector.run(attributes.CallOrder(collector, chosen, adapters.call_method, name, args, kwargs))
 
-    def get_attr(self, name: str, envs: Any = None) -> list[Any]:
-        """An attribute of each of `envs`, from the outermost wrapper that has it."""
+    def get_attr(self, name: str, envs: Any = None, *, wrapper: type | None = None) -> list[Any]:
+        """An attribute of each of `envs`, from the outermost layer that has it, or that is a `wrapper`."""
+        getter = adapters.get_attribute if (layer := adapters.Layer.checked(wrapper)) is None else layer.get
         with self._session:
             collector, chosen = self._collector, self._reach(name, envs)
-            return collector.run(attributes.CallOrder(collector, chosen, adapters.get_attribute, name))
+            return collector.run(attributes.CallOrder(collector, chosen, getter, name))
 
-    def set_attr(self, name: str, values: Any, envs: Any = None) -> None:
+    def set_attr(self, name: str, values: Any, envs: Any = None, *, wrapper: type | None = None) -> None:
         """Set an attribute where `get_attr` finds it. A list gives one value for each of `envs`.
 
         Every env is tried, also if some raise. Restarted workers get the latest values again.
         """
+        layer = adapters.Layer.checked(wrapper)
         with self._session:
             chosen = self._reach(name, envs)
             each = values if isinstance(values, list) else [values] * len(chosen)
@@ -264,7 +273,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
                     f"values: expected {len(chosen)}, one per env, found {len(each)}. "
                     "To give each env a list, repeat it"
                 )
-            attributes.assign(self._collector, adapters.set_attribute, name, chosen, each)
+            attributes.assign(self._collector, adapters.set_attribute, name, chosen, each, layer)
 
     def _reach(self, name: str, envs: Any) -> Sequence[int]:
         """Check the arguments of a call on envs, and wait for the work that comes before it. Returns the envs."""
@@ -316,7 +325,6 @@ def collector_of(runner: MultiEpisodeRunner) -> Collector:
     return runner._collector
 
 
-def play_episodes(runner: MultiEpisodeRunner, policy: Any, plan: Plan, store: bool = True) -> ResultIterator[Any]:
-    """The episodes of `plan`, or without `store` their scores."""
+def play_episodes(runner: MultiEpisodeRunner, policy: Any, plan: Plan) -> ResultIterator[Any]:
     with runner._session:
-        return ResultIterator("episodes", runner, episodes.episodes(runner._collector, policy, plan, store))
+        return ResultIterator("episodes", runner, episodes.episodes(runner._collector, policy, plan))

@@ -23,6 +23,9 @@ from typing import Any
 
 import cloudpickle
 
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+
 _home_classes: weakref.WeakSet[type] = weakref.WeakSet()  # defined here and sent by value
 _guest_classes: weakref.WeakSet[type] = weakref.WeakSet()  # rebuilt here from a pickle
 _registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
@@ -82,6 +85,12 @@ def by_reference(code: Any) -> bool:
     for part in code.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is code
+
+
+def is_native(cls: type) -> bool:
+    """Whether `cls` is written in C. pybind11's classes look like Python's but for their metaclass."""
+    in_c = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
+    return bool(in_c or "pybind" in repr(type(cls)) or "nanobind" in repr(type(cls))) and cls.__module__ != "typing"
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from mprunner import ragged, tree
+from mprunner import info_columns, ragged, tree
 from mprunner.ragged import Ragged
 
 _PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "done", "first", "valid")
-_OPTIONAL = ("extras", "info", "alive")
+_OPTIONAL = ("extras", "info", "reset_info", "alive")
 _STORED = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
 
 
@@ -52,7 +53,7 @@ class History(Result, tuple[Any, Any, Any, Any, Any]):
     """Transitions that unpack as `obs, action, reward, next_obs, done`, each with L rows.
 
     `reward` is (L, 1) float64, `done` (L, 1) int64, and a Discrete `action` (L, 1). `terminated`,
-    `truncated` and `first` are (L, 1) bool. `extras` and `info` are dicts of `[L, ...]` arrays.
+    `truncated` and `first` are (L, 1) bool. `extras`, `info` and `reset_info` are dicts of `[L, ...]` arrays.
     """
 
     terminated: Any
@@ -60,12 +61,13 @@ class History(Result, tuple[Any, Any, Any, Any, Any]):
     first: Any
     extras: dict[str, Any]
     info: dict[str, Any]
+    reset_info: dict[str, Any]
     alive: Any
     _origin: tuple[History, int, int] | None = None  # these are rows start:stop of a larger history
 
     def __new__(cls, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, **more: Any) -> Self:
         history = super().__new__(cls, (obs, action, reward, next_obs, done))
-        vars(history).update(more)
+        vars(history).update({"reset_info": {}} | more)
         return history
 
     obs = property(lambda self: self[0])
@@ -114,8 +116,9 @@ def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
     more = {}
     for name in empty._more():
         values = [getattr(history, name) for history in histories]
-        if name in ("extras", "info"):
-            more[name] = _join_optional(values, [_first_shape(history.reward)[0] for history in histories])
+        if name in ("extras", "info", "reset_info"):
+            join = _join_extras if name == "extras" else info_columns.join
+            more[name] = join(values, [_first_shape(history.reward)[0] for history in histories])
         else:
             more[name] = tree.apply(ragged.join, *values)
     return History(*[tree.apply(ragged.join, *same) for same in zip(*histories, strict=True)], **more)
@@ -133,12 +136,12 @@ def _from_plain(empty: History, source: Sequence[Any]) -> History:
     return History(*fields, terminated=fields[4] != 0, truncated=never, first=never, extras={}, info={}, alive=None)
 
 
-def _join_optional(values: list[Any], lengths: list[int]) -> Any:
+def _join_extras(values: list[Any], lengths: list[int]) -> Any:
     """Join nested dicts whose keys may differ, with zeros for the rows that lack one."""
     like = next(value for value in values if value is not None)
     if isinstance(like, dict):
         keys = dict.fromkeys(key for value in values for key in value or ())
-        return {key: _join_optional([(value or {}).get(key) for value in values], lengths) for key in keys}
+        return {key: _join_extras([(value or {}).get(key) for value in values], lengths) for key in keys}
     pairs = zip(values, lengths, strict=True)
     return np.concatenate([np.zeros((n, *like.shape[1:]), like.dtype) if v is None else v for v, n in pairs])
 
@@ -149,7 +152,8 @@ class Rollout(Result):
 
     `first` marks a step that begins an episode. `valid` is False on the rows that a native env
     spends on resetting. The four `episode_*` arrays list the episodes that ended, by step and then
-    by env. `initial_state` is a recurrent policy's state before the first step.
+    by env. `initial_state` is a recurrent policy's state before the first step. `reset_info` is
+    like `info`, and has on each row of `first` the info of the reset that gave its `obs`.
 
     After `rollout(..., next_obs=False)`, `last_obs` `[n_envs, ...]` follows the last step, and
     `final_obs` has a row for each True of `done`, in row-major order. Reading `next_obs` then
@@ -176,6 +180,10 @@ class Rollout(Result):
     last_obs: Any = None
     final_obs: Any = None
     alive: Any = None
+    reset_info: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"reset_info": {}} | state)  # which an old pickle lacks
 
     @property
     def next_obs(self) -> Any:
@@ -186,7 +194,8 @@ class Rollout(Result):
 
     def _following(self, obs: Any, last: Any, final: Any) -> Any:
         following = np.empty_like(obs) if isinstance(obs, np.ndarray) else obs.new_empty(obs.shape)
-        steps, shifted = obs.reshape(-1, *last.shape), following.reshape(-1, *last.shape)  # also after flat()
+        shape = (math.prod(self.done.shape) // len(last), *last.shape)  # also after flat()
+        steps, shifted = obs.reshape(shape), following.reshape(shape)
         shifted[:-1], shifted[-1] = steps[1:], last
         following[self.done] = final
         return following
@@ -238,8 +247,8 @@ class EpisodeStats:
 class Episode(Result):
     """One whole episode of L steps. `obs` has L + 1 rows, and `reward` is float64.
 
-    `env.reset(seed=seed, options=options)` starts it again. `total_reward` is the env's own figure
-    where it reports `info["episode"]`, and otherwise the sum of `reward`.
+    `env.reset(seed=seed, options=options)` starts it again. `total_reward` is a monitor's figure
+    where it has one, and otherwise the sum of `reward`. `reset_info` is like `info`, with one row.
     """
 
     obs: Any
@@ -253,6 +262,10 @@ class Episode(Result):
     extras: dict[str, Any] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
     alive: Any = None
+    reset_info: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"reset_info": {}} | state)  # which an old pickle lacks
 
     def __len__(self) -> int:
         return _first_shape(self.reward)[0]

@@ -25,9 +25,15 @@ def nth(root: int, index: int) -> int:
     return (root + index * _STRIDE) % _RANGE
 
 
-def for_actions(env_seed: int) -> int:
-    """An action space's seed. With the env's own, it would draw the very numbers that the env draws."""
-    return env_seed + (1 << 32)
+def seed_actions(space: Any, env_seed: int | None) -> None:
+    """Seed an action space. With the env's own seed, it would draw the very numbers that the env draws."""
+    if env_seed is None:
+        space.seed(None)
+        return
+    try:
+        space.seed(env_seed + (1 << 32))
+    except (OverflowError, TypeError, ValueError):  # it takes only 32 bits, as `RandomState` does
+        space.seed(derive(env_seed, "actions") % _RANGE)
 
 
 def root_of(seed: Any, name: str) -> int:

@@ -46,7 +46,7 @@ class Settings:
             seeds=seeds.for_envs(given["base_seed"], n_runners * width, "base_seed"),
             spans=[range(runner * width, (runner + 1) * width) for runner in range(n_runners)],
             shares=options.shares(n_runners),
-            rules=Rules(max_steps, _info_paths(given["info_keys"])),
+            rules=Rules(max_steps, info_paths("info_keys", given["info_keys"])),
             backend="ray" if ray else "process" if options.n_workers else "caller",
             native=bool(given["native"]),
         )
@@ -70,10 +70,10 @@ def _sources(env_id: Any, n_envs: int, native: bool, max_steps: int) -> list[mak
     return sources
 
 
-def _info_paths(keys: Any) -> tuple[tuple[Any, ...], ...]:
+def info_paths(name: str, keys: Any) -> tuple[tuple[Any, ...], ...]:
     keys = () if keys is None else keys
     if not isinstance(keys, list | tuple) or not all(key and isinstance(key, str | tuple | list) for key in keys):
         raise TypeError(
-            f'info_keys: expected a list of keys or paths, such as ["lives", ("episode", "r")], found {keys!r}'
+            f'{name}: expected a list of keys or paths, such as ["lives", ("episode", "r")], found {keys!r}'
         )
     return tuple(dict.fromkeys((key,) if isinstance(key, str) else tuple(key) for key in keys))

@@ -18,7 +18,7 @@ from minari.serialization import serialize_space
 from mprunner import __version__, arguments, pickling
 from mprunner.datasets import encoding, hdf5
 from mprunner.engine.blueprint import Blueprint
-from mprunner.envs import forms
+from mprunner.envs import adapters, forms
 from mprunner.envs.agents import agents_in
 from mprunner.multi import MultiEpisodeRunner, collector_of
 from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner
@@ -46,7 +46,9 @@ class Origin:
             env = source.env if isinstance(source, EpisodeRunner) else source
             if not hasattr(env, "observation_space"):
                 raise TypeError(f"runner: expected a runner or an env, found {source!r:.80}")
-            agents = getattr(env, "possible_agents", None) or agents_in(env.observation_space)
+            agents = (
+                getattr(env, "possible_agents", ()) if adapters.has_agents(env) else agents_in(env.observation_space)
+            )
             spec = getattr(env, "spec", None)
         if agents is not None:
             raise TypeError(f"runner: a Minari dataset holds one agent, found a multi-agent env with {agents!r:.80}")
@@ -58,8 +60,8 @@ class Origin:
 def made_alike(blueprint: Blueprint) -> bool:
     """Whether every env was made the same way, and given the same values by `set_attr`."""
     values = {key: assignment.value for key, assignment in blueprint.assignments.items()}
-    envs, names = range(blueprint.n_envs), {name for _, name in values}
-    same_values = all(values.get((env, name)) == values.get((0, name)) for name in names for env in envs)
+    envs, names = range(blueprint.n_envs), {key[1:] for key in values}
+    same_values = all(values.get((env, *name)) == values.get((0, *name)) for name in names for env in envs)
     return same_values and all(source is blueprint.sources[0] for source in blueprint.sources)
 
 

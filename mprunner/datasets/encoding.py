@@ -1,7 +1,8 @@
 """An `Episode` as the arrays and attributes that Minari keeps, and back.
 
-Minari's infos have L + 1 rows, the first for the reset. That row is blank here, and the row after
-it belongs to step 0. A policy's extras lie among the infos, since Minari's reader shows nothing else.
+Minari's infos have L + 1 rows, the first for the reset. That row has what of `reset_info` fits the steps'
+columns, and an attribute has all of it.
+A policy's extras lie among the infos, since Minari's reader shows nothing else.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from mprunner.results import Episode
 
 FORMAT = 1
 EXTRAS = "policy_extras"
-_OPTIONS, _JSON_INFOS = "options_json", "json_infos"
+_OPTIONS, _JSON_INFOS, _RESET_INFO = "options_json", "json_infos", "reset_info_json"
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _UNSAFE_IN_NAMES = re.compile("[%/\0\ud800-\udfff]|^\\.$")
 
@@ -35,13 +36,17 @@ def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
         "rewards": reward,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
-        "infos": _infos(episode.info | ({EXTRAS: episode.extras} if episode.extras else {}), [], as_json),
+        "infos": _infos(
+            episode.info | ({EXTRAS: episode.extras} if episode.extras else {}), episode.reset_info, [], as_json
+        ),
     }
     attributes = {"total_steps": len(reward), "total_reward": float(episode.total_reward), **_statistics(reward)}
     if episode.seed is not None:
         attributes["seed"] = episode.seed if episode.seed.bit_length() <= 64 else str(episode.seed)
     if episode.options is not None:
         attributes |= {_OPTIONS: objects.dumps(episode.options, "options"), **_flat(episode.options, "options")}
+    if episode.reset_info:
+        attributes[_RESET_INFO] = objects.dumps(tree.apply(_only_row, episode.reset_info), "info_keys")
     if as_json:
         attributes[_JSON_INFOS] = json.dumps(as_json)
     return arrays, attributes
@@ -76,14 +81,25 @@ def _of_space(value: Any, name: str) -> Any:
     return np.array([text.encode() for text in texts])  # only strings of a fixed width can hold NUL
 
 
-def _infos(node: dict[Any, Any], path: list[str], as_json: list[list[str]]) -> dict[str, Any]:
+def _only_row(column: np.ndarray) -> Any:
+    return [column[0]] if column.dtype == object else column
+
+
+def _one_row(stored: Any) -> np.ndarray:
+    return np.fromiter(stored, object) if isinstance(stored, list) else stored
+
+
+def _infos(node: dict[Any, Any], at_reset: Any, path: list[str], as_json: list[list[str]]) -> dict[str, Any]:
     stored: dict[str, Any] = {}
+    at_reset = _fitting(at_reset, node)
     for key, value in node.items():
         here = [*path, str(key)]
         if isinstance(value, dict):
-            stored[_escaped(key)] = _infos(value, here, as_json)
+            stored[_escaped(key)] = _infos(value, at_reset.get(key), here, as_json)
         elif value.dtype.kind != "O":
-            stored[_escaped(key)] = np.concatenate([np.zeros((1, *value.shape[1:]), value.dtype), value])
+            stored[_escaped(key)] = np.concatenate(
+                [at_reset.get(key, np.zeros((1, *value.shape[1:]), value.dtype)), value]
+            )
         else:
             present = node.get(f"_{key}", np.ones(len(value), bool)).reshape(-1)
             if all(type(item) is str and not _UNSAFE_TEXT.search(item) for item in value[present]):
@@ -93,6 +109,20 @@ def _infos(node: dict[Any, Any], path: list[str], as_json: list[list[str]]) -> d
                 as_json.append(here)
             stored[_escaped(key)] = np.array([b"", *(text.encode() for text in texts)], object)
     return stored
+
+
+def _fitting(at_reset: Any, steps: dict[Any, Any]) -> dict[Any, Any]:
+    """The entries of a reset's info, with their masks, that are dicts or numbers of the same kind as the steps'."""
+    fitting: dict[Any, Any] = {}
+    for key, first in at_reset.items() if isinstance(at_reset, dict) else ():
+        later = steps.get(key)
+        if isinstance(first, np.ndarray) and isinstance(later, np.ndarray):
+            fits = first.dtype == later.dtype != object and first.shape[1:] == later.shape[1:]
+        else:
+            fits = isinstance(first, dict) and isinstance(later, dict)
+        if fits and f"_{key}" in at_reset:
+            fitting |= {key: first, f"_{key}": at_reset[f"_{key}"]}
+    return fitting
 
 
 def _escaped(key: Any) -> str:
@@ -137,6 +167,7 @@ def decode(stored: dict[str, Any], attributes: dict[str, Any], ours: bool) -> Ep
         total_reward=float(attributes.get("total_reward", reward.sum())),
         extras=info.pop(EXTRAS, {}) if ours else {},
         info=info,
+        reset_info=tree.apply(_one_row, objects.loads(attributes[_RESET_INFO])) if _RESET_INFO in attributes else {},
     )
 
 

@@ -15,11 +15,13 @@ from mprunner.datasets import description, encoding, resuming
 from mprunner.datasets.folder import Folder, locate
 from mprunner.datasets.reading import Dataset, load
 from mprunner.datasets.writer import Writer
+from mprunner.envs.infos import value_at
 from mprunner.jobs.collect import require_single_episodes
 from mprunner.jobs.episodes import plan_for
 from mprunner.jobs.plan import Plan
 from mprunner.jobs.probe import warn_if_envs_remember
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
+from mprunner.shm import Key
 
 MAX_EPISODES = 10**9 - 1  # shards have nine digits in their names
 _PROGRESS = ("total_episodes", "total_steps", "dataset_size", "mprunner")
@@ -111,7 +113,9 @@ def record(
             fresh = stored | fresh | {key: stored[key] for key in _PROGRESS}
         with Writer(folder, fresh, compression) as writer:
             if goal.progress(writer) < goal.count:
-                _fill(writer, play_episodes(runner, policy, plan), goal, dataset_id)
+                unseen = list(collector.blueprint.rules.info_paths)
+                _fill(writer, play_episodes(runner, policy, plan), goal, dataset_id, unseen)
+                _warn_of_unseen(unseen)
     return load(dataset_id, root)
 
 
@@ -128,11 +132,26 @@ def _check_end(runner: MultiEpisodeRunner, policy: Any, plan: Plan, goal: _Goal,
     resuming.require_same_episode(runner, policy, plan, last)
 
 
-def _fill(writer: Writer, episodes: Any, goal: _Goal, name: str) -> None:
+def _has(info: dict[Any, Any], path: Key) -> bool:
+    mask = value_at(info, (*path[:-1], f"_{path[-1]}"))
+    return mask is not ... and bool(mask.any())
+
+
+def _warn_of_unseen(paths: list[Key]) -> None:
+    if paths:
+        keys = [path[0] if len(path) == 1 else path for path in paths]
+        arguments.warn(
+            f"record: no step or reset had the info_keys {keys}. Check their spelling against the env's info"
+        )
+
+
+def _fill(writer: Writer, episodes: Any, goal: _Goal, name: str, unseen: list[Key]) -> None:
+    """Takes the paths of the infos that appear out of `unseen`."""
     unit, done = f" {goal.unit}", goal.progress(writer)
     with contextlib.closing(episodes), _Bar(desc=name, total=goal.count, initial=done, unit=unit, disable=None) as bar:
         for episode in episodes:
             writer.add(episode)
+            unseen[:] = [path for path in unseen if not (_has(episode.info, path) or _has(episode.reset_info, path))]
             del episode  # its part of the ring is free for the next
             before, done = done, min(goal.progress(writer), goal.count)
             bar.update(done - before)

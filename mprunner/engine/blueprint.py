@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import seeds as seeding
 from mprunner.envs import make
+from mprunner.envs.adapters import Layer
 from mprunner.envs.group import Rules
 
 Backend = Literal["process", "caller", "ray"]
@@ -24,6 +25,7 @@ class Assignment(NamedTuple):
     name: str
     value: bytes  # pickled
     setter: Callable[[Any, str, Any], object]
+    layer: Layer | None = None  # which takes the place of `setter`
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Blueprint:
     backend: Backend
     native: bool = False
     vector_mode: AutoresetMode | None = None  # set for a vector env, whose caller resets and steps the envs
-    assignments: dict[tuple[int, str], Assignment] = field(default_factory=dict)  # in the order last given
+    assignments: dict[tuple[Any, ...], Assignment] = field(default_factory=dict)  # in the order last given
 
     def __post_init__(self) -> None:
         self.n_envs, self.n_runners = len(self.sources), len(self.spans)
@@ -69,8 +71,9 @@ class Blueprint:
     def note(self, assignments: Iterable[Assignment]) -> None:
         """Remember values that envs have taken, for their replacements."""
         for assignment in assignments:
-            self.assignments.pop((assignment.env, assignment.name), None)
-            self.assignments[assignment.env, assignment.name] = assignment
+            key = assignment.env, assignment.name, assignment.layer
+            self.assignments.pop(key, None)
+            self.assignments[key] = assignment
 
     def setup(self, worker: int, generation: int) -> Setup:
         """`generation` counts how often this worker has been replaced. Each replacement gets new seeds."""

@@ -117,7 +117,7 @@ class Collector:
         for span, other in zip(blueprint.spans, described, strict=True) if blueprint.vector_mode is None else ():
             require_alike(first.observations, other.observations, 0, span.start)
             require_alike(first.actions, other.actions, 0, span.start)
-        self.schema = Schema(first.observations, first.actions)
+        self.schema = Schema(first.observations, first.actions, blueprint.rules.info_paths)
         self.ring = Ring(catalog, max_bytes)
         self.rooms = {kind: Room(self.schema, kind, blueprint.n_envs) for kind in Kind}
         if central_batch is not None:

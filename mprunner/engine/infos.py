@@ -1,88 +1,91 @@
-"""The entries of `info` that a trajectory stores, and the columns that they become."""
+"""What a trajectory does with its envs' infos: it stores the chosen entries, or only their last values."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.envs.casting import as_array
+from mprunner.envs import infos
+from mprunner.envs.casting import as_reward, mismatch
+from mprunner.envs.infos import Picked
+from mprunner.info_columns import DICTS, MASK, OBJECTS, VALUES, is_numbers
 from mprunner.shm import Columns, Key
 
 
 class _Entry(NamedTuple):
     step: int
-    envs: Any  # one env's place in its group, or an array of places
+    envs: Any  # one env's place in its group, or an array of places with a row of `value` for each
     value: Any
 
 
 class InfoLog:
-    """Collects the values at `paths`. Their shapes and dtypes are known only once all have been seen."""
+    """Collects values, whose shapes and dtypes are known only once all have been seen."""
 
-    def __init__(self, paths: Sequence[Key]) -> None:
-        self._paths = paths
-        # A path that ends with None stands for a dict, which has a mask and no values of its own.
+    def __init__(self, name: str) -> None:
+        """`name` starts the keys of the columns."""
+        self._name = name
         self._entries: dict[Key, list[_Entry]] = {}
 
-    def pick(self, step: int, at: int, info: Any) -> None:
-        """Add what one env's `info` has at the wanted paths."""
-        for path in self._paths:
-            value = info
-            for key in path:
-                if not isinstance(value, dict) or key not in value:
-                    break
-                value = value[key]
-            else:
-                for depth in range(1, len(path)):
-                    self.add(path[:depth], step, at, {})
-                self.add(path, step, at, value)
+    def add(self, step: int, envs: Any, picked: Picked) -> None:
+        for path, value in picked:
+            self._entries.setdefault(path, []).append(_Entry(step, envs, value))
 
-    def add(self, path: Key, step: int, envs: Any, value: Any) -> None:
-        """Keep a copy of `value`, with one entry for each key below it if it is a dict."""
-        if isinstance(value, dict):
-            for key, inner in value.items():
-                self.add((*path, key), step, envs, inner)
-            self._entries.setdefault((*path, None), []).append(_Entry(step, envs, None))
-        else:
-            self._entries.setdefault(path, []).append(_Entry(step, envs, _copy_of(value)))
-
-    def columns(self, shape: tuple[int, ...]) -> Columns:
-        """Each entry's values and its mask, with rows of `shape`. An entry that never appeared still has a mask."""
-        for path in self._paths:
-            for depth in range(len(path)):
-                self._entries.setdefault((*path[: depth + 1], None), [])
+    def columns(self, rows: tuple[int, ...]) -> Columns:
+        """As `info_columns.present` takes them."""
         columns: Columns = {}
         for path, entries in self._entries.items():
-            *parents, name = path[:-1] if path[-1] is None else path
-            mask = columns.setdefault(("info", *parents, f"_{name}"), np.zeros(shape, bool))
-            for entry in entries:
-                mask[entry.step, entry.envs] = True
-            if path[-1] is not None:
-                columns["info", *path] = _column_of(entries, shape)
+            key = (self._name, *path)
+            for kind, alike in _by_kind(entries).items():
+                mask = columns[*key, DICTS if kind is None else (MASK, kind)] = np.zeros(rows, bool)
+                for step, envs, _ in alike:
+                    mask[step, envs] = True
+                if kind is not None:
+                    columns[*key, (VALUES, kind)] = _column_of(alike, rows + kind[0], kind[1])
         return columns
 
 
-def _column_of(entries: list[_Entry], shape: tuple[int, ...]) -> np.ndarray:
-    """Numbers in a dtype that holds all of them if their shapes agree, and otherwise objects."""
-    values = [entry.value for entry in entries]
-    batched = not isinstance(entries[0].envs, int)
-    shapes = {value.shape[batched:] if isinstance(value, np.ndarray) else None for value in values}
-    column: np.ndarray
-    if len(shapes) == 1 and (row := shapes.pop()) is not None:
-        column = np.zeros(shape + row, np.result_type(*{value.dtype for value in values}))
-    else:
-        column = np.full(shape, None, object)
+def _by_kind(entries: list[_Entry]) -> dict[Any, list[_Entry]]:
+    """Dicts have the kind None."""
+    found: dict[Any, list[_Entry]] = {}
+    for entry in entries:
+        value, is_batch = entry.value, type(entry.envs) is np.ndarray
+        kind: Any = None if type(value) is dict else OBJECTS
+        if is_numbers(value):
+            kind = value.shape[is_batch:], value.dtype.str
+        found.setdefault(kind, []).append(entry)
+    if len({kind[0] for kind in found if kind is not None}) > 1:  # a column for each shape could take much memory
+        values = [entry for kind, alike in found.items() if kind is not None for entry in alike]
+        return {None: found[None], OBJECTS: values} if None in found else {OBJECTS: values}
+    return found
+
+
+def _column_of(entries: list[_Entry], shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    column = np.zeros(shape, dtype)
     for step, envs, value in entries:
-        column[step, envs] = value[()] if column.dtype == object and isinstance(value, np.ndarray) else value
+        if dtype != OBJECTS[1]:
+            column[step, envs] = value
+        elif type(envs) is np.ndarray:
+            for at, row in zip(envs, value, strict=True):
+                column[step, at] = row
+        else:
+            column[step, envs] = value[()] if is_numbers(value) else value
     return column
 
 
-def _copy_of(value: Any) -> Any:
-    """Numbers as an array, and anything else as itself."""
-    if isinstance(value, bool | int | float | np.generic | np.ndarray) or hasattr(value, "detach"):
-        array = as_array(value)
-        if array.dtype.kind in "biufc":
-            return array.copy()
-    return copy.deepcopy(value)
+class LastValues:
+    """Each env's latest number at each of `paths`. None while there has been none."""
+
+    def __init__(self, paths: Sequence[Key], width: int) -> None:
+        self._paths = paths
+        self.values: list[list[float | None]] = [[None] * len(paths) for _ in range(width)]
+
+    def add(self, at: int, info: Any) -> None:
+        for position, path in enumerate(self._paths):
+            value = infos.value_at(info, path)
+            if value is not ... and value is not None:
+                try:
+                    self.values[at][position] = as_reward(value)
+                except ValueError:
+                    raise mismatch(f"info {'/'.join(map(str, path))!r}", "one number to evaluate", value) from None

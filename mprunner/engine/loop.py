@@ -9,6 +9,7 @@ from time import perf_counter
 from gymnasium.vector import AutoresetMode
 
 from mprunner.engine import plain_loop
+from mprunner.engine.infos import LastValues
 from mprunner.engine.runner import Runner
 from mprunner.engine.schema import Kind
 from mprunner.engine.trajectory import Trajectory
@@ -40,7 +41,7 @@ def advance(
         plain_loop.PlainLoop(runners[0], trajectories[0], pulse).advance(first_step)
         return
     for runner, trajectory in going:
-        trajectory.begin(runner.group.obs, runner.group.offset, first_step)
+        trajectory.begin(runner.group.obs, runner.group.offset, first_step, runner.group.reset_infos)
     _advance(going, mode, pulse, after_step)
     for trajectory in trajectories:
         trajectory.close()
@@ -92,6 +93,7 @@ class Playout:
     runner: Runner
     wanted: int  # how many of its first envs must finish
     room: Trajectory | None = None  # for all of the steps, if the caller has some
+    last_values: LastValues | None = None  # gets the infos of steps that are not stored
     chunks: list[Trajectory] = field(default_factory=list)  # what has been stored
 
     def __post_init__(self) -> None:
@@ -106,7 +108,7 @@ class Playout:
 
     def next_chunk(self, kind: Kind, steps: int, store: bool) -> Trajectory:
         if not store:
-            return self.runner.scratch_trajectory(kind, steps)
+            return self.runner.scratch_trajectory(kind, steps, self.last_values)
         self.chunks.append(self.room or self.runner.private_trajectory(kind, steps))
         return self.chunks[-1]
 

@@ -15,6 +15,7 @@ import numpy as np
 from mprunner import ragged
 from mprunner.engine.pieces import Pieces
 from mprunner.envs.spaces import SIZES
+from mprunner.errors import SpaceMismatch
 from mprunner.shm import Block, Columns, Key, attach
 
 SMALL_BYTES = 1 << 16  # up to here for each job, a longer reply costs less than a second exchange
@@ -74,9 +75,9 @@ class Outbox:
 
         A column for which the parent's `guess` has the right room is put at `index` there now.
         """
-        for arrays in pieces.values():
+        for key, arrays in pieces.items():
             if len(arrays) > 1 and len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
-                arrays[:] = [_join_unlike(arrays)]
+                arrays[:] = [_join_unlike(key, arrays)]
         placed = {key for key in guess or () if key in pieces and _place(pieces[key], guess[key][index])}  # type: ignore[index]
         size = sum(array.nbytes for key, arrays in pieces.items() if key not in placed for array in arrays)
         small = size <= self.allowance or not self._shares_memory
@@ -134,11 +135,12 @@ def _column(arrays: list[np.ndarray], lead: int, travels: bool, placed: bool) ->
     return Column((sum(map(len, arrays)), *first.shape[1:lead]), first.shape[lead:], first.dtype.str, data, placed)
 
 
-def _join_unlike(arrays: list[np.ndarray]) -> np.ndarray:
-    """An info whose dtype or shape changed between chunks."""
-    if len({array.shape[1:] for array in arrays}) == 1:
-        return np.concatenate(arrays)
-    return np.fromiter((row for array in arrays for row in array), object)
+def _join_unlike(key: Key, arrays: list[np.ndarray]) -> np.ndarray:
+    """An extra whose dtype changed between chunks."""
+    shapes = {array.shape[1:] for array in arrays}
+    if len(shapes) > 1:
+        raise SpaceMismatch(f"the policy's output {key[-1]!r}: expected one shape, found {sorted(shapes)}")
+    return np.concatenate(arrays)
 
 
 def put(target: np.ndarray, index: Any, arrays: list[np.ndarray]) -> None:

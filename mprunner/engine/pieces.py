@@ -29,7 +29,7 @@ def joined(pieces: Pieces) -> Columns:
 
 
 def of_env(schema: Schema, chunks: list[Trajectory], at: int, steps: int, as_episode: bool = False) -> Pieces:
-    """Env `at`'s first `steps` rows. An episode has one more observation, and no column `first`."""
+    """Env `at`'s first `steps` rows. An episode has one more observation, one row of `reset_info`, and no `first`."""
     rows: list[_Rows] = []
     for chunk in chunks:
         if steps > 0:
@@ -39,6 +39,7 @@ def of_env(schema: Schema, chunks: list[Trajectory], at: int, steps: int, as_epi
     pieces = {key: [_piece(some, key, like) for some in rows] for key, like in known.items()}
     if as_episode:
         del pieces[FIRST]
+        pieces |= {key: [arrays[0][:1]] for key, arrays in pieces.items() if key[0] == "reset_info"}
         for leaf, column in enumerate(chunks[-1].latest):
             pieces.setdefault(("obs", leaf), []).append(column[at : at + 1].copy())
     if not schema.fixed:

@@ -17,7 +17,7 @@ import numpy as np
 from mprunner.engine.central_actor import CentralActor
 from mprunner.engine.runner import Runner
 from mprunner.engine.trajectory import EpisodeEnd, Trajectory
-from mprunner.envs.casting import as_reward, blame
+from mprunner.envs.casting import as_flag, as_reward, blame
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.calling import Caller
 from mprunner.policy.slots import Slots
@@ -95,12 +95,13 @@ class PlainLoop:
     def advance(self, first_step: int) -> None:
         group, trajectory, decide, envs, ndarray = self._group, self.trajectory, self._decider(), self._envs, np.ndarray
         obs_column, dtype, shape, action_column, action_rows = self._columns
-        returns, lengths, monitored, max_steps = group.returns, group.lengths, group.monitored, group.rules.max_steps
+        returns, lengths, keepers, max_steps = group.returns, group.lengths, group.keepers, group.rules.max_steps
         words, call_id, last = self._pulse.words, self._pulse.call_id, trajectory.steps - 1
         trajectory.begin(group.obs, group.offset, first_step)
         add_reward, first = trajectory.rewards.append, trajectory.first
         ends: list[EpisodeEnd] = []
         row, starting, at, policy_seconds = group.obs[0], list(group.starting), -1, 0.0
+        terminated = truncated = False
         began = clock = perf_counter()
         try:
             for step in range(last + 1):
@@ -126,16 +127,18 @@ class PlainLoop:
                     returns[at] += reward
                     lengths[at] = length = lengths[at] + 1
                     if terminated or truncated or length >= max_steps:
-                        score: tuple[float, int] | None = returns[at], length
-                        if info or monitored[at]:
-                            score = group.score(at, info, bool(terminated or truncated))
+                        if type(terminated) is not bool or type(truncated) is not bool:
+                            terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+                            if not (terminated or truncated or length >= max_steps):
+                                continue
+                        group.note_end(at, info, terminated)
                         final = row[at : at + 1].copy()
-                        ends.append((step, at, bool(terminated), bool(truncated) or length >= max_steps, final, score))
                         group.restart(at, [row])
+                        ends.append((step, at, terminated, truncated or length >= max_steps, final, keepers[at].score))
                         starting.append(at)
                 clock = perf_counter()
         except Exception as error:
-            blame(error, group.name if at < 0 else f"env {group.offset + at}")
+            blame(error, group.name) if at < 0 else group.blame_step(error, at, terminated, truncated)
             raise
         group.starting = starting
         effort = self._runner.effort

@@ -6,11 +6,12 @@ when the runner changes.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -87,6 +88,15 @@ class RngState:
     def restore(self, state: tuple[int, dict[Any, Any]]) -> None:
         self._seed, self._states = state
         if _active is self:
+            self._load()
+
+    @contextlib.contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """For active streams, around code of which the user does not expect a draw, such as an env's `__setstate__`."""
+        self._save()
+        try:
+            yield
+        finally:
             self._load()
 
     def _save(self) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from mprunner.engine.schema import Kind, Schema, is_guessed
-from mprunner.shm import Columns, Layout
+import itertools
+
+from mprunner.engine.schema import INFOS, Kind, Schema, is_guessed
+from mprunner.shm import Columns, Key, Layout
 from mprunner.shm.layout import Specs
+
+_CALLS_REMEMBERED = 16  # for which an info that comes and goes keeps its room
 
 
 class Room:
@@ -17,6 +21,8 @@ class Room:
         self.guesses: Specs = {}  # with the shape of one row
         self._schema, self._kind, self._n_envs = schema, kind, n_envs
         self._last: dict[tuple[int, int], Layout] = {}  # at most one
+        self._calls = 0
+        self._infos_seen: dict[Key, int] = {}  # the call that last had each, oldest first
 
     def layout(self, rows: tuple[int, int]) -> Layout:
         layout = self._last.get(rows)
@@ -35,7 +41,20 @@ class Room:
             for key, column in columns.items()
             if is_guessed(key) and column.dtype != object
         }
-        # An info that comes and goes keeps its room.
-        guesses = {key: spec for key, spec in self.guesses.items() if key[0] == "info"} | found
+        once = self._note_infos([key for key in found if key[0] in INFOS])
+        guesses = {key: spec for key, spec in self.guesses.items() if key in self._infos_seen}
+        guesses |= {key: spec for key, spec in found.items() if key not in once}
         if guesses != self.guesses:
             self._last, self.guesses = {}, guesses
+
+    def _note_infos(self, keys: list[Key]) -> set[Key]:
+        """Returns those that are new. They get no room yet, since some envs never use a key twice."""
+        self._calls += 1
+        new = {key for key in keys if self._infos_seen.pop(key, None) is None}
+        self._infos_seen |= dict.fromkeys(keys, self._calls)
+        for key in list(itertools.takewhile(self._is_old, self._infos_seen)):
+            del self._infos_seen[key]
+        return new
+
+    def _is_old(self, key: Key) -> bool:
+        return self._calls - self._infos_seen[key] >= _CALLS_REMEMBERED

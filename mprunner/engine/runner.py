@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mprunner.engine.infos import LastValues
 from mprunner.engine.rng import RngState, rng_seed
 from mprunner.engine.schema import Kind, Schema
 from mprunner.engine.trajectory import Trajectory
@@ -41,7 +42,7 @@ class Runner:
 
     def __init__(self, index: int, group: EnvGroup, rng: RngState, replicas: Replicas) -> None:
         self.index, self.group, self.rng = index, group, rng
-        self.schema = Schema(group.observations, group.actions)
+        self.schema = Schema(group.observations, group.actions, group.rules.info_paths)
         self.local = LocalActor(group.width, group.name)
         self.actor: Actor = self.local  # the one that the present call has chosen
         self.effort = Effort([0] * group.width)
@@ -98,15 +99,16 @@ class Runner:
 
     def trajectory(self, kind: Kind, columns: Columns) -> Trajectory:
         """One for this runner's envs, on `columns`."""
-        return Trajectory(self.schema, kind, columns, self.group.rules.info_paths)
+        return Trajectory(self.schema, kind, columns)
 
     def private_trajectory(self, kind: Kind, steps: int) -> Trajectory:
-        return Trajectory.private(self.schema, kind, steps, self.group.width, self.group.rules.info_paths)
+        return Trajectory.private(self.schema, kind, steps, self.group.width)
 
-    def scratch_trajectory(self, kind: Kind, steps: int) -> Trajectory:
-        """A private one that the next such request overwrites."""
+    def scratch_trajectory(self, kind: Kind, steps: int, last_values: LastValues | None = None) -> Trajectory:
+        """A private one that the next such request overwrites. It stores no infos."""
         if (kind, steps) not in self._scratch:
             self._scratch = {(kind, steps): self.private_trajectory(kind, steps)}
+        self._scratch[kind, steps].drop_infos(last_values)
         return self._scratch[kind, steps]
 
     def stats(self, duration: float) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from mprunner import tree
+from mprunner import info_columns, tree
 from mprunner.envs.agents import agents_in, by_agent
 from mprunner.envs.spaces import Codec
 from mprunner.results import History
@@ -29,7 +29,8 @@ class Kind(enum.IntEnum):
     EPISODE = 3
 
 
-_OPTIONAL = ("extras", "info")
+INFOS = ("info", "reset_info")
+_OPTIONAL = ("extras", *INFOS)
 _FLAGS = {TERMINATED: bool, TRUNCATED: bool, FIRST: bool}
 _SCALARS: dict[Kind, dict[Key, Any]] = {
     Kind.ROLLOUT: {REWARD: np.float32, **_FLAGS, DONE: bool, VALID: bool},
@@ -49,6 +50,7 @@ class Schema:
 
     observations: Codec
     actions: Codec
+    info_paths: tuple[Key, ...] = ()
 
     @property
     def fixed(self) -> bool:
@@ -89,14 +91,16 @@ class Schema:
         return packed | self.observations.pack(("next_obs",), next_obs) if next_obs else packed
 
     def fields(self, kind: Kind, columns: Columns, lead: tuple[int, ...]) -> dict[str, Any]:
-        """A result's fields by name. An episode's `obs` has one more row than `lead` says."""
+        """A result's fields by name. An episode's `obs` has one more row than `lead` says, and its `reset_info` one."""
         fields: dict[str, Any] = {name: columns[key] for name, key in _SCALAR_FIELDS[kind]}
         fields["obs"] = self.observations.view(("obs",), columns, (lead[0] + 1,) if kind == Kind.EPISODE else lead)
         fields["action"] = self.actions.view(("action",), columns, lead)
         if kind in WITH_NEXT_OBS:
             fields["next_obs"] = self.observations.view(("next_obs",), columns, lead)
-        optional = tree.from_paths([item for item in columns.items() if item[0][0] in _OPTIONAL])
-        fields["extras"], fields["info"], fields["alive"] = optional.get("extras", {}), optional.get("info", {}), None
+        fields["extras"] = tree.from_paths(_below("extras", columns))
+        for name, rows in zip(INFOS, (lead, (1,) if kind == Kind.EPISODE else lead), strict=True):
+            fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows) if self.info_paths else {}
+        fields["alive"] = None
         return fields if self.agents is None else by_agent(fields, self.agents)
 
     def history(self, columns: Columns) -> History:
@@ -109,10 +113,14 @@ class Schema:
         return History(**fields)
 
 
+def _below(name: str, columns: Columns) -> list[tuple[Key, np.ndarray]]:
+    return [(key[1:], column) for key, column in columns.items() if key[0] == name]
+
+
 def is_optional(key: Key) -> bool:
     return key[0] in _OPTIONAL
 
 
 def is_guessed(key: Key) -> bool:
     """Whether the parent leases this column in advance only because the last call had it."""
-    return key[0] in ("extras", "info", "state")
+    return key[0] in _OPTIONAL or key[0] == "state"

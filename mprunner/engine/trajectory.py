@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mprunner.engine.infos import InfoLog
+from mprunner.engine.infos import InfoLog, LastValues
 from mprunner.engine.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, WITH_NEXT_OBS, Kind, Schema
+from mprunner.envs import infos
+from mprunner.envs.infos import Picked
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.calling import Decision
-from mprunner.shm import Columns, Key
+from mprunner.shm import Columns
 
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
@@ -35,7 +37,7 @@ class Trajectory:
 
     wants_episodes = True
 
-    def __init__(self, schema: Schema, kind: Kind, columns: Columns, info_paths: Sequence[Key] = ()) -> None:
+    def __init__(self, schema: Schema, kind: Kind, columns: Columns) -> None:
         """`columns` are those of `schema.specs`, wherever they lie."""
         self.columns = columns
         self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
@@ -45,25 +47,33 @@ class Trajectory:
         self.obs = self._leaves("obs", schema.observations)
         self.action = self._leaves("action", schema.actions)
         self.next_obs = self._leaves("next_obs", schema.observations) if kind in WITH_NEXT_OBS else []
-        self.wants_infos = bool(info_paths)
-        self._info_paths = info_paths
+        self._info_paths = schema.info_paths
+        self._last_values: LastValues | None = None
+        self.wants_infos = bool(self._info_paths)
         self._sparse_extras = schema.agents is not None  # a policy is not called while its agents are absent
         self.shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
 
     @classmethod
-    def private(cls, schema: Schema, kind: Kind, steps: int, width: int, info_paths: Sequence[Key] = ()) -> Trajectory:
+    def private(cls, schema: Schema, kind: Kind, steps: int, width: int) -> Trajectory:
         """One in this process's own memory."""
         specs = schema.specs(kind, (steps, width))
-        return cls(schema, kind, {key: np.empty(shape, dtype) for key, (shape, dtype) in specs.items()}, info_paths)
+        return cls(schema, kind, {key: np.empty(shape, dtype) for key, (shape, dtype) in specs.items()})
+
+    def drop_infos(self, last_values: LastValues | None) -> None:
+        """For steps that are not stored. It shows their infos only to `last_values`."""
+        self._info_paths, self._last_values, self.wants_infos = (), last_values, last_values is not None
 
     def _leaves(self, name: str, codec: Codec) -> list[np.ndarray]:
         found = [self.columns.get((name, at)) for at in range(len(codec.leaves))]
         return [np.empty(self.first.shape, object) if column is None else column for column in found]
 
-    def begin(self, obs: list[np.ndarray], first_env: int = 0, first_step: int = 0) -> None:
+    def begin(
+        self, obs: list[np.ndarray], first_env: int = 0, first_step: int = 0, reset_infos: Sequence[Picked] = ()
+    ) -> None:
         """Start from the observations `obs`. `close` leaves the latest ones there.
 
-        `first_env` and `first_step` say where this stretch lies in its call, for `episodes`.
+        `first_env` and `first_step` say where this stretch lies in its call, for `episodes`. `reset_infos`
+        are the group's, which it keeps up to date.
         """
         self.filled = 0
         self.latest = self._outside = obs  # the observations that the next decision is for
@@ -72,7 +82,8 @@ class Trajectory:
         self.finals: list[tuple[Any, Any, list[np.ndarray]]] = []  # steps, envs, and their last observations
         self.episodes = bytearray()  # those that have ended, for `episode_stats`
         self._first_env, self._first_step = first_env, first_step
-        self._infos = InfoLog(self._info_paths) if self.wants_infos else None
+        self._logs = (InfoLog("info"), InfoLog("reset_info")) if self._info_paths else None
+        self._reset_infos = reset_infos
         for at, column in enumerate(self.obs):
             column[0] = obs[at]
         self.terminated.fill(False)
@@ -106,6 +117,9 @@ class Trajectory:
         else:
             for at in envs:  # much quicker than indexing by a list
                 self.first[self.filled, at] = True
+        if self._logs is not None:
+            for at in envs:
+                self._logs[1].add(self.filled, int(at), self._reset_infos[at])
 
     def _add_extras(self, extras: Columns) -> None:
         step, optional = self.filled, self.optional
@@ -153,22 +167,24 @@ class Trajectory:
             for column, rows in zip(self._outside, self.latest, strict=True):
                 column[...] = rows
             self.latest = self._outside
-        if self._infos is not None:
-            self.optional |= self._infos.columns(self.first.shape)
+        for log in self._logs or ():
+            self.optional |= log.columns(self.first.shape)
 
     def forget(self) -> None:
         """Let go of the private memory that the last stretch took, for a trajectory that is kept for the next."""
-        self.optional, self.rewards, self.finals, self._infos = {}, [], [], None
+        self.optional, self.rewards, self.finals, self._logs = {}, [], [], None
 
     # What a group of envs calls during a step. `envs.group.BatchRecorder` explains each.
 
     def add_info(self, at: int, info: Any) -> None:
-        assert self._infos is not None
-        self._infos.pick(self.filled, at, info)
+        if self._last_values is not None:
+            self._last_values.add(at, info)
+        else:
+            self.add_picked(at, infos.pick(info, self._info_paths))
 
-    def add_info_entry(self, path: Key, envs: np.ndarray, values: Any) -> None:
-        assert self._infos is not None
-        self._infos.add(path, self.filled, envs, values)
+    def add_picked(self, envs: np.ndarray | int, picked: Picked) -> None:
+        if self._logs is not None:
+            self._logs[0].add(self.filled, envs, picked)
 
     def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
         self.terminated[self.filled, at] = terminated
@@ -203,7 +219,7 @@ class Trajectory:
             self.finals.append((self.filled, envs, [column[envs] for column in columns]))
 
     def add_reset(self, at: int, info: Any) -> None:
-        """A trajectory stores only the infos of steps."""
+        """Its info is stored with the step that follows, which may be in the next call."""
 
 
 def _extras_changed(columns: Columns, extras: Columns) -> SpaceMismatch:

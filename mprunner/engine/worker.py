@@ -77,7 +77,8 @@ class Worker:
         runner, at = self.find(assignment.env)
         runner.activate()
         group, value = runner.group, pickling.loads(assignment.value)
-        group.on_env(at, assignment.setter, group.envs[at], assignment.name, value)
+        setter = assignment.setter if assignment.layer is None else assignment.layer.set
+        group.on_env(at, setter, group.envs[at], assignment.name, value)
         self.pulse.beat()
 
     def begin_call(self) -> None:

@@ -2,28 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
 from mprunner import arguments, pickling
 from mprunner.envs.agents import Joint
 
+_INTERFACE = ("reset", "step", "observation_space", "action_space")
 _INNER = ("env", "gym_env", "aec_env")  # where wrappers keep what they wrap
 _MISSING = object()
 
 
+def is_env(obj: Any) -> bool:
+    """Whether `obj` has what every kind of env has. A simulator may well have `step` and `reset` too."""
+    return isinstance(obj, gymnasium.Env) or (not isinstance(obj, type) and _first_missing(obj) is None)
+
+
+def _first_missing(env: Any) -> str | None:
+    return next((name for name in _INTERFACE if not hasattr(env, name)), None)
+
+
+def has_agents(env: Any) -> bool:
+    """Whether it has PettingZoo's interface, in which each space is a method that takes the agent."""
+    return callable(env.observation_space) and not isinstance(env.observation_space, gymnasium.Space)
+
+
 def adapt(env: Any) -> Any:
     """`env` with Gymnasium's interface, if it is a PettingZoo env or an old Gym one."""
-    missing = [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]
-    if missing:
-        raise TypeError(f"expected an env, found {env!r}, which has no {missing[0]}")
-    if callable(env.observation_space) and hasattr(env, "possible_agents"):
+    if missing := _first_missing(env):
+        raise TypeError(f"expected an env, found {env!r}, which has no {missing}")
+    if has_agents(env):
         return Joint(env)
     gym = sys.modules.get("gym")
     if gym is not None and isinstance(env.observation_space, gym.Space):
@@ -33,27 +51,55 @@ def adapt(env: Any) -> Any:
     return _OldInterface(env) if _takes_no_seed(env) else env
 
 
+def _reset_parameters(env: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(env.reset)
+    except ValueError:  # written in C
+        return None
+
+
 def _takes_no_seed(env: Any) -> bool:
     try:
-        inspect.signature(env.reset).bind(seed=0)
+        if (signature := _reset_parameters(env)) is not None:
+            signature.bind_partial(seed=0)
     except TypeError:
         return True
-    except ValueError:  # written in C
-        pass
     return False
 
 
+def reset_of(env: Any) -> Callable[..., Any]:
+    """`env.reset`, with None for a `seed` or `options` that has no default. `SyncVectorEnv` passes both."""
+    signature = _reset_parameters(env)
+    listed = {} if signature is None else signature.parameters
+    needed = [name for name in ("seed", "options") if name in listed and listed[name].default is listed[name].empty]
+    needed = [name for name in needed if listed[name].kind is not listed[name].VAR_KEYWORD]
+    return functools.partial(env.reset, **dict.fromkeys(needed)) if needed else env.reset
+
+
 class _OldInterface(gymnasium.Env[Any, Any]):
-    """Old Gym's methods with Gymnasium's spaces, which shimmy does not take."""
+    """For an env with Gymnasium's spaces whose `reset` takes no seed, which shimmy does not take.
+
+    Its methods may return what old Gym's do, or what Gymnasium's do.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
         self.render, self.close = (getattr(env, name, lambda: None) for name in ("render", "close"))  # type: ignore[method-assign]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None and hasattr(self.env, "seed"):
+        if seed is not None and callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
-        return self.env.reset(), {}
+        elif isinstance(self.env, gymnasium.Env):
+            gymnasium.Env.reset(self.env, seed=seed)  # which seeds its `np_random`
+        result = self.env.reset()
+        self.action_space = self.env.action_space
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
+            return False
+        space = self.observation_space
+        return not (isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict))
 
     def step(self, action: Any) -> Any:
         return convert_to_terminated_truncated_step_api(self.env.step(action))
@@ -61,6 +107,11 @@ class _OldInterface(gymnasium.Env[Any, Any]):
 
 def layers(env: Any) -> list[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
+    return [env, *itertools.takewhile(is_env, holders(env)[1:])]
+
+
+def holders(env: Any) -> list[Any]:
+    """The `layers`, and any simulator that the env holds as a wrapper holds its env."""
     found = [env]
     while (inner := _inside(found[-1])) is not None and not any(inner is layer for layer in found):
         found.append(inner)
@@ -88,13 +139,13 @@ def _inside(layer: Any) -> Any:
 
 
 def _owner(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute `name`, or else the env itself. It may be asked on every step."""
+    """The first of the `holders` that has the attribute `name`, or else the env itself. It may run on every step."""
     layer, passed = env, []
     while not hasattr(type(layer), name) and _stored(layer, name) is _MISSING:
         passed.append(id(layer))
         inner = _inside(layer)
         if inner is None or id(inner) in passed:
-            break
+            return layers(env)[-1]
         layer = inner
     return layer
 
@@ -112,6 +163,40 @@ def call_method(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calling what is no method gives its value."""
     found = getattr(_owner(env, name), name)
     return found(*args, **kwargs) if callable(found) else found
+
+
+class Layer(NamedTuple):
+    """Picks one of an env's layers by its class. It holds the class's name, since a worker may have a copy of it."""
+
+    module: str
+    name: str
+
+    @classmethod
+    def checked(cls, wrapper: Any) -> Layer | None:
+        if wrapper is not None and not isinstance(wrapper, type):
+            raise TypeError(f"wrapper: expected a class, such as NormalizeObservation, found {wrapper!r:.80}")
+        return None if wrapper is None else cls(wrapper.__module__, wrapper.__qualname__)
+
+    def matches(self, layer: Any) -> bool:
+        return any((kind.__module__, kind.__qualname__) == self for kind in type(layer).__mro__)
+
+    def find(self, env: Any) -> Any:
+        """The outermost that matches."""
+        for layer in layers(env):
+            if self.matches(layer):
+                return layer
+        found = ", ".join(type(layer).__name__ for layer in layers(env))
+        raise ValueError(f"wrapper: expected one of this env's layers ({found}), found {self.module}.{self.name}")
+
+    def get(self, env: Any, name: str) -> Any:
+        return getattr(self.find(env), name)
+
+    def set(self, env: Any, name: str, value: Any) -> None:
+        """Unlike `set_attribute` it makes no new attribute, which could only be a misspelt one."""
+        layer = self.find(env)
+        if not hasattr(layer, name):
+            raise AttributeError(f"{type(layer).__name__} has no attribute {name!r}")
+        setattr(layer, name, value)
 
 
 def spec_of(env: Any) -> bytes | None:

@@ -7,6 +7,7 @@ rewards and flags of the step that led to it. `by_agent` takes results apart aga
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 import gymnasium
@@ -38,8 +39,17 @@ def agents_in(space: spaces.Space[Any]) -> tuple[Any, ...] | None:
 class Joint(gymnasium.Env[Any, Any]):
     """A parallel env, or a turn-based one, in which a step is one turn. The reward is the agents' sum."""
 
+    # A checkpoint of format 1 lacks these.
+    max_steps = sys.maxsize  # at which the runner ends an episode
+    _steps = 0
+    _have_ended: frozenset[Any] = frozenset()
+
     def __init__(self, env: Any) -> None:
-        self.env, self._agents, self._in_turns = env, list(env.possible_agents), hasattr(env, "agent_iter")
+        if not hasattr(env, "possible_agents"):
+            raise TypeError(
+                f"expected a PettingZoo env with possible_agents, as results have arrays for each, found {env!r:.80}"
+            )
+        self.env, self._agents, self._in_turns = env, list(env.possible_agents), _takes_turns(env)
         self.action_space = spaces.Dict([(agent, copy.deepcopy(env.action_space(agent))) for agent in self._agents])
         own = {agent: env.observation_space(agent) for agent in self._agents}
         self._masks_in_info = any(MASK in info for info in self._start(0, None)[1].values() if isinstance(info, dict))
@@ -50,6 +60,7 @@ class Joint(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         self._have_acted: set[Any] = set()
+        self._steps, self._have_ended = 0, frozenset()
         obs, infos = self._start(seed, options)
         return self._observe(obs, {}, {}, {}, infos), infos
 
@@ -62,10 +73,13 @@ class Joint(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
         self._have_acted.update(self._acting)
+        self._steps += 1
         result = self._take_turn(action) if self._in_turns else self.env.step({a: action[a] for a in self._acting})
         joint = self._observe(*result)
         cut_short = bool(joint["truncated"].any())
         over = not self._acting
+        if self._in_turns and not over and self._steps >= self.max_steps:  # also those who wait for their turn
+            joint["truncated"] |= [a in self.env.agents and a not in self._have_ended for a in self._agents]
         return joint, float(joint["reward"].sum()), over and not cut_short, over and cut_short, result[4]
 
     def _take_turn(self, action: Any) -> tuple[Any, ...]:
@@ -79,7 +93,11 @@ class Joint(gymnasium.Env[Any, Any]):
     def _observe(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> dict[str, Any]:
         env, agents = self.env, self._agents
         playing = [env.agent_selection] if self._in_turns and env.agents else env.agents
-        self._acting = [agent for agent in playing if not (terminations.get(agent) or truncations.get(agent))]
+        ended = {agent for agent in agents if terminations.get(agent) or truncations.get(agent)}
+        self._acting = [agent for agent in playing if agent not in ended]
+        # An env repeats an agent's flags until it has retired that agent.
+        ending = ended - self._have_ended
+        self._have_ended = self._have_ended.union(ended).difference(self._acting)
         if self._masks_in_info:
             masks = {agent: infos.get(agent, {}).get(MASK, self._blank[agent][MASK] + 1) for agent in obs}
             obs = {agent: {"observation": obs[agent], MASK: masks[agent]} for agent in obs}
@@ -91,8 +109,8 @@ class Joint(gymnasium.Env[Any, Any]):
             "reward": np.array([as_reward(rewards.get(agent, 0.0)) for agent in agents]),
             "alive": np.array([agent in self._acting for agent in agents]),
             "first": np.array([agent in self._acting and agent not in self._have_acted for agent in agents]),
-            "terminated": np.array([bool(terminations.get(agent)) for agent in agents]),
-            "truncated": np.array([bool(truncations.get(agent)) for agent in agents]),
+            "terminated": np.array([agent in ending and bool(terminations.get(agent)) for agent in agents]),
+            "truncated": np.array([agent in ending and bool(truncations.get(agent)) for agent in agents]),
         }
 
     def sample_action(self, sampler: spaces.Dict) -> dict[Any, Any]:
@@ -104,6 +122,13 @@ class Joint(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _takes_turns(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
+        return isinstance(env, pettingzoo.AECEnv)
+    return hasattr(env, "agent_iter")
 
 
 def sample(space: spaces.Space[Any], mask: Any) -> Any:

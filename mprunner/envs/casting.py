@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,14 @@ from mprunner.errors import SpaceMismatch
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
 
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def as_array(value: Any) -> np.ndarray:
     """`value` as an array, without a copy if it can be had. Takes tensors on any device."""
-    if type(value) is np.ndarray or not hasattr(value, "detach"):
+    if type(value) is np.ndarray or not is_tensor(value):
         return np.asarray(value)
     try:
         return value.numpy()  # type: ignore[no-any-return]
@@ -60,6 +66,17 @@ def as_reward(value: Any) -> float:
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise mismatch("reward", "one number", value)
     return float(array.item())
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """`terminated` or `truncated` as envs really give it: a bool, a number, or an array or tensor with one element."""
+    if isinstance(value, _NUMBERS) or value is None:
+        return bool(value)
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return as_flag(value[0], name)
+    if not isinstance(value, list | tuple) and (array := as_array(value)).size == 1 and array.dtype.kind in "biuf":
+        return bool(array.item())
+    raise mismatch(name, "one bool", value)
 
 
 def mismatch(name: str, expected: str, found: Any) -> SpaceMismatch:

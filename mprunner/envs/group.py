@@ -12,14 +12,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from mprunner.envs import adapters
 from mprunner.envs.casting import blame
+from mprunner.envs.infos import Picked
 from mprunner.envs.spaces import Codec
 from mprunner.shm import Key
 
 T = TypeVar("T")
-
-_MONITORS = ("RecordEpisodeStatistics", "Monitor")
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Recorder(Protocol):
     def add_end(self, at: int, terminated: bool, truncated: bool) -> None: ...
 
     def add_episode(self, at: int, total: float, length: int) -> None:
-        """The return and length of an episode that has ended. Called only if `wants_episodes`."""
+        """The return and length of an episode that has ended. Called only if `wants_episodes`, after its reset."""
 
     def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
         """An episode's last observation, as the env gave it and as row `at` of `columns`. A reset follows."""
@@ -61,7 +59,8 @@ class BatchRecorder(Recorder, Protocol):
     def add_batch(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
         """`idle` lists the envs that spent this step on a reset."""
 
-    def add_info_entry(self, path: Key, envs: np.ndarray, values: Any) -> None: ...
+    def add_picked(self, envs: np.ndarray | int, picked: Picked) -> None:
+        """Entries of one env's info, or of several envs' with a row of each value for each."""
 
     def add_episodes(self, envs: np.ndarray, totals: np.ndarray, lengths: np.ndarray) -> None: ...
 
@@ -73,20 +72,10 @@ class EnvGroup(abc.ABC):
     """Envs `offset` to `offset + width - 1`. It alone knows which of them are done or need a reset."""
 
     # Checkpoints store these attributes by name, so they cannot be renamed.
-    STORED: ClassVar[tuple[str, ...]] = (
-        "obs",
-        "done",
-        "starting",
-        "returns",
-        "lengths",
-        "monitored",
-        "samplers",
-        "reported",
-    )
+    STORED: ClassVar[tuple[str, ...]] = ("obs", "done", "starting", "returns", "lengths", "reported")
 
     returns: Any  # of each env's running or just ended episode
     lengths: Any
-    samplers: list[Space[Any]]
 
     def __init__(
         self, envs: list[Any], span: range, rules: Rules, observations: Space[Any], actions: Space[Any]
@@ -100,7 +89,7 @@ class EnvGroup(abc.ABC):
         self.done = [False] * self.width  # ended, and not reset yet
         self.starting: Any = []  # the envs whose next step begins an episode
         self.reported: list[tuple[float, int] | None] = [None] * self.width  # by a monitor, for an ended episode
-        self.monitored = [any(type(layer).__name__ in _MONITORS for layer in adapters.layers(env)) for env in envs]
+        self.reset_infos: list[Picked] = [[] for _ in span]  # the chosen entries from each env's last reset
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
         # So any failure in between leaves it set, and then all envs must be reset.
         self.torn = False
@@ -133,11 +122,13 @@ class EnvGroup(abc.ABC):
 
     def state(self) -> dict[str, Any]:
         """All that the group knows of its envs, without the envs."""
-        return {name: getattr(self, name) for name in self.STORED}
+        return {name: getattr(self, name) for name in (*self.STORED, "reset_infos")}
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        """Call this once the envs have been loaded. A checkpoint of format 1 has only `STORED` and "samplers"."""
         for name in self.STORED:
             setattr(self, name, state[name])
+        self.reset_infos = state.get("reset_infos") or [[] for _ in range(self.width)]
         self.torn = False
 
     def close(self) -> None:

@@ -12,10 +12,10 @@ _REMEMBERING = (
     ("gymnasium.wrappers.stateful_reward", "NormalizeReward"),
     ("gym.wrappers.normalize", "NormalizeObservation"),
     ("gym.wrappers.normalize", "NormalizeReward"),
-    ("stable_baselines3.common.atari_wrappers", "EpisodicLifeEnv"),
 )
+ONE_LIFE = ("stable_baselines3.common.atari_wrappers", "EpisodicLifeEnv")
 _FILMING = (("gymnasium.wrappers.rendering", "RecordVideo"), ("gym.wrappers.record_video", "RecordVideo"))
-_MONITOR = ("stable_baselines3.common.monitor", "Monitor")
+SB3_MONITOR = ("stable_baselines3.common.monitor", "Monitor")
 
 
 def loaded_types(*names: tuple[str, str]) -> tuple[type, ...]:
@@ -24,19 +24,18 @@ def loaded_types(*names: tuple[str, str]) -> tuple[type, ...]:
     return tuple(kind for kind in found if kind is not None)
 
 
-def remembering(envs: list[Any]) -> str | None:
+def remembering(env: Any, with_lives: bool) -> str | None:
     """The class name of a layer that carries something from one episode to the next, through a seeded reset."""
-    kinds = loaded_types(*_REMEMBERING)
-    for env in envs:
-        for layer in reversed(adapters.layers(env)):
-            if isinstance(layer, kinds) and getattr(layer, "update_running_mean", True):
-                return type(layer).__name__
+    kinds = loaded_types(*_REMEMBERING, *[ONE_LIFE] * with_lives)
+    for layer in reversed(adapters.layers(env)):
+        if isinstance(layer, kinds) and getattr(layer, "update_running_mean", True):
+            return type(layer).__name__
     return None
 
 
 def mind_spare_resets(envs: list[Any]) -> bool:
     """Whether a layer makes a film of each reset, or refuses one before its episode has ended."""
-    filming, monitor = loaded_types(*_FILMING), loaded_types(_MONITOR)
+    filming, monitor = loaded_types(*_FILMING), loaded_types(SB3_MONITOR)
     layers: list[Any] = [layer for env in envs for layer in adapters.layers(env)]
     strict = any(isinstance(layer, monitor) and not vars(layer)["allow_early_resets"] for layer in layers)
     return strict or any(isinstance(layer, filming) for layer in layers)

@@ -18,6 +18,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from mprunner import arguments, pickling
 from mprunner.envs import adapters
+from mprunner.errors import of_both_types
 
 EnvSource = EnvSpec | Callable[..., Any]
 
@@ -26,9 +27,9 @@ def resolve(env_id: Any, name: str = "env_id") -> EnvSource:
     """A spec or a function. An id is looked up here, since workers may not have it registered."""
     if isinstance(env_id, str):
         return _find_spec(env_id, name)
-    if isinstance(env_id, EnvSpec) or (callable(env_id) and not hasattr(env_id, "step")) or isinstance(env_id, type):
+    if isinstance(env_id, EnvSpec) or (callable(env_id) and not adapters.is_env(env_id)):
         return env_id  # type: ignore[no-any-return]
-    hint = "; pass a function that makes one, such as lambda: MyEnv()" if hasattr(env_id, "step") else ""
+    hint = "; pass a function that makes one, such as lambda: MyEnv()" if adapters.is_env(env_id) else ""
     raise TypeError(f"{name}: expected an id, an EnvSpec or a function that makes an env, found {env_id!r}{hint}")
 
 
@@ -46,7 +47,7 @@ def _find_spec(env_id: str, name: str) -> EnvSource:
                 spec = gym.spec(plain_id)
                 return spec.make  # type: ignore[no-any-return]
         close = difflib.get_close_matches(plain_id, list(gymnasium.registry), 3)
-        raise ValueError(
+        raise of_both_types(ValueError, type(error))(
             f"{name}: no env is registered as {env_id!r} ({error}). "
             + (f"Close ids: {', '.join(close)}. " if close else "")
             + 'If a package registers it, import that first or write "package:Id".'

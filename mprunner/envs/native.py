@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from mprunner import seeds as seeding
+from mprunner.envs import adapters, infos, known, scores
 from mprunner.envs.casting import as_array, blame, fit
 from mprunner.envs.group import BatchRecorder, EnvGroup, Rules
 from mprunner.shm import Key
 
 _BOOL = np.dtype(bool)
+_VECTOR_MONITOR = ("gymnasium.wrappers.vector.common", "RecordEpisodeStatistics")
 
 
 class NativeGroup(EnvGroup):
-    STORED = (*EnvGroup.STORED, "resetting")
+    STORED = (*EnvGroup.STORED, "resetting", "samplers")
 
     def __init__(self, env: Any, offset: int, rules: Rules, beating: Callable[[Any], Any]) -> None:
         span = range(offset, offset + env.num_envs)
@@ -27,6 +29,9 @@ class NativeGroup(EnvGroup):
         self._step, self._reset = beating(env.step), beating(env.reset)
         self.samplers = [copy.deepcopy(env.action_space)]
         self.returns, self.lengths = np.zeros(self.width), np.zeros(self.width, np.int64)
+        self._report_key = _key_of_reports(env)
+        # What `Scorekeeper` knows of a monitor that it sees only by its reports.
+        self._unreported, self._spans_episodes = np.zeros(self.width, np.int64), False
         self.starting = np.empty(0, np.intp)
         self.resetting = np.empty(0, np.intp)  # the envs that will spend their next step on a reset
 
@@ -35,19 +40,34 @@ class NativeGroup(EnvGroup):
         if seeds is not None:
             kwargs["seed"] = seeds[0]
             for space in (self.envs[0].action_space, self.samplers[0]):
-                space.seed(seeding.for_actions(seeds[0]))
+                seeding.seed_actions(space, seeds[0])
         self.torn = True
         try:
-            self._write(self.obs, self._reset(**kwargs)[0])
+            obs, info = self._reset(**kwargs)
+            self._write(self.obs, obs)
+            self._keep_reset_infos(range(self.width), info)
         except Exception as error:
             blame(error, self.name)
             raise
-        self.returns[:], self.lengths[:] = 0, 0
+        self.returns[:], self.lengths[:], self._unreported[:] = 0, 0, 0
         self.starting, self.resetting = np.arange(self.width), self.resetting[:0]
         self.torn = False
 
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
         self.reset(range(self.width), seeds, [None])
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"unreported": self._unreported, "monitored": [self._spans_episodes]}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self._unreported, self._spans_episodes = state.get("unreported", 0 * self.lengths), state["monitored"][0]
+
+    def _keep_reset_infos(self, envs: Any, info: dict[Any, Any]) -> None:
+        paths = self.rules.info_paths
+        chosen = {key: info[key] for path in paths for key in (path[0], f"_{path[0]}") if key in info}
+        for at in envs if paths else ():
+            self.reset_infos[at] = infos.pick(infos.row_of(chosen, at), paths)
 
     def _write(self, out: list[np.ndarray], batch: Any) -> None:
         for column, value in zip(out, self.observations.fit(batch, self.width), strict=True):
@@ -62,9 +82,10 @@ class NativeGroup(EnvGroup):
             ended = self._record(recorder, as_array(reward), terminated, truncated)
             if self.rules.info_paths:
                 self._record_infos(recorder, info)
+                self._keep_reset_infos(self.resetting, info)
             self.starting, self.resetting = self.resetting, ended[:0]
             if len(ended):
-                self._score(recorder, ended, info)
+                self._score(recorder, ended, as_array(terminated)[ended] != 0, info)
                 self._after_end(recorder, ended, out, info)
         except Exception as error:
             blame(error, self.name)
@@ -86,20 +107,28 @@ class NativeGroup(EnvGroup):
 
     def _record_infos(self, recorder: BatchRecorder, info: dict[str, Any]) -> None:
         final = info.get("final_info", {})
-        live = ~info["_final_info"] if final else np.ones(self.width, bool)
+        live = ~info["_final_info"] if "_final_info" in info else np.ones(self.width, bool)
         for path in self.rules.info_paths:
             for source, rows in ((info, live), (final, ~live)):
                 _record_info(recorder, source, (), path, rows)
 
-    def _score(self, recorder: BatchRecorder, ended: np.ndarray, info: dict[str, Any]) -> None:
+    def _score(self, recorder: BatchRecorder, ended: np.ndarray, terminated: np.ndarray, info: dict[str, Any]) -> None:
         """Report the episodes' returns and lengths. A monitor's figures count before the group's own."""
-        source = info if "episode" in info else info.get("final_info", {})
-        if "episode" in source:
-            self.monitored[0] = True
-            envs = ended[source["_episode"][ended]] if "_episode" in source else ended
-            recorder.add_episodes(envs, source["episode"]["r"][envs], source["episode"]["l"][envs])
-        elif not self.monitored[0]:
-            recorder.add_episodes(ended, self.returns[ended], self.lengths[ended])
+        totals, lengths, has_report = self.returns[ended], self.lengths[ended], np.zeros(len(ended), bool)
+        for source in (one for one in (info.get("final_info"), info) if isinstance(one, dict)):
+            report = source.get(self._report_key)
+            if isinstance(report, dict) and "r" in report and "l" in report:
+                mask: Any = report.get("_r", source.get(f"_{self._report_key}", True))
+                here = np.broadcast_to(mask, self.width)[ended]
+                envs = ended[here]
+                totals[here], lengths[here] = as_array(report["r"])[envs], as_array(report["l"])[envs]
+                before = self._unreported[envs]
+                self._spans_episodes |= bool(((before > 0) & (lengths[here] >= before + self.lengths[envs])).any())
+                has_report |= here
+        within_game = terminated & ~has_report
+        self._unreported[ended] = (self._unreported[ended] + lengths) * within_game
+        shown = ~within_game if self._spans_episodes else slice(None)
+        recorder.add_episodes(ended[shown], totals[shown], lengths[shown])
 
     def _after_end(self, recorder: BatchRecorder, ended: np.ndarray, out: list[np.ndarray], info: Any) -> None:
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -113,7 +142,9 @@ class NativeGroup(EnvGroup):
             recorder.add_finals(ended, final, replaced=True)
         else:
             recorder.add_finals(ended, out, replaced=True)
-            self._write(out, self._reset(options={"reset_mask": np.isin(np.arange(self.width), ended)})[0])
+            obs, info = self._reset(options={"reset_mask": np.isin(np.arange(self.width), ended)})
+            self._write(out, obs)
+        self._keep_reset_infos(ended, info)
         self.returns[ended] = self.lengths[ended] = 0
         self.starting = ended
 
@@ -121,14 +152,33 @@ class NativeGroup(EnvGroup):
         return self.actions.fit(self.samplers[0].sample(), self.width)
 
 
+def _key_of_reports(env: Any) -> Any:
+    """Where the info has the reports of the vector env's monitor, or of its single envs' monitors."""
+    monitors: list[Any] = [
+        layer for layer in adapters.layers(env) if isinstance(layer, known.loaded_types(_VECTOR_MONITOR))
+    ]
+    keys = [monitor._stats_key for monitor in monitors]
+    if isinstance(env.unwrapped, SyncVectorEnv) and (single := scores.monitor_of(env.unwrapped.envs[0])):
+        keys.append(single.key)
+    return scores.KEY if scores.KEY in keys or not keys else keys[-1]
+
+
 def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wanted: Key, rows: np.ndarray) -> None:
     """Record the entries of a vector env's `info` at and below `wanted`, for the envs in `rows`."""
-    for key in wanted[:1] or [key for key in info if not (str(key).startswith("_") and key[1:] in info)]:
+    for key in wanted[:1] or infos.entries_of(info):
         if key not in info:
             continue
-        having = rows & info.get(f"_{key}", True)
-        if isinstance(info[key], dict):
-            recorder.add_info_entry((*path, key), having.nonzero()[0], {})
-            _record_info(recorder, info[key], (*path, key), wanted[1:], having)
+        value, here, having = info[key], (*path, key), rows & info.get(f"_{key}", True)
+        envs = having.nonzero()[0]
+        if isinstance(value, dict):
+            recorder.add_picked(envs, [(here, {})])
+            _record_info(recorder, value, here, wanted[1:], having)
         elif len(wanted) <= 1:
-            recorder.add_info_entry((*path, key), having.nonzero()[0], np.asarray(info[key])[having])
+            is_numbers = infos.has_rows(value) and not isinstance(value, list | tuple)
+            if is_numbers and (array := as_array(value)).dtype.kind in "biufc":
+                recorder.add_picked(envs, [(here, array[having])])
+                continue
+            for at in envs.tolist():
+                picked: infos.Picked = []
+                infos.add(picked, here, value[at] if infos.has_rows(value) else value)
+                recorder.add_picked(at, picked)

@@ -25,6 +25,7 @@ class _Home:
 
     def __init__(self) -> None:
         self.env: Any = None
+        self.reset: Any = None
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._closed, self._lock, self._pid = False, threading.RLock(), os.getpid()
         self._last: Future[None] = Future()
@@ -65,7 +66,7 @@ class _Home:
         return self._last
 
     def _close_env(self) -> None:
-        env, self.env = self.env, None  # so that its destructor runs on this thread too
+        env, self.env, self.reset = self.env, None, None  # so that its destructor runs on this thread too
         getattr(env, "close", lambda: None)()
 
 
@@ -90,7 +91,8 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         given = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
-        return self._call("reset", **given)
+        home = self._home
+        return home.run(lambda: home.reset(**given))
 
     def step(self, action: Any) -> Any:
         return self._call("step", action)
@@ -146,5 +148,6 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
 def _build(home: _Home, source: make.EnvSource) -> dict[str, Any]:
     """Make the env, and return the attributes that describe it."""
     env = home.env = make.make(source)
+    home.reset = adapters.reset_of(env)
     names = ("observation_space", "action_space", "metadata", "render_mode", "spec")
     return {name: getattr(env, name, getattr(gymnasium.Env, name, None)) for name in names}

@@ -44,14 +44,13 @@ def finish_episode(env: Any, seed: int, max_steps: int, beat: Callable[[], None]
 def _sampler(env: Any, seed: int) -> Callable[[], Any]:
     space = copy.deepcopy(env.action_space)
     space.seed(seed)
-    sample = getattr(env, "sample_action", type(space).sample)
-    return lambda: sample(space)
+    return space.sample  # type: ignore[no-any-return]
 
 
 def _short_run(env: Any, seed: int, beat: Callable[[], None]) -> list[Any]:
     codec, sample = Codec(env.observation_space, "obs"), _sampler(env, seed)
     env.action_space.seed(seed)
-    seen = [_fingerprint(codec, env.reset(seed=seed)[0])]
+    seen = [_fingerprint(codec, adapters.reset_of(env)(seed=seed)[0])]
     for _ in range(_STEPS):
         beat()
         obs, reward, terminated, truncated, _ = env.step(sample())

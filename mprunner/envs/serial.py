@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode
 
-from mprunner import seeds as seeding
-from mprunner.envs.casting import as_reward, blame, mismatch
+from mprunner.envs import adapters, infos
+from mprunner.envs.agents import agents_in
+from mprunner.envs.casting import as_flag, as_reward, blame, mismatch
 from mprunner.envs.group import EnvGroup, Recorder, Rules
+from mprunner.envs.sampling import Sampler
+from mprunner.envs.scores import Scorekeeper, Totals
 from mprunner.envs.spaces import Codec, copy_of, require_alike
 
 _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
+_MOST_STEPS_TO_FINISH = 100_000  # a game that an earlier call has left
 
 
 class SerialGroup(EnvGroup):
@@ -25,19 +28,23 @@ class SerialGroup(EnvGroup):
         span = range(offset, offset + len(envs))
         super().__init__(envs, span, rules, envs[0].observation_space, copy_of(envs[0].action_space))
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
-        self._resets = [beating(env.reset) for env in envs]
+        self._resets = [beating(adapters.reset_of(env)) for env in envs]
         self._own_steps = [beating(env.step) for env in envs]
         self.steps = self._own_steps.copy()  # the same, except after `cut_short`
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
-        self._has_masks = getattr(envs[0], "sample_action", None) is not None
+        self.keepers = [Scorekeeper(env) for env in envs]
+        self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
+        self._has_agents = agents_in(self.observations.space) is not None
+        for env in envs if self._has_agents else ():
+            env.max_steps = rules.max_steps
         self._sampled = self.actions.empty(self.width)
         plain = self.observations.plain
         self._plain = (None, None) if plain is None else (plain.dtype, plain.shape)
 
     @functools.cached_property
-    def samplers(self) -> list[Space[Any]]:  # type: ignore[override]
-        """Copies, because envs of one class may share a space, whose stream would depend on who shares a worker."""
-        return [copy_of(env.action_space) for env in self.envs]
+    def _samplers(self) -> list[Sampler]:
+        """A vector env has no need of them."""
+        return [Sampler(env) for env in self.envs]
 
     def require_alike(self) -> None:
         """Raise unless all envs' values fit the same columns."""
@@ -51,13 +58,26 @@ class SerialGroup(EnvGroup):
             keywords = {} if options[position] is None else {"options": copy.deepcopy(options[position])}
             if seeds is not None:
                 keywords["seed"] = seeds[position]
-                _seed_both(self.envs[at].action_space, self.samplers[at], seeding.for_actions(seeds[position]))
+                self._samplers[at].seed(seeds[position])
             if keywords or at not in self._reset_early:
                 self.reset_env(at, keywords)
+            if self.plays_whole_games and not self.keepers[at].game_is_new:
+                self.on_env(at, self._finish_game, at, keywords)
             self._reset_early.discard(at)
             self.done[at] = False
         self.starting = sorted({*self.starting, *which})
         self.torn = was_torn and len(which) < self.width
+
+    def _finish_game(self, at: int, keywords: Mapping[str, Any]) -> None:
+        """Play at random until a reset with `keywords` begins a game. A one-life wrapper offers no other way."""
+        for _ in range(_MOST_STEPS_TO_FINISH):
+            if any(self.steps[at](self._samplers[at].next_space().sample())[2:4]):
+                if "seed" in keywords:
+                    self._samplers[at].seed(keywords["seed"])
+                self.restart(at, self.obs, keywords)
+                if self.keepers[at].game_is_new:
+                    return
+        raise RuntimeError(f"evaluate: expected a reset to reach the monitor within {_MOST_STEPS_TO_FINISH} steps")
 
     def reset_env(self, at: int, keywords: Mapping[str, Any]) -> Any:
         """Call one env's `reset` with exactly these keywords. Returns its info."""
@@ -65,7 +85,12 @@ class SerialGroup(EnvGroup):
 
     def restart(self, at: int, out: list[np.ndarray], keywords: Mapping[str, Any] | None = None) -> Any:
         """Reset one env, write its observation into `out`, and return its info."""
+        keeper = self.keepers[at]
+        if keeper.monitor is not None:
+            keeper.before_reset()
         result = self._resets[at](**keywords) if keywords else self._resets[at]()
+        if keeper.monitor is not None:
+            keeper.after_reset()
         if not isinstance(result, tuple) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
         obs = result[0]
@@ -73,6 +98,8 @@ class SerialGroup(EnvGroup):
             out[0][at] = obs
         else:
             self.observations.write(out, at, obs)
+        if self.rules.info_paths:
+            self.reset_infos[at] = infos.pick(result[1], self.rules.info_paths)
         self.returns[at] = 0.0
         self.lengths[at] = 0
         self.reported[at] = None
@@ -88,9 +115,20 @@ class SerialGroup(EnvGroup):
         for at in ended:
             self.done[at] = True
 
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
+            "sampler_positions": [sampler.position() for sampler in self._samplers],
+            "samplers": [sampler.space for sampler in self._samplers],
+            "scorekeepers": [keeper.state() for keeper in self.keepers],
+        }
+
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self._reset_early.clear()
+        positions = state.get("sampler_positions", [(0, 1)] * self.width)
+        self._samplers = list(map(Sampler, self.envs, state["samplers"], positions))
+        for at, keeper in enumerate(self.keepers):
+            keeper.restore(state["scorekeepers"][at] if "scorekeepers" in state else (True, 0, state["monitored"][at]))
 
     def leave_out(self, envs: range) -> None:
         """Have `envs` count as done without touching them, once all others are reset. They show what the first does."""
@@ -126,6 +164,7 @@ class SerialGroup(EnvGroup):
         done, returns, lengths, steps = self.done, self.returns, self.lengths, self.steps
         wants_infos, wants_episodes, add_reward = recorder.wants_infos, recorder.wants_episodes, recorder.rewards.append
         at, max_steps, is_too_long = first, self.rules.max_steps, False
+        terminated = truncated = False
         try:
             for at, action in enumerate(actions, first):
                 if done[at]:
@@ -147,13 +186,49 @@ class SerialGroup(EnvGroup):
                 if wants_infos and info:
                     recorder.add_info(at, info)
                 if terminated or truncated or is_too_long:
-                    recorder.add_end(at, bool(terminated), bool(truncated) or is_too_long)
-                    if wants_episodes and (score := self.score(at, info, bool(terminated or truncated))):
-                        recorder.add_episode(at, *score)
+                    if type(terminated) is not bool or type(truncated) is not bool:
+                        terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+                        if not (terminated or truncated or is_too_long):
+                            continue
+                    if wants_episodes:
+                        self.note_end(at, info, terminated)
+                        if self.plays_whole_games and not is_too_long and self._plays_on(at, terminated, out):
+                            continue
+                    recorder.add_end(at, terminated, truncated or is_too_long)
                     self._after_end(at, obs, out, recorder, mode)
         except Exception as error:
-            blame(error, f"env {self.offset + at}")
+            self.blame_step(error, at, terminated, truncated)
             raise
+
+    def blame_step(self, error: Exception, at: int, terminated: Any, truncated: Any) -> None:
+        """Name the env on `error`. If the last flags are arrays, which have no truth value, raise that instead."""
+        if type(error) in (ValueError, RuntimeError):
+            self.on_env(at, as_flag, terminated, "terminated")
+            self.on_env(at, as_flag, truncated, "truncated")
+        blame(error, f"env {self.offset + at}")
+
+    def note_end(self, at: int, info: Any, terminated: bool) -> None:
+        """Once env `at` has been reset after this, its keeper has the `score` to report, if there is any."""
+        self.reported[at] = self.keepers[at].ended(info, (self.returns[at], self.lengths[at]), terminated)
+
+    def _plays_on(self, at: int, terminated: bool, out: list[np.ndarray]) -> bool:
+        """Reset an env whose game may not be over. Returns whether that goes on."""
+        keeper = self.keepers[at]
+        if not (keeper.in_doubt and (terminated or keeper.has_lives)):
+            return False
+        so_far: Totals = self.returns[at], self.lengths[at]
+        self.restart(at, out)
+        self.returns[at], self.lengths[at] = so_far
+        if keeper.game_is_new:
+            self.reported[at] = keeper.score
+            return False
+        self.starting.append(at)
+        return True
+
+    def game_totals(self, at: int) -> Totals:
+        """`totals` after `plays_whole_games`, which are the monitor's also for a game that was cut short."""
+        monitor = self.keepers[at].monitor
+        return self.totals(at) if monitor is None or self.reported[at] else monitor.running()
 
     def _pass_over(self, at: int, out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
         """Spend a step on an env whose episode is over."""
@@ -167,41 +242,27 @@ class SerialGroup(EnvGroup):
             recorder.add_final(at, obs, out)
             recorder.add_reset(at, self.restart(at, out))
             self.starting.append(at)
+            if recorder.wants_episodes and (score := self.keepers[at].score):
+                recorder.add_episode(at, *score)
         else:
             self.done[at] = True
             _copy_row(out, self.obs, at)
 
-    def score(self, at: int, info: Any, ended_by_env: bool) -> tuple[float, int] | None:
-        """The return and length to report for an episode that has just ended. A monitor's figures come first."""
-        episode = info.get("episode") if isinstance(info, dict) else None
-        if isinstance(episode, dict) and "r" in episode and "l" in episode:
-            self.reported[at] = (as_reward(episode["r"]), int(as_reward(episode["l"])))
-            self.monitored[at] = True
-        elif ended_by_env and self.monitored[at]:
-            return None  # a monitor that stays silent saw only a life end
-        return self.totals(at)
-
     def sample(self) -> list[np.ndarray]:
         """The arrays are the same ones on every call."""
-        action, plain = self._sampled, self.actions.plain
-        for at, sampler in enumerate(self.samplers):
-            value = self.envs[at].sample_action(sampler) if self._has_masks else sampler.sample()
-            if plain is not None and getattr(value, "dtype", None) == plain.dtype:
-                action[0][at] = value
-            else:
-                self.actions.write(action, at, value)
+        action, plain, at = self._sampled, self.actions.plain, 0
+        try:
+            for at, sampler in enumerate(self._samplers):
+                space = sampler.next_space()
+                value = self.envs[at].sample_action(space) if self._has_agents else space.sample()
+                if plain is not None and getattr(value, "dtype", None) == plain.dtype:
+                    action[0][at] = value
+                else:
+                    self.actions.write(action, at, value)
+        except Exception as error:
+            blame(error, f"env {self.offset + at}")
+            raise
         return action
-
-
-def _seed_both(space: Space[Any], sampler: Space[Any], seed: int) -> None:
-    """Seeding costs as much as two quick steps. Where a generator is all that it sets, copying that is cheaper."""
-    space.seed(seed)
-    if type(space) is type(sampler) and type(space) in (spaces.Discrete, spaces.Box):
-        own, other = sampler.np_random.bit_generator, space.np_random.bit_generator
-        if type(own) is type(other):
-            own.state = other.state
-            return
-    sampler.seed(seed)
 
 
 def _copy_row(source: list[np.ndarray], target: list[np.ndarray], at: int) -> None:

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from mprunner import arguments, seeds, tree
 from mprunner.envs import make
-from mprunner.envs.casting import as_array, as_reward, mismatch
+from mprunner.envs.casting import as_array, as_reward, is_tensor, mismatch
 from mprunner.envs.pinned import PinnedEnv
 from mprunner.envs.spaces import Codec
 
@@ -113,7 +113,7 @@ class ThreadEnvironment:
     def seed(self, seed: int | None = None) -> None:
         """Seed the next reset, and the action space."""
         self._seed = None if seed is None else arguments.integer("seed", seed, 0)
-        self._env.action_space.seed(None if self._seed is None else seeds.for_actions(self._seed))
+        seeds.seed_actions(self._env.action_space, self._seed)
 
     def reset(self) -> TimeStep:
         """Start an episode. Its reward and `prev_action` are zeros."""
@@ -198,7 +198,7 @@ def _info_tensors(info: dict[Any, Any], blank: dict[Any, Any]) -> dict[Any, Any]
     """`info` with a leading 1, and zeros from `blank` for what it lacks. Adds new entries to `blank`."""
     found = {key: tree.apply(lambda zeros: zeros.clone(), blank[key]) for key in blank if key not in info}
     for key, value in info.items():
-        numeric = isinstance(value, bool | int | float | np.generic | np.ndarray) or hasattr(value, "detach")
+        numeric = isinstance(value, bool | int | float | np.generic | np.ndarray) or is_tensor(value)
         if isinstance(value, dict):
             if not isinstance(blank.get(key), dict):
                 blank[key] = {}

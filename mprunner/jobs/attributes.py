@@ -18,6 +18,7 @@ from mprunner.engine.collector import Collector
 from mprunner.engine.order import Order
 from mprunner.engine.runner import Runner
 from mprunner.engine.worker import Worker
+from mprunner.envs.adapters import Layer
 from mprunner.envs.casting import blame
 from mprunner.shm import Block, Layout, Ring, attach
 from mprunner.workers.failure import Failure
@@ -195,9 +196,12 @@ def assign(
     name: str,
     envs: Sequence[int],
     values: Sequence[Any],
+    layer: Layer | None = None,
 ) -> None:
-    """Call `setter(env, name, value)` for each of `envs` and its value."""
+    """Call `setter(env, name, value)` for each of `envs` and its value, or set it on `layer`."""
     pickles = {id(value): value for value in values}
     pickles = {key: pickling.ByValue(value, "values").data for key, value in pickles.items()}
-    assignments = [Assignment(env, name, pickles[id(value)], setter) for env, value in zip(envs, values, strict=True)]
+    assignments = [
+        Assignment(env, name, pickles[id(value)], setter, layer) for env, value in zip(envs, values, strict=True)
+    ]
     collector.run(AssignOrder(collector, assignments))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from mprunner.engine import loop, outbox, pieces
 from mprunner.engine.collector import Collector
 from mprunner.engine.delivery import Delivery, Share
+from mprunner.engine.infos import LastValues
 from mprunner.engine.order import Order
 from mprunner.engine.outbox import Manifest
 from mprunner.engine.policies import Policies
@@ -26,7 +27,10 @@ from mprunner.envs.serial import SerialGroup
 from mprunner.jobs.plan import Plan
 from mprunner.pickling import ByValue
 from mprunner.results import Episode
+from mprunner.shm import Key
 from mprunner.workers.failure import Failure
+
+_NO_COLUMNS = Manifest({}, 0)
 
 
 class EpisodeBlock(NamedTuple):
@@ -43,8 +47,9 @@ class Played(NamedTuple):
     steps: int
     total_reward: float  # a monitor's figure where there is one, like `length`
     length: int
-    obs: Manifest | None
-    rest: Manifest | None
+    tables: tuple[Manifest, Manifest, Manifest] | None  # `obs`, `reset_info`, and all that has a row for each step
+    last_values: list[float | None] | None = None  # of the infos that are evaluated
+    is_mixed: bool = False  # whether an unknown monitor has reported on several episodes at once
 
 
 class BlocksReply(NamedTuple):
@@ -56,7 +61,8 @@ class BlocksReply(NamedTuple):
 class BlocksJob(NamedTuple):
     policies: tuple[PolicyAddress, ...]
     blocks: list[EpisodeBlock]
-    max_bytes: int | None  # None to store nothing
+    max_bytes: int | None  # None to store nothing, and to play whole games
+    info_paths: tuple[Key, ...]  # whose last values are wanted, if nothing is stored
     opens_call: bool
     together: bool  # whether the blocks, one for each runner, move in lock step
 
@@ -67,9 +73,7 @@ class BlocksJob(NamedTuple):
         worker.outbox.allowance = outbox.SMALL_BYTES
         for blocks in [self.blocks] if self.together else [[block] for block in self.blocks]:
             try:
-                runners = [_start(worker.runner(block.runner), block) for block in blocks]
-                wanted = {block.runner: block.wanted for block in blocks}
-                finished += worker.act(self.policies, runners, functools.partial(self._play, worker, wanted))
+                finished += self._run_together(worker, blocks)
             except Exception as error:
                 if not finished:
                     raise
@@ -77,37 +81,56 @@ class BlocksJob(NamedTuple):
                 return BlocksReply(finished, Failure.of(error), time.perf_counter() - began)
         return BlocksReply(finished, None, time.perf_counter() - began)
 
+    def _run_together(self, worker: Worker, blocks: list[EpisodeBlock]) -> list[list[Played]]:
+        runners = [worker.runner(block.runner) for block in blocks]
+        try:
+            for runner, block in zip(runners, blocks, strict=True):
+                _serial(runner).plays_whole_games = self.max_bytes is None
+                _start(runner, block)
+            wanted = {block.runner: block.wanted for block in blocks}
+            return worker.act(self.policies, runners, functools.partial(self._play, worker, wanted))
+        finally:
+            for runner in runners:
+                _serial(runner).plays_whole_games = False
+
     def _play(self, worker: Worker, wanted: dict[int, int], runners: list[Runner]) -> list[list[Played]]:
         playouts = [loop.Playout(runner, wanted[runner.index]) for runner in runners]
+        for playout in playouts if self.info_paths else ():
+            playout.last_values = LastValues(self.info_paths, playout.runner.group.width)
         loop.play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.pulse)
         return [[_played(worker, playout, at) for at in range(playout.wanted)] for playout in playouts]
 
 
-def _start(runner: Runner, block: EpisodeBlock) -> Runner:
+def _serial(runner: Runner) -> SerialGroup:
+    assert isinstance(runner.group, SerialGroup)
+    return runner.group
+
+
+def _start(runner: Runner, block: EpisodeBlock) -> None:
     """Reset a runner's envs for a block.
 
     Envs whose episodes are not wanted play too. The policy and the random streams serve the whole
     batch, so otherwise an episode would depend on how many follow it. The exception is an env that
     would film or refuse such an episode.
     """
-    group = runner.group
-    assert isinstance(group, SerialGroup)
+    group = _serial(runner)
     if block.wanted < group.width and known.mind_spare_resets(group.envs[block.wanted :]):
         runner.reseed(block.seeds[: block.wanted], block.number, block.options)
         group.leave_out(range(block.wanted, group.width))
     else:
         runner.reseed(block.seeds, block.number, block.options)
-    return runner
 
 
 def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
-    runner = playout.runner
+    runner, group, describe = playout.runner, _serial(playout.runner), worker.outbox.describe
     steps = runner.effort.steps[at]
     if not playout.chunks:
-        return Played(steps, *runner.group.totals(at), None, None)
+        last_values = None if playout.last_values is None else playout.last_values.values[at]
+        return Played(steps, *group.game_totals(at), None, last_values, group.keepers[at].spans_episodes)
     rest = pieces.of_env(runner.schema, playout.chunks, at, steps, as_episode=True)
-    obs = {key: rest.pop(key) for key in list(rest) if key[0] == "obs"}  # these have one more row
-    return Played(steps, *runner.group.totals(at), worker.outbox.describe(obs, 1), worker.outbox.describe(rest, 1))
+    obs, start = ({key: rest.pop(key) for key in list(rest) if key[0] == name} for name in ("obs", "reset_info"))
+    tables = describe(obs, 1), describe(start, 1) if start else _NO_COLUMNS, describe(rest, 1)
+    return Played(steps, *group.totals(at), tables)
 
 
 class Score(NamedTuple):
@@ -116,6 +139,8 @@ class Score(NamedTuple):
     seed: int
     total_reward: float
     length: int
+    last_values: list[float | None] | None
+    is_mixed: bool
 
 
 class Request(NamedTuple):
@@ -125,11 +150,13 @@ class Request(NamedTuple):
     policies: Policies
     plan: Plan
     store: bool
+    info_paths: tuple[Key, ...] = ()
 
     def job(self, numbers: Sequence[int], opens_call: bool) -> BlocksJob:
         max_bytes = self.collector.ring.max_bytes if self.store else None
         blocks = [self._block(number) for number in numbers]
-        return BlocksJob(self.policies.addresses, blocks, max_bytes, opens_call, self.policies.central is not None)
+        together = self.policies.central is not None
+        return BlocksJob(self.policies.addresses, blocks, max_bytes, self.info_paths, opens_call, together)
 
     def _block(self, number: int) -> EpisodeBlock:
         plan, blueprint = self.plan, self.collector.blueprint
@@ -166,10 +193,11 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
         """One lease for each episode, so that keeping one keeps no other."""
         self._deliveries = {}
         for worker, _, k, played in self._episodes():
-            if played.obs is not None and played.rest is not None:
+            if played.tables is not None:
                 delivery = self._deliveries[k] = Delivery()
-                delivery.add("obs", (played.steps + 1,), [Share(worker, played.obs, slice(None))])
-                delivery.add("rest", (played.steps,), [Share(worker, played.rest, slice(None))])
+                rows = {"obs": played.steps + 1, "reset_info": 1, "rest": played.steps}
+                for (table, count), manifest in zip(rows.items(), played.tables, strict=True):
+                    delivery.add(table, (count,), [Share(worker, manifest, slice(None))])
         return list(self._deliveries.values())
 
     def result(self) -> dict[int, list[Episode | Score]]:
@@ -180,10 +208,12 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
             if k < plan.start:
                 continue
             if not self.request.store:
-                block.append(Score(plan.seed(k), played.total_reward, played.length))
+                block.append(
+                    Score(plan.seed(k), played.total_reward, played.length, played.last_values, played.is_mixed)
+                )
                 continue
             tables = self._deliveries.pop(k).tables
-            fields = schema.fields(Kind.EPISODE, tables["obs"] | tables["rest"], (played.steps,))
+            fields = schema.fields(Kind.EPISODE, tables["obs"] | tables["reset_info"] | tables["rest"], (played.steps,))
             block.append(
                 Episode(**fields, seed=plan.seed(k), options=plan.options_of(k), total_reward=played.total_reward)
             )

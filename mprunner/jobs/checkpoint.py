@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mprunner import arguments, pickling, seeds
@@ -13,9 +15,11 @@ from mprunner.engine.order import Effect, Order, Report
 from mprunner.engine.runner import Runner
 from mprunner.engine.worker import Worker
 from mprunner.envs import adapters, state
+from mprunner.envs.state import released
 from mprunner.workers.service import Job
 
-FORMAT = 1
+FORMAT = 2
+_KEYS = ("format", "shape", "seeds", "counts", "stale", "attributes", "runners", "central")
 
 
 class SavedRunner(NamedTuple):
@@ -33,7 +37,8 @@ def _save_runner(runner: Runner) -> SavedRunner:
     group, hidden, envs, reasons = runner.group, runner.local.hidden, [], []
     for at, env in enumerate(group.envs):
         try:
-            envs.append(group.on_env(at, state.save, env))
+            with runner.rng.left_alone():
+                envs.append(group.on_env(at, state.save, env))
         except state.Unsaveable as reason:
             envs.append(b"")
             reasons.append(str(reason))
@@ -47,6 +52,16 @@ def _save_runner(runner: Runner) -> SavedRunner:
     return SavedRunner(pickling.dumps(saved), reasons)
 
 
+class Check(NamedTuple):
+    """Reads a state as `Load` will, and changes nothing."""
+
+    runners: list[bytes]
+
+    def run(self, worker: Worker) -> None:
+        for runner, data in zip(worker.runners, self.runners, strict=True):
+            _prepare(runner, data)
+
+
 class Load(NamedTuple):
     """An env that is missing from the state gets its `assignments`, and starts a new episode with its seed."""
 
@@ -57,7 +72,7 @@ class Load(NamedTuple):
     def run(self, worker: Worker) -> Report[None]:
         for position, (runner, data) in enumerate(zip(worker.runners, self.runners, strict=True)):
             group = runner.group
-            missing = _load_runner(runner, pickling.loads(data))
+            missing = _prepare(runner, data)()
             numbers = {group.offset + at for at in missing}
             for assignment in self.assignments if missing else ():
                 if assignment.env in numbers:
@@ -67,45 +82,96 @@ class Load(NamedTuple):
         return Report(worker.ended(), None)
 
 
-def _load_runner(runner: Runner, saved: dict[str, Any]) -> list[int]:
-    """Returns the places of the envs that are missing from `saved`."""
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"state: it is damaged, or needs code that is missing here ({error!r:.200})") from error
+
+
+def _prepare(runner: Runner, data: bytes) -> Callable[[], list[int]]:
+    """A function that loads `data`, and returns the places of the envs that are missing from it."""
     runner.activate()
     group, hidden = runner.group, runner.local.hidden
-    makes = [state.make_of(env) for env in group.envs]
-    if makes != saved["makes"]:
-        raise ValueError(f"state: expected envs made as {makes[0]}, found {saved['makes'][0]}")
-    group.restore(saved["group"])
-    hidden.axes, hidden.leaves = saved["memory"]
-    for at, (env, env_state) in enumerate(zip(group.envs, saved["envs"], strict=True)):
-        if env_state:
-            group.on_env(at, state.load, env, env_state)
-    runner.rng.restore(saved["streams"])
-    return [at for at, env_state in enumerate(saved["envs"]) if not env_state]
+    with _reading(), runner.rng.left_alone():
+        saved = pickling.loads(data)
+        reader: Any = state if "reset_infos" in saved["group"] else released
+        makes, expected = list(saved["makes"]), [reader.make_of(env) for env in group.envs]
+    for own, found in zip(expected, makes, strict=False):
+        if own != found:
+            raise ValueError(f"state: expected envs made as {own}, found {found}")
+    with _reading(), runner.rng.left_alone():
+        commits = [some and reader.prepare(env, some) for env, some in zip(group.envs, saved["envs"], strict=True)]
+        stored, streams, (axes, leaves) = saved["group"], saved["streams"], saved["memory"]
+        kinds = [[(column.shape, column.dtype) for column in obs] for obs in (group.obs, stored["obs"])]
+    if kinds[0] != kinds[1]:
+        raise ValueError(f"state: expected observations of the shapes and dtypes {kinds[0]}, found {kinds[1]}")
+
+    def load() -> list[int]:
+        for at, commit in enumerate(commits):
+            if commit:
+                group.on_env(at, commit)
+        group.restore(stored)
+        hidden.axes, hidden.leaves = axes, leaves
+        runner.rng.restore(streams)
+        return [at for at, commit in enumerate(commits) if not commit]
+
+    return load
 
 
 class LoadOrder(Order[Report[None], None]):
     def __init__(self, collector: Collector, saved: Mapping[str, Any]) -> None:
+        """Raises if anything that the parent needs of `saved` is amiss."""
         self.effect = Effect.SPENDS if saved["stale"] else Effect.RESTARTS
-        self._collector, self._saved, self._counts = collector, saved, Counts(**saved["counts"])
+        blueprint = collector.blueprint
+        self._collector = collector
+        self._counts = Counts(**{name: arguments.integer(name, count, 0) for name, count in saved["counts"].items()})
+        self._seeds = seeds.for_envs(list(saved["seeds"]), blueprint.n_envs, "seeds")
         self._assignments = [
-            Assignment(env, name, value, adapters.set_attribute) for env, name, value in saved["attributes"]
+            Assignment(env, name, value, adapters.set_attribute, adapters.Layer(*layer) if layer else None)
+            for env, name, value, *layer in saved["attributes"]
         ]
-        blueprint, spare = collector.blueprint, seeds.again(saved["seeds"], "loaded", self._counts.calls)
-        jobs: dict[int, Job[Worker, Report[None]]] = {}
+        cohorts = [] if collector.central is None else collector.central.cohorts
+        self._cohorts = list(zip(cohorts, pickling.loads(saved["central"]), strict=True))
+        runners = dict(zip(range(blueprint.n_runners), saved["runners"], strict=True))
+        spare = seeds.again(self._seeds, "loaded", self._counts.calls)
+        loads: dict[int, Job[Worker, Report[None]]] = {}
+        self.checks: dict[int, Job[Worker, None]] = {}
         for worker, (share, envs) in enumerate(zip(blueprint.shares, blueprint.envs_of_worker, strict=True)):
             own = [assignment for assignment in self._assignments if assignment.env in envs]
-            jobs[worker] = Load(saved["runners"][share.start : share.stop], spare[envs.start : envs.stop], own)
-        super().__init__(jobs)
+            self.checks[worker] = check = Check([runners[runner] for runner in share])
+            loads[worker] = Load(check.runners, spare[envs.start : envs.stop], own)
+        super().__init__(loads)
 
     def result(self) -> None:
         collector, blueprint = self._collector, self._collector.blueprint
-        blueprint.seeds, collector.counts = list(self._saved["seeds"]), self._counts
+        blueprint.seeds, collector.counts = self._seeds, self._counts
         blueprint.assignments = {}
         blueprint.note(self._assignments)
-        cohorts = [] if collector.central is None else collector.central.cohorts
-        for cohort, (axes, leaves, streams) in zip(cohorts, pickling.loads(self._saved["central"]), strict=True):
+        for cohort, (axes, leaves, streams) in self._cohorts:
             cohort.actor.hidden.axes, cohort.actor.hidden.leaves = axes, leaves
             cohort.rng.restore(streams)
+
+
+def _digest(saved: Mapping[str, Any]) -> int:
+    """Damage to a pickle need not keep it from loading."""
+    digest = 0
+    for part in _parts([saved[key] for key in _KEYS]):
+        digest = zlib.crc32(part, digest)
+    return digest
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """The same after a trip through a format that knows no tuples, or that sorts keys."""
+    if isinstance(value, Mapping):
+        yield from _parts(sorted(value.items()))
+    elif isinstance(value, list | tuple):
+        yield f"[{len(value)}".encode()
+        for item in value:
+            yield from _parts(item)
+    else:
+        yield value if isinstance(value, bytes) else f",{value}".encode()
 
 
 def _shape_of(collector: Collector) -> dict[str, Any]:
@@ -126,25 +192,37 @@ def save(collector: Collector) -> dict[str, Any]:
         arguments.warn(f"state_dict: {'; '.join(reasons)}. After loading, such envs start a new seeded episode.")
     cohorts = [] if collector.central is None else collector.central.cohorts
     central = [(cohort.actor.hidden.axes, cohort.actor.hidden.leaves, cohort.rng.state()) for cohort in cohorts]
-    return {
+    saved = {
         "format": FORMAT,
         "shape": _shape_of(collector),
         "seeds": list(collector.blueprint.seeds),
         "counts": dataclasses.asdict(collector.counts),
         "stale": not collector.episodes_are_current,
-        "attributes": [(one.env, one.name, one.value) for one in collector.blueprint.assignments.values()],
+        "attributes": [
+            (one.env, one.name, one.value, *(one.layer or ())) for one in collector.blueprint.assignments.values()
+        ],
         "runners": [runner.data for runner in runners],
         "central": pickling.dumps(central),
     }
+    return saved | {"digest": _digest(saved)}
 
 
 def load(collector: Collector, saved: Mapping[str, Any]) -> None:
-    if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
+    """All of `saved` is read before anything changes."""
+    if not isinstance(saved, Mapping) or saved.get("format") not in (1, FORMAT):
         found = f"format {saved.get('format')!r}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
-        raise ValueError(f"state: expected what state_dict() returned, in format {FORMAT}, found {found}")
+        raise ValueError(f"state: expected what state_dict() returned, in format 1 or {FORMAT}, found {found}")
+    with _reading():
+        shape = {name: saved["shape"][name] for name in _shape_of(collector)}
+        is_intact = saved.get("digest") == _digest(saved) or (saved["format"] == 1 and "digest" not in saved)
+    if not is_intact:
+        raise ValueError(f"state: expected format {saved['format']} as state_dict() returned it, found it damaged")
     for name, value in _shape_of(collector).items():
-        if saved["shape"][name] != value:
-            raise ValueError(f"state: expected {name}={value} as in this runner, found {saved['shape'][name]}")
-    order = LoadOrder(collector, saved)
+        if shape[name] != value:
+            raise ValueError(f"state: expected {name}={value} as in this runner, found {shape[name]}")
+    with _reading():
+        order = LoadOrder(collector, saved)
+    collector.catch_up()
+    collector.ask(order.checks)
     collector.end_iteration()
     collector.run(order)

@@ -106,7 +106,7 @@ class CollectOrder(Order[Report[list[EnvHistory]], list[History | None]]):
             for steps, manifest in report.value:
                 self._shares.append(Share(worker, manifest, slice(total, total + steps)))
                 total += steps
-        guess = {key: c.reshape(-1, *c.shape[2:]) if c.size else c for key, c in self._leased.items()}
+        guess = {key: c.reshape(c.shape[0] * c.shape[1], *c.shape[2:]) for key, c in self._leased.items()}
         delivery = Delivery()
         delivery.add("steps", (total,), self._shares, guess)
         self._columns = delivery.tables["steps"]

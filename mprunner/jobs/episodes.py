@@ -12,12 +12,13 @@ from mprunner.engine.collector import Collector
 from mprunner.engine.order import Effect, Stage
 from mprunner.engine.schema import Kind
 from mprunner.engine.worker import Worker
-from mprunner.envs import known
+from mprunner.envs import known, scores
 from mprunner.jobs.blocks import BlocksOrder, BlocksReply, Request, Score
 from mprunner.jobs.collect import require_single_episodes
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
+from mprunner.shm import Key
 from mprunner.workers.messenger import Jobs
 
 BLOCKS_AHEAD = 24
@@ -206,10 +207,12 @@ class _InWaves(_InOrder):
         pass
 
 
-def episodes(collector: Collector, policy: Any, plan: Plan, store: bool = True) -> Iteration[Any]:
-    """Gives `Episode`s, or without `store` their `Score`s."""
+def episodes(
+    collector: Collector, policy: Any, plan: Plan, store: bool = True, info_paths: tuple[Key, ...] = ()
+) -> Iteration[Any]:
+    """Gives `Episode`s, or without `store` the `Score`s of whole games."""
     collector.end_iteration()
-    request = Request(collector, collector.freezer.freeze(policy), plan, store)
+    request = Request(collector, collector.freezer.freeze(policy), plan, store, info_paths)
     collector.give_up_episodes()
     collector.counts.calls += 1
     return _Queued(request) if collector.central is None else _InWaves(request)
@@ -218,8 +221,12 @@ def episodes(collector: Collector, policy: Any, plan: Plan, store: bool = True) 
 class FindRemembering(NamedTuple):
     """Looks at the types of the envs' wrappers, and touches nothing."""
 
+    whole_games: bool  # which a monitor makes possible in spite of lives
+
     def run(self, worker: Worker) -> str | None:
-        return known.remembering([env for runner in worker.runners for env in runner.group.envs])
+        envs = [env for runner in worker.runners for env in runner.group.envs]
+        found = (known.remembering(env, not (self.whole_games and scores.sees_whole_games(env))) for env in envs)
+        return next(filter(None, found), None)
 
 
 def plan_for(collector: Collector, call: str, n: int, seed: seeds.Seed, options: Any) -> Plan:
@@ -234,7 +241,7 @@ def plan_for(collector: Collector, call: str, n: int, seed: seeds.Seed, options:
 def warn_if_known_to_remember(collector: Collector, call: str) -> bool:
     """Returns whether it has warned."""
     collector.end_iteration()
-    layer = next(filter(None, collector.ask(FindRemembering()).values()), None)
+    layer = next(filter(None, collector.ask(FindRemembering(call == "evaluate")).values()), None)
     if layer is not None:
         warn_of_remembering(call, layer)
     return layer is not None

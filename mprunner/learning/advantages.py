@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments, tree
-from mprunner.learning.signals import Signals, as_numpy, is_tensor, like, signals_of
+from mprunner.envs.casting import is_tensor
+from mprunner.learning.signals import Signals, as_numpy, like, signals_of
 from mprunner.ragged import Ragged
 from mprunner.results import Rollout, stores_next_obs
 
@@ -46,9 +47,8 @@ def gae(
         following = _shaped("next_values", next_values, shape)
     # `where` and not a product, so that a nan in an entry that does not count stays out.
     advantages = np.where(valid, gain + gamma * np.where(signals.terminated, 0, following) - value, 0)
-    carry = gamma * lam * goes_on
     for step in range(len(advantages) - 2, -1, -1):
-        advantages[step] += carry[step] * advantages[step + 1]
+        advantages[step] += gamma * lam * np.where(goes_on[step], advantages[step + 1], 0)
     return like(values, advantages), like(values, advantages + value)
 
 

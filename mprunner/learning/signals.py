@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mprunner.envs.casting import is_tensor
 from mprunner.results import Rollout
 
 
@@ -28,10 +29,6 @@ def signals_of(batch: Rollout) -> Signals:
     if signals.done.ndim != 2:
         raise ValueError(f"batch: expected [steps, n_envs], found {signals.done.shape}; call flat() afterwards")
     return signals
-
-
-def is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach")
 
 
 def as_numpy(value: Any) -> np.ndarray:

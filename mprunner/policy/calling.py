@@ -106,15 +106,18 @@ def convention(policy: Policy) -> Convention:
     return Convention(kind, function, owner, outputs)
 
 
-def with_keyword(policy: Any, keyword: str, value: Any) -> Any:
-    """`policy`, called with `keyword=value` if it has a parameter of that name."""
-    if isinstance(policy, list | tuple):
-        return [with_keyword(one, keyword, value) for one in policy]
-    if isinstance(policy, dict):
-        distinct = {id(one): with_keyword(one, keyword, value) for one in policy.values()}
-        return {agent: distinct[id(one)] for agent, one in policy.items()}
+def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:
+    """`policy`, called with `keyword=value` wherever it has a parameter of that name. Also whether all its parts do."""
+    if isinstance(policy, list | tuple | dict):
+        parts = policy.values() if isinstance(policy, dict) else policy
+        distinct = {id(one): with_keyword(one, keyword, value) for one in parts}
+        changed = [distinct[id(one)][0] for one in parts]
+        everywhere = all(takes_it for _, takes_it in distinct.values())
+        return dict(zip(policy, changed, strict=True)) if isinstance(policy, dict) else changed, everywhere
     if is_random(policy):
-        return policy
+        return policy, False
+    if isinstance(policy, Policy) and isinstance(policy.obj, dict):
+        return with_keyword(policy.obj, keyword, value)
     if isinstance(policy, Snapshot):
         raise TypeError(f"{keyword}: a Snapshot is frozen, so publish Policy(policy, {keyword}={value!r}) instead")
     function = convention(Policy(policy)).function
@@ -122,7 +125,7 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> Any:
         takes_it = keyword in inspect.signature(function.forward if _is_module(function) else function).parameters
     except (TypeError, ValueError):
         takes_it = False
-    return Policy(policy, **{keyword: value}) if takes_it else policy
+    return Policy(policy, **{keyword: value}) if takes_it else policy, takes_it
 
 
 @dataclass(slots=True)

@@ -28,8 +28,6 @@ from mprunner.policy import generators
 from mprunner.policy.skeleton import ParentOnly
 
 _MOST_OBJECTS = 20_000
-_HEAP_TYPE = 1 << 9
-_IMMUTABLE_TYPE = 1 << 8
 _ATOMS = (
     *(int, float, complex, str, bytes, type(None), range, slice, type(...), enum.Enum, pathlib.PurePath),
     *(np.generic, np.dtype, np.ufunc, weakref.ref, types.ModuleType, types.CodeType, ParentOnly),
@@ -110,7 +108,7 @@ class Watch:
         if isinstance(obj, np.ndarray) and not obj.size:
             return []
         if type(obj) not in _FROZEN:
-            natives = {base for base in type(obj).__mro__ if _is_native(base)}
+            natives = {base for base in type(obj).__mro__ if pickling.is_native(base)}
             if not natives <= _TRANSPARENT:
                 raise Unwatchable
             self._watched += (obj, _SEPARATOR) if isinstance(obj, _CONTAINERS) else (obj,)
@@ -136,12 +134,6 @@ def _attributes(obj: Any) -> Any:
         return object.__getattribute__(obj, "__dict__")
     except AttributeError:
         return None
-
-
-def _is_native(cls: type) -> bool:
-    """Whether `cls` is written in C. pybind11's classes look like Python's but for their metaclass."""
-    in_c = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
-    return bool(in_c or "pybind" in repr(type(cls)) or "nanobind" in repr(type(cls))) and cls.__module__ != "typing"
 
 
 def _is_bookkeeping(name: str) -> bool:

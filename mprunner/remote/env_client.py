@@ -47,7 +47,7 @@ class RemoteEnvClient:
             arguments.positive("timeout", timeout),
             arguments.positive("heartbeat", heartbeat),
         )
-        is_made = hasattr(env, "step") and not isinstance(env, type)
+        is_made = adapters.is_env(env)
         self.env = adapters.adapt(env) if is_made else make.make(make.resolve(env, "env"))
         try:
             if agents_in(self.env.observation_space) is not None:
@@ -58,7 +58,7 @@ class RemoteEnvClient:
             if not is_made:
                 self.env.close()
             raise
-        finishers = (getattr(layer, "is_finish", None) for layer in adapters.layers(env if is_made else self.env))
+        finishers = (getattr(layer, "is_finish", None) for layer in adapters.holders(env if is_made else self.env))
         self._is_finish = next(filter(callable, finishers), lambda: False)
         self.state = RUNNING
         self._line: Dealer | None = None

@@ -145,7 +145,8 @@ class RemoteEpisodes:
 
     @functools.cached_property
     def _schema(self) -> Schema:
-        return Schema(*(carrier.codec for carrier in self._carriers()))
+        observations, actions = self._carriers()
+        return Schema(observations.codec, actions.codec)
 
     @functools.cached_property
     def _caller(self) -> Caller:
@@ -189,7 +190,7 @@ class RemoteEpisodes:
         for row, running in enumerate(batch):
             if running.sampler is None:
                 running.sampler = copy.deepcopy(codec.space)
-                running.sampler.seed(seeds.for_actions(self._plan.seed(running.index)))
+                seeds.seed_actions(running.sampler, self._plan.seed(running.index))
             codec.write(columns, row, running.sampler.sample())
         return columns
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
 from mprunner.envs.casting import as_array
 from mprunner.envs.spaces import Leaf, VariableLeaf
+from mprunner.errors import SpaceMismatch, of_both_types
 from mprunner.jobs.step import ACTION, FINAL_OBS
 from mprunner.jobs.step_infos import INFO_ROWS, ROW_BYTES
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
@@ -35,6 +37,9 @@ class StepArrays:
         `SpaceMismatch` unless `batch` fits the space.
         """
         codec = self._actions
+        if not isinstance(batch, Sized) or getattr(batch, "ndim", 1) == 0:
+            problem = f"action: expected one for each of {count} envs, found {batch!r:.80}"
+            raise of_both_types(SpaceMismatch, TypeError)(problem)
         columns = [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
         dtypes = tuple([column.dtype for column in columns])
         lease, items = self._by_dtypes.get(dtypes) or self._add(dtypes), {}

@@ -19,6 +19,7 @@ from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Order, Stage
 from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
+from mprunner.envs.adapters import Layer
 from mprunner.envs.group import Rules
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
@@ -94,7 +95,7 @@ class VectorCore:
         )
         self._session = session_for(blueprint, options)
         self._collector = collector = Collector(self._session, blueprint, limit)
-        self.pool = collector.pool
+        self.pool, self.actions = collector.pool, collector.schema.actions
         self.sent: dict[int, SendOrder] = {}  # the envs whose step `recv` has yet to return
         self._codec = collector.schema.observations
         self._layout = Layout(self._codec.specs(OBS, (self.count,)))
@@ -365,8 +366,13 @@ class VectorCore:
             return values
 
     def assign(
-        self, setter: Callable[[Any, str, Any], object], name: str, envs: Sequence[int], values: Sequence[Any]
+        self,
+        setter: Callable[[Any, str, Any], object],
+        name: str,
+        envs: Sequence[int],
+        values: Sequence[Any],
+        layer: Layer | None = None,
     ) -> None:
         """Call `setter(env, name, value)` for each of `envs`, and again for their replacements."""
         with self._session:
-            attributes.assign(self._collector, setter, name, envs, values)
+            attributes.assign(self._collector, setter, name, envs, values, layer)

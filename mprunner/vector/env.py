@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import multiprocessing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from mprunner import arguments
-from mprunner.envs import adapters, make
+from mprunner.envs import adapters
 from mprunner.envs.casting import describe
+from mprunner.errors import of_both_types
 from mprunner.vector import batching, core, infos, lookups
 from mprunner.workers import system
 from mprunner.workers.session import STOP_PATIENCE
@@ -79,12 +78,17 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if context is not None and start_method not in (None, context):
             raise ValueError(f"context: expected start_method's {start_method!r} or None, found {context!r}")
         if max_concurrency is not None:
+            if not isinstance(max_concurrency, int | np.integer):
+                problem = f"max_concurrency: expected an integer or None, found {max_concurrency!r}"
+                raise of_both_types(TypeError, ValueError)(problem)
             wanted = system.available_cores() if n_workers is None else arguments.integer("n_workers", n_workers, 0)
             n_workers = min(wanted, arguments.integer("max_concurrency", max_concurrency))
         if not isinstance(autoreset_mode, AutoresetMode):
             arguments.choice("autoreset_mode", autoreset_mode, tuple(mode.value for mode in AutoresetMode))
         batching.check_mode(observation_mode)
         self.autoreset_mode, self.observation_mode = AutoresetMode(autoreset_mode), observation_mode
+        self.shared_memory, self.copy, self.context, self.daemon = shared_memory, copy, context, daemon
+        self.worker, self.max_concurrency = worker, max_concurrency
         method = start_method or context
         self.env_fns, options = core.options_for(env_fns, n_workers, method, daemon, timeout, max_restarts)
         self.num_envs = len(self.env_fns)
@@ -207,25 +211,30 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would change the envs behind the vector env's back; use its own {name}()")
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """The same as `call(name)`, as in Gymnasium."""
-        return self.call(name)
+    def get_attr(self, name: str, *, wrapper: type | None = None) -> tuple[Any, ...]:
+        """The same as `call(name)`, as in Gymnasium. With `wrapper`, it reads each env's layer of that class."""
+        if (layer := adapters.Layer.checked(wrapper)) is None:
+            return self.call(name)
+        self._require_idle("get_attr", beside_sent=True)
+        return tuple(self._core.call(None, layer.get, name))
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of each env. A list or tuple has one value for each."""
+    def set_attr(self, name: str, values: Any, *, wrapper: type | None = None) -> None:
+        """Set an attribute of each env, or of its layer of the class `wrapper`. A list or tuple has one for each."""
         self._require_idle("set_attr", beside_sent=True)
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"values: expected {self.num_envs}, one for each env, found {len(values)}")
-        self._core.assign(lookups.assign, name, range(self.num_envs), values)
+        self._core.assign(lookups.assign, name, range(self.num_envs), values, adapters.Layer.checked(wrapper))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close every env, within five seconds. With `terminate`, or a `timeout` below that, within half a second."""
-        self.closed, self._pending = True, None
+        self.closed, pending, self._pending = True, self._pending, None
         self._core.close(quickly=terminate or (timeout is not None and timeout < STOP_PATIENCE))
+        if pending is not None and not pending.overdue:
+            warnings.warn(f"close: a {pending.name} was pending, and its result is lost", stacklevel=3)
 
     def __enter__(self) -> Self:
         return self
@@ -298,29 +307,3 @@ def _masked(mask: Any, count: int) -> list[int]:
     if not mask.any():
         raise ValueError("reset_mask: expected at least one True, found none")
     return [int(env) for env in np.flatnonzero(mask)]
-
-
-def make_vec(
-    id: str | EnvSpec,
-    num_envs: int = 1,
-    *,
-    n_workers: int | None = None,
-    vector_kwargs: Mapping[str, Any] | None = None,
-    wrappers: Sequence[Callable[[Any], Any]] | None = None,
-    **kwargs: Any,
-) -> ShmVectorEnv:
-    """Like `gymnasium.make_vec`: `kwargs` go to `gymnasium.make`, and `vector_kwargs` to `ShmVectorEnv`."""
-    spec = make.resolve(id, "id")
-    if not isinstance(spec, EnvSpec):
-        raise TypeError(f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself")
-    if kwargs.pop("vectorization_mode", None) not in (None, "async", gymnasium.VectorizeMode.ASYNC):
-        raise ValueError("vectorization_mode: expected 'async' or none; n_workers=0 steps in this process")
-    env_fn = functools.partial(_make_wrapped, spec, kwargs, tuple(wrappers or ()))
-    env_fns = [env_fn] * arguments.integer("num_envs", num_envs)
-    envs = ShmVectorEnv(env_fns, **{"n_workers": n_workers, **(vector_kwargs or {})})
-    envs.spec = dataclasses.replace(spec, kwargs=spec.kwargs | kwargs)
-    return envs
-
-
-def _make_wrapped(spec: EnvSpec, kwargs: dict[str, Any], wrappers: tuple[Callable[[Any], Any], ...]) -> Any:
-    return functools.reduce(lambda env, wrapper: wrapper(env), wrappers, gymnasium.make(spec, **kwargs))

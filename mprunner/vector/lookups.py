@@ -34,7 +34,5 @@ def assign(env: Any, name: str, value: Any) -> None:
         setattr(env, name, value)
 
 
-def is_wrapped(env: Any, name: str, module: str) -> bool:
-    """Whether one of the env's wrappers is an instance of the class with this name."""
-    classes = [kind for layer in adapters.layers(env)[:-1] for kind in type(layer).__mro__]
-    return any((kind.__module__, kind.__qualname__) == (module, name) for kind in classes)
+def is_wrapped(env: Any, _: str, wrapper: adapters.Layer) -> bool:
+    return any(map(wrapper.matches, adapters.layers(env)[:-1]))

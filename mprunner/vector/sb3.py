@@ -12,6 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import arguments
 from mprunner.envs import adapters
+from mprunner.envs.adapters import Layer
+from mprunner.errors import SpaceMismatch
 from mprunner.jobs.step_orders import StepOrder
 from mprunner.vector import batching, core, infos, lookups
 
@@ -47,7 +49,9 @@ class ShmVecEnv(VecEnv):
     ) -> None:
         sources, options = core.options_for(env_fns, n_workers, start_method, True, timeout, max_restarts)
         self._core = core.VectorCore(sources, options, AutoresetMode.SAME_STEP, max_bytes)
+        self.closed = False
         self._stepping: StepOrder | None = None
+        self._has_nested_actions = self._core.actions.template != 0
         self._empty_infos: list[dict[str, Any]] = [{_TRUNCATED: False}] * len(sources)
         try:
             observations, actions = self._core.spaces()
@@ -68,6 +72,11 @@ class ShmVecEnv(VecEnv):
         """How many workers have been replaced."""
         return self._core.pool.restarts
 
+    @property
+    def waiting(self) -> bool:
+        """Whether `step_async` has started a step that `step_wait` has not returned yet."""
+        return self._stepping is not None
+
     def reset(self) -> Any:
         wanted = {
             env: {"seed": self._seeds[env]} | ({"options": self._options[env]} if self._options[env] else {})
@@ -82,14 +91,24 @@ class ShmVecEnv(VecEnv):
 
     def step(self, actions: np.ndarray) -> Sb3Step:
         if self._stepping is None and type(self) is ShmVecEnv:  # a subclass may have its own halves of a step
-            return self._core.step(self._as_tuple, actions)
+            return self._core.step(self._as_tuple, self._batch(actions) if self._has_nested_actions else actions)
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: np.ndarray) -> None:
         if self._stepping is not None:
             raise AlreadyPendingCallError("step_async: a step is pending; call step_wait first", "step")
-        self._stepping = self._core.start_step(actions)
+        self._stepping = self._core.start_step(self._batch(actions) if self._has_nested_actions else actions)
+
+    def _batch(self, actions: Any) -> Any:
+        """A list or array has a Dict or Tuple action for each env. A dict or tuple has a batch for each part."""
+        if not isinstance(actions, list | np.ndarray):
+            return actions
+        codec = self._core.actions
+        if len(actions) != self.num_envs:
+            raise SpaceMismatch(f"action: expected one for each of {self.num_envs} envs, found {len(actions)}")
+        rows = [codec.split(tuple(one) if isinstance(one, np.ndarray) else one) for one in actions]
+        return codec.join(list(map(list, zip(*rows, strict=True))))
 
     def step_wait(self) -> Sb3Step:
         order, self._stepping = self._stepping, None
@@ -116,7 +135,7 @@ class ShmVecEnv(VecEnv):
 
     def close(self) -> None:
         """Close every env and end the workers. May be called twice."""
-        self._stepping = None
+        self.closed, self._stepping = True, None
         self._core.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -128,14 +147,15 @@ class ShmVecEnv(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         return all(self._core.call(None, lookups.has, attr_name))
 
-    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        return self._core.call(self._chosen(indices), adapters.get_attribute, attr_name)
+    def get_attr(self, attr_name: str, indices: Indices = None, *, wrapper: type | None = None) -> list[Any]:
+        getter = adapters.get_attribute if (layer := Layer.checked(wrapper)) is None else layer.get
+        return self._core.call(self._chosen(indices), getter, attr_name)
 
-    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        """Sets it on the outermost wrapper, as Stable-Baselines3 does."""
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None, *, wrapper: type | None = None) -> None:
+        """Sets it on the outermost wrapper, as Stable-Baselines3 does, or on the layer of the class `wrapper`."""
         envs = self._chosen(indices)
         envs = range(self.num_envs) if envs is None else envs
-        self._core.assign(setattr, attr_name, envs, [value] * len(envs))
+        self._core.assign(setattr, attr_name, envs, [value] * len(envs), Layer.checked(wrapper))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
@@ -143,10 +163,7 @@ class ShmVecEnv(VecEnv):
         return self._core.call(self._chosen(indices), adapters.call_method, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
-        # By name, since a class from a script arrives in a worker as a copy.
-        return self._core.call(
-            self._chosen(indices), lookups.is_wrapped, wrapper_class.__qualname__, (wrapper_class.__module__,)
-        )
+        return self._core.call(self._chosen(indices), lookups.is_wrapped, "", (Layer.checked(wrapper_class),))
 
     def _chosen(self, indices: Indices) -> Sequence[int] | None:
         """None stands for all envs."""

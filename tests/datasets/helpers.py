@@ -39,7 +39,7 @@ def assert_same_episodes(found, expected):
     assert len(found) == len(expected)
     for one, other in zip(found, expected, strict=True):
         assert (one.seed, one.total_reward) == (other.seed, other.total_reward)
-        for field in ("obs", "action", "reward", "terminated", "truncated", "extras", "info"):
+        for field in ("obs", "action", "reward", "terminated", "truncated", "extras", "info", "reset_info"):
             assert len(tree.leaves(getattr(one, field))) == len(tree.leaves(getattr(other, field)))
             tree.apply(assert_same_rows, getattr(one, field), getattr(other, field))
 

@@ -121,6 +121,18 @@ def test_text_with_nul_is_stored_or_refused_but_never_changed():
             datasets.record(runner, "random", "other-v0", episodes=1)
 
 
+def test_keeps_the_info_of_each_reset():
+    class Announcing(Counting):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)[0], {"t": -1, "level": ("cave", 2), "goal": {"at": np.ones(2)}}
+
+    with MultiEpisodeRunner(Announcing, info_keys=["t", "level", "goal"]) as runner:
+        dataset = datasets.record(runner, cycle, ID, episodes=2, seed=0)
+        assert_same_episodes(dataset, runner.episodes(cycle, 2, seed=0))
+    assert dataset[1].reset_info["level"].tolist() == [("cave", 2)]
+    assert minari.load_dataset(ID)[0].infos["t"][:3].tolist() == [-1, 1, 2]
+
+
 def test_an_episode_beyond_32767_steps():
     with MultiEpisodeRunner(lambda: Counting(33_000), n_runners=1) as runner:
         datasets.record(runner, cycle, ID, episodes=1)
@@ -140,7 +152,8 @@ def test_keeps_extras_and_infos_that_come_and_go():
         return {"action": obs % 2, "value": obs * 0.5, "more": {"logits": np.ones((len(obs), 2), np.float32)}}
 
     with sampling(None, None, infos, info_keys=keys) as runner:
-        dataset = datasets.record(runner, policy, ID, episodes=2, seed=0)
+        with pytest.warns(RuntimeWarning, match=r"no step or reset had the info_keys \['never'\]"):
+            dataset = datasets.record(runner, policy, ID, episodes=2, seed=0)
         assert_same_episodes(dataset, runner.episodes(policy, 2, seed=0))
     episode, theirs = dataset[0], minari.load_dataset(ID)[0].infos
     assert episode.info["word"].tolist() == [None, "größe", None, ""]

@@ -77,8 +77,8 @@ def test_another_layout_is_refused_by_name(options, words):
     with MultiEpisodeRunner(Counting) as runner, MultiEpisodeRunner(**{"env_id": Counting} | options) as other:
         with pytest.raises(ValueError, match=words):
             other.load_state_dict(runner.state_dict())
-        with pytest.raises(ValueError, match="format 2"):
-            runner.load_state_dict(runner.state_dict() | {"format": 2})
+        with pytest.raises(ValueError, match="format 3"):
+            runner.load_state_dict(runner.state_dict() | {"format": 3})
 
 
 def test_a_state_stored_in_format_1_still_goes_on():

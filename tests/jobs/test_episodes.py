@@ -118,7 +118,8 @@ def test_evaluate_scores_the_same_episodes():
         return (obs[:, 2] + obs[:, 3] > 0).astype(int) if deterministic else np.zeros(len(obs), int)
 
     with MultiEpisodeRunner("CartPole-v1", 100, envs_per_runner=2) as runner:
-        result = runner.evaluate({"balance": balance, "noisy": Noisy()}, 9, seed=1, deterministic=True)
+        with pytest.warns(RuntimeWarning, match="deterministic=True cannot apply to policy 'noisy', for"):
+            result = runner.evaluate({"balance": balance, "noisy": Noisy()}, 9, seed=1, deterministic=True)
         episodes = list(runner.episodes(Noisy(), 9, seed=1))
         assert runner.evaluate(balance, 3).mean < 12
     assert result["noisy"].returns.tolist() == result["noisy"].lengths.tolist() == [e.total_reward for e in episodes]

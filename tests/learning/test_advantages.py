@@ -4,7 +4,7 @@ import pytest
 import torch
 from mpe2 import simple_spread_v4
 
-from mprunner import gae, make_runner
+from mprunner import MultiEpisodeRunner, gae, make_runner
 from tests.envs import Counting
 from tests.learning.batches import collected, one_env
 
@@ -123,3 +123,15 @@ def test_several_agents_are_taken_one_at_a_time():
 def test_a_history_is_refused():
     with make_runner(Counting) as runner, pytest.raises(TypeError, match=r"expected a Rollout.*found History"):
         gae(runner.collect("random", 3, store=True), VALUES, NEXT_VALUES)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("place", ["reward", "values"])
+def test_a_nan_stays_in_its_episode(place, poison):
+    with MultiEpisodeRunner(lambda: Counting(4), n_runners=1) as runner:
+        batch = runner.rollout("random", 12)  # the first episode terminates, and the second is truncated
+    given = {"reward": batch.reward.copy(), "values": np.zeros((12, 1))}
+    given[place][[4, 8]] = poison
+    with np.errstate(invalid="ignore"):
+        advantages = gae(batch, given["values"], np.zeros((12, 1)), reward=given["reward"])[0]
+    assert np.flatnonzero(~np.isfinite(advantages)).tolist() == [4, 8]

@@ -5,10 +5,39 @@ import inspect
 
 MODULES = "mprunner mprunner.datasets mprunner.remote mprunner.replay mprunner.vector mprunner.vector.sb3"
 
+_SELF, _STATE = "positional_or_keyword self", "positional_or_keyword state"
 ADDED = {
-    "mprunner.vector.sb3.ShmVecEnv.step": ["positional_or_keyword self", "positional_or_keyword actions"],  # as SB3's
+    **{f"mprunner.{name}.reset_info": None for name in ("Episode", "History", "Rollout")},
+    **{f"mprunner.{name}.__setstate__": [_SELF, _STATE] for name in ("Episode", "Evaluation", "Rollout")},
+    "mprunner.Evaluation.info": None,
+    "mprunner.vector.sb3.ShmVecEnv.step": [_SELF, "positional_or_keyword actions"],  # as SB3's
+    "mprunner.vector.sb3.ShmVecEnv.waiting": None,
 }
 """The names that commit 867291a lacks, or only inherits."""
+
+_WITH_WRAPPER = ("mprunner.MultiEpisodeRunner", "mprunner.vector.ShmVectorEnv", "mprunner.vector.sb3.ShmVecEnv")
+APPENDED = {
+    **{
+        f"{owner}.{name}": ["keyword_only wrapper=None"] for owner in _WITH_WRAPPER for name in ("get_attr", "set_attr")
+    },
+    **{f"mprunner.{name}.__init__": ["positional_or_keyword reset_info=<factory>"] for name in ("Episode", "Rollout")},
+    "mprunner.Evaluation.__init__": ["positional_or_keyword info=<factory>"],
+    "mprunner.MultiEpisodeRunner.evaluate": ["keyword_only info=()"],
+}
+"""Optional parameters that follow the released ones."""
+
+WIDENED = {
+    "mprunner.vector.make_vec": [
+        "positional_or_keyword id",
+        "positional_or_keyword num_envs=1",
+        "positional_or_keyword vectorization_mode=None",
+        "positional_or_keyword vector_kwargs=None",
+        "positional_or_keyword wrappers=None",
+        "keyword_only n_workers=None",
+        "var_keyword **kwargs",
+    ]
+}
+"""Functions that take by position what they took only by keyword."""
 
 
 def surface():

@@ -16,7 +16,7 @@ from mprunner.remote import RemoteEnvClient, RemoteEnvServer, StepServer
 from mprunner.replay import ReplayBuffer
 from tests.released import conversations, seeded, stored, zoo
 from tests.released.digests import digest
-from tests.released.surface import ADDED, surface
+from tests.released.surface import ADDED, APPENDED, WIDENED, surface
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be rebuilt from its spec")
 
@@ -34,7 +34,7 @@ def checkpoint(name):
 def test_the_public_surface_is_the_released_one_with_the_listed_additions():
     released = json.loads((FOLDER / "surface.json").read_text())
     assert not ADDED.keys() & released.keys()
-    assert surface() == released | ADDED
+    assert surface() == released | ADDED | WIDENED | {name: released[name] + more for name, more in APPENDED.items()}
 
 
 @pytest.mark.parametrize("name", seeded.PROGRAMS)
@@ -63,6 +63,8 @@ def test_a_mujoco_checkpoint_goes_on():
 def test_pickled_results_open():
     results = pickle.loads((FOLDER / "results.pickle").read_bytes())
     assert {name: digest(result) for name, result in results.items()} == EXPECTED["results"]
+    assert results["evaluation"].info == {}
+    assert all(results[name][0].copy().reset_info == {} for name in ("histories", "episodes", "agents"))
     comparison, evaluation = results["comparison"], results["evaluation"]
     difference = comparison.differences["noisy", "random"]
     assert difference.mean == comparison["noisy"].mean - comparison["random"].mean

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -114,3 +115,20 @@ def test_a_lost_episode_is_cut_short_like_one_at_its_time_limit():
     envs.close()
     assert (done.tolist(), envs.restarts) == ([False, True], 1)
     assert_same(infos[1], {"TimeLimit.truncated": True, "terminal_observation": before[1], "worker_restarted": True})
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize("kind", [spaces.Tuple, lambda parts: spaces.Dict(a=parts[0], b=parts[1])])
+def test_a_list_has_one_action_for_each_env(kind, as_array):
+    space = kind([spaces.Discrete(9), spaces.Discrete(9)])
+    envs = ShmVecEnv([lambda: Noisy(box(1), space)] * 2)
+    envs.reset()
+    actions = [(1, 2), (3, 4)] if kind is spaces.Tuple else [{"a": 1, "b": 2}, {"b": 4, "a": 3}]
+    envs.step_async(np.array(actions) if as_array else actions)
+    assert (envs.waiting, envs.closed) == (True, False)
+    envs.step_wait()
+    assert envs.get_attr("seen") == actions
+    with pytest.raises(ValueError, match="expected one for each of 2 envs, found 3"):
+        envs.step([*actions, actions[0]])
+    envs.close()
+    assert (envs.waiting, envs.closed) == (False, True)

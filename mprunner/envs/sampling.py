@@ -1,0 +1,70 @@
+"""`Sampler`: one env's random actions, from the action space that the env has now."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from mprunner import seeds
+from mprunner.envs.spaces import Codec, copy_of
+from mprunner.errors import SpaceMismatch
+
+
+def _bounds(space: Any) -> Any:
+    """All that a common space's samples depend on, which is quick to compare. None for any other space."""
+    kind = type(space)
+    if kind is spaces.Discrete:
+        return space.n, space.start
+    if kind is spaces.Box:
+        return space.low.tobytes(), space.high.tobytes()
+    return (space.nvec.tobytes(), space.start.tobytes()) if kind is spaces.MultiDiscrete else None
+
+
+class Sampler:
+    """It samples a copy, because envs of one class may share a space, whose stream would depend on the workers."""
+
+    def __init__(self, env: Any, space: Space[Any] | None = None, position: tuple[int, int] = (0, 1)) -> None:
+        """A checkpoint gives the copy, and the `position`."""
+        self._env, self._original = env, env.action_space
+        self.space = copy_of(self._original) if space is None else space
+        self._bounds = _bounds(self.space)
+        self._seed, self._draws = position  # the env's last seed, and the samples since
+
+    def position(self) -> tuple[int, int]:
+        self._follow(self._env.action_space)
+        return self._seed, self._draws
+
+    def seed(self, env_seed: int) -> None:
+        """Seed the env's own space too."""
+        self._seed, self._draws = env_seed, 0
+        original = self._env.action_space
+        seeds.seed_actions(original, env_seed)
+        # Seeding costs as much as two quick steps. Where a generator is all that it sets, copying that is cheaper.
+        if type(original) is type(self.space) and type(original) in (spaces.Discrete, spaces.Box):
+            own, other = self.space.np_random.bit_generator, original.np_random.bit_generator
+            if type(own) is type(other):
+                own.state = other.state
+                return
+        seeds.seed_actions(self.space, env_seed)
+
+    def next_space(self) -> Space[Any]:
+        """The space to draw the next action from."""
+        original = self._env.action_space
+        if original is not self._original or _bounds(original) != self._bounds:
+            self._follow(original)
+        self._draws += 1
+        return self.space
+
+    def _follow(self, original: Space[Any]) -> None:
+        is_same = _bounds(original) == self._bounds
+        if is_same and self._bounds is None:
+            is_same = original is self._original or original == self.space
+        if not is_same:
+            if Codec(original, "action") != Codec(self.space, "action"):
+                raise SpaceMismatch(f"action_space: expected the shapes and dtypes of {self.space}, found {original}")
+            self.space = copy_of(original)
+            self._bounds = _bounds(self.space)
+            later_seed = seeds.again([self._seed], "replaced space", self._draws)[0]
+            seeds.seed_actions(self.space, later_seed if self._draws else self._seed)
+        self._original = original

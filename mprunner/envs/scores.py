@@ -1,0 +1,150 @@
+"""An episode's true return and length, which a monitor may know better than the rewards that reach the runner.
+
+A *game* is an episode as the monitor sees it. A wrapper outside the monitor may end an episode within
+a game, as one-life Atari does, or cut a game short, as a time limit does. Either way the monitor
+stays silent. What tells them apart is whether the next reset reaches the monitor.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, TypeAlias
+
+from mprunner.envs import adapters, known
+from mprunner.envs.casting import as_reward
+
+Totals: TypeAlias = tuple[float, int]
+"""A return and a length."""
+
+KEY = "episode"
+_GYMNASIUM_MONITOR = ("gymnasium.wrappers.common", "RecordEpisodeStatistics")
+
+
+class Monitor(Protocol):
+    layer: Any
+    key: Any  # of its report in the info
+
+    def start(self) -> object:
+        """An object that is replaced whenever the monitor is reset."""
+
+    def games(self) -> int:
+        """How many it has seen end."""
+
+    def running(self) -> Totals:
+        """Of the present game, also once that has ended."""
+
+    def last(self) -> Totals | None:
+        """Of the last game that has ended, if it remembers."""
+
+
+class _GymnasiumMonitor:
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.key = layer, layer._stats_key
+
+    def start(self) -> object:
+        return self.layer.episode_start_time
+
+    def games(self) -> int:
+        return int(self.layer.episode_count)
+
+    def running(self) -> Totals:
+        return as_reward(self.layer.episode_returns), int(self.layer.episode_lengths)
+
+    def last(self) -> Totals | None:
+        layer = self.layer
+        return (as_reward(layer.return_queue[-1]), int(layer.length_queue[-1])) if layer.return_queue else None
+
+
+class _Sb3Monitor:
+    key = KEY
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def start(self) -> object:
+        return self.layer.rewards
+
+    def games(self) -> int:
+        return len(self.layer.episode_returns)
+
+    def running(self) -> Totals:
+        return sum(self.layer.rewards), len(self.layer.rewards)
+
+    def last(self) -> Totals | None:
+        return self.layer.episode_returns[-1], self.layer.episode_lengths[-1]
+
+
+def monitor_of(env: Any) -> Monitor | None:
+    """The outermost monitor that reports under the usual key, or else the innermost under any."""
+    gymnasium, sb3 = known.loaded_types(_GYMNASIUM_MONITOR), known.loaded_types(known.SB3_MONITOR)
+    layers = [layer for layer in adapters.layers(env) if isinstance(layer, gymnasium + sb3)]
+    monitors: list[Monitor] = [_Sb3Monitor(one) if isinstance(one, sb3) else _GymnasiumMonitor(one) for one in layers]
+    return next((monitor for monitor in monitors if monitor.key == KEY), monitors[-1] if monitors else None)
+
+
+def sees_whole_games(env: Any) -> bool:
+    """Whether the env's monitor lies inside every one-life wrapper that is known by type."""
+    monitor, layers = monitor_of(env), adapters.layers(env)
+    inside = layers if monitor is None else adapters.layers(monitor.layer)
+    return monitor is not None and not any(isinstance(layer, known.loaded_types(known.ONE_LIFE)) for layer in inside)
+
+
+def report_in(info: Any, key: Any = KEY) -> Totals | None:
+    """A monitor's figures. An env may well use the key for something else, such as the episode's number."""
+    report = info.get(key) if isinstance(info, dict) else None
+    if not (isinstance(report, dict) and "r" in report and "l" in report):
+        return None
+    try:
+        return as_reward(report["r"]), int(as_reward(report["l"]))
+    except (ValueError, OverflowError):
+        return None
+
+
+class Scorekeeper:
+    """For one env. Tell it when an episode has `ended`, and call `before_reset` and `after_reset` around each reset."""
+
+    def __init__(self, env: Any) -> None:
+        self.monitor = monitor_of(env)
+        self.has_lives = any(isinstance(one, known.loaded_types(known.ONE_LIFE)) for one in adapters.layers(env))
+        self.game_is_new = True  # whether the last reset began a game
+        self.in_doubt = False  # whether the episode has ended, and only the next reset can show if its game has
+        self.score: Totals | None = None  # to report, once that is settled
+        # Of a monitor that is not known by type, only the reports show.
+        self.unreported = 0  # steps in the episodes since the last report
+        self.spans_episodes = False  # whether a report has covered several episodes
+        self._before: tuple[object, int, Totals] | None = None
+
+    def ended(self, info: Any, own: Totals, terminated: bool) -> Totals | None:
+        """Returns the monitor's figures for the episode, if it has any. `own` are the runner's."""
+        monitor = self.monitor
+        report = report_in(info, KEY if monitor is None else monitor.key) if info else None
+        if monitor is not None:
+            self.score, self.in_doubt = report, report is None
+            return monitor.running() if report is None and self.game_is_new and not terminated else report
+        if report is not None:
+            self.spans_episodes |= self.unreported > 0 and report[1] >= self.unreported + own[1]
+            self.score, self.unreported = report, 0
+        else:
+            self.score = None if self.spans_episodes and terminated else own
+            self.unreported = self.unreported + own[1] if terminated else 0
+        return report
+
+    def before_reset(self) -> None:
+        if self.monitor is not None:
+            self._before = self.monitor.start(), self.monitor.games(), self.monitor.running()
+
+    def after_reset(self) -> None:
+        monitor = self.monitor
+        assert monitor is not None and self._before is not None
+        start, games, running = self._before
+        self.game_is_new = monitor.start() is not start
+        if self.in_doubt and self.game_is_new:
+            # A one-life wrapper's reset takes a step, which may end the game.
+            self.score = (monitor.last() if monitor.games() > games else None) or running
+        self.in_doubt, self._before = False, None
+
+    def state(self) -> tuple[bool, int, bool]:
+        return self.game_is_new, self.unreported, self.spans_episodes
+
+    def restore(self, state: tuple[bool, int, bool]) -> None:
+        self.game_is_new, self.unreported, self.spans_episodes = state
+        self.in_doubt = False

@@ -1,0 +1,15 @@
+"""Saves all that an env and its wrappers refer to, and puts it back into an env of the same make.
+
+    save:     survey the object graph ─► pickle it ─► check that it loads
+    prepare:  unpickle, which leaves the env alone ─► a function that makes the changes
+
+Most objects are saved by their attributes and loaded as new objects. Some belong to the env that is
+loaded into, and are found there by their `paths`: its layers and simulators, which are overwritten,
+and its `scenery`, which stays as it is. Whatever is not known to be safe raises `Unsaveable`.
+"""
+
+from mprunner.envs.state.loading import prepare
+from mprunner.envs.state.objects import Unsaveable
+from mprunner.envs.state.saving import make_of, save
+
+__all__ = ["Unsaveable", "make_of", "prepare", "save"]

@@ -1,0 +1,142 @@
+"""Reads a saved env, and changes the present one only once all of it has been read."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mprunner import pickling
+from mprunner.envs import adapters
+from mprunner.envs.state import atari, memory, mujoco, objects, paths, scenery
+from mprunner.envs.state.paths import ABSENT, Path
+
+
+def _constant(present: Any, data: bytes) -> Any:
+    """An env may compare with a global by identity. So a copy serves only if the global has changed."""
+    return present if present is not None and pickling.dumps(present) == data else pickling.loads(data)
+
+
+FUNCTIONS: dict[str, Any] = {
+    "atari": atari.load_emulator,
+    "clock": scenery.new_clock,
+    "constant": _constant,
+    "lock": lambda is_reentrant: threading.RLock() if is_reentrant else threading.Lock(),
+    "mujoco": mujoco.load_simulator,
+    "mujoco renderer": mujoco.load_renderer,
+    "reference": lambda target: weakref.ref(set() if target is None else target),
+    "set attributes": objects.set_attributes,
+    "set state and attributes": objects.set_state_and_attributes,
+    "surface": scenery.new_surface,
+    "view": memory.view,
+}
+"""What a saved env calls, by name. These names, and those in `global_generators` and `Loader`, are stored."""
+
+
+def global_generators() -> dict[str, Any]:
+    """An env may hold one of these, or a method of it. The runner saves their states."""
+    found = {"numpy": np.random.random.__self__, "random": random.seed.__self__}  # type: ignore[attr-defined]
+    return found | ({"torch": sys.modules["torch"].default_generator} if "torch" in sys.modules else {})
+
+
+def globals_of(layer: Any) -> dict[str, Any]:
+    """What the methods of `layer` can name: their classes' attributes, and their modules' variables."""
+    found: dict[str, Any] = {}
+    for kind in reversed(type(layer).__mro__):
+        namespaces = {id(names): names for one in vars(kind).values() if (names := getattr(one, "__globals__", None))}
+        for names in (*namespaces.values(), vars(kind)):
+            found |= names
+    return found
+
+
+class Loader(pickling.Unpickler):
+    def __init__(self, data: bytes, layers: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._layers = layers
+        self._claimed: set[int] = set()  # the present env's objects that take the place of a saved one
+        self.changes: list[Callable[[], object]] = []
+        self._own = {
+            "claim": self._claim,
+            "find": self._find,
+            "find global": lambda at, name: globals_of(layers[at]).get(name),
+            "find unclaimed": self._find_unclaimed,
+            "later": self.changes.append,
+            "overwrite": self._overwrite,
+            "set own state": lambda obj, state: self.changes.append(functools.partial(obj.__setstate__, state)),
+        }
+
+    def persistent_load(self, name: str) -> Any:
+        if name == "torch":
+            import torch  # noqa: F401
+        return self._own.get(name) or FUNCTIONS.get(name) or global_generators()[name]
+
+    def _find(self, path: Path | None) -> Any:
+        found = None if path is None else paths.follow(self._layers, path)
+        return None if found is ABSENT else found
+
+    def _find_unclaimed(self, path: Path | None) -> Any:
+        found = self._find(path)
+        if id(found) in self._claimed:
+            return None
+        self._claimed.add(id(found))
+        return found
+
+    def _claim(self, path: Path | None, kind: type) -> Any:
+        """The present object in this place if it is of this kind, and otherwise a new one without attributes."""
+        found = self._find_unclaimed(path)
+        is_layer = path is not None and len(path) == 1  # whose class may be a copy. The caller has compared their names
+        return found if is_layer or type(found) is kind else object.__new__(kind)
+
+    def _overwrite(self, obj: Any, saved: tuple[dict[str, Any], list[str]]) -> None:
+        """`saved` are the attributes, and the names of those that stay as they are."""
+        attributes, kept = saved
+        change = functools.partial(_replace_attributes, obj, attributes, kept)
+        self.changes.append(change) if id(obj) in self._claimed else change()
+
+    def leave_unmade(self, fixed: list[Path], drawn_on: list[Path]) -> None:
+        """An env that has not opened its window yet must still look so, or it would never open one."""
+        gaps = [gap for path in fixed if (gap := self._gap(path))]
+        gaps += [gap for path in drawn_on if gaps and (gap := self._gap(path))]
+        for gap in dict.fromkeys(gaps):
+            self.changes.append(functools.partial(self._reopen, gap, paths.follow(self._layers, gap) is ABSENT))
+
+    def _gap(self, path: Path) -> Path | None:
+        """The way to the first attribute on `path` that the present env has no value for."""
+        for depth in range(2, len(path) + 1):
+            found = paths.follow(self._layers, path[:depth])
+            if found is None or found is ABSENT:
+                return path[:depth] if isinstance(path[depth - 1], str) else None
+        return None
+
+    def _reopen(self, gap: Path, was_absent: bool) -> None:
+        holder, name = paths.follow(self._layers, gap[:-1]), str(gap[-1])
+        if name in objects.attributes_of(holder):
+            objects.remove_attributes(holder, [name]) if was_absent else objects.set_attributes(holder, {name: None})
+
+
+def _replace_attributes(obj: Any, attributes: dict[str, Any], kept: list[str]) -> None:
+    objects.remove_attributes(obj, objects.attributes_of(obj).keys() - attributes.keys() - set(kept))
+    objects.set_attributes(obj, attributes)
+
+
+def prepare(env: Any, data: bytes) -> Callable[[], None]:
+    """Read what `save` wrote. `env` stays as it is until the result is called."""
+    graph, fixed, drawn_on = pickle.loads(data)
+    loader = Loader(graph, adapters.layers(env))
+    loader.load()
+    loader.leave_unmade(fixed, drawn_on)
+    changes = loader.changes
+
+    def commit() -> None:
+        for change in changes:
+            change()
+
+    return commit

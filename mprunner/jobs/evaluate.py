@@ -1,0 +1,71 @@
+"""`evaluate`: the scores of whole games, with nothing stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from mprunner import arguments
+from mprunner.evaluation import Comparison, Evaluation
+from mprunner.jobs.blocks import Score
+from mprunner.policy.calling import with_keyword
+from mprunner.shm import Key
+
+
+def evaluate(
+    play: Callable[[Any], Iterable[Score]],
+    policy: Any,
+    agents: tuple[Any, ...] | None,
+    deterministic: bool | None,
+    info_paths: tuple[Key, ...],
+) -> Evaluation | Comparison:
+    """`play` gives a policy's scores, always on the same seeds."""
+    compares = isinstance(policy, Mapping) and set(policy) != set(agents or ())
+    policies = dict(policy) if compares else {None: policy}
+    if deterministic is not None:
+        policies = _with_deterministic(policies, deterministic)
+    scores = {name: list(play(one)) for name, one in policies.items()}
+    _warn_of_gaps([score for some in scores.values() for score in some], info_paths)
+    evaluations = {name: _evaluation(some, info_paths) for name, some in scores.items()}
+    return Comparison(evaluations) if compares else evaluations[None]
+
+
+def _with_deterministic(policies: dict[Any, Any], value: bool) -> dict[Any, Any]:
+    changed, lacking = {}, []
+    for name, policy in policies.items():
+        changed[name], takes_it = with_keyword(policy, "deterministic", value)
+        lacking += [] if takes_it else ["the policy" if name is None else f"policy {name!r}"]
+    if lacking and value:
+        arguments.warn(
+            f"evaluate: deterministic=True cannot apply to {', '.join(lacking):.200}, for want of a parameter named "
+            "deterministic. If it takes that or another keyword, pass it yourself: Policy(policy, greedy=True)"
+        )
+    return changed
+
+
+def _warn_of_gaps(scores: list[Score], info_paths: tuple[Key, ...]) -> None:
+    for position, path in enumerate(info_paths):
+        if missing := sum(score.last_values is None or score.last_values[position] is None for score in scores):
+            arguments.warn(
+                f"evaluate: no step of {missing} of the {len(scores)} episodes had the info {_name(path)!r}, "
+                "so their values are NaN"
+            )
+    if any(score.is_mixed for score in scores):
+        arguments.warn(
+            'evaluate: info["episode"] covers several episodes, so single lives are mixed with whole games. To get '
+            "whole games, put Gymnasium's RecordEpisodeStatistics or SB3's Monitor inside the one-life wrapper"
+        )
+
+
+def _name(path: Key) -> Any:
+    return path[0] if len(path) == 1 else path
+
+
+def _evaluation(scores: list[Score], info_paths: tuple[Key, ...]) -> Evaluation:
+    lengths, seeds = [score.length for score in scores], [score.seed for score in scores]
+    evaluation = Evaluation.of([score.total_reward for score in scores], lengths, seeds)
+    for position, path in enumerate(info_paths):
+        values = [score.last_values[position] if score.last_values else None for score in scores]
+        evaluation.info[_name(path)] = Evaluation.of([math.nan if v is None else v for v in values], lengths, seeds)
+    return evaluation

@@ -1,0 +1,58 @@
+"""`make_vec`: `gymnasium.make_vec` on the engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium import VectorizeMode
+from gymnasium.envs.registration import EnvSpec
+
+from mprunner import arguments
+from mprunner.envs import make
+from mprunner.errors import of_both_types
+from mprunner.vector.env import ShmVectorEnv
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] | None = None,
+    *,
+    n_workers: int | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Like `gymnasium.make_vec`: `kwargs` go to `gymnasium.make`, and `vector_kwargs` to `ShmVectorEnv`.
+
+    The mode "sync" steps in this process, and "vector_entry_point" gives the env's own vector env.
+    """
+    spec = make.resolve(id, "id") if isinstance(id, str) else id
+    if not isinstance(spec, EnvSpec):
+        raise of_both_types(TypeError, gymnasium.error.Error)(
+            f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself"
+        )
+    # The spec of one of Gymnasium's vector envs has these among the env's own.
+    own = dict(spec.kwargs)
+    num_envs, mode = own.pop("num_envs", num_envs), own.pop("vectorization_mode", vectorization_mode)
+    vector_kwargs, wrappers = own.pop("vector_kwargs", vector_kwargs), own.pop("wrappers", wrappers)
+    spec, mode = dataclasses.replace(spec, kwargs=own), mode.value if isinstance(mode, VectorizeMode) else mode
+    if mode is not None:
+        arguments.choice("vectorization_mode", mode, tuple(one.value for one in VectorizeMode))
+    if mode in ("sync", "vector_entry_point") and n_workers:
+        raise ValueError(f"n_workers: the mode {mode!r} steps in this process, so expected None, found {n_workers}")
+    if mode == "vector_entry_point":
+        return gymnasium.make_vec(spec, num_envs, mode, dict(vector_kwargs or {}), wrappers, **kwargs)
+    env_fns = [functools.partial(_make_wrapped, spec, kwargs, tuple(wrappers or ()))]
+    options = {"n_workers": 0 if mode == "sync" else n_workers, **(vector_kwargs or {})}
+    envs = ShmVectorEnv(env_fns * arguments.integer("num_envs", num_envs), **options)
+    envs.spec = dataclasses.replace(spec, kwargs=spec.kwargs | kwargs)
+    return envs
+
+
+def _make_wrapped(spec: EnvSpec, kwargs: dict[str, Any], wrappers: tuple[Callable[[Any], Any], ...]) -> Any:
+    return functools.reduce(lambda env, wrapper: wrapper(env), wrappers, gymnasium.make(spec, **kwargs))

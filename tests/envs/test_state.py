@@ -1,0 +1,376 @@
+"""A checkpoint is complete, or it warns and starts a new episode."""
+
+import collections
+import copy
+import ctypes
+import dataclasses
+import enum
+import logging
+import random
+import threading
+import weakref
+
+import gymnasium as gym
+import numpy as np
+import pettingzoo
+import pytest
+import torch
+from gymnasium.utils import EzPickle
+
+from mprunner import MultiEpisodeRunner
+from tests.envs import Counting
+from tests.reference import assert_same, fields
+
+pytestmark = pytest.mark.filterwarnings("error:state_dict")
+
+
+class Holding(gym.Env):
+    """Observes what `advance(self)` returns, from whatever `build(self)` has made."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (), np.float64), gym.spaces.Discrete(2)
+
+    def __init__(self, build, advance):
+        self.advance = advance
+        build(self)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0.0, {}
+
+    def step(self, action):
+        return float(self.advance(self)), 0.0, False, False, {}
+
+
+class Ticker:
+    t = 0
+
+    def tick(self):
+        self.t += 1
+        return self.t
+
+
+class Slotted:
+    __slots__ = ("__hidden", "unset")
+
+    def __init__(self):
+        self.__hidden = 0
+
+    def tick(self):
+        self.__hidden += 1
+        return self.__hidden
+
+
+class Dropping(Ticker):
+    def __getstate__(self):
+        return {}
+
+
+class Rewinding(Ticker):
+    def __setstate__(self, state):
+        self.t = 0
+
+
+class Rebuilt(Ticker):
+    def __reduce__(self):
+        return Rebuilt, ()
+
+
+class Forwarding:
+    def __init__(self):
+        self.inner = Ticker()
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class CountingDict(collections.defaultdict, Ticker):
+    pass
+
+
+class Closing(Ticker):
+    closed = 0
+
+    def __del__(self):
+        Closing.closed += 1
+
+    def tick(self):
+        return super().tick() + 1000 * Closing.closed
+
+
+class Compiled:
+    """Has its state behind a pointer."""
+
+    def __init__(self):
+        self.pointer = ctypes.pointer(ctypes.c_int(0))
+
+    def tick(self):
+        self.pointer[0] += 1
+        return self.pointer[0]
+
+
+class Carrying(Compiled):
+    def __getstate__(self):
+        return {"value": [self.pointer[0]]}
+
+    def __setstate__(self, state):
+        self.pointer = ctypes.pointer(ctypes.c_int(*state["value"]))
+
+
+class Reopening(Compiled):
+    def __getstate__(self):
+        return {"pointer": None}
+
+    def __setstate__(self, state):
+        self.__init__()
+
+
+class Remade(Ticker, EzPickle):
+    pass
+
+
+class Phase(enum.Enum):
+    ODD, EVEN = 1, 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    cell: list
+
+
+def ticking(kind, name="part"):
+    return lambda env: setattr(env, name, kind()), lambda env: getattr(env, name).tick()
+
+
+def viewing(make_whole, make_part):
+    def build(env):
+        env.whole = make_whole()
+        env.parts = {"deep": [make_part(env.whole)]}
+
+    def advance(env):
+        env.parts["deep"][0][...] += 1
+        return np.asarray(env.whole, float).ravel() @ np.arange(1, 1 + np.size(np.asarray(env.whole)))
+
+    return build, advance
+
+
+def with_helpers(env):
+    env.part, env.phase, env.frozen = Ticker(), Phase.ODD, Frozen([0])
+    env.lock, env.log, env.weak = threading.Lock(), logging.getLogger("envs"), weakref.ref(env.part)
+    env.file = open("/dev/null", "w")  # noqa: SIM115
+    env.close = lambda: env.file.close()
+
+
+def use_helpers(env):
+    with env.lock:
+        env.file.write("a line")
+        env.frozen.cell[0] += env.phase is Phase.ODD and env.log is logging.getLogger("envs")
+        return env.weak().tick() + env.part.t + env.frozen.cell[0]
+
+
+def on_a_surface(env):
+    import pygame
+
+    env.screen, env.ball, env.clock = pygame.Surface((50, 4)), pygame.Rect(0, 0, 1, 1), pygame.time.Clock()
+
+
+def draw(env):
+    import pygame
+
+    env.ball.x += 1
+    env.screen.fill((env.ball.x, 0, 0), env.ball)
+    return pygame.surfarray.array3d(env.screen).sum()
+
+
+def with_shared_variable(env):
+    count = 0
+
+    def add():
+        nonlocal count
+        count += 1
+
+    env.add, env.read = add, lambda: count
+
+
+SAVED = {
+    **{f"an attribute called {name}": ticking(Ticker, name) for name in ("env", "window", "clock", "viewer", "spec")},
+    **{kind.__name__: ticking(kind) for kind in (Slotted, Dropping, Rewinding, Rebuilt, Forwarding, CountingDict)},
+    "a destructor": ticking(Closing),
+    "a handle that its pickle carries": ticking(Carrying),
+    "a slice": viewing(lambda: np.zeros(4), lambda whole: whole[1:3]),
+    "a reversed column": viewing(lambda: np.zeros((3, 4), order="F"), lambda whole: whole[::-1, 2]),
+    "overlapping slices alone": viewing(lambda: np.zeros(9)[:6], lambda whole: whole.base[4:]),
+    "objects": viewing(lambda: np.zeros((2, 3), object), lambda whole: whole[1]),
+    "a bytearray": viewing(lambda: bytearray(4), lambda whole: np.frombuffer(whole, np.uint8)[2:]),
+    "tensors": viewing(lambda: torch.zeros(2, 3), lambda whole: whole[:, 1]),
+    "a tensor's array": viewing(lambda: torch.zeros(4), lambda whole: whole.numpy()[1:]),
+    "a lock, a log and a weak reference": (with_helpers, use_helpers),
+    "a surface": (on_a_surface, draw),
+    "methods of the global generators": (
+        lambda env: vars(env).update(draws=[np.random.random, random.random]),
+        lambda env: sum(one() for one in env.draws) + np.random.random() + random.random(),
+    ),
+}
+UNSAVED = {
+    "LP_c_int at Holding.env.pointer": ticking(Compiled, "env"),
+    "Reopening's pickle has nothing in place of its attribute 'pointer'": ticking(Reopening),
+    "Remade pickles only": ticking(Remade),
+    "generator": (lambda env: setattr(env, "steps", (t for t in range(99))), lambda env: next(env.steps)),
+    "shares its variable 'count'": (with_shared_variable, lambda env: env.add() or env.read()),
+}
+
+
+def going_on(make, policy="random", before=7, after=20, prepare=lambda runner: None, **options):
+    """What a runner collects after a checkpoint, a runner that never took one, another after loading, and the first."""
+    with (
+        MultiEpisodeRunner(make, n_runners=1, **options) as runner,
+        MultiEpisodeRunner(make, n_runners=1, **options) as untouched,
+        MultiEpisodeRunner(make, n_runners=1, base_seed=9, **options) as other,
+    ):
+        for one in (runner, untouched):
+            one.rollout(policy, before)
+            prepare(one)
+        state = runner.state_dict()
+        other.load_state_dict(state)
+        other.load_state_dict(other.state_dict())
+        batches = [one.rollout(policy, after) for one in (untouched, runner, other)]
+        prepare(other)
+        runner.load_state_dict(state)
+        return [*batches, runner.rollout(policy, after)]
+
+
+def assert_goes_on(make, **options):
+    expected, *found = going_on(make, **options)
+    for batch in found:
+        assert_same([fields(batch), batch.episode_returns], [fields(expected), expected.episode_returns])
+
+
+@pytest.mark.parametrize("case", SAVED)
+def test_it_goes_on_bit_for_bit(case):
+    assert_goes_on(lambda: gym.wrappers.OrderEnforcing(Holding(*SAVED[case])))
+
+
+@pytest.mark.parametrize("words", UNSAVED)
+def test_or_it_warns_and_starts_a_new_episode(words):
+    with pytest.warns(RuntimeWarning, match=words):
+        expected, saver, loader, _ = going_on(lambda: Holding(*UNSAVED[words]))
+    assert_same(fields(saver), fields(expected))
+    assert loader.first[0].all()
+
+
+NOTHING = object()
+
+
+class Comparing(Counting):
+    __slots__ = ("level",)
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.level = NOTHING, 0
+
+    def step(self, action):
+        self.level += self.held is NOTHING
+        return super().step(self.level)
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_layers_slots_and_sentinels(start_method):
+    assert_goes_on(Comparing, start_method=start_method)
+
+
+def test_loading_removes_later_attributes():
+    with MultiEpisodeRunner(Counting) as runner:
+        state = runner.state_dict()
+        runner.set_attr("later", 1)
+        runner.load_state_dict(state)
+        assert runner.call("has_wrapper_attr", "later") == [False, False]
+
+
+class Tasks(gym.Env, EzPickle):
+    """Holds MuJoCo envs, keeps views of one's memory, and makes another anew on each reset."""
+
+    def __init__(self):
+        EzPickle.__init__(self)
+        self.tasks = {"fixed": gym.make("Hopper-v5")}
+        simulator = self.tasks["fixed"].unwrapped
+        self.height, self.gravity = simulator.data.qpos[1:2], simulator.model.opt.gravity
+        self.observation_space, self.action_space = gym.spaces.Box(-99, 99, (3,), float), simulator.action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tasks["drawn"] = gym.make(self.np_random.choice(["InvertedPendulum-v5", "InvertedDoublePendulum-v5"]))
+        for task in self.tasks.values():
+            task.reset(seed=int(self.np_random.integers(99)))
+        return np.zeros(3), {}
+
+    def step(self, action):
+        self.gravity[2] *= 1.01
+        obs, reward, terminated, *_ = self.tasks["fixed"].step(action)
+        return np.array([self.height[0], obs[5], self.tasks["drawn"].step(action[:1])[0][0]]), reward, terminated, 0, {}
+
+
+def test_nested_mujoco_envs():
+    assert_goes_on(Tasks, envs_per_runner=4, after=40)
+
+
+@pytest.mark.parametrize("game", ["SpaceInvaders", "Breakout"])
+def test_sticky_actions(game):
+    assert_goes_on(
+        lambda: gym.make(f"ale_py:ALE/{game}-v5", repeat_action_probability=0.7), before=60, envs_per_runner=3
+    )
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "minigrid:MiniGrid-DoorKey-5x5-v0"])
+@pytest.mark.parametrize("mode", ["rgb_array", "human"])
+def test_an_env_that_has_rendered(name, mode, monkeypatch):
+    def make():
+        env = gym.make(name, render_mode=mode)
+        env.unwrapped.metadata = env.unwrapped.metadata | {"render_fps": 1000}
+        return env
+
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    assert_goes_on(make, prepare=lambda runner: runner.call("render"), after=8)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("aec", "classic/tictactoe-v3"), ("aec", "classic/connect_four-v3")])
+def test_pettingzoos_board_games(kind, name):
+    assert_goes_on(lambda: pettingzoo.make(kind, name))
+
+
+def test_a_monitor_goes_on_writing_its_file(tmp_path):
+    from stable_baselines3.common.monitor import Monitor
+
+    assert_goes_on(lambda: Monitor(Counting(), str(tmp_path), override_existing=False))
+    rows = [line for line in (tmp_path / "monitor.csv").read_text().splitlines() if line[0].isdigit()]
+    assert len(rows) > 4 * 3
+
+
+def test_a_compiled_vector_env_warns():
+    from ale_py.vector_env import AtariVectorEnv
+
+    with pytest.warns(RuntimeWarning, match="ALEVectorInterface"):
+        *_, loader, _ = going_on(lambda count: AtariVectorEnv("pong", count, num_threads=1), native=True)
+    assert loader.first[0].all()
+
+
+def damages(state):
+    runners = state["runners"]
+    flipped = bytes([*runners[1][:900], runners[1][900] ^ 1, *runners[1][901:]])
+    changes = [{"seeds": [1]}, {"seeds": ["a", "b"]}, {"runners": runners[:1]}, {"runners": [runners[0], b""]}]
+    changes += [{"runners": [runners[0], runners[1][:-9]]}, {"counts": {"odd": 1}}, {"central": b"x"}, {"shape": 3}]
+    yield from (state | change for change in changes)
+    yield from ({key: value for key, value in state.items() if key != lost} for lost in state if lost != "digest")
+    if "digest" in state:
+        yield from (state | {"runners": [runners[0], flipped]}, state | {"stale": True})
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_damaged_state_changes_nothing(released):
+    from tests.released import stored, test_released
+
+    with stored.runner_for("ended") as runner, stored.runner_for("ended") as untouched:
+        state = test_released.checkpoint("ended") if released else runner.state_dict()
+        streams = [one.stream("random", 3) for one in (runner, untouched)]
+        for damaged in damages(copy.deepcopy(state)):
+            with pytest.raises(ValueError, match=r"^state: "):
+                runner.load_state_dict(damaged)
+            assert_same(*(fields(next(stream)) for stream in streams))
