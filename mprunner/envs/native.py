@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
 from mprunner.envs import adapters, infos, known, scores
@@ -27,7 +28,10 @@ class NativeGroup(EnvGroup):
         super().__init__([env], span, rules, env.single_observation_space, env.single_action_space)
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._step, self._reset = beating(env.step), beating(env.reset)
-        self.samplers = [copy.deepcopy(env.action_space)]
+        batched = env.action_space
+        if batched == env.single_action_space:  # as in EnvPool
+            batched = batch_space(batched, self.width)
+        self.samplers = [copy.deepcopy(batched)]
         self.returns, self.lengths = np.zeros(self.width), np.zeros(self.width, np.int64)
         self._report_key = _key_of_reports(env)
         # What `Scorekeeper` knows of a monitor that it sees only by its reports.

@@ -49,3 +49,14 @@ def test_cartpole_by_its_vector_entry_point():
         assert_same(batch.obs[step, 4:], obs)
         obs = env.step(policy(obs))[0]
     assert set(batch.episode_lengths) == {10}
+
+
+def test_random_actions_for_an_env_that_declares_one_envs_action_space():
+    def make(count):
+        envs = gym.make_vec("CartPole-v1", count, "sync")
+        envs.action_space = envs.single_action_space  # as EnvPool does
+        return envs
+
+    with MultiEpisodeRunner(make, envs_per_runner=3, native=True) as runner:
+        action = runner.rollout("random", 20).action
+    assert (action[:, 0] != action[:, 1]).any()

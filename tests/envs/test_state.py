@@ -331,9 +331,21 @@ def test_an_env_that_has_rendered(name, mode, monkeypatch):
     assert_goes_on(make, prepare=lambda runner: runner.call("render"), after=8)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("aec", "classic/tictactoe-v3"), ("aec", "classic/connect_four-v3")])
-def test_pettingzoos_board_games(kind, name):
-    assert_goes_on(lambda: pettingzoo.make(kind, name))
+@pytest.mark.parametrize("name", ["classic/tictactoe-v3", "classic/connect_four-v3"])
+def test_pettingzoos_board_games(name):
+    assert_goes_on(lambda: pettingzoo.make("aec", name))
+
+
+def test_mpe():
+    from mpe2 import simple_tag_v4
+
+    assert_goes_on(simple_tag_v4.parallel_env)
+
+
+def test_old_gym():
+    import gym as old_gym
+
+    assert_goes_on(lambda: old_gym.make("Pendulum-v1"), max_steps=9)
 
 
 def test_a_monitor_goes_on_writing_its_file(tmp_path):

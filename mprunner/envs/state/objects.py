@@ -14,7 +14,7 @@ from mprunner import pickling
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 # Packages whose pickles hold the whole state of their objects.
 _TRUSTED = frozenset(sys.stdlib_module_names) | {"numpy", "torch", "pandas", "scipy", "jax", "jaxlib", "shapely"}
-_TRUSTED_MODULES = ("gymnasium.spaces.", "gym.spaces.", "gym.utils.seeding")
+_TRUSTED_MODULES = ("gymnasium.spaces.", "gym.spaces.")
 
 
 class Unsaveable(Exception):

@@ -28,7 +28,9 @@ Reduced: TypeAlias = tuple[Any, ...]
 _ENVS = (("gymnasium", "Env"), ("gymnasium.vector", "VectorEnv"), ("gym", "Env"))
 _EZPICKLES = (("gymnasium.utils.ezpickle", "EzPickle"), ("gym.utils.ezpickle", "EzPickle"))
 _EZPICKLE_ARGUMENTS = ["_ezpickle_args", "_ezpickle_kwargs"]
-_ALL_IN_PYTHON = ("mpe2.", "pettingzoo.classic.", "pettingzoo.mpe.")  # although they derive from `EzPickle`
+# These derive from `EzPickle`, and yet have all their state in their attributes. Chess has some in a global.
+_BOARD_GAMES = ("connect_four", "go", "rlcard_envs", "rps", "tictactoe")
+_ALL_IN_PYTHON = ("mpe2.", *(f"pettingzoo.classic.{game}." for game in _BOARD_GAMES))
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _LARGEST_CONSTANT = 1 << 16  # bytes
 
@@ -68,6 +70,7 @@ class _Graph:
         self.mujoco, self.renderer = loaded_types(*mujoco.SIMULATORS), loaded_types(mujoco.RENDERER)
         self.atari, self.emulator = loaded_types(atari.ENV), loaded_types(atari.EMULATOR)
         self.tensor = loaded_types(("torch", "Tensor"))
+        self.old_generator: Any = loaded_types(("gym.utils.seeding", "RandomNumberGenerator"))
         self.may_hold_handles = False  # whether attributes alone have turned out not to do
 
     def describe(self, obj: Any) -> str:
@@ -123,6 +126,8 @@ class _Saver(pickling.Pickler):
             return *reduced, attributes_of(obj), None, None, objects.set_attributes
         if type(obj) is _RLOCK or (type(obj) is _LOCK and not obj.locked()):
             return FUNCTIONS["lock"], (type(obj) is _RLOCK,)
+        if isinstance(obj, graph.old_generator):  # whose own pickle does not load under numpy 2
+            return type(obj), (obj.bit_generator,)
         if type(obj) is weakref.ref:
             return FUNCTIONS["reference"], (obj(),)
         return None
