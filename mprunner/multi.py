@@ -235,12 +235,8 @@ class MultiEpisodeRunner(MultiProcWrapper):
         """
         paths = info_paths("info", [info] if isinstance(info, str) else info)
         with self._session:
-            collector, plan = self._collector, self._plan("evaluate", n, seed, None)
-
-            def play(one: Any) -> Iterator[Any]:
-                return ResultIterator("episodes", self, episodes.episodes(collector, one, plan, False, paths))
-
-            return evaluate.evaluate(play, policy, collector.schema.agents, deterministic, paths)
+            plan = self._plan("evaluate", n, seed, None)
+            return evaluate.evaluate(self._collector, policy, plan, deterministic, paths)
 
     def call(self, name: str, /, *args: Any, envs: Any = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through its wrappers. `envs` is an index or a list; None means all."""

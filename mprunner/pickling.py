@@ -10,6 +10,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import importlib.machinery
 import io
@@ -19,7 +21,8 @@ import sys
 import threading
 import types
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -93,6 +96,24 @@ def is_native(cls: type) -> bool:
     return bool(in_c or "pybind" in repr(type(cls)) or "nanobind" in repr(type(cls))) and cls.__module__ != "typing"
 
 
+class _KnownCode(NamedTuple):
+    reduced: dict[int, tuple[Any, Any]]  # each class or function by its `id`, and how it is pickled
+    namespaces: dict[int, Any]  # cloudpickle's, by which the functions of one module share their globals
+
+
+_known_code: contextvars.ContextVar[_KnownCode | None] = contextvars.ContextVar("known code", default=None)
+
+
+@contextlib.contextmanager
+def code_unchanged() -> Iterator[None]:
+    """For many pickles in a row. Each class or function is taken apart only once, which takes up to a millisecond."""
+    token = _known_code.set(_KnownCode({}, {}))
+    try:
+        yield
+    finally:
+        _known_code.reset(token)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle's pickler, sending by value whatever a worker could not import."""
 
@@ -100,6 +121,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._registered: list[types.ModuleType] = []
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._known = _known_code.get()
+        if self._known is not None:
+            self.globals_ref = self._known.namespaces
 
     def dumps(self, obj: Any) -> bytes:
         with _registry_lock:
@@ -111,6 +135,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._known is None or not isinstance(obj, type | types.FunctionType):
+            return self._reduce(obj)
+        if id(obj) not in self._known.reduced:
+            self._known.reduced[id(obj)] = obj, self._reduce(obj)
+        return self._known.reduced[id(obj)][1]
+
+    def _reduce(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType):
             self._register(obj.__module__)
             if isinstance(obj, type) and not by_reference(obj) and obj not in _guest_classes:

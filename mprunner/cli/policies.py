@@ -14,13 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from mprunner.cli.options import POLICY_HELP
-from mprunner.policy.calling import RANDOM, with_keyword
+from mprunner.jobs.evaluate import with_deterministic
+from mprunner.policy.calling import RANDOM
 
 
 def load(text: str, spaces: tuple[Any, Any], vecnormalize: str | None, deterministic: bool) -> Any:
     """`spaces` are the env's observation and action spaces."""
     policy = _named(text, spaces, vecnormalize)
-    return with_keyword(policy, "deterministic", True) if deterministic else policy
+    return with_deterministic({text: policy}, True)[text] if deterministic else policy
 
 
 def is_sb3(text: str) -> bool:

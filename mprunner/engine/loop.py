@@ -37,12 +37,16 @@ def advance(
     central inference a worker needs one exchange for each step, however many runners it hosts.
     """
     going = list(zip(runners, trajectories, strict=True))
-    if mode is AutoresetMode.SAME_STEP and after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
-        plain_loop.PlainLoop(runners[0], trajectories[0], pulse).advance(first_step)
-        return
-    for runner, trajectory in going:
-        trajectory.begin(runner.group.obs, runner.group.offset, first_step, runner.group.reset_infos)
-    _advance(going, mode, pulse, after_step)
+    if after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
+        resets = mode is AutoresetMode.SAME_STEP
+        plain_loop.PlainLoop(runners[0], trajectories[0], pulse).advance(first_step, resets)
+        if resets:
+            return
+    else:
+        for runner, trajectory in going:
+            trajectory.begin(runner.group.obs, runner.group.offset, first_step, runner.group.reset_infos)
+    if False in runners[0].group.done or len(going) > 1:
+        _advance(going, mode, pulse, after_step)
     for trajectory in trajectories:
         trajectory.close()
 
@@ -54,7 +58,7 @@ def _advance(
     words, call_id = pulse.words, pulse.call_id
     # Other runners, or a policy in this very process, put their own random streams in place between two steps.
     shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor)
-    for _ in range(going[0][1].steps):
+    for _ in range(going[0][1].filled, going[0][1].steps):
         if words[CANCELLED] >= call_id:
             raise Cancelled
         clock = perf_counter()

@@ -7,12 +7,14 @@ makes two, and anything unusual goes back to the methods that the general loop u
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from mprunner.engine.central_actor import CentralActor
 from mprunner.engine.runner import Runner
@@ -32,10 +34,11 @@ def suits(runner: Runner, trajectory: Trajectory) -> bool:
     if isinstance(actor, CentralActor):
         has_plain_actor = actor.waits_for_another_process
     else:
-        has_plain_actor = actor is runner.local and runner.local.stateless_caller is not None and "torch" in sys.modules
+        has_plain_actor = actor is runner.local and runner.local.stateless_caller is not None
     return (
         has_plain_actor
         and type(group) is SerialGroup
+        and True not in group.done
         and group.observations.plain is not None
         and group.actions.plain is not None
         and not (trajectory.wants_infos or trajectory.shifts_each_step)
@@ -47,8 +50,10 @@ PlainDecide: TypeAlias = Callable[[np.ndarray, int, list[int]], None]
 
 
 def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
-    torch, function, to_obs, (action,) = sys.modules["torch"], caller.function, caller.to_obs, trajectory.action
-    set_gradients, has_gradients = torch._C._set_grad_enabled, torch.is_grad_enabled
+    torch, function, to_obs, (action,) = sys.modules.get("torch"), caller.function, caller.to_obs, trajectory.action
+    set_gradients, has_gradients = (torch._C._set_grad_enabled, torch.is_grad_enabled) if torch else (bool, bool)
+    if torch is None:  # the policy may yet import it
+        function = functools.partial(caller.without_gradients, function)
     store = store_bare = Slots.for_actions(caller, action).store
     had_gradients = True
 
@@ -71,7 +76,7 @@ def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
 
 
 class PlainLoop:
-    """Fills one trajectory of a runner that `suits`, resetting envs as their episodes end. It may do so again."""
+    """Fills one trajectory of a runner that `suits`. It may do so again."""
 
     def __init__(self, runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
         group = runner.group
@@ -92,7 +97,8 @@ class PlainLoop:
             self._caller, self._decide = caller, _deciding_locally(caller, self.trajectory)
         return self._decide
 
-    def advance(self, first_step: int) -> None:
+    def advance(self, first_step: int, resets: bool = True) -> None:
+        """Unless it `resets` envs, it stops after the step that ends an episode, and leaves the trajectory open."""
         group, trajectory, decide, envs, ndarray = self._group, self.trajectory, self._decider(), self._envs, np.ndarray
         obs_column, dtype, shape, action_column, action_rows = self._columns
         returns, lengths, keepers, max_steps = group.returns, group.lengths, group.keepers, group.rules.max_steps
@@ -100,7 +106,7 @@ class PlainLoop:
         trajectory.begin(group.obs, group.offset, first_step)
         add_reward, first = trajectory.rewards.append, trajectory.first
         ends: list[EpisodeEnd] = []
-        row, starting, at, policy_seconds = group.obs[0], list(group.starting), -1, 0.0
+        row, starting, at, policy_seconds, done = group.obs[0], group.starting, -1, 0.0, group.done
         terminated = truncated = False
         began = clock = perf_counter()
         try:
@@ -127,6 +133,12 @@ class PlainLoop:
                     returns[at] += reward
                     lengths[at] = length = lengths[at] + 1
                     if terminated or truncated or length >= max_steps:
+                        if not resets:
+                            trajectory.filled, result = step, (obs, reward, terminated, truncated, info)
+                            group.end_episode(
+                                at, result, length >= max_steps, [row], trajectory, AutoresetMode.DISABLED
+                            )
+                            continue
                         if type(terminated) is not bool or type(truncated) is not bool:
                             terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
                             if not (terminated or truncated or length >= max_steps):
@@ -137,14 +149,17 @@ class PlainLoop:
                         ends.append((step, at, terminated, truncated or length >= max_steps, final, keepers[at].score))
                         starting.append(at)
                 clock = perf_counter()
+                if not resets and True in done:
+                    break
         except Exception as error:
             blame(error, group.name) if at < 0 else group.blame_step(error, at, terminated, truncated)
             raise
-        group.starting = starting
         effort = self._runner.effort
         effort.policy_seconds += policy_seconds
         effort.env_seconds += clock - began - policy_seconds
-        self._close(ends)
+        trajectory.filled, trajectory.latest = step + 1, group.obs if step == last else [row]
+        if resets:
+            self._close(ends)
 
     def _close(self, ends: list[EpisodeEnd]) -> None:
         """Recording the ends of episodes all at once is quicker than between the envs' steps."""
@@ -158,5 +173,5 @@ class PlainLoop:
                 trajectory.finals.append((step, slice(at, at + 1), [final]))
                 if score is not None:
                     trajectory.add_episode(at, *score)
-        trajectory.filled, trajectory.latest = trajectory.steps, self._group.obs
+        trajectory.filled = trajectory.steps
         trajectory.close()

@@ -73,6 +73,10 @@ class Freezer:
         broadcast = self._broadcasts[place][1]
         return Policies((SnapshotAddress(skeleton_id, broadcast),), snapshot.version, broadcast)
 
+    def latest_bytes(self) -> int:
+        """The size of the snapshots that were published last."""
+        return sum(publisher.nbytes for publisher in self._publishers.values())
+
     def close(self) -> None:
         self._publishers.clear()
         self._broadcasts.clear()

@@ -186,19 +186,40 @@ class SerialGroup(EnvGroup):
                 if wants_infos and info:
                     recorder.add_info(at, info)
                 if terminated or truncated or is_too_long:
-                    if type(terminated) is not bool or type(truncated) is not bool:
-                        terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
-                        if not (terminated or truncated or is_too_long):
-                            continue
-                    if wants_episodes:
-                        self.note_end(at, info, terminated)
-                        if self.plays_whole_games and not is_too_long and self._plays_on(at, terminated, out):
-                            continue
-                    recorder.add_end(at, terminated, truncated or is_too_long)
-                    self._after_end(at, obs, out, recorder, mode)
+                    self.end_episode(at, (obs, reward, terminated, truncated, info), is_too_long, out, recorder, mode)
         except Exception as error:
             self.blame_step(error, at, terminated, truncated)
             raise
+
+    def end_episode(
+        self,
+        at: int,
+        step: tuple[Any, ...],
+        is_too_long: bool,
+        out: list[np.ndarray],
+        recorder: Recorder,
+        mode: AutoresetMode,
+    ) -> None:
+        """After a `step` whose flags look true, or which has made the episode too long."""
+        obs, _, terminated, truncated, info = step
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+            if not (terminated or truncated or is_too_long):
+                return
+        if recorder.wants_episodes:
+            self.note_end(at, info, terminated)
+            if self.plays_whole_games and not is_too_long and self._plays_on(at, terminated, out):
+                return
+        recorder.add_end(at, terminated, truncated or is_too_long)
+        if mode is _SAME_STEP:
+            recorder.add_final(at, obs, out)
+            recorder.add_reset(at, self.restart(at, out))
+            self.starting.append(at)
+            if recorder.wants_episodes and (score := self.keepers[at].score):
+                recorder.add_episode(at, *score)
+        else:
+            self.done[at] = True
+            _copy_row(out, self.obs, at)
 
     def blame_step(self, error: Exception, at: int, terminated: Any, truncated: Any) -> None:
         """Name the env on `error`. If the last flags are arrays, which have no truth value, raise that instead."""
@@ -236,17 +257,6 @@ class SerialGroup(EnvGroup):
             recorder.add_reset(at, self.restart(at, out))
         else:
             _copy_row(self.obs, out, at)
-
-    def _after_end(self, at: int, obs: Any, out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
-        if mode is _SAME_STEP:
-            recorder.add_final(at, obs, out)
-            recorder.add_reset(at, self.restart(at, out))
-            self.starting.append(at)
-            if recorder.wants_episodes and (score := self.keepers[at].score):
-                recorder.add_episode(at, *score)
-        else:
-            self.done[at] = True
-            _copy_row(out, self.obs, at)
 
     def sample(self) -> list[np.ndarray]:
         """The arrays are the same ones on every call."""

@@ -36,6 +36,7 @@ _NO_COLUMNS = Manifest({}, 0)
 class EpisodeBlock(NamedTuple):
     number: int
     runner: int
+    policies: tuple[PolicyAddress, ...]
     seeds: list[int]  # one for each env, like `options`
     options: Any
     wanted: int  # how many of the episodes are kept. Only a call's last block can have more envs than that
@@ -59,7 +60,6 @@ class BlocksReply(NamedTuple):
 
 
 class BlocksJob(NamedTuple):
-    policies: tuple[PolicyAddress, ...]
     blocks: list[EpisodeBlock]
     max_bytes: int | None  # None to store nothing, and to play whole games
     info_paths: tuple[Key, ...]  # whose last values are wanted, if nothing is stored
@@ -88,7 +88,7 @@ class BlocksJob(NamedTuple):
                 _serial(runner).plays_whole_games = self.max_bytes is None
                 _start(runner, block)
             wanted = {block.runner: block.wanted for block in blocks}
-            return worker.act(self.policies, runners, functools.partial(self._play, worker, wanted))
+            return worker.act(blocks[0].policies, runners, functools.partial(self._play, worker, wanted))
         finally:
             for runner in runners:
                 _serial(runner).plays_whole_games = False
@@ -144,27 +144,43 @@ class Score(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What one call of `episodes` or `evaluate` asks for."""
+    """What one call of `episodes` or `evaluate` asks for.
+
+    Each of the `policies` plays all of the plan's blocks. The parent numbers the blocks on from one policy to the next.
+    """
 
     collector: Collector
-    policies: Policies
+    policies: list[Policies]
     plan: Plan
     store: bool
     info_paths: tuple[Key, ...] = ()
 
+    def numbers(self) -> range:
+        return range(self.plan.start // self.collector.blueprint.width, len(self.policies) * self._blocks_each())
+
+    def _blocks_each(self) -> int:
+        return -(-self.plan.stop // self.collector.blueprint.width)
+
+    def in_plan(self, number: int) -> int:
+        """A block's number among those of its own policy."""
+        return number % self._blocks_each()
+
     def job(self, numbers: Sequence[int], opens_call: bool) -> BlocksJob:
         max_bytes = self.collector.ring.max_bytes if self.store else None
         blocks = [self._block(number) for number in numbers]
-        together = self.policies.central is not None
-        return BlocksJob(self.policies.addresses, blocks, max_bytes, self.info_paths, opens_call, together)
+        together = self.policies[0].central is not None
+        return BlocksJob(blocks, max_bytes, self.info_paths, opens_call, together)
 
     def _block(self, number: int) -> EpisodeBlock:
         plan, blueprint = self.plan, self.collector.blueprint
+        policies, number = self.policies[number // self._blocks_each()].addresses, self.in_plan(number)
         episodes = range(number * blueprint.width, (number + 1) * blueprint.width)
         options = [plan.options_of(k) for k in episodes]
         shipped = options if plan.options is None else ByValue(options, "options")
         wanted = min(blueprint.width, plan.stop - episodes.start)
-        return EpisodeBlock(number, number % blueprint.n_runners, [plan.seed(k) for k in episodes], shipped, wanted)
+        return EpisodeBlock(
+            number, number % blueprint.n_runners, policies, [plan.seed(k) for k in episodes], shipped, wanted
+        )
 
 
 class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
@@ -175,7 +191,7 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
     def __init__(self, request: Request, numbers: dict[int, list[int]], opens_call: bool) -> None:
         """`numbers` are each worker's blocks."""
         jobs = {w: request.job(some, opens_call) for w, some in numbers.items()}
-        super().__init__(jobs, None, request.policies)
+        super().__init__(jobs, request.policies, request.policies[0])
         self.request, self.numbers = request, numbers
         self._deliveries: dict[int, Delivery] = {}  # by episode
 
@@ -186,7 +202,7 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
             (worker, number, k, played)
             for worker, reply in self.replies.items()
             for number, block in zip(self.numbers[worker], reply.blocks, strict=False)
-            for k, played in enumerate(block, number * width)
+            for k, played in enumerate(block, self.request.in_plan(number) * width)
         ]
 
     def deliveries(self) -> Sequence[Delivery]:

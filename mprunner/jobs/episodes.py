@@ -18,7 +18,6 @@ from mprunner.jobs.collect import require_single_episodes
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
-from mprunner.shm import Key
 from mprunner.workers.messenger import Jobs
 
 BLOCKS_AHEAD = 24
@@ -35,8 +34,7 @@ class _InOrder(Iteration[Episode | Score]):
     def __init__(self, request: Request) -> None:
         super().__init__(request.collector)
         self.request = request
-        width = request.collector.blueprint.width
-        self.blocks = range(request.plan.start // width, -(-request.plan.stop // width))
+        self.blocks = request.numbers()
         self.began = time.perf_counter()
 
 
@@ -78,7 +76,9 @@ class _Queued(_InOrder):
     def _extend_horizon(self, stop: int) -> None:
         blueprint, stop = self.collector.blueprint, min(stop, self.blocks.stop)
         for block in range(self._horizon, stop):
-            self._unsent[blueprint.worker_of(block % blueprint.n_runners * blueprint.width)].append(block)
+            self._unsent[
+                blueprint.worker_of(self.request.in_plan(block) % blueprint.n_runners * blueprint.width)
+            ].append(block)
         self._horizon = stop
 
     def _work(self, awaited: int | None, wait: bool) -> None:
@@ -207,14 +207,16 @@ class _InWaves(_InOrder):
         pass
 
 
-def episodes(
-    collector: Collector, policy: Any, plan: Plan, store: bool = True, info_paths: tuple[Key, ...] = ()
-) -> Iteration[Any]:
-    """Gives `Episode`s, or without `store` the `Score`s of whole games."""
+def episodes(collector: Collector, policy: Any, plan: Plan) -> Iteration[Any]:
     collector.end_iteration()
-    request = Request(collector, collector.freezer.freeze(policy), plan, store, info_paths)
+    return play(Request(collector, [collector.freezer.freeze(policy)], plan, store=True))
+
+
+def play(request: Request) -> Iteration[Any]:
+    """Gives `Episode`s, or without `store` the `Score`s of whole games. Central inference takes one policy."""
+    collector = request.collector
     collector.give_up_episodes()
-    collector.counts.calls += 1
+    collector.counts.calls += len(request.policies)
     return _Queued(request) if collector.central is None else _InWaves(request)
 
 

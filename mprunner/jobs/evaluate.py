@@ -2,43 +2,62 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from mprunner import arguments
+from mprunner import arguments, pickling
+from mprunner.engine.collector import Collector
+from mprunner.engine.policies import Policies
 from mprunner.evaluation import Comparison, Evaluation
-from mprunner.jobs.blocks import Score
+from mprunner.jobs import episodes
+from mprunner.jobs.blocks import Request, Score
+from mprunner.jobs.iteration import ResultIterator
+from mprunner.jobs.plan import Plan
 from mprunner.policy.calling import with_keyword
 from mprunner.shm import Key
 
+_MOST_FROZEN = 64  # policies that are queued together, which spares the waits between them
+_MOST_FROZEN_BYTES = 1 << 26
+
 
 def evaluate(
-    play: Callable[[Any], Iterable[Score]],
-    policy: Any,
-    agents: tuple[Any, ...] | None,
-    deterministic: bool | None,
-    info_paths: tuple[Key, ...],
+    collector: Collector, policy: Any, plan: Plan, deterministic: bool | None, info_paths: tuple[Key, ...]
 ) -> Evaluation | Comparison:
-    """`play` gives a policy's scores, always on the same seeds."""
-    compares = isinstance(policy, Mapping) and set(policy) != set(agents or ())
+    compares = isinstance(policy, Mapping) and set(policy) != set(collector.schema.agents or ())
     policies = dict(policy) if compares else {None: policy}
     if deterministic is not None:
-        policies = _with_deterministic(policies, deterministic)
-    scores = {name: list(play(one)) for name, one in policies.items()}
-    _warn_of_gaps([score for some in scores.values() for score in some], info_paths)
+        policies = with_deterministic(policies, deterministic)
+    waiting, played = collections.deque(policies.values()), list[Score]()
+    while waiting:
+        collector.end_iteration()
+        with pickling.code_unchanged():
+            request = Request(collector, _freeze_some(collector, waiting), plan, False, info_paths)
+        played += ResultIterator("evaluate", None, episodes.play(request))
+    scores = {name: played[at * plan.stop : (at + 1) * plan.stop] for at, name in enumerate(policies)}
+    _warn_of_gaps(played, info_paths)
     evaluations = {name: _evaluation(some, info_paths) for name, some in scores.items()}
     return Comparison(evaluations) if compares else evaluations[None]
 
 
-def _with_deterministic(policies: dict[Any, Any], value: bool) -> dict[Any, Any]:
+def _freeze_some(collector: Collector, waiting: collections.deque[Any]) -> list[Policies]:
+    frozen, nbytes = list[Policies](), 0
+    while waiting and len(frozen) < (1 if collector.central else _MOST_FROZEN) and nbytes < _MOST_FROZEN_BYTES:
+        frozen.append(collector.freezer.freeze(waiting.popleft()))
+        nbytes += collector.freezer.latest_bytes()
+    return frozen
+
+
+def with_deterministic(policies: dict[Any, Any], value: bool) -> dict[Any, Any]:
+    """Warns once for all those that cannot be made deterministic."""
     changed, lacking = {}, []
     for name, policy in policies.items():
         changed[name], takes_it = with_keyword(policy, "deterministic", value)
         lacking += [] if takes_it else ["the policy" if name is None else f"policy {name!r}"]
     if lacking and value:
         arguments.warn(
-            f"evaluate: deterministic=True cannot apply to {', '.join(lacking):.200}, for want of a parameter named "
+            f"deterministic=True cannot apply to {', '.join(lacking):.200}, for want of a parameter named "
             "deterministic. If it takes that or another keyword, pass it yourself: Policy(policy, greedy=True)"
         )
     return changed

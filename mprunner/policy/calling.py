@@ -125,6 +125,7 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:
         takes_it = keyword in inspect.signature(function.forward if _is_module(function) else function).parameters
     except (TypeError, ValueError):
         takes_it = False
+    takes_it |= isinstance(policy, Policy) and keyword in policy.kwargs
     return Policy(policy, **{keyword: value}) if takes_it else policy, takes_it
 
 
@@ -154,7 +155,8 @@ class Caller:
             self.initial_state = None
         self.to_input: Callable[[Any], Any] = lambda array: array
         self.to_obs: Callable[[Any], Any] = self.to_input
-        if self._kind != "numpy":
+        self.takes_tensors = self._kind != "numpy"
+        if self.takes_tensors:
             self._use_tensors(owner)
         # A Dict action space may itself have the key "action".
         self._action_keys = actions.template.keys() if isinstance(actions.template, dict) else None

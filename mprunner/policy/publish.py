@@ -41,6 +41,7 @@ class Publisher:
         self._watch: Watch | None = None
         self._last: Snapshot | None = None  # while the skeleton is the same
         self._repeats, self._warned = 0, False
+        self.nbytes = 0  # of the last snapshot
 
     def publish(self, given: Any) -> Snapshot:
         """A snapshot of `given` as it is now: the last one again, if nothing has changed."""
@@ -91,6 +92,7 @@ class Publisher:
             # Workers may have been started before a folder was added to the path.
             self._skeleton = np.frombuffer(pickle.dumps((sys.path, dumped.skeleton)), np.uint8)
             self._layout = Layout({SKELETON: (self._skeleton.shape, np.uint8), DATA: ((dumped.nbytes,), np.uint8)})
+            self.nbytes = self._layout.nbytes
             self._skeleton_id, self._repeats = int.from_bytes(os.urandom(7)), 0
             self._warn_of_baggage(policy, dumped)
         else:

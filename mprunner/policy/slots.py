@@ -1,4 +1,4 @@
-"""`Slots`: copies a policy's tensors straight into columns, for as long as its outputs keep one form."""
+"""`Slots`: copies a policy's tensors or arrays straight into columns, for as long as its outputs keep one form."""
 
 from __future__ import annotations
 
@@ -18,32 +18,34 @@ class Slots:
     It stores only an output for which `Caller.read` would give the very same arrays.
     """
 
-    def __init__(self, container: type | None, size: int, columns: Mapping[Any, np.ndarray]) -> None:
-        """`container` is the output's type and `size` its length. A bare tensor has the key None."""
+    def __init__(self, container: type | None, size: int, columns: Mapping[Any, np.ndarray], leaf: type | None) -> None:
+        """`container` is the output's type and `size` its length. A bare `leaf` has the key None."""
         self._container: Any = container
-        self._size = size
+        self._size, self._of_arrays = size, leaf is np.ndarray
         self._slots = [(key, column, column.dtype, column.shape[1:]) for key, column in columns.items()]
 
     @classmethod
     def for_actions(cls, caller: Caller, action: np.ndarray) -> Slots:
-        """For a bare tensor of actions."""
-        return cls(sys.modules["torch"].Tensor, 0, {None: action}) if caller.outputs is None else NO_SLOTS
+        """For bare actions of the kind that the policy is given."""
+        leaf = sys.modules["torch"].Tensor if caller.takes_tensors else np.ndarray
+        return cls(leaf, 0, {None: action}, leaf) if caller.outputs is None else NO_SLOTS
 
     @classmethod
     def like(cls, output: Any, caller: Caller, action: np.ndarray, extras: Columns) -> Slots:
         """For outputs like this one, which has been read as `action` and `extras`."""
-        tensor = sys.modules["torch"].Tensor
+        known = {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)}
         columns = {key[1]: column for key, column in extras.items() if len(key) == 2} | {"action": action}
         names: dict[Any, Any] = {}
-        if type(output) is tensor:
-            return cls.for_actions(caller, action)
+        if type(output) in known:
+            return cls(type(output), 0, {None: action}, type(output))
         if type(output) is dict and caller.outputs is None:
             names = {key: key for key in output}
         elif type(output) is tuple and caller.outputs is not None:
             names = {at: name for at, name in enumerate(caller.outputs) if name is not None}
-        if set(names.values()) != set(columns) or any(type(output[key]) is not tensor for key in names):
+        leaves = {type(output[key]) for key in names}
+        if set(names.values()) != set(columns) or len(leaves) != 1 or not leaves <= known:
             return NO_SLOTS
-        return cls(type(output), len(output), {key: columns[name] for key, name in names.items()})
+        return cls(type(output), len(output), {key: columns[name] for key, name in names.items()}, leaves.pop())
 
     def store(self, output: Any, row: int) -> bool:
         """Whether `output` had the expected form. If not, some of it may have been stored."""
@@ -51,8 +53,9 @@ class Slots:
             return False
         try:
             for key, column, dtype, shape in self._slots:
-                values = output[key].numpy() if self._size else output.numpy()
-                if values.dtype is not dtype or values.shape != shape:
+                values = output[key] if self._size else output
+                values = values if self._of_arrays else values.numpy()
+                if type(values) is not np.ndarray or values.dtype is not dtype or values.shape != shape:
                     return False
                 column[row] = values
         except (AttributeError, KeyError, RuntimeError, TypeError):  # no plain tensor on the CPU
@@ -60,4 +63,4 @@ class Slots:
         return True
 
 
-NO_SLOTS = Slots(None, 0, {})
+NO_SLOTS = Slots(None, 0, {}, None)

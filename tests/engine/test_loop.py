@@ -70,7 +70,9 @@ def collected(env, policy):
         buffer = ReplayBuffer(999, runner.observation_space, runner.action_space)
         stats = runner.fill(buffer, policy, 70)
         episodes = [(b.episode_returns, b.episode_lengths, b.episode_envs, b.episode_steps) for b in (*batches, stats)]
-        return [fields(batch) for batch in batches], episodes, tuple(buffer.sample(200))
+        results = [*batches, *runner.collect(policy, 5, store=True), *runner.episodes(policy, 7)]
+        scores = runner.evaluate(policy, 7).returns
+        return [fields(result) for result in results], episodes, tuple(buffer.sample(200)), scores
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -78,10 +80,10 @@ def test_both_loops_give_the_same_bits(case, monkeypatch):
     real, calls = plain_loop.PlainLoop.advance, []
     monkeypatch.setattr(plain_loop.PlainLoop, "advance", lambda *args: calls.append(real(*args)))
     plain = collected(*CASES[case])
-    assert len(calls) == 16
+    assert len(calls) == 24
     monkeypatch.setattr(plain_loop, "suits", lambda *_: False)
     assert_same(plain, collected(*CASES[case]))
-    assert len(calls) == 16
+    assert len(calls) == 24
 
 
 @pytest.mark.parametrize("later", [torch.zeros(1, 2), torch.zeros(1).double(), None])

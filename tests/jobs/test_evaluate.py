@@ -10,7 +10,7 @@ from mprunner.vector import ShmVectorEnv
 from mprunner.vector.sb3 import ShmVecEnv
 from tests.envs import Counting, cycle
 
-pytestmark = pytest.mark.filterwarnings("error:evaluate")
+pytestmark = pytest.mark.filterwarnings("error:(evaluate|deterministic)")
 
 
 class Succeeding(Counting):
@@ -57,6 +57,22 @@ def test_differences_and_intervals_wait_until_they_are_read(monkeypatch):
     assert (len(population.differences), len(calls)) == (870, 0)
     assert population.differences[3, 4].ci == population.differences[3, 4].ci == (0, 0)
     assert ((3, 3) in population.differences, (3, 30) in population.differences, len(calls)) == (False, False, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"start_method": "spawn"}, {"inference": "central"}])
+def test_a_population_scores_as_its_members_do_alone(options):
+    class Member:
+        def __init__(self, shift):
+            self.shift = np.array([shift])
+
+        def __call__(self, obs):
+            return (obs[:, 2] + self.shift + np.random.normal(0, 0.01, len(obs)) > 0).astype(int)
+
+    population = {at: "random" if at == 5 else Member(at / 999) for at in range(70)}
+    with MultiEpisodeRunner("CartPole-v1", n_runners=3, envs_per_runner=2, n_workers=2, **options) as runner:
+        together = runner.evaluate(population, 7, seed=1)
+        for name in (0, 1, 5, 63, 64, 69):
+            assert together[name].returns.tolist() == runner.evaluate(population[name], 7, seed=1).returns.tolist()
 
 
 def normalised():
