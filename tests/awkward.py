@@ -76,6 +76,19 @@ class Monitor(gym.Wrapper):
         return obs, info
 
 
+class InTurn(gym.Wrapper):
+    """Wraps another of its envs after each reset."""
+
+    def __init__(self, envs):
+        self.envs, self.turn = envs, 0
+        super().__init__(envs[0])
+
+    def reset(self, *, seed=None, options=None):
+        self.turn = self.turn + 1 if seed is None else seed
+        self.env = self.envs[self.turn % len(self.envs)]
+        return self.env.reset(seed=self.turn)
+
+
 def monitored(env):
     return wrappers.TransformReward(wrappers.RecordEpisodeStatistics(env, stats_key="raw"), np.sign)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
+from gymnasium import spaces
 
 from mprunner.cli import options
 
@@ -123,7 +124,6 @@ def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
 
 def _nested(space: Any) -> Any:
     """Dict and Tuple spaces as dicts and tuples of their leaves."""
-    parts = getattr(space, "spaces", None)
-    if isinstance(parts, dict):
-        return {key: _nested(part) for key, part in parts.items()}
-    return space if parts is None else tuple(map(_nested, parts))
+    if isinstance(space, spaces.Dict):
+        return {key: _nested(part) for key, part in space.spaces.items()}
+    return tuple(map(_nested, space.spaces)) if isinstance(space, spaces.Tuple) else space

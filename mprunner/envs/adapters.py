@@ -69,11 +69,20 @@ def _takes_no_seed(env: Any) -> bool:
 
 def reset_of(env: Any) -> Callable[..., Any]:
     """`env.reset`, with None for a `seed` or `options` that has no default. `SyncVectorEnv` passes both."""
-    signature = _reset_parameters(env)
-    listed = {} if signature is None else signature.parameters
-    needed = [name for name in ("seed", "options") if name in listed and listed[name].default is listed[name].empty]
-    needed = [name for name in needed if listed[name].kind is not listed[name].VAR_KEYWORD]
+    needed = {name for layer in layers(env) for name in _needed_by_reset(layer)}
+    try:
+        if needed and (signature := _reset_parameters(env)) is not None:
+            signature.bind_partial(**dict.fromkeys(needed))
+    except TypeError:  # a layer outside gives the inner one its arguments
+        needed = set(_needed_by_reset(env))
     return functools.partial(env.reset, **dict.fromkeys(needed)) if needed else env.reset
+
+
+def _needed_by_reset(layer: Any) -> list[str]:
+    signature = _reset_parameters(layer)
+    listed = [] if signature is None else signature.parameters.values()
+    named = [one for one in listed if one.kind is not one.VAR_KEYWORD and one.default is one.empty]
+    return [one.name for one in named if one.name in ("seed", "options")]
 
 
 class _OldInterface(gymnasium.Env[Any, Any]):

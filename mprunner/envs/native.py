@@ -162,7 +162,9 @@ def _key_of_reports(env: Any) -> Any:
         layer for layer in adapters.layers(env) if isinstance(layer, known.loaded_types(_VECTOR_MONITOR))
     ]
     keys = [monitor._stats_key for monitor in monitors]
-    if isinstance(env.unwrapped, SyncVectorEnv) and (single := scores.monitor_of(env.unwrapped.envs[0])):
+    if isinstance(env.unwrapped, SyncVectorEnv) and (
+        single := scores.monitor_of(adapters.layers(env.unwrapped.envs[0]))
+    ):
         keys.append(single.key)
     return scores.KEY if scores.KEY in keys or not keys else keys[-1]
 

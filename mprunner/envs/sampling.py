@@ -18,6 +18,9 @@ def _bounds(space: Any) -> Any:
         return space.n, space.start
     if kind is spaces.Box:
         return space.low.tobytes(), space.high.tobytes()
+    if kind is spaces.Dict or kind is spaces.Tuple:
+        parts = [_bounds(part) for part in (space.spaces.values() if kind is spaces.Dict else space.spaces)]
+        return None if None in parts else parts
     return (space.nvec.tobytes(), space.start.tobytes()) if kind is spaces.MultiDiscrete else None
 
 

@@ -16,6 +16,7 @@ Totals: TypeAlias = tuple[float, int]
 """A return and a length."""
 
 KEY = "episode"
+_STEADY = ("gymnasium.", "stable_baselines3.", "ale_py.")
 _GYMNASIUM_MONITOR = ("gymnasium.wrappers.common", "RecordEpisodeStatistics")
 
 
@@ -73,18 +74,18 @@ class _Sb3Monitor:
         return self.layer.episode_returns[-1], self.layer.episode_lengths[-1]
 
 
-def monitor_of(env: Any) -> Monitor | None:
+def monitor_of(layers: list[Any]) -> Monitor | None:
     """The outermost monitor that reports under the usual key, or else the innermost under any."""
     gymnasium, sb3 = known.loaded_types(_GYMNASIUM_MONITOR), known.loaded_types(known.SB3_MONITOR)
-    layers = [layer for layer in adapters.layers(env) if isinstance(layer, gymnasium + sb3)]
+    layers = [layer for layer in layers if isinstance(layer, gymnasium + sb3)]
     monitors: list[Monitor] = [_Sb3Monitor(one) if isinstance(one, sb3) else _GymnasiumMonitor(one) for one in layers]
     return next((monitor for monitor in monitors if monitor.key == KEY), monitors[-1] if monitors else None)
 
 
 def sees_whole_games(env: Any) -> bool:
     """Whether the env's monitor lies inside every one-life wrapper that is known by type."""
-    monitor, layers = monitor_of(env), adapters.layers(env)
-    inside = layers if monitor is None else adapters.layers(monitor.layer)
+    monitor = monitor_of(adapters.layers(env))
+    inside = [] if monitor is None else adapters.layers(monitor.layer)
     return monitor is not None and not any(isinstance(layer, known.loaded_types(known.ONE_LIFE)) for layer in inside)
 
 
@@ -103,8 +104,11 @@ class Scorekeeper:
     """For one env. Tell it when an episode has `ended`, and call `before_reset` and `after_reset` around each reset."""
 
     def __init__(self, env: Any) -> None:
-        self.monitor = monitor_of(env)
-        self.has_lives = any(isinstance(one, known.loaded_types(known.ONE_LIFE)) for one in adapters.layers(env))
+        self._env = env
+        self._look()
+        # Only a user's own layer may put another env, with another monitor, in place of the one inside it.
+        self._may_change = any(not type(one).__module__.startswith(_STEADY) for one in adapters.layers(env))
+        self.watches_resets = self._may_change or self.monitor is not None
         self.game_is_new = True  # whether the last reset began a game
         self.in_doubt = False  # whether the episode has ended, and only the next reset can show if its game has
         self.score: Totals | None = None  # to report, once that is settled
@@ -112,6 +116,11 @@ class Scorekeeper:
         self.unreported = 0  # steps in the episodes since the last report
         self.spans_episodes = False  # whether a report has covered several episodes
         self._before: tuple[object, int, Totals] | None = None
+
+    def _look(self) -> None:
+        layers = adapters.layers(self._env)
+        self.monitor = monitor_of(layers)
+        self.lives = [layer for layer in layers if isinstance(layer, known.loaded_types(known.ONE_LIFE))]
 
     def ended(self, info: Any, own: Totals, terminated: bool) -> Totals | None:
         """Returns the monitor's figures for the episode, if it has any. `own` are the runner's."""
@@ -128,23 +137,37 @@ class Scorekeeper:
             self.unreported = self.unreported + own[1] if terminated else 0
         return report
 
+    def give_up_game(self) -> None:
+        """Have the next reset begin a game, where the one-life wrapper is known and the monitor allows that."""
+        layers: list[Any] = self.lives
+        if layers and self.monitor is not None and not known.mind_spare_resets([self.monitor.layer]):
+            for layer in layers:
+                layer.was_real_done = True
+
     def before_reset(self) -> None:
-        if self.monitor is not None:
-            self._before = self.monitor.start(), self.monitor.games(), self.monitor.running()
+        monitor = self.monitor
+        self._before = None if monitor is None else (monitor.start(), monitor.games(), monitor.running())
 
     def after_reset(self) -> None:
-        monitor = self.monitor
-        assert monitor is not None and self._before is not None
-        start, games, running = self._before
-        self.game_is_new = monitor.start() is not start
+        monitor, before, self._before = self.monitor, self._before, None
+        if self._may_change:
+            self._look()
+        if monitor is None or before is None:
+            self.game_is_new = True
+            return
+        start, games, running = before
+        self.game_is_new = (
+            monitor.start() is not start or self.monitor is None or self.monitor.layer is not monitor.layer
+        )
         if self.in_doubt and self.game_is_new:
             # A one-life wrapper's reset takes a step, which may end the game.
             self.score = (monitor.last() if monitor.games() > games else None) or running
-        self.in_doubt, self._before = False, None
+        self.in_doubt = False
 
     def state(self) -> tuple[bool, int, bool]:
         return self.game_is_new, self.unreported, self.spans_episodes
 
     def restore(self, state: tuple[bool, int, bool]) -> None:
         self.game_is_new, self.unreported, self.spans_episodes = state
+        self._look()
         self.in_doubt = False

@@ -59,6 +59,8 @@ class SerialGroup(EnvGroup):
             if seeds is not None:
                 keywords["seed"] = seeds[position]
                 self._samplers[at].seed(seeds[position])
+            if self.plays_whole_games:
+                self.keepers[at].give_up_game()
             if keywords or at not in self._reset_early:
                 self.reset_env(at, keywords)
             if self.plays_whole_games and not self.keepers[at].game_is_new:
@@ -69,7 +71,7 @@ class SerialGroup(EnvGroup):
         self.torn = was_torn and len(which) < self.width
 
     def _finish_game(self, at: int, keywords: Mapping[str, Any]) -> None:
-        """Play at random until a reset with `keywords` begins a game. A one-life wrapper offers no other way."""
+        """Play at random until a reset with `keywords` begins a game. An unknown wrapper offers no other way."""
         for _ in range(_MOST_STEPS_TO_FINISH):
             if any(self.steps[at](self._samplers[at].next_space().sample())[2:4]):
                 if "seed" in keywords:
@@ -86,12 +88,12 @@ class SerialGroup(EnvGroup):
     def restart(self, at: int, out: list[np.ndarray], keywords: Mapping[str, Any] | None = None) -> Any:
         """Reset one env, write its observation into `out`, and return its info."""
         keeper = self.keepers[at]
-        if keeper.monitor is not None:
+        if keeper.watches_resets:
             keeper.before_reset()
         result = self._resets[at](**keywords) if keywords else self._resets[at]()
-        if keeper.monitor is not None:
+        if keeper.watches_resets:
             keeper.after_reset()
-        if not isinstance(result, tuple) or len(result) != 2:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
         obs = result[0]
         if type(obs) is np.ndarray and obs.dtype is self._plain[0] and obs.shape == self._plain[1]:
@@ -235,7 +237,7 @@ class SerialGroup(EnvGroup):
     def _plays_on(self, at: int, terminated: bool, out: list[np.ndarray]) -> bool:
         """Reset an env whose game may not be over. Returns whether that goes on."""
         keeper = self.keepers[at]
-        if not (keeper.in_doubt and (terminated or keeper.has_lives)):
+        if not (keeper.in_doubt and (terminated or keeper.lives)):
             return False
         so_far: Totals = self.returns[at], self.lengths[at]
         self.restart(at, out)

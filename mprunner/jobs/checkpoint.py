@@ -57,9 +57,12 @@ class Check(NamedTuple):
 
     runners: list[bytes]
 
-    def run(self, worker: Worker) -> None:
+    def run(self, worker: Worker) -> list[str]:
+        """Why some of the envs cannot be loaded."""
+        reasons: list[str] = []
         for runner, data in zip(worker.runners, self.runners, strict=True):
-            _prepare(runner, data)
+            _prepare(runner, data, reasons)
+        return reasons
 
 
 class Load(NamedTuple):
@@ -72,7 +75,7 @@ class Load(NamedTuple):
     def run(self, worker: Worker) -> Report[None]:
         for position, (runner, data) in enumerate(zip(worker.runners, self.runners, strict=True)):
             group = runner.group
-            missing = _prepare(runner, data)()
+            missing = _prepare(runner, data, [])()
             numbers = {group.offset + at for at in missing}
             for assignment in self.assignments if missing else ():
                 if assignment.env in numbers:
@@ -90,7 +93,7 @@ def _reading() -> Iterator[None]:
         raise ValueError(f"state: it is damaged, or needs code that is missing here ({error!r:.200})") from error
 
 
-def _prepare(runner: Runner, data: bytes) -> Callable[[], list[int]]:
+def _prepare(runner: Runner, data: bytes, reasons: list[str]) -> Callable[[], list[int]]:
     """A function that loads `data`, and returns the places of the envs that are missing from it."""
     runner.activate()
     group, hidden = runner.group, runner.local.hidden
@@ -102,7 +105,9 @@ def _prepare(runner: Runner, data: bytes) -> Callable[[], list[int]]:
         if own != found:
             raise ValueError(f"state: expected envs made as {own}, found {found}")
     with _reading(), runner.rng.left_alone():
-        commits = [some and reader.prepare(env, some) for env, some in zip(group.envs, saved["envs"], strict=True)]
+        commits = [
+            _prepare_env(reader, env, some, reasons) for env, some in zip(group.envs, saved["envs"], strict=True)
+        ]
         stored, streams, (axes, leaves) = saved["group"], saved["streams"], saved["memory"]
         kinds = [[(column.shape, column.dtype) for column in obs] for obs in (group.obs, stored["obs"])]
     if kinds[0] != kinds[1]:
@@ -118,6 +123,15 @@ def _prepare(runner: Runner, data: bytes) -> Callable[[], list[int]]:
         return [at for at, commit in enumerate(commits) if not commit]
 
     return load
+
+
+def _prepare_env(reader: Any, env: Any, data: bytes, reasons: list[str]) -> Any:
+    """None for an env that must start a new episode."""
+    try:
+        return reader.prepare(env, data) if data else None
+    except state.Unsaveable as reason:
+        reasons.append(str(reason))
+        return None
 
 
 class LoadOrder(Order[Report[None], None]):
@@ -137,7 +151,7 @@ class LoadOrder(Order[Report[None], None]):
         runners = dict(zip(range(blueprint.n_runners), saved["runners"], strict=True))
         spare = seeds.again(self._seeds, "loaded", self._counts.calls)
         loads: dict[int, Job[Worker, Report[None]]] = {}
-        self.checks: dict[int, Job[Worker, None]] = {}
+        self.checks: dict[int, Job[Worker, list[str]]] = {}
         for worker, (share, envs) in enumerate(zip(blueprint.shares, blueprint.envs_of_worker, strict=True)):
             own = [assignment for assignment in self._assignments if assignment.env in envs]
             self.checks[worker] = check = Check([runners[runner] for runner in share])
@@ -223,6 +237,7 @@ def load(collector: Collector, saved: Mapping[str, Any]) -> None:
     with _reading():
         order = LoadOrder(collector, saved)
     collector.catch_up()
-    collector.ask(order.checks)
+    if reasons := sorted({reason for some in collector.ask(order.checks).values() for reason in some}):
+        arguments.warn(f"load_state_dict: {'; '.join(reasons)}. Such envs start a new seeded episode.")
     collector.end_iteration()
     collector.run(order)

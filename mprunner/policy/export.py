@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
+from torch.jit._trace import TracerWarning
 
 from mprunner import tree
 from mprunner.policy import generators
@@ -143,7 +145,7 @@ def _export(module: _Exportable, obs: torch.Tensor, dumped: Dumped) -> _Graph:
 
 def _is_bound(array: Any, module: _Exportable) -> bool:
     """Whether `array` is a bound of a space that the module keeps, which does not change."""
-    spaces = [value for part in module.modules() for value in vars(part).values() if hasattr(value, "sample")]
+    spaces = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Space)]
     return any(array is value for space in spaces for value in vars(space).values())
 
 
@@ -171,7 +173,7 @@ def _tracing() -> Iterator[None]:
     finally:
         distribution._validate_args = validated
     for warning in seen:
-        if warning.category.__name__ == "TracerWarning" and str(warning.message).startswith("Converting a tensor"):
+        if warning.category is TracerWarning and str(warning.message).startswith("Converting a tensor"):
             raise _refusal(f"it reads a tensor's value in Python, at {warning.filename}:{warning.lineno}")
 
 

@@ -45,13 +45,19 @@ def collected(run, env, arguments):
         ("agent.py", "agent:Right", 1),
         ("deep/agent.py", "deep/agent.py:either", 0),
         ("my agent.py", "'my agent.py:either' --deterministic", 1),
-        ("deep/json.py", "deep/json.py:left --deterministic", 0),
+        ("deep/json.py", "deep/json.py:left", 0),
     ],
 )
 def test_a_policy_from_source(run, file, arguments, action):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_text(SOURCE)
     assert set(collected(run, "CartPole-v1", f"--policy {arguments}")[1]) == {action}
+
+
+def test_deterministic_warns_of_a_policy_that_lacks_it(run):
+    Path("agent.py").write_text(SOURCE)
+    result = run("eval CartPole-v1 --episodes 1 --policy agent:left --deterministic")
+    assert result.code == 0 and "deterministic=True cannot apply to policy 'agent:left'" in result.err
 
 
 def test_eval_compares_policies_on_the_same_seeds(run):

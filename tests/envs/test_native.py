@@ -53,7 +53,7 @@ def test_cartpole_by_its_vector_entry_point():
 
 def test_random_actions_for_an_env_that_declares_one_envs_action_space():
     def make(count):
-        envs = gym.make_vec("CartPole-v1", count, "sync")
+        envs = gym.vector.VectorWrapper(gym.make_vec("CartPole-v1", count, "sync"))
         envs.action_space = envs.single_action_space  # as EnvPool does
         return envs
 

@@ -46,6 +46,11 @@ class Demanding(Counting):
         return super().reset(seed=seed)
 
 
+class Passing(gym.Wrapper):
+    def reset(self, **keywords):
+        return list(self.env.reset(**keywords))
+
+
 class Detaching(Counting):
     def step(self, action):
         obs, *rest = super().step(action)
@@ -75,7 +80,7 @@ def flagging(form):
     return Flagging
 
 
-NEARLY = [Simulating, Hooked, Demanding, Detaching, biased]
+NEARLY = [Simulating, Hooked, Demanding, lambda: Passing(Demanding()), Detaching, biased]
 NEARLY += [flagging(form) for form in (int, lambda flag: [flag], lambda flag: torch.tensor([flag]))]
 
 
@@ -184,6 +189,20 @@ def test_random_follows_the_action_space(how):
         assert_same(runner.rollout("random", 40).action, batch.action)
         first, _, again = runner.episodes("random", 3, seed=[4, 5, 4])
         assert_same(again.action, first.action)
+
+
+def test_random_follows_a_part_of_the_action_space():
+    class Shrinking(Counting):
+        def __init__(self):
+            super().__init__()
+            self.action_space = spaces.Dict(key=spaces.Discrete(50))
+
+        def step(self, action):
+            self.action_space["key"] = spaces.Discrete(2)
+            return super().step(action["key"])
+
+    with MultiEpisodeRunner(Shrinking) as runner:
+        assert set(runner.rollout("random", 30).action["key"][1:].flat) == {0, 1}
 
 
 def test_an_equal_space_keeps_the_stream():

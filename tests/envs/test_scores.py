@@ -10,7 +10,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from mprunner import MultiEpisodeRunner
-from tests.awkward import Lives
+from tests.awkward import InTurn, Lives
 
 pytestmark = pytest.mark.filterwarnings("error:evaluate")
 
@@ -101,6 +101,16 @@ def test_without_a_monitor_every_episode_counts(wrap):
         assert runner.rollout("random", 30).episode_returns.tolist() == [60] * 5
 
 
+def test_a_wrapper_may_change_the_monitor_inside_it():
+    def make():
+        games = [TransformReward(Game(), lambda _, points=points: points) for points in (1, 2, 3)]
+        return clipped(InTurn([RecordEpisodeStatistics(game) for game in games]))
+
+    with MultiEpisodeRunner(make, max_steps=4, n_runners=1, base_seed=[0]) as runner:
+        assert runner.rollout("random", 16).episode_returns.tolist() == [4, 8, 12, 4]
+        assert runner.evaluate("random", 3, seed=[2, 1, 0]).returns.tolist() == [12, 8, 4]
+
+
 def test_episodes_are_the_envs_own():
     with MultiEpisodeRunner(lambda: Lives(RecordEpisodeStatistics(Game()), 2), n_runners=1) as runner:
         assert [episode.obs.tolist() for episode in runner.episodes("random", 2)] == [[0, 1, 2], [2, 3, 4]]
@@ -143,6 +153,7 @@ def test_atari_games_score_as_in_sb3():
     theirs.seed(5)
     returns, lengths = evaluate_policy(Still(), theirs, 1, return_episode_rewards=True)
     with MultiEpisodeRunner(make, n_runners=1) as runner:
-        runner.rollout("random", 40)  # which leaves a game unfinished
+        runner.rollout("random", 10)  # which leaves a game unfinished
         evaluation = runner.evaluate(lambda obs: [1], 2, seed=[5, 5])
+        assert runner.call("get_episode_lengths") == [lengths * 2]
     assert (evaluation.returns.tolist(), evaluation.lengths.tolist()) == (returns * 2, lengths * 2)

@@ -1,13 +1,19 @@
 """A checkpoint is complete, or it warns and starts a new episode."""
 
+import argparse
 import collections
 import copy
 import ctypes
 import dataclasses
 import enum
 import logging
+import os
 import random
+import subprocess
+import sys
+import tempfile
 import threading
+import types
 import weakref
 
 import gymnasium as gym
@@ -16,12 +22,14 @@ import pettingzoo
 import pytest
 import torch
 from gymnasium.utils import EzPickle
+from gymnasium.wrappers import RecordEpisodeStatistics
 
 from mprunner import MultiEpisodeRunner
+from tests.awkward import InTurn
 from tests.envs import Counting
 from tests.reference import assert_same, fields
 
-pytestmark = pytest.mark.filterwarnings("error:state_dict")
+pytestmark = pytest.mark.filterwarnings("error:(load_)?state_dict")
 
 
 class Holding(gym.Env):
@@ -137,6 +145,9 @@ class Frozen:
     cell: list
 
 
+OUTSIDE = Ticker()
+
+
 def ticking(kind, name="part"):
     return lambda env: setattr(env, name, kind()), lambda env: getattr(env, name).tick()
 
@@ -191,7 +202,84 @@ def with_shared_variable(env):
     env.add, env.read = add, lambda: count
 
 
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def aliasing(make, make_alias, change, read):
+    def build(env):
+        env.one = make()
+        env.alias = make_alias(env.one)
+
+    return build, lambda env: (change(env.one), read(env.alias))[1]
+
+
+def add_one(counts):
+    counts["t"] += 1
+
+
+def add_and_read(record):
+    add_one(record)
+    return record["t"]
+
+
+def gathering_gradients(env):
+    env.weight.sum().backward()
+    return env.weight.grad.sum()
+
+
+def log_lazily(env):
+    if not env.has_log:
+        env.file, env.has_log = open(os.devnull, "w"), True  # noqa: SIM115
+    return env.file.write("a line")
+
+
+def with_figure(env):
+    from matplotlib.figure import Figure
+
+    env.axes, env.marks = Figure().subplots(), []
+
+
+def mark(env):
+    for line in env.marks:
+        line.remove()
+    env.marks = env.axes.plot([0, 1])
+    return len(env.axes.lines)
+
+
+def with_subsurface(env):
+    import pygame
+
+    on_a_surface(env)
+    env.whole, env.screen, env.mask = env.screen, env.screen.subsurface((0, 1, 50, 2)), pygame.mask.Mask((3, 2), True)
+
+
+def swap_inner(env):
+    env.inner = gym.make("CartPole-v1" if env.inner.spec.id == "Acrobot-v1" else "Acrobot-v1")
+    return env.inner.spec.reward_threshold
+
+
 SAVED = {
+    "a parameter's data": aliasing(
+        lambda: torch.nn.Parameter(torch.zeros(2)), lambda one: one.data.numpy(), lambda one: one.data.add_(1), np.sum
+    ),
+    "a record": aliasing(lambda: np.zeros(2, [("t", int)]), lambda one: one[1], add_one, add_and_read),
+    "a dict's values": aliasing(lambda: {"t": 0}, dict.values, add_one, sum),
+    "a mapping proxy": aliasing(lambda: {"t": 0}, types.MappingProxyType, add_one, lambda proxy: proxy["t"]),
+    "a weak proxy": aliasing(Ticker, weakref.proxy, Ticker.tick, lambda proxy: proxy.t),
+    "a dict of attributes": aliasing(lambda: Attributes(t=0), lambda one: one, add_one, lambda one: one.t),
+    "vars": aliasing(lambda: argparse.Namespace(t=0), vars, lambda one: setattr(one, "t", one.t + 1), lambda d: d["t"]),
+    "gradients": (lambda env: setattr(env, "weight", torch.nn.Parameter(torch.ones(2))), gathering_gradients),
+    "a log that is opened late": (lambda env: setattr(env, "has_log", False), log_lazily),
+    "a temporary folder": (
+        lambda env: vars(env).update(folder=tempfile.TemporaryDirectory(), close=lambda: env.folder.cleanup()),
+        lambda env: os.path.isdir(env.folder.name),
+    ),
+    "a list of artists": (with_figure, mark),
+    "a subsurface": (with_subsurface, lambda env: draw(env) + env.whole.get_at((env.ball.x, 1))[0] + env.mask.count()),
+    "another env's spec": (lambda env: setattr(env, "inner", gym.make("Acrobot-v1")), swap_inner),
     **{f"an attribute called {name}": ticking(Ticker, name) for name in ("env", "window", "clock", "viewer", "spec")},
     **{kind.__name__: ticking(kind) for kind in (Slotted, Dropping, Rewinding, Rebuilt, Forwarding, CountingDict)},
     "a destructor": ticking(Closing),
@@ -214,6 +302,8 @@ UNSAVED = {
     "LP_c_int at Holding.env.pointer": ticking(Compiled, "env"),
     "Reopening's pickle has nothing in place of its attribute 'pointer'": ticking(Reopening),
     "Remade pickles only": ticking(Remade),
+    "does not hold what it refers to": (lambda env: setattr(env, "weak", weakref.ref(OUTSIDE)), lambda env: 0),
+    "memoryview": aliasing(lambda: bytearray(1), memoryview, len, sum),
     "generator": (lambda env: setattr(env, "steps", (t for t in range(99))), lambda env: next(env.steps)),
     "shares its variable 'count'": (with_shared_variable, lambda env: env.add() or env.read()),
 }
@@ -275,6 +365,64 @@ class Comparing(Counting):
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_a_layers_slots_and_sentinels(start_method):
     assert_goes_on(Comparing, start_method=start_method)
+
+
+SCRIPT = """
+import dataclasses, enum, pathlib, pickle, sys
+import gymnasium as gym
+from mprunner import MultiEpisodeRunner
+
+Phase = enum.Enum("Phase", "DAY NIGHT")
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    x: int
+
+class Tile:
+    NONE = object()
+    def __init__(self):
+        self.colour = [1, 2, 3]
+
+WALL = Tile()
+
+class Env(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(9), gym.spaces.Discrete(2)
+    def reset(self, *, seed=None, options=None):
+        self.held = [Phase.DAY, Place(1), WALL, Tile.NONE]
+        return 0, {}
+    def step(self, action):
+        return sum(one in self.held for one in (Phase.DAY, Place(1), WALL, Tile.NONE)), 0, False, False, {}
+
+file = pathlib.Path(sys.argv[1])
+with MultiEpisodeRunner(Env, n_runners=1, start_method=sys.argv[2]) as runner:
+    if file.exists():
+        runner.load_state_dict(pickle.loads(file.read_bytes()))
+    file.write_bytes(pickle.dumps(runner.state_dict()))
+    print(runner.rollout("random", 1).next_obs.item())
+"""
+
+
+def test_a_scripts_classes_and_constants_are_those_of_the_new_process(tmp_path):
+    for method in ("fork", "fork", "spawn", "fork"):
+        command = [sys.executable, "-W", "error", "-c", SCRIPT, tmp_path / "state", method]
+        assert subprocess.run(command, capture_output=True, text=True).stdout == "4\n", method
+
+
+def test_a_wrapper_that_takes_turns_with_its_envs():
+    assert_goes_on(lambda: InTurn([RecordEpisodeStatistics(gym.make("Pendulum-v1", 4, g=g)) for g in (2, 9, 20)]))
+
+
+def test_scenery_that_the_new_env_has_no_place_for_warns_on_loading():
+    def advance(env):
+        import pygame
+
+        pygame.font.init()
+        env.labels.append(pygame.font.Font(None, 9))
+        return 0
+
+    with pytest.warns(RuntimeWarning, match=r"load_state_dict: .* at Holding.labels\[0\]"):
+        *_, loader, _ = going_on(lambda: Holding(lambda env: setattr(env, "labels", []), advance))
+    assert loader.first[0].all()
 
 
 def test_loading_removes_later_attributes():

@@ -6,6 +6,7 @@ import array
 import bisect
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -108,3 +109,29 @@ def view(holder: Any, offset: int, shape: Any, strides: Any, dtype: np.dtype[Any
     values = np.ndarray(shape, dtype, holder, offset, strides)
     values.flags.writeable = writeable
     return values
+
+
+def as_array(values: Any) -> np.ndarray | None:
+    """numpy's view of an array, of a record in one, or of a plain tensor or parameter on the CPU."""
+    if isinstance(values, np.ndarray):
+        return values
+    if isinstance(values, np.void):
+        if values.dtype.hasobject:
+            return None
+        address = np.frombuffer(values.data, np.uint8).ctypes.data  # that view is read-only
+        return np.frombuffer((ctypes.c_char * values.nbytes).from_address(address), values.dtype)
+    torch = sys.modules["torch"]
+    try:
+        return values.detach().numpy() if type(values) in (torch.Tensor, torch.nn.Parameter) else None
+    except (RuntimeError, TypeError):
+        return None
+
+
+def tensor(data: Any, is_parameter: bool, requires_grad: bool, grad: Any) -> Any:
+    """`data` is an array to share memory with, or a tensor."""
+    import torch
+
+    made = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+    made = torch.nn.Parameter(made, requires_grad) if is_parameter else made.requires_grad_(requires_grad)
+    made.grad = grad
+    return made

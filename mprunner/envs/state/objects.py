@@ -14,6 +14,7 @@ from mprunner import pickling
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 # Packages whose pickles hold the whole state of their objects.
 _TRUSTED = frozenset(sys.stdlib_module_names) | {"numpy", "torch", "pandas", "scipy", "jax", "jaxlib", "shapely"}
+_TRUSTED |= {"matplotlib", "mpl_toolkits"}
 _TRUSTED_MODULES = ("gymnasium.spaces.", "gym.spaces.")
 
 
@@ -23,7 +24,7 @@ class Unsaveable(Exception):
 
 def attributes_of(obj: Any) -> dict[str, Any]:
     """What `obj` stores in its dict and its slots. None of its own code runs."""
-    found = dict(_dict_of(obj))
+    found = dict(dict_of(obj))
     for name, slot in _slots(obj).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(obj)
@@ -31,7 +32,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
 
 
 def set_attributes(obj: Any, attributes: Mapping[str, Any]) -> None:
-    slots, own = _slots(obj), _dict_of(obj)
+    slots, own = _slots(obj), dict_of(obj)
     for name, value in attributes.items():
         if name in slots:
             slots[name].__set__(obj, value)
@@ -45,10 +46,10 @@ def remove_attributes(obj: Any, names: Collection[str]) -> None:
         if name in slots:
             slots[name].__delete__(obj)
         else:
-            del _dict_of(obj)[name]
+            del dict_of(obj)[name]
 
 
-def _dict_of(obj: Any) -> dict[str, Any]:
+def dict_of(obj: Any) -> dict[str, Any]:
     try:
         return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -115,3 +116,8 @@ def set_state_and_attributes(obj: Any, saved: tuple[Any, dict[str, Any]]) -> Non
     if state is not None and hasattr(type(obj), "__setstate__"):
         obj.__setstate__(state)
     set_attributes(obj, attributes)
+
+
+def share_dict(obj: Any, attributes: dict[str, Any]) -> None:
+    """For an object whose `__dict__` is also known by another name, or is the object itself."""
+    object.__setattr__(obj, "__dict__", attributes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ Path: TypeAlias = tuple[Step, ...]
 """From the list of an env's layers."""
 
 ABSENT = object()
-_LEAVES = (type, types.ModuleType, types.FunctionType, str, bytes, int, float, type(None))
+_LEAVES = (type, types.ModuleType, types.FunctionType, str, bytes, int, float, type(None), *weakref.ProxyTypes)
 
 
 def _children(obj: Any) -> Iterator[tuple[Step, Any]]:

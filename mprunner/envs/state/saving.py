@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import array
 import collections
-import dis
+import enum
+import operator
 import pickle
 import sys
 import threading
 import types
 import weakref
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mprunner import pickling
 from mprunner.envs import adapters
 from mprunner.envs.known import loaded_types
-from mprunner.envs.state import atari, loading, mujoco, objects, paths
+from mprunner.envs.state import atari, kinds, loading, memory, mujoco, names, objects, paths, scenery
+from mprunner.envs.state.kinds import Reduced
 from mprunner.envs.state.loading import FUNCTIONS
 from mprunner.envs.state.memory import SharedMemory
 from mprunner.envs.state.objects import Unsaveable, attributes_of
-from mprunner.envs.state.scenery import Scenery
-
-Reduced: TypeAlias = tuple[Any, ...]
+from mprunner.envs.state.scenery import OpenFile, Scenery
 
 _ENVS = (("gymnasium", "Env"), ("gymnasium.vector", "VectorEnv"), ("gym", "Env"))
 _EZPICKLES = (("gymnasium.utils.ezpickle", "EzPickle"), ("gym.utils.ezpickle", "EzPickle"))
 _EZPICKLE_ARGUMENTS = ["_ezpickle_args", "_ezpickle_kwargs"]
-# These derive from `EzPickle`, and yet have all their state in their attributes. Chess has some in a global.
-_BOARD_GAMES = ("connect_four", "go", "rlcard_envs", "rps", "tictactoe")
-_ALL_IN_PYTHON = ("mpe2.", *(f"pettingzoo.classic.{game}." for game in _BOARD_GAMES))
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _LARGEST_CONSTANT = 1 << 16  # bytes
 
@@ -60,12 +57,8 @@ class _Graph:
     def __init__(self, layers: list[Any]) -> None:
         self.layers, self.paths, self.scenery = layers, paths.Paths(layers), Scenery()
         self.layer_ids = set(map(id, layers))
-        self.names = {id(value): name for name, value in (FUNCTIONS | loading.global_generators()).items()}
-        self.globals = {
-            id(value): (at, name)
-            for at, layer in enumerate(layers)
-            for name, value in loading.globals_of(layer).items()
-        }
+        self.functions = {id(value): name for name, value in (FUNCTIONS | loading.global_generators()).items()}
+        self.known = {id(value): name for name, value in names.known_to(layers).items()}
         self.envs, self.ezpickles = loaded_types(*_ENVS), loaded_types(*_EZPICKLES)
         self.mujoco, self.renderer = loaded_types(*mujoco.SIMULATORS), loaded_types(mujoco.RENDERER)
         self.atari, self.emulator = loaded_types(atari.ENV), loaded_types(atari.EMULATOR)
@@ -87,19 +80,24 @@ class _Saver(pickling.Pickler):
         super().__init__()
         self.graph = graph
         self.last: Any = None  # the object that was looked at last, which is the culprit after a failure
-        self.fixed: list[paths.Path] = []  # of the scenery that is not copied
-        self.drawn_on: list[paths.Path] = []  # of the scenery that is
+        self.fixed: dict[paths.Path, OpenFile | None] = {}  # the scenery that is not copied
+        self.drawn_on: list[paths.Path] = []  # the scenery that is
 
     def persistent_id(self, obj: Any) -> str | None:
-        return obj.name if type(obj) is _OfLoader else self.graph.names.get(id(obj))
+        return obj.name if type(obj) is _OfLoader else self.graph.functions.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is _Result:
             return _OfLoader(obj.name), obj.arguments
         if issubclass(type(obj), type | types.FunctionType | types.ModuleType):
-            return super().reducer_override(obj)
+            return self._reduce_code(obj) or super().reducer_override(obj)
         self.last, graph = obj, self.graph
-        if isinstance(obj, (np.ndarray, *graph.tensor)):
+        if reduced := kinds.reduce_reference(obj):
+            is_weak = type(obj) in (weakref.ref, *weakref.ProxyTypes)
+            if is_weak and reduced[1][0] is not None and graph.paths.of(reduced[1][0]) is None:
+                raise TypeError("the env does not hold what it refers to")
+            return reduced
+        if isinstance(obj, (np.ndarray, np.void, *graph.tensor)):
             return self.reduce_array(obj) or self._reduce_object(obj)
         if isinstance(obj, graph.mujoco + graph.emulator):
             return self.reduce_simulator(obj)
@@ -111,16 +109,33 @@ class _Saver(pickling.Pickler):
     def reduce_simulator(self, simulator: Any) -> Reduced:
         return tuple, ()
 
+    def _reduce_code(self, code: Any) -> Reduced | None:
+        if isinstance(code, types.ModuleType) or pickling.by_reference(code) or "<lambda>" in code.__qualname__:
+            return None
+        name = names.name_of(code)
+        if self.graph.known.get(id(code)) != name and names.in_modules(name) is not code:
+            return None
+        return FUNCTIONS["code"], (_Result("find global", (name,)), name, self.copy_of(code))
+
+    def copy_of(self, code: Any) -> bytes | None:
+        """For a process in which the env does not know this class or function."""
+        return None
+
     def _reduce_known(self, obj: Any) -> Reduced | None:
         graph = self.graph
         if isinstance(obj, graph.renderer):
             present = _Result("find", (graph.paths.of(obj),))
             return mujoco.load_renderer, (present, type(obj), mujoco.renderer_attributes(obj))
         if isinstance(obj, graph.scenery.specs) and (path := graph.paths.of(obj)):
-            return _FIND, (path,)
-        if graph.scenery.is_fixed(obj) and (path := graph.paths.of(obj)):
-            self.fixed.append(path)
-            return _FIND, (path,)
+            data = kinds.dumps_if_possible(obj)  # its arguments may be a whole dataset, or a connection
+            return (_FIND, (path,)) if data is None or len(data) > _LARGEST_CONSTANT else None
+        if graph.scenery.is_fixed(obj):
+            path = graph.paths.of(obj)
+            if isinstance(obj, graph.scenery.figures) and not (path and all(type(step) is str for step in path[1:])):
+                graph.scenery.figures = ()  # another env's lists need not have the same artists
+            elif path:
+                self.fixed[path] = scenery.open_file(obj)
+                return _FIND, (path,)
         if reduced := graph.scenery.reduce(obj):
             self.drawn_on += filter(None, [graph.paths.of(obj)])
             return *reduced, attributes_of(obj), None, None, objects.set_attributes
@@ -128,33 +143,35 @@ class _Saver(pickling.Pickler):
             return FUNCTIONS["lock"], (type(obj) is _RLOCK,)
         if isinstance(obj, graph.old_generator):  # whose own pickle does not load under numpy 2
             return type(obj), (obj.bit_generator,)
-        if type(obj) is weakref.ref:
-            return FUNCTIONS["reference"], (obj(),)
         return None
 
     def _reduce_constant(self, obj: Any) -> Reduced | None:
         """For an object such as a sentinel, which the env's code names and could compare by identity."""
         kind: Any = type(obj)
-        place = self.graph.globals.get(id(obj))
-        if place is None or not objects.is_pure_python(kind) or objects.has_doubtful_hooks(kind):
+        name = self.graph.known.get(id(obj))
+        if (
+            name is None
+            or isinstance(obj, enum.Enum)
+            or not objects.is_pure_python(kind)
+            or objects.has_doubtful_hooks(kind)
+        ):
             return None
-        if isinstance(obj, self.graph.envs) or not all(map(_is_immutable, attributes_of(obj).values())):
+        if isinstance(obj, self.graph.envs) or not all(map(kinds.is_plain_data, attributes_of(obj).values())):
             return None
-        data = pickling.dumps(obj)
-        return (FUNCTIONS["constant"], (_Result("find global", place), data)) if len(data) < _LARGEST_CONSTANT else None
+        return FUNCTIONS["constant"], (_Result("find global", (name,)), kind, attributes_of(obj))
 
     def _reduce_object(self, obj: Any) -> Any:
         graph = self.graph
         kind: Any = type(obj)
         # A copy of an object with a destructor would close what the original still uses.
-        stays = id(obj) in graph.layer_ids or isinstance(obj, graph.envs) or _has_own_destructor(kind)
+        stays = id(obj) in graph.layer_ids or isinstance(obj, graph.envs) or kinds.has_own_destructor(kind)
         if not objects.is_pure_python(kind):
             if id(obj) in graph.layer_ids or isinstance(obj, graph.envs):
                 raise Unsaveable(f"{graph.describe(obj)} keeps its state in compiled code")
-            return _with_attributes(obj)
+            return kinds.with_attributes(obj)
         if not stays and not objects.has_doubtful_hooks(kind):
             return NotImplemented
-        if not stays and kind.__reduce__ is not object.__reduce__ and _is_singleton(obj):
+        if not stays and kind.__reduce__ is not object.__reduce__ and kinds.is_singleton(obj):
             return NotImplemented
         attributes = attributes_of(obj)
         is_ezpickle = isinstance(obj, graph.ezpickles)
@@ -209,21 +226,37 @@ class _Survey(_Saver):
         self.met: dict[int, Any] = {}
         self.arrays: list[np.ndarray] = []
         self.simulators: list[Any] = []
+        self._dicts: dict[int, list[Any]] = {}  # each as often as it was met
         self._storages: set[int] = set()  # of the tensors that numpy cannot view
 
     def persistent_id(self, obj: Any) -> str | None:
+        if type(obj) is dict:
+            self._dicts.setdefault(id(obj), []).append(obj)
         if type(obj) in (bytearray, array.array):
             self.met[id(obj)] = obj
         return super().persistent_id(obj)
 
     def reducer_override(self, obj: Any) -> Any:
         self.met[id(obj)] = obj
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented and not issubclass(type(obj), type):  # or pickle is about to meet its dict
+            self.persistent_id(objects.dict_of(obj))
+        return reduced
+
+    def with_shared_dicts(self) -> set[int]:
+        """The objects whose `vars` the env also holds."""
+        ordinary = [obj for obj in self.met.values() if not issubclass(type(obj), type | types.FunctionType)]
+        ordinary = [
+            obj for obj in ordinary if type(obj) is types.SimpleNamespace or objects.is_pure_python(obj.__class__)
+        ]
+        return {id(obj) for obj in ordinary if len(self._dicts.get(id(objects.dict_of(obj)), ())) > 1}
 
     def reduce_array(self, values: Any) -> Reduced | None:
-        if (viewed := _as_array(values)) is not None:
+        if (viewed := memory.as_array(values)) is not None:
             self.arrays.append(viewed)
             return None if viewed.dtype.hasobject or attributes_of(values) else (tuple, ())
+        if isinstance(values, np.void):
+            raise TypeError("it is a record with Python objects")
         if values.layout is sys.modules["torch"].strided and (address := values.untyped_storage().data_ptr()):
             if address in self._storages:
                 raise Unsaveable(f"{self.graph.describe(values)} shares memory with another tensor")
@@ -237,12 +270,12 @@ class _Survey(_Saver):
     def check(self) -> None:
         graph, met = self.graph, list(self.met.values())
         for obj in met if not self.simulators else ():
-            if isinstance(obj, graph.ezpickles) and not _is_all_in_python(type(obj)):
+            if isinstance(obj, graph.ezpickles) and not kinds.is_all_in_python(type(obj)):
                 raise Unsaveable(f"{type(obj).__name__} pickles only its constructor's arguments")
         closures = [obj for obj in met if type(obj) is types.FunctionType and obj.__closure__]
         users = collections.Counter(id(cell) for function in closures for cell in function.__closure__ or ())
         for function in closures:
-            assigned = {op.argval for op in dis.get_instructions(function) if op.opname == "STORE_DEREF"}
+            assigned = kinds.assigned_in(function.__code__)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 if name in assigned and users[id(cell)] > 1:
                     raise Unsaveable(f"{function.__name__} shares its variable {name!r} with another function")
@@ -255,14 +288,33 @@ class _Writer(_Saver):
         models = [one for one in survey.simulators if isinstance(one, graph.mujoco)]
         owners = {key: obj for key, obj in survey.met.items() if not isinstance(obj, graph.tensor)}
         self._memory = SharedMemory(survey.arrays, owners, lambda: mujoco.regions(models))
+        self._with_shared_dicts = survey.with_shared_dicts()
         self._atari_envs = {id(obj.ale): obj for obj in survey.met.values() if isinstance(obj, graph.atari)}  # type: ignore[attr-defined]
 
     def reduce_array(self, values: Any) -> Reduced | None:
-        viewed = _as_array(values)
+        viewed = memory.as_array(values)
         reduced = None if viewed is None else self._memory.reduce(viewed)
-        if reduced is None or viewed is values:
-            return reduced
-        return sys.modules["torch"].from_numpy, (viewed,)
+        if isinstance(values, np.ndarray | np.void):
+            return reduced if reduced is None or viewed is values else (operator.getitem, (viewed, 0))
+        grad = values.grad if values.is_leaf else None
+        if reduced is None and grad is None:  # which torch's own pickle drops
+            return None
+        data, is_parameter = (
+            values.detach() if reduced is None else viewed,
+            isinstance(values, sys.modules["torch"].nn.Parameter),
+        )
+        arguments = data, is_parameter, values.requires_grad and values.is_leaf, grad
+        return memory.tensor, arguments, attributes_of(values), None, None, objects.set_attributes
+
+    def _reduce_object(self, obj: Any) -> Any:
+        if id(obj) not in self._with_shared_dicts:
+            return super()._reduce_object(obj)
+        if super()._reduce_object(obj) is not NotImplemented or type(obj) is types.SimpleNamespace:
+            raise Unsaveable(f"the env holds the vars() of {self.graph.describe(obj)}")
+        return object.__new__, (type(obj),), vars(obj), None, None, objects.share_dict
+
+    def copy_of(self, code: Any) -> bytes | None:
+        return kinds.dumps_if_possible(code)
 
     def reduce_simulator(self, simulator: Any) -> Reduced:
         find = self.graph.paths.of
@@ -277,48 +329,6 @@ class _Writer(_Saver):
         return atari.load_emulator, (_LATER, _Result("find", (find(env),)), atari.recipe_of(env), *atari.capture(env))
 
 
-def _as_array(values: Any) -> np.ndarray | None:
-    """An array, or numpy's view of a plain tensor."""
-    if isinstance(values, np.ndarray):
-        return values
-    try:
-        return values.numpy() if type(values) is sys.modules["torch"].Tensor else None
-    except (RuntimeError, TypeError):
-        return None
-
-
-def _is_immutable(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_immutable, value))
-    return isinstance(value, bool | int | float | str | bytes | None)
-
-
-def _is_singleton(obj: Any) -> bool:
-    """Whether it pickles as the name of a global."""
-    try:
-        return isinstance(obj.__reduce__(), str)
-    except Exception:
-        return False
-
-
-def _is_all_in_python(kind: type) -> bool:
-    return kind.__module__.startswith(_ALL_IN_PYTHON)
-
-
-def _has_own_destructor(kind: type) -> bool:
-    return any("__del__" in vars(base) for base in kind.__mro__ if not objects.is_trusted(base))
-
-
-def _with_attributes(obj: Any) -> Any:
-    """A compiled type pickles itself, or fails to. A subclass of it may have attributes besides."""
-    attributes = {} if objects.is_trusted(type(obj)) else attributes_of(obj)
-    reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL) if attributes else ""
-    if isinstance(reduced, str):
-        return NotImplemented
-    function, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    return function, arguments, (state, attributes), items, pairs, objects.set_state_and_attributes
-
-
 def make_of(env: Any) -> list[str]:
     return [type(layer).__name__ for layer in adapters.layers(env)]
 
@@ -327,24 +337,30 @@ def save(env: Any) -> bytes:
     """Raises `Unsaveable` rather than save part of the state."""
     graph = _Graph(adapters.layers(env))
     try:
+        data = _save(graph)
+        loading.prepare(env, data)
+    except Unsaveable:
+        raise
+    except Exception as error:
+        raise Unsaveable(f"{type(graph.layers[-1]).__name__} could not be saved and loaded ({error!r})") from None
+    return data
+
+
+def _save(graph: _Graph) -> bytes:
+    try:
         survey = _surveyed(graph)
     except Unsaveable:
         graph.may_hold_handles = True
         survey = _surveyed(graph)
     survey.check()
     writer = _Writer(survey)
-    data = pickle.dumps((_dumped(writer), writer.fixed, writer.drawn_on))
-    try:
-        loading.prepare(env, data)
-    except Exception as error:
-        raise Unsaveable(f"{type(graph.layers[-1]).__name__} could not be loaded again ({error!r})") from None
-    return data
+    return pickle.dumps((_dumped(writer), writer.fixed, writer.drawn_on))
 
 
 def _surveyed(graph: _Graph) -> _Survey:
-    survey = _Survey(graph)
+    survey, figures = _Survey(graph), graph.scenery.figures
     _dumped(survey)
-    return survey
+    return survey if graph.scenery.figures == figures else _surveyed(graph)
 
 
 def _dumped(saver: _Saver) -> bytes:
