@@ -119,7 +119,8 @@ def as_array(values: Any) -> np.ndarray | None:
         if values.dtype.hasobject:
             return None
         address = np.frombuffer(values.data, np.uint8).ctypes.data  # that view is read-only
-        return np.frombuffer((ctypes.c_char * values.nbytes).from_address(address), values.dtype)
+        writable = memoryview((ctypes.c_char * values.nbytes).from_address(address))
+        return np.frombuffer(writable, values.dtype)
     torch = sys.modules["torch"]
     try:
         return values.detach().numpy() if type(values) in (torch.Tensor, torch.nn.Parameter) else None
