@@ -85,6 +85,16 @@ class RunningNorm(torch.nn.Module):
             for name, value in values.items():
                 self.get_buffer(name).copy_(torch.as_tensor(value))
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Casting an agent casts `shift` and `scale`. The statistics only follow them to their device."""
+        statistics = {name: self.get_buffer(name) for name in ("count", "mean", "var")}
+        super()._apply(fn, recurse)
+        for name, before in statistics.items():
+            after = self.get_buffer(name)
+            if after.dtype != before.dtype:
+                setattr(self, name, before.to(after.device))
+        return self
+
     def _leading(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
         split = len(shape) - len(self.shape)
         if split < 0 or shape[split:] != self.shape:

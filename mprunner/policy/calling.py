@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe
+from mprunner.envs.casting import as_array, describe, is_tensor
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.learner import BaseLearner
@@ -77,7 +77,7 @@ def is_sb3_policy(obj: Any) -> bool:
     return _is_sb3(obj, "policies", "BasePolicy")
 
 
-def _is_module(obj: Any) -> bool:
+def is_module(obj: Any) -> bool:
     return "torch" in sys.modules and isinstance(obj, sys.modules["torch"].nn.Module)
 
 
@@ -93,7 +93,7 @@ def convention(policy: Policy) -> Convention:
     obj, method, outputs = policy.obj, policy.method, policy.outputs
     owner = obj.__self__ if inspect.ismethod(obj) else obj
     act = getattr(obj, "act", None)
-    if callable(act) and not _is_module(act) and method in (None, "act"):  # `self.act = ReLU()` is no method
+    if callable(act) and not is_module(act) and method in (None, "act"):  # `self.act = ReLU()` is no method
         return Convention("act", act, obj, outputs)
     if is_sb3_policy(obj) and method in (None, "predict"):
         return Convention("numpy", obj.predict, obj, outputs or ("action", None))
@@ -102,7 +102,7 @@ def convention(policy: Policy) -> Convention:
         is_sb3_policy(owner) or _is_sb3(owner, "base_class", "BaseAlgorithm")
     ):
         return Convention("numpy", function, owner, outputs or ("action", None))
-    kind = "act" if isinstance(owner, BaseLearner) else "module" if _is_module(owner) else "numpy"
+    kind = "act" if isinstance(owner, BaseLearner) else "module" if is_module(owner) else "numpy"
     return Convention(kind, function, owner, outputs)
 
 
@@ -122,7 +122,7 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:
         raise TypeError(f"{keyword}: a Snapshot is frozen, so publish Policy(policy, {keyword}={value!r}) instead")
     function = convention(Policy(policy)).function
     try:
-        takes_it = keyword in inspect.signature(function.forward if _is_module(function) else function).parameters
+        takes_it = keyword in inspect.signature(function.forward if is_module(function) else function).parameters
     except (TypeError, ValueError):
         takes_it = False
     takes_it |= isinstance(policy, Policy) and keyword in policy.kwargs
@@ -164,9 +164,7 @@ class Caller:
     def _use_tensors(self, owner: Any) -> None:
         import torch
 
-        modules = (
-            [owner] if _is_module(owner) else [v for v in getattr(owner, "__dict__", {}).values() if _is_module(v)]
-        )
+        modules = [owner] if is_module(owner) else [v for v in getattr(owner, "__dict__", {}).values() if is_module(v)]
         tensors = (t for module in modules for group in (module.parameters, module.buffers) for t in group())
         sample = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         every, device, from_numpy = self._kind == "act", sample.device, torch.from_numpy
@@ -237,6 +235,8 @@ class Caller:
         """Check what the policy returned for a batch of `count`."""
         if self.outputs is not None:
             output = named_outputs(output, self.outputs)
+        if type(output) is not dict and isinstance(output, Mapping):  # such as a TensorDict
+            output = dict(output.items())
         if isinstance(output, dict) and "action" in output and output.keys() != self._action_keys:
             extras: Columns = {}
             for key, value in output.items():
@@ -276,7 +276,7 @@ def named_outputs(output: Any, names: tuple[str | None, ...]) -> dict[str, Any]:
 
 
 def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) -> None:
-    if not hasattr(value, "shape") and isinstance(value, Mapping):  # the first test is much quicker
+    if type(value) is not np.ndarray and not is_tensor(value) and isinstance(value, Mapping):  # the last test is slow
         for name, inner in value.items():
             _add_extra(extras, (*key, name), inner, count)
     elif value is not None:

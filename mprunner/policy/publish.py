@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments
-from mprunner.policy.calling import Policy
+from mprunner.policy.calling import Policy, is_module
 from mprunner.policy.skeleton import Dumped
 from mprunner.policy.snapshot import DATA, SKELETON, Contents, Snapshot
 from mprunner.policy.watch import Watch, watch
@@ -107,8 +107,8 @@ class Publisher:
         if self._warned or baggage < max(1.5 * weights, _BAGGAGE_BESIDE_WEIGHTS if weights else _BAGGAGE_ALONE):
             return
         self._warned = True
-        sizes = {name: _size(part) or 0 for name, part in _attributes(policy.obj).items()}
-        culprit = _culprit(policy.obj, lambda part: (_size(part) or 0) >= max(baggage / 3, *sizes.values(), 0) * 0.9)
+        sizes = [_size(part) or 0 for part in _attributes(policy.obj).values()]
+        culprit = _culprit(policy.obj, lambda part: (_size(part) or 0) >= max(baggage / 3, *sizes, 0) * 0.9)
         arguments.warn(
             f"the policy carries {baggage / 1e6:.2f} MB beside {weights / 1e6:.2f} MB of weights, most of it in "
             f"{culprit}, and all of it is copied to the workers on each call. Leave it out with __getstate__, "
@@ -131,6 +131,14 @@ def _size(obj: Any) -> int | None:
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
+    """Only for the wording of a message, which is not worth an exception."""
+    try:
+        return {str(name): part for name, part in _parts_of(obj).items()}
+    except Exception:
+        return {}
+
+
+def _parts_of(obj: Any) -> dict[Any, Any]:
     if inspect.ismethod(obj):
         obj = obj.__self__
     if isinstance(obj, functools.partial):
@@ -139,9 +147,9 @@ def _attributes(obj: Any) -> dict[str, Any]:
         variables = inspect.getclosurevars(obj)
         return {**variables.globals, **variables.nonlocals}
     if isinstance(obj, dict):
-        return {str(key): value for key, value in obj.items()}
+        return obj
     attributes = dict(getattr(obj, "__dict__", {}))
-    for group in ("_modules", "_buffers"):
+    for group in ("_modules", "_buffers") if is_module(obj) else ():
         attributes |= attributes.pop(group, {})
     return attributes
 

@@ -21,6 +21,7 @@ from mprunner.policy.calling import Policy, is_sb3_policy
 from mprunner.policy.learner import BaseLearner
 from mprunner.shm.layout import ALIGNMENT, aligned
 
+_PARAMETRIZE = "torch.nn.utils.parametrize"
 _PADDING = memoryview(bytes(ALIGNMENT))
 _PIECE_BYTES = 1 << 16  # so that the copy which `matches` makes of one stays in the cache
 
@@ -112,6 +113,12 @@ class Dumped(pickling.Pickler):
             return type(None), ()
         if isinstance(obj, torch.fx.GraphModule):
             return _reduce_graph(torch, obj)
+        if (
+            isinstance(obj, torch.nn.Module)
+            and type(obj).__module__ == _PARAMETRIZE
+            and "parametrizations" in obj._modules
+        ):
+            return _load_parametrized, (type(obj).__base__, list(obj.parametrizations)), dict(vars(obj))
         if isinstance(obj, torch.jit.ScriptModule):
             return _load_script, (obj.save_to_buffer(),)
         return None
@@ -181,6 +188,17 @@ def _load_graph(body: dict[str, Any], imports: str) -> Any:
     exec(imports + body["_code"], namespace)  # the code that torch generated, as torch's own pickles run it
     module = type("Exported", (torch.nn.Module,), {"forward": namespace["forward"]})()
     vars(module).update(body)
+    return module
+
+
+def _load_parametrized(base: Any, names: list[str]) -> Any:
+    """An empty module of the class that torch makes for one with parametrizations, and that refuses to be pickled."""
+    from torch.nn.utils import parametrize
+
+    module = base.__new__(base)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
     return module
 
 

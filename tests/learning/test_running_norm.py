@@ -123,3 +123,13 @@ def test_bad_shapes_are_refused():
         RunningNorm(Counting().observation_space)
     with pytest.raises(ValueError, match="clip: expected"):
         RunningNorm(2, clip=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_casting_an_agent_leaves_the_statistics_precise(dtype):
+    agent = torch.nn.Sequential(RunningNorm(1))
+    agent[0].update(np.full((999, 1), 10.001))
+    agent.to(dtype)
+    agent[0].update(np.full((1, 1), 11.001))
+    assert agent[0].mean.item() == pytest.approx(10.002, abs=1e-12)
+    assert agent(torch.ones(1)).dtype == dtype

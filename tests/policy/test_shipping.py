@@ -4,6 +4,7 @@ import collections
 import itertools
 import random
 import threading
+import types
 import warnings
 
 import gymnasium as gym
@@ -216,6 +217,37 @@ def test_modules_get_integers_as_they_are():
     with MultiEpisodeRunner("FrozenLake-v1") as runner:
         batch = runner.rollout(table, 9)
     assert_same(batch.action, batch.obs % 4)
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm", "orthogonal"])
+def test_parametrized_modules(name):
+    net = nn.Sequential(getattr(nn.utils.parametrizations, name)(nn.Linear(3, 3)), nn.Linear(3, 1)).eval()
+    with MultiEpisodeRunner("Pendulum-v1", start_method="forkserver" if name == "orthogonal" else "fork") as runner:
+        for _ in range(6):
+            batch = runner.rollout(net, 2).flat().torch()
+            torch.testing.assert_close(batch.action, net(batch.obs))
+            for parameter in net.parameters():
+                parameter.data.add_(0.1)
+
+
+def test_any_mapping_is_read_like_a_dict(runner):
+    class Shaped(collections.UserDict):
+        shape = (1,)  # as a TensorDict has
+
+    batch = runner.rollout(lambda obs: Shaped(action=[1] * len(obs), more=Shaped(t=obs[:, 2])), 3)
+    assert_same(batch.extras, {"more": {"t": batch.obs[..., 2]}})
+
+
+def test_the_wording_of_a_warning_never_ends_a_call(runner):
+    class Algorithm:
+        def __init__(self):
+            self._modules = types.SimpleNamespace(optimizer=np.zeros(3_000_000))
+
+        def predict(self, obs):
+            return np.zeros(len(obs), int)
+
+    with pytest.warns(RuntimeWarning, match="most of it in its attribute '_modules.optimizer'"):
+        runner.rollout(Algorithm().predict, 1)
 
 
 def test_scripted_and_exported_modules():
