@@ -28,12 +28,12 @@ from mprunner.policy import generators
 from mprunner.policy.skeleton import ParentOnly
 
 _MOST_OBJECTS = 20_000
+_VALUES = frozenset({bool, int, float, complex, str, bytes, type(None), range, type(...), weakref.ref, types.CodeType})
 _ATOMS = (
-    *(int, float, complex, str, bytes, type(None), range, slice, type(...), enum.Enum, pathlib.PurePath),
-    *(np.generic, np.dtype, np.ufunc, weakref.ref, types.ModuleType, types.CodeType, ParentOnly),
+    *(enum.Enum, pathlib.PurePath, np.number, np.bool_, np.str_, np.dtype, np.ufunc, ParentOnly),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
 )
-_FROZEN = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType, property, staticmethod, classmethod)
+_FROZEN = (tuple, frozenset, slice, types.MethodType, types.BuiltinFunctionType, property, staticmethod, classmethod)
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 _TRANSPARENT = {object, tuple, types.CellType, types.SimpleNamespace, functools.partial, *_CONTAINERS}
 _SEPARATOR = (object(),)  # or an item could move from one list to the next unseen
@@ -48,6 +48,7 @@ class Watch:
         """`arrays` are the arrays and tensors whose bytes the caller takes care of."""
         self._arrays = {id(array): array for array in arrays}
         self._tensors = [array for array in self._arrays.values() if not isinstance(array, np.ndarray)]
+        self._ndarrays = [array for array in self._arrays.values() if isinstance(array, np.ndarray)]
         self._watched: list[Any] = []
         self._empty: list[Any] = []
         self._keyed: list[dict[Any, Any]] = []
@@ -66,34 +67,37 @@ class Watch:
 
     def _referents(self) -> list[Any]:
         referents = gc.get_referents(*self._watched)
-        for mapping in self._keyed:  # the collector skips keys that are strings
-            referents += mapping
         for namespace, name in self._globals:
             referents.append(namespace.get(name))
         return referents
 
     def _signature(self) -> list[Any]:
-        return [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._tensors]
+        """What the collector does not show: keys that are strings, and how arrays lie in memory."""
+        return [
+            list(map(tuple, self._keyed)),
+            [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._tensors],
+            [(array.shape, array.strides, array.dtype) for array in self._ndarrays],
+        ]
 
     def _walk(self, root: Any) -> None:
         seen: dict[int, Any] = {}
-        attributes: set[int] = set()
         stack = [root]
         while stack:
             obj = stack.pop()
-            if id(obj) in seen or isinstance(obj, _ATOMS):
+            if id(obj) in seen or _is_constant(obj):
                 continue
             seen[id(obj)] = obj
             if len(seen) > _MOST_OBJECTS:
                 raise Unwatchable
             if id(obj) in self._arrays:
+                stack.append(_attributes(obj))  # a tensor may have some
                 continue
             if type(obj) in _CONTAINERS and not obj:
                 self._empty.append(obj)
                 continue
             if not isinstance(obj, type | types.FunctionType) and hasattr(type(obj), "__dict__"):
-                attributes.add(id(_attributes(obj)))
-            if isinstance(obj, dict) and id(obj) not in attributes:
+                _attributes(obj)
+            if isinstance(obj, dict):
                 self._keyed.append(obj)
             stack += self._visit(obj)
         if not self._arrays.keys() <= seen.keys():
@@ -126,6 +130,13 @@ class Watch:
         self._globals += [(code.__globals__, name) for name in names]
         used = [code.__globals__.get(name) for name in names]
         return [attributes, code.__closure__, code.__defaults__, code.__kwdefaults__, *used]
+
+
+def _is_constant(obj: Any) -> bool:
+    """A module that cannot be imported travels by value, so it is none."""
+    if isinstance(obj, types.ModuleType):
+        return pickling.importable(obj.__name__) and sys.modules.get(obj.__name__) is obj
+    return type(obj) in _VALUES or isinstance(obj, _ATOMS)
 
 
 def _attributes(obj: Any) -> Any:

@@ -82,6 +82,50 @@ def test_every_kind_of_change_arrives(runner):
     assert versions == [(n, n + 1) for n in range(len(CHANGES))]
 
 
+def with_attribute(obj, **attributes):
+    vars(obj).update(attributes)
+    return obj
+
+
+HIDDEN_CHANGES = {
+    "an attribute of a parameter": (
+        lambda: with_attribute(nn.Parameter(torch.ones(1)), level=0),
+        lambda held: held.level,
+        lambda held: setattr(held, "level", 1),
+    ),
+    "a module made at run time": (
+        lambda: with_attribute(types.ModuleType("made_up"), level=0),
+        lambda held: held.level,
+        lambda held: setattr(held, "level", 1),
+    ),
+    "a number with attributes": (
+        lambda: with_attribute(type("Level", (int,), {})(), level=0),
+        lambda held: held.level,
+        lambda held: setattr(held, "level", 1),
+    ),
+    "a reshaped array": (lambda: np.zeros((1, 2)), lambda held: len(held) - 1, lambda held: held.resize((2, 1))),
+    "a record": (lambda: np.zeros(1, [("a", int)])[0], lambda held: held["a"], lambda held: held.__setitem__("a", 1)),
+    "a renamed attribute": (
+        lambda: types.SimpleNamespace(before=True),
+        lambda held: hasattr(held, "after"),
+        lambda held: setattr(held, "after", vars(held).pop("before")),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HIDDEN_CHANGES)
+def test_so_does_one_that_replaces_no_object(runner, case):
+    make, read, change = HIDDEN_CHANGES[case]
+    held = make()
+
+    def policy(obs):
+        return [int(read(held))]
+
+    assert not any(runner.rollout(policy, 1).action.any() for _ in range(SETTLE))
+    change(held)
+    assert runner.rollout(policy, 1).action.all()
+
+
 def test_closures_and_local_classes_are_fresh(runner):
     level = 0
 
