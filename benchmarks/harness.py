@@ -5,10 +5,13 @@ A benchmark is a module with `run(quick: bool) -> list[Table]`. `quick` only sho
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+_order = random.Random(0)
 
 
 @dataclass
@@ -27,14 +30,15 @@ def interleaved(contenders: Mapping[str, Callable[[], float]], seconds: float, r
 
     After a warm-up, each round gives every contender `seconds` in turn, so that a noisy stretch
     of the machine hits all of them alike. A shared machine flips between a fast and a slow state,
-    and a median would jump from one to the other.
+    and a median would jump from one to the other. The order is drawn anew for each round, so that
+    no contender always follows the same other.
     """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
         _rate(contender, seconds / 2)
     for _ in range(rounds):
-        for name, contender in contenders.items():
-            rates[name].append(_rate(contender, seconds))
+        for name in _order.sample(list(contenders), len(contenders)):
+            rates[name].append(_rate(contenders[name], seconds))
     return {name: statistics.fmean(values) for name, values in rates.items()}
 
 
