@@ -49,6 +49,8 @@ class Builder:
         group = SerialGroup(envs, span.start, setup.rules, beating)
         if setup.vector_mode is None:  # a vector env compares the spaces by its own library's rules
             group.require_alike()
+        else:
+            group.keep_no_scores()
         return group
 
     def _env(self, number: int, source: make.EnvSource, native_width: int | None) -> Any:

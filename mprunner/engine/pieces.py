@@ -39,7 +39,8 @@ def of_env(schema: Schema, chunks: list[Trajectory], at: int, steps: int, as_epi
     pieces = {key: [_piece(some, key, like) for some in rows] for key, like in known.items()}
     if as_episode:
         del pieces[FIRST]
-        pieces |= {key: [arrays[0][:1]] for key, arrays in pieces.items() if key[0] == "reset_info"}
+        if schema.info_paths:
+            pieces |= {key: [arrays[0][:1]] for key, arrays in pieces.items() if key[0] == "reset_info"}
         for leaf, column in enumerate(chunks[-1].latest):
             pieces.setdefault(("obs", leaf), []).append(column[at : at + 1].copy())
     if not schema.fixed:

@@ -98,9 +98,10 @@ class Schema:
         if kind in WITH_NEXT_OBS:
             fields["next_obs"] = self.observations.view(("next_obs",), columns, lead)
         fields["extras"] = tree.from_paths(_below("extras", columns))
-        for name, rows in zip(INFOS, (lead, (1,) if kind == Kind.EPISODE else lead), strict=True):
-            fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows) if self.info_paths else {}
-        fields["alive"] = None
+        fields["info"], fields["reset_info"], fields["alive"] = {}, {}, None
+        if self.info_paths:
+            for name, rows in zip(INFOS, (lead, (1,) if kind == Kind.EPISODE else lead), strict=True):
+                fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows)
         return fields if self.agents is None else by_agent(fields, self.agents)
 
     def history(self, columns: Columns) -> History:

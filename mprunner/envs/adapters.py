@@ -122,7 +122,7 @@ def layers(env: Any) -> list[Any]:
 def holders(env: Any) -> list[Any]:
     """The `layers`, and any simulator that the env holds as a wrapper holds its env."""
     found = [env]
-    while (inner := _inside(found[-1])) is not None and not any(inner is layer for layer in found):
+    while (inner := inside(found[-1])) is not None and not any(inner is layer for layer in found):
         found.append(inner)
     return found
 
@@ -139,7 +139,7 @@ def _stored(layer: Any, name: str) -> Any:
         return _MISSING
 
 
-def _inside(layer: Any) -> Any:
+def inside(layer: Any) -> Any:
     for name in _INNER:
         is_computed = hasattr(getattr(type(layer), name, None), "__get__")
         if not is_computed and hasattr(inner := _stored(layer, name), "step"):
@@ -152,7 +152,7 @@ def _owner(env: Any, name: str) -> Any:
     layer, passed = env, []
     while not hasattr(type(layer), name) and _stored(layer, name) is _MISSING:
         passed.append(id(layer))
-        inner = _inside(layer)
+        inner = inside(layer)
         if inner is None or id(inner) in passed:
             return layers(env)[-1]
         layer = inner

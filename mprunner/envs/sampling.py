@@ -54,7 +54,8 @@ class Sampler:
     def next_space(self) -> Space[Any]:
         """The space to draw the next action from."""
         original = self._env.action_space
-        if original is not self._original or _bounds(original) != self._bounds:
+        bounds = (original.n, original.start) if type(original) is spaces.Discrete else _bounds(original)
+        if original is not self._original or bounds != self._bounds:
             self._follow(original)
         self._draws += 1
         return self.space

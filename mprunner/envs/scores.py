@@ -7,6 +7,7 @@ stays silent. What tells them apart is whether the next reset reaches the monito
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Protocol, TypeAlias
 
 from mprunner.envs import adapters, known
@@ -106,9 +107,6 @@ class Scorekeeper:
     def __init__(self, env: Any) -> None:
         self._env = env
         self._look()
-        # Only a user's own layer may put another env, with another monitor, in place of the one inside it.
-        self._may_change = any(not type(one).__module__.startswith(_STEADY) for one in adapters.layers(env))
-        self.watches_resets = self._may_change or self.monitor is not None
         self.game_is_new = True  # whether the last reset began a game
         self.in_doubt = False  # whether the episode has ended, and only the next reset can show if its game has
         self.score: Totals | None = None  # to report, once that is settled
@@ -121,6 +119,9 @@ class Scorekeeper:
         layers = adapters.layers(self._env)
         self.monitor = monitor_of(layers)
         self.lives = [layer for layer in layers if isinstance(layer, known.loaded_types(known.ONE_LIFE))]
+        # Only a user's own wrapper may put another env, with another monitor, in place of the one inside it.
+        self._links = [pair for pair in itertools.pairwise(layers) if not type(pair[0]).__module__.startswith(_STEADY)]
+        self.watches_resets = bool(self._links) or self.monitor is not None
 
     def ended(self, info: Any, own: Totals, terminated: bool) -> Totals | None:
         """Returns the monitor's figures for the episode, if it has any. `own` are the runner's."""
@@ -150,8 +151,10 @@ class Scorekeeper:
 
     def after_reset(self) -> None:
         monitor, before, self._before = self.monitor, self._before, None
-        if self._may_change:
-            self._look()
+        for layer, inner in self._links:
+            if adapters.inside(layer) is not inner:
+                self._look()
+                break
         if monitor is None or before is None:
             self.game_is_new = True
             return

@@ -46,6 +46,11 @@ class SerialGroup(EnvGroup):
         """A vector env has no need of them."""
         return [Sampler(env) for env in self.envs]
 
+    def keep_no_scores(self) -> None:
+        """For a vector env, which leaves them to wrappers."""
+        for keeper in self.keepers:
+            keeper.watches_resets = False
+
     def require_alike(self) -> None:
         """Raise unless all envs' values fit the same columns."""
         for index, env in enumerate(self.envs[1:], self.offset + 1):

@@ -30,8 +30,6 @@ from mprunner.results import Episode
 from mprunner.shm import Key
 from mprunner.workers.failure import Failure
 
-_NO_COLUMNS = Manifest({}, 0)
-
 
 class EpisodeBlock(NamedTuple):
     number: int
@@ -48,7 +46,7 @@ class Played(NamedTuple):
     steps: int
     total_reward: float  # a monitor's figure where there is one, like `length`
     length: int
-    tables: tuple[Manifest, Manifest, Manifest] | None  # `obs`, `reset_info`, and all that has a row for each step
+    tables: tuple[Manifest, ...] | None  # `obs`, all that has a row for each step, and any `reset_info`
     last_values: list[float | None] | None = None  # of the infos that are evaluated
     is_mixed: bool = False  # whether an unknown monitor has reported on several episodes at once
 
@@ -128,9 +126,11 @@ def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
         last_values = None if playout.last_values is None else playout.last_values.values[at]
         return Played(steps, *group.game_totals(at), None, last_values, group.keepers[at].spans_episodes)
     rest = pieces.of_env(runner.schema, playout.chunks, at, steps, as_episode=True)
-    obs, start = ({key: rest.pop(key) for key in list(rest) if key[0] == name} for name in ("obs", "reset_info"))
-    tables = describe(obs, 1), describe(start, 1) if start else _NO_COLUMNS, describe(rest, 1)
-    return Played(steps, *group.totals(at), tables)
+    obs = {key: rest.pop(key) for key in list(rest) if key[0] == "obs"}
+    if not runner.schema.info_paths:
+        return Played(steps, *group.totals(at), (describe(obs, 1), describe(rest, 1)))
+    start = {key: rest.pop(key) for key in list(rest) if key[0] == "reset_info"}
+    return Played(steps, *group.totals(at), (describe(obs, 1), describe(rest, 1), describe(start, 1)))
 
 
 class Score(NamedTuple):
@@ -211,8 +211,8 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
         for worker, _, k, played in self._episodes():
             if played.tables is not None:
                 delivery = self._deliveries[k] = Delivery()
-                rows = {"obs": played.steps + 1, "reset_info": 1, "rest": played.steps}
-                for (table, count), manifest in zip(rows.items(), played.tables, strict=True):
+                rows = {"obs": played.steps + 1, "rest": played.steps, "reset_info": 1}
+                for (table, count), manifest in zip(rows.items(), played.tables, strict=False):
                     delivery.add(table, (count,), [Share(worker, manifest, slice(None))])
         return list(self._deliveries.values())
 
@@ -229,7 +229,9 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
                 )
                 continue
             tables = self._deliveries.pop(k).tables
-            fields = schema.fields(Kind.EPISODE, tables["obs"] | tables["reset_info"] | tables["rest"], (played.steps,))
+            fields = schema.fields(
+                Kind.EPISODE, tables["obs"] | tables["rest"] | tables.get("reset_info", {}), (played.steps,)
+            )
             block.append(
                 Episode(**fields, seed=plan.seed(k), options=plan.options_of(k), total_reward=played.total_reward)
             )
