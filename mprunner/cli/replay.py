@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
-from gymnasium import spaces
 
 from mprunner.cli import options
 
@@ -124,6 +123,8 @@ def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
 
 def _nested(space: Any) -> Any:
     """Dict and Tuple spaces as dicts and tuples of their leaves."""
+    from gymnasium import spaces  # here, so that --help is quick
+
     if isinstance(space, spaces.Dict):
         return {key: _nested(part) for key, part in space.spaces.items()}
     return tuple(map(_nested, space.spaces)) if isinstance(space, spaces.Tuple) else space

@@ -62,7 +62,8 @@ def test_terminate_ends_a_stuck_worker():
     envs = armed("hang")
     pids = envs.pids
     envs.step_async(ZEROS)
-    envs.close(terminate=True)
+    with pytest.warns(UserWarning, match="a step was pending"):
+        envs.close(terminate=True)
     assert envs.closed
     assert not any(map(psutil.pid_exists, pids))
 
