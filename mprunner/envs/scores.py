@@ -86,8 +86,12 @@ def monitor_of(layers: list[Any]) -> Monitor | None:
 def sees_whole_games(env: Any) -> bool:
     """Whether the env's monitor lies inside every one-life wrapper that is known by type."""
     monitor = monitor_of(adapters.layers(env))
-    inside = [] if monitor is None else adapters.layers(monitor.layer)
-    return monitor is not None and not any(isinstance(layer, known.loaded_types(known.ONE_LIFE)) for layer in inside)
+    return monitor is not None and not _one_life_wrappers(adapters.layers(monitor.layer))
+
+
+def _one_life_wrappers(layers: list[Any]) -> list[Any]:
+    kinds = known.loaded_types(known.ONE_LIFE)
+    return [layer for layer in layers if isinstance(layer, kinds)]
 
 
 def report_in(info: Any, key: Any = KEY) -> Totals | None:
@@ -118,7 +122,7 @@ class Scorekeeper:
     def _look(self) -> None:
         layers = adapters.layers(self._env)
         self.monitor = monitor_of(layers)
-        self.lives = [layer for layer in layers if isinstance(layer, known.loaded_types(known.ONE_LIFE))]
+        self.lives = _one_life_wrappers(layers)
         # Only a user's own wrapper may put another env, with another monitor, in place of the one inside it.
         self._links = [pair for pair in itertools.pairwise(layers) if not type(pair[0]).__module__.startswith(_STEADY)]
         self.watches_resets = bool(self._links) or self.monitor is not None
@@ -140,9 +144,8 @@ class Scorekeeper:
 
     def give_up_game(self) -> None:
         """Have the next reset begin a game, where the one-life wrapper is known and the monitor allows that."""
-        layers: list[Any] = self.lives
-        if layers and self.monitor is not None and not known.mind_spare_resets([self.monitor.layer]):
-            for layer in layers:
+        if self.lives and self.monitor is not None and not known.mind_spare_resets([self.monitor.layer]):
+            for layer in self.lives:
                 layer.was_real_done = True
 
     def before_reset(self) -> None:

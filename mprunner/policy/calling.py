@@ -13,6 +13,7 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.envs.casting import as_array, describe, is_tensor
+from mprunner.envs.known import loaded_types
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.learner import BaseLearner
@@ -69,8 +70,7 @@ def is_random(policy: Any) -> bool:
 
 
 def _is_sb3(obj: Any, module: str, name: str) -> bool:
-    loaded = sys.modules.get(f"stable_baselines3.common.{module}")
-    return loaded is not None and isinstance(obj, getattr(loaded, name))
+    return isinstance(obj, loaded_types((f"stable_baselines3.common.{module}", name)))
 
 
 def is_sb3_policy(obj: Any) -> bool:

@@ -356,8 +356,7 @@ class VectorCore:
         is_simple = envs is None and not args and not kwargs
         with self._session.lock():
             if is_simple and order is not None and order.name == name and order.function is function:
-                collector.start(order)
-                return collector.finish(order)
+                return collector.run(order)
             order = attributes.CallOrder(collector, envs, function, name, args, kwargs)
             values = collector.run(order)
             if is_simple:

@@ -163,10 +163,12 @@ class _Saver(pickling.Pickler):
     def _reduce_object(self, obj: Any) -> Any:
         graph = self.graph
         kind: Any = type(obj)
+        is_layer = id(obj) in graph.layer_ids
+        is_env = is_layer or isinstance(obj, graph.envs)
         # A copy of an object with a destructor would close what the original still uses.
-        stays = id(obj) in graph.layer_ids or isinstance(obj, graph.envs) or kinds.has_own_destructor(kind)
+        stays = is_env or kinds.has_own_destructor(kind)
         if not objects.is_pure_python(kind):
-            if id(obj) in graph.layer_ids or isinstance(obj, graph.envs):
+            if is_env:
                 raise Unsaveable(f"{graph.describe(obj)} keeps its state in compiled code")
             return kinds.with_attributes(obj)
         if not stays and not objects.has_doubtful_hooks(kind):
@@ -176,14 +178,13 @@ class _Saver(pickling.Pickler):
         attributes = attributes_of(obj)
         is_ezpickle = isinstance(obj, graph.ezpickles)
         if graph.may_hold_handles and not is_ezpickle and self._needs_own_pickle(obj, attributes):
-            if id(obj) not in graph.layer_ids:
+            if not is_layer:
                 return NotImplemented
             if not hasattr(kind, "__setstate__"):
                 raise Unsaveable(f"{kind.__name__} has no __setstate__")
             return _CLAIM, (graph.paths.of(obj), None), obj.__getstate__(), None, None, _OfLoader("set own state")
         if not stays:
             return object.__new__, (kind,), attributes, None, None, objects.set_attributes
-        is_layer = id(obj) in graph.layer_ids
         kept = _EZPICKLE_ARGUMENTS if is_ezpickle and is_layer and not isinstance(obj, graph.atari) else []
         saved = {name: value for name, value in attributes.items() if name not in kept}, kept
         return _CLAIM, (graph.paths.of(obj), None if is_layer else kind), saved, None, None, _OVERWRITE
