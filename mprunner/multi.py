@@ -159,7 +159,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
     def publish(self, policy: Any) -> Snapshot:
         """Freeze `policy` as it is now."""
         with self._session:
-            return self._collector.freezer.publish(policy)
+            return self._collector.freezer.publish_for_user(policy)
 
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False

@@ -1,11 +1,13 @@
-"""Pickling between a parent and its workers: cloudpickle, with three corrections.
+"""Pickling between a parent and its workers: cloudpickle, with four corrections.
 
 1. Code from a module that a fresh interpreter could not import (a test file under
    `--import-mode=importlib`) travels by value.
 2. A class that comes home by value is left alone. cloudpickle would overwrite its methods with
    copies that see a frozen copy of the script's globals.
 3. A class that a worker inherited through `fork` comes home as the very same class, so that
-   `except MyError` works.
+   `except MyError` works. So does a policy's copy of a class.
+4. A script's function under `lru_cache` travels by value, with an empty cache. By its name it would
+   be the worker's own, which sees the script's globals as they were.
 """
 
 from __future__ import annotations
@@ -26,8 +28,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")  # cloudpickle's
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
+
+POLICYS = "policy's "  # before the id under which cloudpickle tracks a class, for the copy that policies use
 
 _home_classes: weakref.WeakSet[type] = weakref.WeakSet()  # defined here and sent by value
 _guest_classes: weakref.WeakSet[type] = weakref.WeakSet()  # rebuilt here from a pickle
@@ -46,6 +51,13 @@ def become_worker() -> None:
     """Let the parent's pickles update the classes that this process inherited from it."""
     _guest_classes.update(_home_classes)
     _home_classes.clear()
+
+
+def class_for_policy(tracker_id: str) -> type | None:
+    """The class itself in the process that defined it, and elsewhere the policies' copy if there is one yet."""
+    tracked = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+    found = tracked.get(tracker_id)
+    return found if found is not None and found in _home_classes else tracked.get(POLICYS + tracker_id)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -85,7 +97,7 @@ def by_reference(code: Any) -> bool:
     if module == "builtins":
         return True
     found: Any = sys.modules.get(module)
-    for part in code.__qualname__.split("."):
+    for part in getattr(code, "__qualname__", "?").split("."):
         found = getattr(found, part, None)
     return found is code
 
@@ -148,6 +160,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _home_classes.add(obj)
         elif isinstance(obj, types.ModuleType):
             self._register(obj.__name__)
+        elif type(obj) is functools._lru_cache_wrapper and not by_reference(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        elif type(obj) is functools.cached_property:  # which has a lock in Python 3.11
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         return super().reducer_override(obj)
 
     def _register(self, name: str) -> None:
@@ -156,6 +172,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self._registered.append(sys.modules[name])
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class _HomewardPickler(Pickler):
@@ -181,7 +201,14 @@ class Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if name == "_class_setstate" and module.startswith("cloudpickle"):
             return functools.partial(_set_class_state, found)
+        if name in CLASS_MAKERS and module.startswith("cloudpickle"):
+            return functools.partial(self.make_class, found)
         return found
+
+    @staticmethod
+    def make_class(make: Any, *args: Any) -> type:
+        *definition, tracker_id, spare = args
+        return make(*definition, tracker_id and tracker_id.removeprefix(POLICYS), spare)  # type: ignore[no-any-return]
 
 
 def _set_class_state(set_state: Any, cls: type, state: Any) -> None:

@@ -15,8 +15,10 @@ from mprunner import info_columns, ragged, tree
 from mprunner.ragged import Ragged
 
 _PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "done", "first", "valid")
-_OPTIONAL = ("extras", "info", "reset_info", "alive")
+_OPTIONAL = ("extras", "inputs", "info", "reset_info", "alive")
 _STORED = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
+_STATES = ("initial_state", "final_state")
+_NO_COLUMNS = ("version", "_is_bfloat16", *_STATES)
 
 
 class Result:
@@ -53,13 +55,15 @@ class History(Result, tuple[Any, Any, Any, Any, Any]):
     """Transitions that unpack as `obs, action, reward, next_obs, done`, each with L rows.
 
     `reward` is (L, 1) float64, `done` (L, 1) int64, and a Discrete `action` (L, 1). `terminated`,
-    `truncated` and `first` are (L, 1) bool. `extras`, `info` and `reset_info` are dicts of `[L, ...]` arrays.
+    `truncated` and `first` are (L, 1) bool. `extras`, `inputs`, `info` and `reset_info` are dicts of
+    `[L, ...]` arrays.
     """
 
     terminated: Any
     truncated: Any
     first: Any
     extras: dict[str, Any]
+    inputs: dict[str, Any]
     info: dict[str, Any]
     reset_info: dict[str, Any]
     alive: Any
@@ -67,7 +71,7 @@ class History(Result, tuple[Any, Any, Any, Any, Any]):
 
     def __new__(cls, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, **more: Any) -> Self:
         history = super().__new__(cls, (obs, action, reward, next_obs, done))
-        vars(history).update({"reset_info": {}} | more)
+        vars(history).update({"reset_info": {}, "inputs": {}} | more)
         return history
 
     obs = property(lambda self: self[0])
@@ -116,8 +120,8 @@ def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
     more = {}
     for name in empty._more():
         values = [getattr(history, name) for history in histories]
-        if name in ("extras", "info", "reset_info"):
-            join = _join_extras if name == "extras" else info_columns.join
+        if name in ("extras", "inputs", "info", "reset_info"):
+            join = _join_extras if name in ("extras", "inputs") else info_columns.join
             more[name] = join(values, [_first_shape(history.reward)[0] for history in histories])
         else:
             more[name] = tree.apply(ragged.join, *values)
@@ -142,6 +146,8 @@ def _join_extras(values: list[Any], lengths: list[int]) -> Any:
     if isinstance(like, dict):
         keys = dict.fromkeys(key for value in values for key in value or ())
         return {key: _join_extras([(value or {}).get(key) for value in values], lengths) for key in keys}
+    if isinstance(like, tuple):
+        return tuple(_join_extras([value and value[at] for value in values], lengths) for at in range(len(like)))
     pairs = zip(values, lengths, strict=True)
     return np.concatenate([np.zeros((n, *like.shape[1:]), like.dtype) if v is None else v for v, n in pairs])
 
@@ -152,8 +158,11 @@ class Rollout(Result):
 
     `first` marks a step that begins an episode. `valid` is False on the rows that a native env
     spends on resetting. The four `episode_*` arrays list the episodes that ended, by step and then
-    by env. `initial_state` is a recurrent policy's state before the first step. `reset_info` is
-    like `info`, and has on each row of `first` the info of the reset that gave its `obs`.
+    by env. `reset_info` is like `info`, and has on each row of `first` the info of the reset that
+    gave its `obs`. `inputs` has what the policy was given beside `obs`, by source.
+
+    `initial_state` is a recurrent policy's state before the first step, and `final_state` its state
+    after the last. That goes with the last row of `next_obs`, also where an episode has ended there.
 
     After `rollout(..., next_obs=False)`, `last_obs` `[n_envs, ...]` follows the last step, and
     `final_obs` has a row for each True of `done`, in row-major order. Reading `next_obs` then
@@ -181,9 +190,12 @@ class Rollout(Result):
     final_obs: Any = None
     alive: Any = None
     reset_info: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    final_state: Any = None
+    _is_bfloat16: Any = None  # for each leaf of the state. numpy lacks that type, so such an array is float32
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"reset_info": {}} | state)  # which an old pickle lacks
+        vars(self).update({"reset_info": {}, "inputs": {}} | state)  # which an old pickle lacks
 
     @property
     def next_obs(self) -> Any:
@@ -208,7 +220,8 @@ class Rollout(Result):
         if self.alive is None or name not in self.alive:
             raise KeyError(f"name: expected one of the agents {list(self.alive or ())}, found {name!r}")
         own = {field: getattr(self, field).get(name, {}) for field in _STORED if field != "alive"}
-        return dataclasses.replace(self, **own, alive=None, initial_state=(self.initial_state or {}).get(name))
+        own |= {field: (getattr(self, field) or {}).get(name) for field in (*_STATES, "_is_bfloat16")}
+        return dataclasses.replace(self, **own, alive=None)
 
     def flat(self) -> Rollout:
         """Views with steps and envs as one axis, `[steps * n_envs, ...]`."""
@@ -218,7 +231,16 @@ class Rollout(Result):
         return self._replace(_STORED, lambda array: array.reshape(shape[0] * shape[1], *array.shape[2:]))
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        return self._replace([name for name in vars(self) if name != "version"], function)
+        mapped = self._replace([name for name in vars(self) if name not in _NO_COLUMNS], function)
+        for name in _STATES:
+            setattr(mapped, name, tree.apply_with_lists(function, getattr(self, name)))
+        return mapped
+
+    def torch(self, device: Any = None) -> Self:
+        tensors = super().torch(device)
+        for name in _STATES if self._is_bfloat16 is not None else ():
+            setattr(tensors, name, tree.apply_with_lists(_narrowed, getattr(tensors, name), self._is_bfloat16))
+        return tensors
 
     def _replace(self, names: list[str], function: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, **{name: tree.apply(function, getattr(self, name)) for name in names})
@@ -226,6 +248,10 @@ class Rollout(Result):
     def __repr__(self) -> str:
         shape = " x ".join(map(str, _first_shape(self.done)))
         return f"Rollout({shape} steps, {len(self.episode_returns)} episodes ended, version {self.version})"
+
+
+def _narrowed(tensor: Any, is_bfloat16: bool) -> Any:
+    return tensor.bfloat16() if is_bfloat16 else tensor
 
 
 def stores_next_obs(rollout: Rollout) -> bool:
@@ -249,6 +275,7 @@ class Episode(Result):
 
     `env.reset(seed=seed, options=options)` starts it again. `total_reward` is a monitor's figure
     where it has one, and otherwise the sum of `reward`. `reset_info` is like `info`, with one row.
+    Row t of `inputs` is what the policy was given with row t of `obs`.
     """
 
     obs: Any
@@ -263,9 +290,10 @@ class Episode(Result):
     info: dict[str, Any] = field(default_factory=dict)
     alive: Any = None
     reset_info: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"reset_info": {}} | state)  # which an old pickle lacks
+        vars(self).update({"reset_info": {}, "inputs": {}} | state)  # which an old pickle lacks
 
     def __len__(self) -> int:
         return _first_shape(self.reward)[0]

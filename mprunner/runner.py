@@ -27,7 +27,9 @@ from mprunner.envs.spaces import Codec
 from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
-from mprunner.policy.calling import is_random
+from mprunner.policy.caller import NO_INPUTS
+from mprunner.policy.calling import is_named
+from mprunner.policy.notices import Notices
 from mprunner.policy.publish import Publisher
 from mprunner.policy.replica import Replicas
 from mprunner.policy.snapshot import Snapshot, contents_of
@@ -54,7 +56,7 @@ class EpisodeRunner:
         rules, pulse = Rules(arguments.integer("max_steps", max_steps)), Pulse()
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
         group = SerialGroup([adapters.adapt(env)], 0, rules, pulse.beating)
-        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2)), pulse)
+        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2, Notices())), pulse)
         self._run(self._runner.reset, [0], first)
 
     def _adopt(self, runner: Runner, pulse: Pulse) -> None:
@@ -75,15 +77,15 @@ class EpisodeRunner:
         """The action that `learner` gives for the present observation. Nothing steps."""
         return self._run(self._peek, self._freeze(learner))
 
-    def _peek(self, policy: Snapshot | None) -> Any:
+    def _peek(self, policy: SnapshotAddress | str) -> Any:
         runner, group, hidden = self._runner, self._runner.group, self._runner.local.hidden
-        runner.act_with(_address_of(policy))
-        before = [leaf.copy() for leaf in hidden.leaves]
+        runner.act_with(policy)
+        before = hidden.saved()
         try:
-            runner.actor.ask(group.obs, group.starting)
+            runner.actor.ask(group.obs, group.starting, runner.gather_inputs(group.obs) if runner.inputs else NO_INPUTS)
             return group.actions.rows(runner.actor.answer().action)[0]
         finally:
-            hidden.leaves = before
+            hidden.restore(*before)
 
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
@@ -106,11 +108,11 @@ class EpisodeRunner:
         return history
 
     def _play(
-        self, policy: Snapshot | None, steps: int | None, store: bool, render: Renderer | None
+        self, policy: SnapshotAddress | str, steps: int | None, store: bool, render: Renderer | None
     ) -> list[Trajectory]:
         runner = self._runner
         runner.effort = Effort(runner.effort.steps)
-        runner.act_with(_address_of(policy))
+        runner.act_with(policy)
         playout = loop.Playout(runner, runner.group.width)
         loop.play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._pulse, render)
         return playout.chunks
@@ -160,13 +162,13 @@ class EpisodeRunner:
         """
         return results.merge(lambda: EpisodeRunner.init_run_history(observation_space, action_space), sources)
 
-    def _freeze(self, policy: Any) -> Snapshot | None:
-        if is_random(policy):
-            return None
-        if isinstance(policy, Snapshot):
-            return policy
+    def _freeze(self, policy: Any) -> SnapshotAddress | str:
+        if is_named(policy):
+            return str(policy)
         self._publisher = self._publisher or Publisher(Ring(Catalog()), itertools.count())
-        return self._publisher.publish(policy)
+        is_held = isinstance(policy, Snapshot)
+        skeleton_id, lease, _ = contents_of(policy if is_held else self._publisher.publish(policy))
+        return SnapshotAddress(skeleton_id, lease.columns, None if is_held else frozenset())
 
     @functools.cached_property
     def _max_bytes(self) -> int:
@@ -178,13 +180,7 @@ class EpisodeRunner:
         try:
             return as_in_a_worker(function, *args)
         finally:
-            self._runner.rng.take_back()
-
-
-def _address_of(policy: Snapshot | None) -> SnapshotAddress | None:
-    if policy is None:
-        return None
-    return SnapshotAddress(contents_of(policy).skeleton_id, contents_of(policy).lease.columns)
+            self._runner.end_call()
 
 
 def make_runner(env_id: Any, seed: int | None = None, max_steps: int = DEFAULT_MAX_STEPS) -> EpisodeRunner:

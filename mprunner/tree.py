@@ -22,6 +22,17 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return function(tree, *others)
 
 
+def apply_with_lists(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`apply` for a recurrent state, in which a list is a container too."""
+
+    def on_node(node: Any, *same: Any) -> Any:
+        if type(node) is list:
+            return [apply(on_node, *items) for items in zip(node, *same, strict=True)]
+        return function(node, *same)
+
+    return apply(on_node, tree, *others)
+
+
 def leaves(tree: Any) -> list[Any]:
     """The leaves of `tree`, depth first."""
     found: list[Any] = []

@@ -1,4 +1,28 @@
 import signal
 
+import numpy as np
+import pytest
+
+from mprunner import Policy
+from mprunner.policy.publish import Publisher
+from mprunner.policy.skeleton import Dumped
+
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def watches_are_checked(monkeypatch):
+    """Whenever a watch says that a policy is unchanged, a fresh serialisation must say so too."""
+    is_unchanged = Publisher.is_unchanged
+
+    def checked(publisher, given):
+        if not is_unchanged(publisher, given):
+            return False
+        kept, fresh = publisher._dumped, Dumped(given if isinstance(given, Policy) else Policy(given))
+        assert kept.skeleton == fresh.skeleton and np.array_equal(kept.data(), fresh.data()), (
+            "the watch missed a change"
+        )
+        return True
+
+    monkeypatch.setattr(Publisher, "is_unchanged", checked)

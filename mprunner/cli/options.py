@@ -54,7 +54,9 @@ def entries(name: str, description: str) -> Callable[[Command], Command]:
     return click.option(name, multiple=True, callback=as_dict, metavar="DICT|KEY=VALUE", help=description)
 
 
-POLICY_HELP = "random, module:attribute, file.py:attribute, a saved torch module or exported program, or an SB3 .zip."
+POLICY_HELP = (
+    "random, legal, module:attribute, file.py:attribute, a saved torch module or exported program, or an SB3 .zip."
+)
 env_kwargs = entries("--env-kwargs", "Arguments for gymnasium.make. May be repeated.")
 env = together(click.argument("env"), env_kwargs)
 acting = together(

@@ -15,7 +15,7 @@ from typing import Any
 
 from mprunner.cli.options import POLICY_HELP
 from mprunner.jobs.evaluate import with_deterministic
-from mprunner.policy.calling import RANDOM
+from mprunner.policy.calling import is_named
 
 
 def load(text: str, spaces: tuple[Any, Any], vecnormalize: str | None, deterministic: bool) -> Any:
@@ -35,8 +35,8 @@ def require_sb3(texts: list[str], vecnormalize: str | None) -> None:
 
 def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:
     path = Path(text).expanduser()
-    if text == RANDOM:
-        return RANDOM
+    if is_named(text):
+        return text
     if is_sb3(text):
         from mprunner.cli import sb3
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import arguments
+from mprunner import arguments, tree
+from mprunner.policy.calling import Policy
 
 
 def load(path: Path, action_space: Any, vecnormalize: str | None) -> Any:
@@ -22,39 +23,48 @@ def load(path: Path, action_space: Any, vecnormalize: str | None) -> Any:
     kwargs = {key: value for key, value in data["policy_kwargs"].items() if key != "device"}
     kwargs |= {"use_sde": True} if data.get("use_sde") else {}
     policy = data["policy_class"](data["observation_space"], data["action_space"], lambda _: 0.0, **kwargs)
-    if hasattr(policy, "lstm_actor"):
-        raise TypeError(f"--policy: {path} is recurrent; wrap it as a policy with initial_state, in a file")
     policy.load_state_dict(weights["policy"])
     policy.set_training_mode(False)
-    return policy if vecnormalize is None else _normalized(policy, Path(vecnormalize).expanduser())
+    normalizer = None if vecnormalize is None else _normalizer(Path(vecnormalize).expanduser())
+    loaded = Policy(policy, vec_normalize=normalizer)
+    loaded.sde_sample_freq = data.get("sde_sample_freq", -1)
+    if vecnormalize is None and data.get("_last_original_obs") is not None and _was_scaled(data):
+        arguments.warn(
+            f"--policy: {path} was trained under VecNormalize, and gets the env's observations as they are. "
+            "To normalise them, add --vecnormalize FILE."
+        )
+    return loaded
 
 
-def _normalized(policy: Any, path: Path) -> Any:
+def _was_scaled(data: dict[str, Any]) -> bool:
+    """A model notes its last observation both as the env gave it and as it saw it."""
+    pairs = zip(tree.leaves(data["_last_original_obs"]), tree.leaves(data["_last_obs"]), strict=False)
+    return not all(np.array_equal(*pair) for pair in pairs)
+
+
+def _normalizer(path: Path) -> Normalizer | None:
     try:
         saved = vars(pickle.loads(path.read_bytes()))
         if not saved["norm_obs"]:
-            return policy
+            return None
         moments = saved["obs_rms"] if isinstance(saved["obs_rms"], dict) else {None: saved["obs_rms"]}
     except Exception as error:
         raise ValueError(f"--vecnormalize: expected a file from VecNormalize.save, found {path}: {error}") from error
     scales = {key: (one.mean, np.sqrt(one.var + saved["epsilon"])) for key, one in moments.items()}
-    return Normalized(policy, scales, saved["clip_obs"])
+    return Normalizer(scales, saved["clip_obs"])
 
 
 @dataclass
-class Normalized:
+class Normalizer:
     """Normalises observations for the policy alone, so that stored observations and returns stay the env's."""
 
-    policy: Any
     scales: dict[str | None, tuple[np.ndarray, np.ndarray]]  # mean and deviation, by key; None for a Box
     clip: float
 
-    def __call__(self, obs: Any, deterministic: bool = False) -> Any:
+    def normalize_obs(self, obs: Any) -> Any:
         if isinstance(obs, dict):
-            obs = obs | {key: self._normalize(obs[key], key) for key in self.scales}
-        else:
-            obs = self._normalize(obs, None)
-        return self.policy.predict(obs, deterministic=deterministic)[0]
+            return obs | {key: self._normalize(obs[key], key) for key in self.scales}
+        return self._normalize(obs, None)
 
     def _normalize(self, obs: np.ndarray, key: str | None) -> Any:
         mean, deviation = self.scales[key]

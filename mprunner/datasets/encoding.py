@@ -2,7 +2,7 @@
 
 Minari's infos have L + 1 rows, the first for the reset. That row has what of `reset_info` fits the steps'
 columns, and an attribute has all of it.
-A policy's extras lie among the infos, since Minari's reader shows nothing else.
+A policy's extras and other inputs lie among the infos, since Minari's reader shows nothing else.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from mprunner.ragged import Ragged
 from mprunner.results import Episode
 
 FORMAT = 1
-EXTRAS = "policy_extras"
+EXTRAS, INPUTS = "policy_extras", "policy_inputs"
+_HAS_INPUTS = "has_policy_inputs"  # without this attribute, `INPUTS` is an info of the env's
 _OPTIONS, _JSON_INFOS, _RESET_INFO = "options_json", "json_infos", "reset_info_json"
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _UNSAFE_IN_NAMES = re.compile("[%/\0\ud800-\udfff]|^\\.$")
@@ -30,15 +31,17 @@ _UNSAFE_IN_NAMES = re.compile("[%/\0\ud800-\udfff]|^\\.$")
 def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arrays and the attributes of an episode's group."""
     reward, as_json = episode.reward, list[list[str]]()
+    if episode.inputs and INPUTS in episode.info:
+        raise ValueError(f"info_keys: a dataset keeps the policy's inputs as {INPUTS!r}; rename that key")
+    of_policy = {EXTRAS: episode.extras, INPUTS: _without_tuples(episode.inputs)}
+    infos = episode.info | {name: columns for name, columns in of_policy.items() if columns}
     arrays = {
         "observations": _of_space(episode.obs, "obs"),
         "actions": _of_space(episode.action, "action"),
         "rewards": reward,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
-        "infos": _infos(
-            episode.info | ({EXTRAS: episode.extras} if episode.extras else {}), episode.reset_info, [], as_json
-        ),
+        "infos": _infos(infos, episode.reset_info, [], as_json),
     }
     attributes = {"total_steps": len(reward), "total_reward": float(episode.total_reward), **_statistics(reward)}
     if episode.seed is not None:
@@ -47,9 +50,27 @@ def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
         attributes |= {_OPTIONS: objects.dumps(episode.options, "options"), **_flat(episode.options, "options")}
     if episode.reset_info:
         attributes[_RESET_INFO] = objects.dumps(tree.apply(_only_row, episode.reset_info), "info_keys")
+    if episode.inputs:
+        attributes[_HAS_INPUTS] = True
     if as_json:
         attributes[_JSON_INFOS] = json.dumps(as_json)
     return arrays, attributes
+
+
+def _without_tuples(node: Any) -> Any:
+    """The previous action is arranged as the actions are, and gets the names that Minari gives to those."""
+    if isinstance(node, tuple):
+        node = {f"_index_{at}": part for at, part in enumerate(node)}
+    return {key: _without_tuples(part) for key, part in node.items()} if isinstance(node, dict) else node
+
+
+def _with_tuples(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    places = [f"_index_{at}" for at in range(len(node))]
+    if node and node.keys() == set(places):
+        return tuple(_with_tuples(node[place]) for place in places)
+    return {key: _with_tuples(part) for key, part in node.items()}
 
 
 def _statistics(reward: np.ndarray) -> dict[str, Any]:
@@ -166,6 +187,7 @@ def decode(stored: dict[str, Any], attributes: dict[str, Any], ours: bool) -> Ep
         options=objects.loads(attributes[_OPTIONS]) if _OPTIONS in attributes else attributes.get("options"),
         total_reward=float(attributes.get("total_reward", reward.sum())),
         extras=info.pop(EXTRAS, {}) if ours else {},
+        inputs=_with_tuples(info.pop(INPUTS)) if ours and _HAS_INPUTS in attributes else {},
         info=info,
         reset_info=tree.apply(_one_row, objects.loads(attributes[_RESET_INFO])) if _RESET_INFO in attributes else {},
     )

@@ -69,7 +69,7 @@ def _episodes(history: History, observations: Codec, actions: Codec) -> Iterator
         truncated[-1] |= not rows.terminated[-1, 0]
         taken = actions.join([column[start:stop] for column in action])
         reward, terminated = rows.reward[:, 0], rows.terminated[:, 0]
-        more = {"extras": tree.apply(np.asarray, rows.extras), "info": rows.info}
+        more = tree.apply(np.asarray, {"extras": rows.extras, "inputs": rows.inputs}) | {"info": rows.info}
         yield Episode(observations.join(seen), taken, reward, terminated, truncated, None, None, reward.sum(), **more)
 
 

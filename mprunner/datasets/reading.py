@@ -91,7 +91,7 @@ class Dataset:
         """The steps of these episodes end to end, under D4RL's names.
 
         The keys are "observations", "actions", "next_observations", "rewards", "terminals" and
-        "timeouts", and "infos/KEY" and "extras/KEY" for what has a row for each step.
+        "timeouts", and "infos/KEY", "extras/KEY" and "inputs/SOURCE" for what has a row for each step.
         """
         return as_d4rl(self.transitions(indices))
 

@@ -11,16 +11,14 @@ import hashlib
 import json
 from typing import Any
 
-import numpy as np
-
 from mprunner import arguments
 from mprunner.datasets import description, encoding, objects
 from mprunner.datasets.comparing import first_difference
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
-from mprunner.policy.calling import Policy, is_random
+from mprunner.policy.calling import Policy, is_named
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.snapshot import DATA, Snapshot, contents_of
+from mprunner.policy.snapshot import DATA, Snapshot, contents_of, header_of
 from mprunner.results import Episode
 
 _FIX = "Resume with the settings of the first run, or choose another id"
@@ -54,21 +52,20 @@ def _digest(data: Any) -> str:
 
 
 def _weights(policy: Any) -> Any:
-    """A digest of a policy's arrays and tensors. The rest of its pickle differs from process to process."""
+    """A digest of a policy's numpy arrays and tensors. The rest of its pickle differs from process to process."""
     if isinstance(policy, list | tuple):
         return [_weights(one) for one in policy]
-    if is_random(policy):
+    if is_named(policy):
         return policy
     if isinstance(policy, Snapshot):
-        return _digest(contents_of(policy).lease.columns[DATA])
+        columns = contents_of(policy).lease.columns
+        return _digest(columns[DATA][: header_of(columns).jax_start])
     policy = Policy(policy)
     try:
         dumped = Dumped(policy)
     except Exception:  # central inference needs no pickle, and local inference explains the failure itself
         return None
-    data = np.empty(dumped.nbytes, np.uint8)
-    dumped.write(data)
-    return _digest(data)
+    return _digest(dumped.data()[: dumped.jax_start])
 
 
 def recording_of(stored: dict[str, Any]) -> dict[str, Any]:

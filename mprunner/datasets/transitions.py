@@ -19,7 +19,7 @@ class Transitions:
     """A map-style dataset for a torch `DataLoader`, which holds each observation once.
 
     An item is a dict of "obs", "action", "reward", "next_obs", "terminated" and "truncated", with
-    "extras" if the policy had any. An array of indices or a slice gives a whole batch at once,
+    "extras" and "inputs" if the policy had any. An array of indices or a slice gives a whole batch at once,
     which is much quicker than collating items.
     """
 
@@ -33,14 +33,16 @@ class Transitions:
                 self._obs, self._fields = _room(episode.obs, steps + count), _room(fields, steps)
             _put(self._obs, episode.obs, slice(start + k, stop + k + 1))
             _put(self._fields, fields, slice(start, stop))
-            for path, value in _by_path({"infos": episode.info, "extras": episode.extras}, ()):
+            for path, value in _by_path(
+                {"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}, ()
+            ):
                 if np.shape(value)[:1] == (len(episode),):
                     self._put_optional(path, np.asarray(value), start)
             self._obs_rows[start:stop] = np.arange(start + k, stop + k)
             start = stop
         if start != steps:
             raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {start}")
-        self._extras = tree.from_paths((path, rows) for path, rows in self._optional.items() if path[0] == "extras")
+        self._extras = tree.from_paths((path, rows) for path, rows in self._optional.items() if path[0] != "infos")
 
     def _put_optional(self, path: tuple[str, ...], value: np.ndarray, start: int) -> None:
         """Episodes that lack the key get zeros, or None among objects. Shapes that vary become objects."""
@@ -100,8 +102,8 @@ def _require_memory(nbytes: int) -> None:
 
 
 def _by_path(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(node, dict):
-        for key, value in node.items():
-            yield from _by_path(value, (*path, key))
+    if isinstance(node, dict | tuple):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _by_path(value, (*path, str(key)))
     else:
         yield path, node

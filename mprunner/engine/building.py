@@ -15,6 +15,7 @@ from mprunner.envs.casting import blame
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.envs.serial import SerialGroup
+from mprunner.policy.notices import Notices
 from mprunner.policy.replica import Replicas
 from mprunner.workers.pulse import Pulse
 
@@ -24,9 +25,9 @@ DEFAULT_MAX_STEPS = 1_000_000
 class Builder:
     """Every env that it makes is closed if `on_error` unwinds."""
 
-    def __init__(self, setup: Setup, pulse: Pulse, on_error: contextlib.ExitStack) -> None:
+    def __init__(self, setup: Setup, pulse: Pulse, notices: Notices, on_error: contextlib.ExitStack) -> None:
         self._setup, self._pulse, self._on_error = setup, pulse, on_error
-        self._replicas = Replicas(len(setup.spans) + 1)
+        self._replicas = Replicas(len(setup.spans) + 1, notices)
         self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
 
     def runner(self, index: int) -> Runner:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -23,15 +23,19 @@ from mprunner.engine.central_actor import (
     NoteReader,
     write_note,
 )
+from mprunner.engine.central_inputs import CohortInputs
 from mprunner.engine.rng import RngState, borrowing_globals, on_torch_threads, rng_seed, torch_threads
 from mprunner.engine.schema import Schema
 from mprunner.envs.casting import blame
 from mprunner.envs.spaces import Codec
+from mprunner.policy import generators, tensordicts
 from mprunner.policy.actor import LocalActor
 from mprunner.policy.agents import make_caller
-from mprunner.policy.calling import Caller, Policy, is_random
-from mprunner.policy.hidden import arrange
+from mprunner.policy.caller import Caller, Decision, Setting
+from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import Snapshot
+from mprunner.policy.state_form import States
 from mprunner.shm import Catalog, Columns
 from mprunner.shm.layout import Specs
 from mprunner.workers.call import Call
@@ -47,7 +51,9 @@ class Cohort:
     envs: slice
     actor: LocalActor
     rng: RngState
+    inputs: CohortInputs
     caller: Caller | None = None
+    generators: list[generators.Found] = field(default_factory=list)  # the policy's, if they draw from `rng`
     initial: list[np.ndarray] | None = None  # the hidden state before the present call's first step
 
 
@@ -65,14 +71,19 @@ class _Rows:
 
 
 class Central:
-    """`use` a policy, send jobs that name `address`, and `serve` their calls."""
+    """`use` a policy, send jobs that name the `addresses`, and `serve` their calls."""
 
-    def __init__(self, pool: Pool, catalog: Catalog, schema: Schema, blueprint: Blueprint, batch: bool) -> None:
+    def __init__(
+        self, pool: Pool, catalog: Catalog, schema: Schema, blueprint: Blueprint, batch: bool, notices: Notices
+    ) -> None:
         """With `batch`, one forward pass answers all runners. Otherwise each gets its own, as its request comes."""
         self._pool, self._catalog, self._schema, self._blueprint, self._batch = pool, catalog, schema, blueprint, batch
+        self._notices = notices
         size = blueprint.n_envs if batch else blueprint.width
         self.cohorts = [
-            Cohort(slice(at, at + size), LocalActor(size, f"envs {at}-{at + size - 1}"), RngState(0))
+            Cohort(
+                slice(at, at + size), LocalActor(size, f"envs {at}-{at + size - 1}"), RngState(0), CohortInputs(size)
+            )
             for at in range(0, blueprint.n_envs, size)
         ]
         self.passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=LATENCY_SAMPLES)  # seconds, envs
@@ -91,16 +102,21 @@ class Central:
     def use(self, policy: Any) -> int:
         """Answer with `policy` itself from now on. Returns a new version, since nothing is compared."""
         listed = isinstance(policy, list | tuple)
-        if listed and (self._batch or len(policy) != len(self.cohorts) or any(map(is_random, policy))):
+        if listed and (self._batch or len(policy) != len(self.cohorts) or any(map(is_named, policy))):
             raise ValueError('policy: with inference="central" a list needs batch=False and a policy for each runner')
+        setting = Setting(self._notices, tensordicts.chosen_interaction(), keeps_own_streams=self._batch)
+        found: dict[int, list[generators.Found]] = {}
         for cohort, one in zip(self.cohorts, policy if listed else [policy] * len(self.cohorts), strict=True):
             if isinstance(one, Snapshot):
                 raise TypeError('policy: inference="central" calls the policy itself, so pass that and no Snapshot')
-            if is_random(one):
+            if is_named(one):
                 cohort.caller = None
-                cohort.actor.forget()
-            else:
-                cohort.caller = make_caller(Policy(one), self._schema.observations, self._schema.actions)
+                cohort.actor.hidden.forget()
+                continue
+            cohort.caller = make_caller(Policy(one), self._schema.observations, self._schema.actions, setting)
+            if id(one) not in found:
+                found[id(one)] = [] if self._batch else generators.held_by(Policy(one))
+            cohort.generators = found[id(one)]
         return next(self._versions)
 
     @property
@@ -115,9 +131,11 @@ class Central:
             self._mailbox = mailbox
         return self._mailbox
 
-    @property
-    def address(self) -> CentralAddress:
-        return CentralAddress(self.mailbox.address, self._blueprint.backend == "caller")
+    def addresses(self) -> tuple[CentralAddress, ...]:
+        """One for each cohort."""
+        in_callers_process = self._blueprint.backend == "caller"
+        callers = [cohort.caller for cohort in self.cohorts if cohort.caller is not None]
+        return tuple(CentralAddress(self.mailbox.address, in_callers_process, caller.sources) for caller in callers)
 
     def blank_observations(self) -> None:
         """For a call in which some runners never ask, so that the policy sees the same rows for them in every run."""
@@ -129,21 +147,29 @@ class Central:
         """Call this before a call's jobs are sent."""
         for cohort in self.cohorts:
             cohort.initial = None
+            cohort.inputs.clear()
         if self._blueprint.backend == "caller":
             self._torch_threads = torch_threads()
             central_actor.answerers[self.mailbox.segment.id] = self
 
-    def initial_state(self) -> Any:
-        """The hidden state of all envs before the last call's first step, as the policy has it."""
-        axes = self.cohorts[0].actor.hidden.axes
-        same = zip(*(cohort.initial or [] for cohort in self.cohorts), strict=False)
-        return None if axes is None else arrange(axes, [np.concatenate(leaves) for leaves in same])
+    def states(self) -> States | None:
+        """The hidden state of all envs before the last call's first step, and after its last."""
+        nesting = self.cohorts[0].actor.hidden.nesting
+        if nesting is None:
+            return None
+        before = zip(*(cohort.initial or [] for cohort in self.cohorts), strict=False)
+        after = zip(*(cohort.actor.hidden.leaves() for cohort in self.cohorts), strict=False)
+        return States(nesting, list(map(np.concatenate, before)), list(map(np.concatenate, after)))
 
     def serve(self, calls: Sequence[Call[Any]]) -> None:
         """Answer until each of these calls has ended. Raises the error of one that fails."""
         mailbox = self.mailbox
         mailbox.calls = {call.worker: call for call in calls}
-        borrowing_globals(self._serve_together if self._batch else self._serve_each, mailbox)
+        try:
+            borrowing_globals(self._serve_together if self._batch else self._serve_each, mailbox)
+        finally:
+            for cohort in self.cohorts:
+                cohort.actor.hidden.settle()
         self._pool.results(calls)
         for call in calls:
             if call.value is LOST:  # it may have died in the middle of a question
@@ -167,7 +193,7 @@ class Central:
         assert cohort.caller is not None
         if plain_answers.suits(cohort.caller, self._schema):
             plain = plain_answers.PlainAnswers(cohort.caller, mailbox.arrays)
-            cohort.actor.forget()
+            cohort.actor.hidden.forget()
             cohort.rng.activate()
         while True:
             notes: dict[int, bytes | None] = {}
@@ -213,26 +239,22 @@ class Central:
     def _read_questions(self, note: bytes) -> None:
         for first, columns in NoteReader().read(note).items():
             index, start = divmod(first, len(self._rows[0].asking))
-            for (_, at), items in columns.items():
-                column = self._rows[index].obs[at]
+            for key, items in columns.items():
+                if key[0] != "obs":
+                    self.cohorts[index].inputs.put(key, start, items)
+                    continue
+                column = self._rows[index].obs[key[1]]
                 column[np.equal(column, None)] = items[0]  # type: ignore[call-overload]  # for runners that never asked
                 column[start : start + len(items)] = items
 
     def _forward(self, cohort: Cohort, rows: _Rows, asking: int) -> Columns:
         """Write a cohort's actions into the mailbox. Returns what has no room there."""
-        assert cohort.caller is not None
-        actor, starting = cohort.actor, rows.starting.nonzero()[0]
         cohort.rng.activate()
-        if cohort.initial is None:
-            try:
-                actor.use(cohort.caller, starting)
-            except Exception as error:
-                blame(error, f"envs {cohort.envs.start}-{cohort.envs.stop - 1}")
-                raise
-            cohort.initial = [leaf.copy() for leaf in actor.hidden.leaves]
-        actor.rows = ... if asking == len(rows.asking) else rows.asking.copy()
-        actor.ask(rows.obs, starting)
-        decision = actor.answer()
+        if cohort.generators:
+            with cohort.rng.lent_to(cohort.generators):
+                decision = self._decide(cohort, rows, asking)
+        else:
+            decision = self._decide(cohort, rows, asking)
         rows.asking.fill(False)
         rows.starting.fill(False)
         left = decision.extras
@@ -241,7 +263,24 @@ class Central:
                 left = left | {("action", at): column}
             else:
                 rows.action[at][...] = column
-        return left
+        if self._batch:
+            return left
+        cohort.actor.hidden.settle()  # the policy serves another cohort next, and may reuse its arrays for that
+        return {key: column.copy() for key, column in left.items()} if len(self.cohorts) > 1 else left
+
+    def _decide(self, cohort: Cohort, rows: _Rows, asking: int) -> Decision:
+        assert cohort.caller is not None
+        actor, starting = cohort.actor, rows.starting.nonzero()[0]
+        if cohort.initial is None:
+            try:
+                actor.use(cohort.caller, starting)
+            except Exception as error:
+                blame(error, f"envs {cohort.envs.start}-{cohort.envs.stop - 1}")
+                raise
+            cohort.initial = actor.hidden.saved()[1]
+        actor.idle = () if asking == len(rows.asking) else (~rows.asking).nonzero()[0]
+        actor.ask(rows.obs, starting, cohort.inputs.columns)
+        return actor.answer()
 
     def abandon(self) -> None:
         """Send away the workers that wait for an answer. The next call gets a new mailbox."""

@@ -1,7 +1,8 @@
 """Central inference, as a worker sees it: an actor that asks the parent through a mailbox.
 
 The mailbox has a row for every env in each of its arrays. Variable-size items have no fixed room,
-so they go in the notes, and so do extras unless `PlainAnswers` has put them into `EXTRAS`.
+so they go in the notes. So do a policy's other inputs, and its extras unless
+`PlainAnswers` has put them into `EXTRAS`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ import numpy as np
 
 from mprunner.engine.trajectory import Trajectory
 from mprunner.envs.group import EnvGroup
-from mprunner.policy.calling import Decision
+from mprunner.envs.inputs import Source
+from mprunner.policy.caller import Decision
 from mprunner.shm import Columns
 from mprunner.workers.mailbox import MailboxAddress, WorkerMailbox
 from mprunner.workers.pulse import Pulse
@@ -43,6 +45,7 @@ answerers: weakref.WeakValueDictionary[int, Answerer] = weakref.WeakValueDiction
 class CentralAddress(NamedTuple):
     mailbox: MailboxAddress
     in_callers_process: bool
+    sources: tuple[Source, ...]  # of the policy's other inputs
 
 
 def write_note(batches: dict[int, Columns]) -> bytes:
@@ -112,16 +115,16 @@ class CentralActors:
 
     def __init__(self, address: CentralAddress, worker: int, pulse: Pulse) -> None:
         self.mailbox = WorkerMailbox(address.mailbox, worker, pulse)
-        self.questions: dict[int, Columns] = {}  # variable-size observations
+        self.questions: dict[int, Columns] = {}  # variable-size observations, and other inputs
         self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
         self.answered_at = 0.0
         self._reader = NoteReader(self.mailbox.arrays[EXTRAS])
         self.in_callers_process = address.in_callers_process
         self._answerer = answerers[address.mailbox.block[0]] if address.in_callers_process else None
 
-    def actor_for(self, group: EnvGroup, waits: collections.deque[float]) -> CentralActor:
+    def actor_for(self, group: EnvGroup, sources: tuple[Source, ...], waits: collections.deque[float]) -> CentralActor:
         """The actor adds the seconds of each of its waits to `waits`."""
-        return CentralActor(self, group, waits)
+        return CentralActor(self, group, sources, waits)
 
     def exchange(self) -> dict[int, Columns]:
         self.mailbox.send(write_note(self.questions) if self.questions else b"")
@@ -139,7 +142,10 @@ class CentralActors:
 
 
 class CentralActor:
-    def __init__(self, together: CentralActors, group: EnvGroup, waits: collections.deque[float]) -> None:
+    def __init__(
+        self, together: CentralActors, group: EnvGroup, sources: tuple[Source, ...], waits: collections.deque[float]
+    ) -> None:
+        self.sources = sources
         self._together, self._span, self._waits = together, group.span, waits
         mine = {key: column[group.span] for key, column in together.mailbox.arrays.items()}
         self._asking, self._starting = mine[ASKING], mine[STARTING]
@@ -150,9 +156,11 @@ class CentralActor:
         self._asked_at = 0.0
         self._last: tuple[dict[int, Columns], Decision] | None = None  # the decision is made of views
 
-    def ask(self, obs: list[np.ndarray], starting: Any) -> None:
+    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
         self._asked_at = perf_counter()
         self._together.answers = None
+        if inputs:
+            self._together.questions[self._span.start] = inputs.copy()
         for at, rows in enumerate(self._obs):
             if rows is not None:
                 rows[...] = obs[at]

@@ -21,6 +21,7 @@ from mprunner.engine.schema import Kind, Schema
 from mprunner.engine.worker import Worker
 from mprunner.envs import adapters
 from mprunner.envs.spaces import Codec, require_alike
+from mprunner.policy.notices import Noticed, Notices
 from mprunner.shm import Ring
 from mprunner.workers.messenger import Jobs, Messenger
 from mprunner.workers.service import LOST, Recipe
@@ -90,6 +91,7 @@ class Collector:
         """`central_batch` is None for local inference, and otherwise says whether all runners share a forward pass."""
         self.session, self.blueprint = session, blueprint
         self.counts = Counts()
+        self._notices = Notices()
         self.iteration: OpenIteration | None = None
         self.duration = 0.0  # of the last order that used a policy
         # Whether the envs are in the episodes that the caller last saw. Only `finish` makes it true.
@@ -121,7 +123,7 @@ class Collector:
         self.ring = Ring(catalog, max_bytes)
         self.rooms = {kind: Room(self.schema, kind, blueprint.n_envs) for kind in Kind}
         if central_batch is not None:
-            self.central = Central(self.pool, catalog, self.schema, blueprint, central_batch)
+            self.central = Central(self.pool, catalog, self.schema, blueprint, central_batch, self._notices)
         self.freezer = Freezer(catalog, self.pool.host, blueprint.n_runners, self.central)
 
     def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:
@@ -190,6 +192,8 @@ class Collector:
             if order.central is not None:
                 order.central.serve(order.sent.calls)
             order.replies = order.replies | order.sent.take() if order.replies else order.sent.take()
+            if Noticed in map(type, order.replies.values()):
+                self._give_warnings(order.replies)
             lost = self._lost(order) if self.pool.restarts else None
             following = _REPORTED if order.may_deliver else _DONE
         elif order.stage is _REPORTED:
@@ -202,6 +206,13 @@ class Collector:
             self._send(order, order.again(lost))
         else:
             order.stage = following
+
+    def _give_warnings(self, replies: dict[int, Any]) -> None:
+        for worker, noticed in replies.items():
+            if type(noticed) is Noticed:
+                replies[worker] = noticed.reply
+                for topic, message in noticed.messages.items():
+                    self._notices.tell(message, topic)
 
     def _send(self, order: Order[Any, Any], jobs: Jobs[Worker, Any]) -> None:
         if order.must_outlast_restart:

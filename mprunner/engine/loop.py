@@ -14,7 +14,8 @@ from mprunner.engine.runner import Runner
 from mprunner.engine.schema import Kind
 from mprunner.engine.trajectory import Trajectory
 from mprunner.errors import RingFull
-from mprunner.policy.actor import LocalActor, RandomActor
+from mprunner.policy.actor import LegalActor, LocalActor, RandomActor
+from mprunner.policy.caller import NO_INPUTS
 from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
 FIRST_CHUNK = 64  # steps. Each later chunk of an episode is as long as all before it
@@ -47,8 +48,9 @@ def advance(
             trajectory.begin(runner.group.obs, runner.group.offset, first_step, runner.group.reset_infos)
     if False in runners[0].group.done or len(going) > 1:
         _advance(going, mode, pulse, after_step)
-    for trajectory in trajectories:
+    for runner, trajectory in zip(runners, trajectories, strict=True):
         trajectory.close()
+        trajectory.show_last_step(runner.group)
 
 
 def _advance(
@@ -57,13 +59,16 @@ def _advance(
     may_end_early, some_are_over = mode is AutoresetMode.DISABLED, False
     words, call_id = pulse.words, pulse.call_id
     # Other runners, or a policy in this very process, put their own random streams in place between two steps.
-    shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor)
+    shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor | LegalActor)
     for _ in range(going[0][1].filled, going[0][1].steps):
         if words[CANCELLED] >= call_id:
             raise Cancelled
         clock = perf_counter()
         for runner, trajectory in going:
-            runner.actor.ask(trajectory.latest, runner.group.starting)
+            if runner.inputs is None:
+                runner.actor.ask(trajectory.latest, runner.group.starting, NO_INPUTS)
+            else:
+                _ask_with_inputs(runner, trajectory)
         for runner, trajectory in going:
             group, effort = runner.group, runner.effort
             decision = runner.actor.answer()
@@ -83,6 +88,14 @@ def _advance(
             after_step([runner for runner, _ in going])
         if some_are_over and not (going := [pair for pair in going if False in pair[0].group.done]):
             break
+
+
+def _ask_with_inputs(runner: Runner, trajectory: Trajectory) -> None:
+    if trajectory.filled:
+        trajectory.show_last_step(runner.group)
+    inputs = runner.gather_inputs(trajectory.latest)
+    trajectory.add_inputs(inputs)
+    runner.actor.ask(trajectory.latest, runner.group.starting, inputs)
 
 
 def chunk_length(taken: int, step_bytes: int) -> int:

@@ -13,14 +13,14 @@ import numpy as np
 from mprunner.engine.central_actor import AS_BEFORE, ASKING, EXTRAS, STARTING, describe_room, views_of, write_note
 from mprunner.engine.schema import Schema
 from mprunner.envs.casting import blame
-from mprunner.policy.calling import Caller, Decision
+from mprunner.policy.caller import Caller, Decision
 from mprunner.policy.slots import NO_SLOTS, Slots
 from mprunner.shm import Columns
 
 
 def suits(caller: Caller, schema: Schema) -> bool:
     is_plain = schema.observations.plain is not None and schema.actions.plain is not None
-    return is_plain and caller.initial_state is None and "torch" in sys.modules
+    return is_plain and caller.initial_state is None and not caller.sources and "torch" in sys.modules
 
 
 class PlainAnswers:
@@ -29,6 +29,7 @@ class PlainAnswers:
     def __init__(self, caller: Caller, arrays: Columns) -> None:
         """`arrays` are the mailbox's."""
         torch = sys.modules["torch"]
+        caller.begin()
         self._caller, self._obs, self._action, self._room = (
             caller,
             arrays["obs", 0],

@@ -21,7 +21,7 @@ from mprunner.engine.runner import Runner
 from mprunner.engine.trajectory import EpisodeEnd, Trajectory
 from mprunner.envs.casting import as_flag, as_reward, blame
 from mprunner.envs.serial import SerialGroup
-from mprunner.policy.calling import Caller
+from mprunner.policy.caller import Caller
 from mprunner.policy.slots import Slots
 from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
@@ -29,14 +29,15 @@ _FEW_ENDS = 8  # up to here, a loop is quicker than indexing by arrays
 
 
 def suits(runner: Runner, trajectory: Trajectory) -> bool:
-    """Ordinary envs with bare arrays in and out, no stored infos, and a stateless or central policy."""
+    """Ordinary envs with bare arrays in and out, no stored infos or other inputs, and a stateless or central policy."""
     group, actor = runner.group, runner.actor
     if isinstance(actor, CentralActor):
         has_plain_actor = actor.waits_for_another_process
     else:
-        has_plain_actor = actor is runner.local and runner.local.stateless_caller is not None
+        has_plain_actor = actor is runner.local and runner.local.plain_caller is not None
     return (
         has_plain_actor
+        and runner.inputs is None
         and type(group) is SerialGroup
         and True not in group.done
         and group.observations.plain is not None
@@ -85,17 +86,16 @@ class PlainLoop:
         (obs,), (action,), (action_leaf,) = trajectory.obs, trajectory.action, group.actions.leaves
         self._columns = obs, obs.dtype, obs.shape[2:], action, None if action_leaf.discrete else action_leaf.rows
         self._envs = list(enumerate(group.steps))
-        self._caller: Caller | None = None  # for which `_decide` was made
-        self._decide: PlainDecide
 
     def _decider(self) -> PlainDecide:
-        actor, caller = self._runner.actor, self._runner.local.stateless_caller
+        actor, caller = self._runner.actor, self._runner.local.plain_caller
         if isinstance(actor, CentralActor):
             return actor.plainly_into(self.trajectory)
-        if caller is not self._caller:
-            assert caller is not None
-            self._caller, self._decide = caller, _deciding_locally(caller, self.trajectory)
-        return self._decide
+        assert caller is not None
+        decide: PlainDecide | None = caller.shortcuts.get(self)  # kept there, so that this loop keeps no weights
+        if decide is None:
+            decide = caller.shortcuts[self] = _deciding_locally(caller, self.trajectory)
+        return decide
 
     def advance(self, first_step: int, resets: bool = True) -> None:
         """Unless it `resets` envs, it stops after the step that ends an episode, and leaves the trajectory open."""
@@ -107,7 +107,7 @@ class PlainLoop:
         add_reward, first = trajectory.rewards.append, trajectory.first
         ends: list[EpisodeEnd] = []
         row, starting, at, policy_seconds, done = group.obs[0], group.starting, -1, 0.0, group.done
-        terminated = truncated = False
+        last_infos, terminated, truncated = group.last_infos, False, False
         began = clock = perf_counter()
         try:
             for step in range(last + 1):
@@ -132,6 +132,7 @@ class PlainLoop:
                     add_reward(reward)
                     returns[at] += reward
                     lengths[at] = length = lengths[at] + 1
+                    last_infos[at] = info
                     if terminated or truncated or length >= max_steps:
                         if not resets:
                             trajectory.filled, result = step, (obs, reward, terminated, truncated, info)
@@ -175,3 +176,4 @@ class PlainLoop:
                     trajectory.add_episode(at, *score)
         trajectory.filled = trajectory.steps
         trajectory.close()
+        trajectory.show_last_step(self._group)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from mprunner.engine.central import Central
 from mprunner.engine.runner import SnapshotAddress
 from mprunner.engine.worker import PolicyAddress
-from mprunner.policy.calling import is_random
+from mprunner.policy.calling import is_named
 from mprunner.policy.publish import Publisher
 from mprunner.policy.snapshot import Snapshot, contents_of
 from mprunner.shm import Catalog, Ring
 from mprunner.workers.link import Host
+
+_NO_OTHERS = frozenset[int]()
 
 
 @dataclass(slots=True)
@@ -34,44 +37,55 @@ class Freezer:
         self._ring, self._versions = Ring(catalog), itertools.count()
         self._publishers: dict[int, Publisher] = {}  # by place in a list of policies
         self._broadcasts: dict[int, tuple[Snapshot, Any]] = {}  # likewise, for workers that share no memory
+        self._held: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # by the user, who may pass them again
 
     def publish(self, policy: Any, place: int = 0) -> Snapshot:
         if isinstance(policy, Snapshot):
+            self._held.add(policy)
             return policy
         if place not in self._publishers:
             self._publishers[place] = Publisher(self._ring, self._versions)
         return self._publishers[place].publish(policy)
 
+    def publish_for_user(self, policy: Any) -> Snapshot:
+        snapshot = self.publish(policy)
+        self._held.add(snapshot)
+        return snapshot
+
     def freeze(self, policy: Any) -> Policies:
         """`policy` as it is now. Central inference calls the policy itself, so there it must not change meanwhile."""
         if self._central is not None:
             version = self._central.use(policy)
-            if is_random(policy):
-                return Policies((None,), version, None)
-            return Policies((self._central.address,), version, self._central.mailbox.segment, self._central)
+            if is_named(policy):
+                return Policies((policy,), version, None)
+            return Policies(self._central.addresses(), version, self._central.mailbox.segment, self._central)
         if not isinstance(policy, (list, tuple)):
-            return self._freeze_one(policy, 0)
+            if is_named(policy):
+                return Policies((policy,), 0, None)
+            return self._address(self.publish(policy), 0, self._held_skeletons() if self._held else _NO_OTHERS)
         if len(policy) != self._n_runners:
             raise ValueError(
                 f"policy: expected one policy or a list of {self._n_runners}, one per runner, found {len(policy)}"
             )
-        places = {id(one): place for place, one in enumerate(policy)}
-        distinct = {key: self._freeze_one(policy[place], place) for key, place in places.items()}
-        version = max(frozen.version for frozen in distinct.values())
-        return Policies(tuple(distinct[id(one)].addresses[0] for one in policy), version, distinct)
+        places = {id(one): place for place, one in enumerate(policy) if not is_named(one)}
+        snapshots = {key: self.publish(policy[place], place) for key, place in places.items()}
+        others = self._held_skeletons() | {contents_of(snapshot).skeleton_id for snapshot in snapshots.values()}
+        distinct = {key: self._address(snapshot, places[key], others) for key, snapshot in snapshots.items()}
+        addresses = tuple(one if is_named(one) else distinct[id(one)].addresses[0] for one in policy)
+        return Policies(addresses, max((frozen.version for frozen in distinct.values()), default=0), distinct)
 
-    def _freeze_one(self, policy: Any, place: int) -> Policies:
-        if is_random(policy):
-            return Policies((None,), 0, None)
-        snapshot = self.publish(policy, place)
+    def _held_skeletons(self) -> frozenset[int]:
+        return frozenset([contents_of(snapshot).skeleton_id for snapshot in self._held])
+
+    def _address(self, snapshot: Snapshot, place: int, others: frozenset[int]) -> Policies:
         skeleton_id, lease, segment = contents_of(snapshot)
         if self._host.shares_memory:
             self._catalog.add(segment)  # it may come from another runner
-            return Policies((SnapshotAddress(skeleton_id, lease.block),), snapshot.version, snapshot)
+            return Policies((SnapshotAddress(skeleton_id, lease.block, others),), snapshot.version, snapshot)
         if place not in self._broadcasts or self._broadcasts[place][0] is not snapshot:
             self._broadcasts[place] = (snapshot, self._host.broadcast(lease.columns))
         broadcast = self._broadcasts[place][1]
-        return Policies((SnapshotAddress(skeleton_id, broadcast),), snapshot.version, broadcast)
+        return Policies((SnapshotAddress(skeleton_id, broadcast, others),), snapshot.version, broadcast)
 
     def latest_bytes(self) -> int:
         """The size of the snapshots that were published last."""

@@ -38,7 +38,7 @@ class RngState:
     """The state of every random stream of one runner."""
 
     def __init__(self, seed: int) -> None:
-        self._generators: Sequence[tuple[generators.GeneratorKind, Any]] = ()
+        self._generators: Sequence[generators.Found] = ()
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
@@ -66,19 +66,32 @@ class RngState:
         _active = self
         self._load()
 
-    def lend(self, found: Sequence[tuple[generators.GeneratorKind, Any]]) -> None:
+    def lend(self, found: Sequence[generators.Found]) -> None:
         """Have a policy's generators draw from this runner's streams, until `take_back`."""
         for key, generator in _keyed(found) if found else ():
             state = self._states.get(key)
             if state is None:
-                state = generators.get_state(generators.make(key[1], seeds.derive(self._seed, key[0])))
-            generators.set_state(generator, state)
+                generators.seed(generator, key[1], seeds.derive(self._seed, key[0]))
+            else:
+                generators.set_state(generator, state)
         self._generators = found
 
     def take_back(self) -> None:
         for key, generator in _keyed(self._generators) if self._generators else ():
             self._states[key] = generators.get_state(generator)
         self._generators = ()
+
+    @contextlib.contextmanager
+    def lent_to(self, found: Sequence[generators.Found]) -> Iterator[None]:
+        """`lend` and `take_back` for the user's own generators, which are afterwards as they were."""
+        own = [generators.get_state(generator) for _, generator in found]
+        try:
+            self.lend(found)
+            yield
+        finally:
+            self.take_back()
+            for (_, generator), state in zip(found, own, strict=True):
+                generators.set_state(generator, state)
 
     def state(self) -> tuple[int, dict[Any, Any]]:
         if _active is self:
@@ -168,9 +181,7 @@ def _give_back(outer: RngState, before: RngState | None) -> None:
         _active = before
 
 
-def _keyed(
-    found: Sequence[tuple[generators.GeneratorKind, Any]],
-) -> list[tuple[tuple[int, generators.GeneratorKind], Any]]:
+def _keyed(found: Sequence[generators.Found]) -> list[tuple[tuple[int, generators.GeneratorKind], Any]]:
     return [((at, kind), generator) for at, (kind, generator) in enumerate(found)]
 
 

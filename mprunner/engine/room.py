@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from mprunner.engine.schema import INFOS, Kind, Schema, is_guessed
+from mprunner.engine.schema import INFOS, STATES, Kind, Schema, is_guessed
 from mprunner.shm import Columns, Key, Layout
 from mprunner.shm.layout import Specs
 
@@ -29,7 +29,7 @@ class Room:
         if layout is None:
             specs = self._schema.specs(self._kind, rows)
             for key, (row, dtype) in self.guesses.items():
-                specs[key] = (((self._n_envs,) if key[0] == "state" else rows) + row, dtype)
+                specs[key] = (((self._n_envs,) if key[0] in STATES else rows) + row, dtype)
             layout = Layout(specs)
             self._last = {rows: layout}
         return layout
@@ -37,7 +37,7 @@ class Room:
     def remember(self, columns: Columns, lead: int) -> None:
         """Note what a result has, whose columns have `lead` axes of rows."""
         found = {
-            key: (column.shape[1 if key[0] == "state" else lead :], column.dtype)
+            key: (column.shape[1 if key[0] in STATES else lead :], column.dtype)
             for key, column in columns.items()
             if is_guessed(key) and column.dtype != object
         }

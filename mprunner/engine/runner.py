@@ -6,13 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mprunner.engine.infos import LastValues
 from mprunner.engine.rng import RngState, rng_seed
 from mprunner.engine.schema import Kind, Schema
 from mprunner.engine.trajectory import Trajectory
+from mprunner.envs.agent_inputs import AgentInputs
 from mprunner.envs.group import EnvGroup
-from mprunner.policy.actor import Actor, LocalActor, RandomActor
-from mprunner.policy.agents import make_caller
+from mprunner.envs.inputs import Inputs, Source, warn_of_gaps
+from mprunner.policy.actor import Actor, LegalActor, LocalActor, RandomActor
+from mprunner.policy.calling import LEGAL
+from mprunner.policy.changes import Audit
 from mprunner.policy.replica import Replicas
 from mprunner.shm import Block, Columns, attach
 
@@ -22,10 +27,11 @@ class SnapshotAddress(NamedTuple):
 
     skeleton_id: int
     where: Block | Columns  # its block, or for a worker that shares no memory the block's contents
+    others: frozenset[int] | None  # the skeletons that a worker should keep beside it. None for any
 
     def attached(self) -> SnapshotAddress:
         """The same with the contents. In a worker they are valid for as long as the parent holds the snapshot."""
-        return SnapshotAddress(self.skeleton_id, attach(self.where)) if isinstance(self.where, tuple) else self
+        return self._replace(where=attach(self.where)) if isinstance(self.where, tuple) else self
 
 
 @dataclass(slots=True)
@@ -45,8 +51,10 @@ class Runner:
         self.schema = Schema(group.observations, group.actions, group.rules.info_paths)
         self.local = LocalActor(group.width, group.name)
         self.actor: Actor = self.local  # the one that the present call has chosen
+        self.inputs: Inputs | None = None  # if that one wants any
         self.effort = Effort([0] * group.width)
         self._replicas = replicas
+        self._audit: Audit | None = None
         self._postponed_seeds: Sequence[int] | None = None
         self._scratch: dict[tuple[Kind, int], Trajectory] = {}  # at most one
 
@@ -76,26 +84,57 @@ class Runner:
         if True in self.group.done:
             self.reset([at for at, done in enumerate(self.group.done) if done])
 
-    def act_with(self, source: SnapshotAddress | Actor | None) -> None:
-        """Choose the actor of a call. None gives random actions.
+    def act_with(self, source: SnapshotAddress | Actor | str) -> None:
+        """Choose the actor of a call, which lasts until `end_call`. A string names a policy that samples.
 
-        A snapshot's policy is as it was frozen, and its generators draw from this runner's streams
-        until `rng.take_back()`.
+        A snapshot's policy is as it was frozen, and its generators draw from this runner's streams.
         """
         group = self.group
         self.activate()
         if group.torn:
             self.reset(range(group.width))
-        if not isinstance(source, SnapshotAddress):
-            self.local.forget()
-            self.actor = source or RandomActor(group.sample)
-            return
-        replica = self._replicas.find(source.skeleton_id)
-        policy, generators = replica.renew(attach(source.where) if isinstance(source.where, tuple) else source.where)
-        replica.caller = replica.caller or make_caller(policy, group.observations, group.actions)
-        self.rng.lend(generators)
-        self.local.use(replica.caller, group.starting)
+        if isinstance(source, SnapshotAddress):
+            self._use_snapshot(source)
+        else:
+            self.local.hidden.forget()
+            self.actor = self._sampling_actor(source) if isinstance(source, str) else source
+        if self.actor.sources:
+            self._prepare_inputs(self.actor.sources)
+
+    def _use_snapshot(self, address: SnapshotAddress) -> None:
+        group, replica = self.group, self._replicas.find(address.skeleton_id, address.others)
+        loaded = replica.renew(attach(address.where) if isinstance(address.where, tuple) else address.where)
+        caller = replica.caller(group.observations, group.actions)
+        self._audit = self._replicas.auditor.begin(loaded.policy, replica.name)
+        self.rng.lend(loaded.generators)
+        self.local.use(caller, group.starting)
         self.actor = self.local
+
+    def _sampling_actor(self, name: str) -> Actor:
+        if name == LEGAL and self.schema.agents is None:  # agents' random actions obey their masks as it is
+            return LegalActor(self.group.sample_legal, self.group.actions)
+        return RandomActor(self.group.sample)
+
+    def _prepare_inputs(self, sources: Sequence[Source]) -> None:
+        tell = self._replicas.notices.tell
+        self.inputs = (Inputs if self.schema.agents is None else AgentInputs)(sources, tell)
+        self.group.copies_infos = any(source.info_key is not None for source in sources)
+        warn_of_gaps(self.group, sources, tell)
+
+    def gather_inputs(self, obs: list[np.ndarray]) -> Columns:
+        """For the observations that the envs are at."""
+        assert self.inputs is not None
+        self.rng.activate()  # it may call the envs
+        return self.inputs.gather(self.group, obs)
+
+    def end_call(self) -> None:
+        """Also after a failure."""
+        self.rng.take_back()
+        self.local.end()
+        self.actor, self.inputs, self.group.copies_infos = self.local, None, False
+        if self._audit is not None:
+            audit, self._audit = self._audit, None
+            audit.report()
 
     def trajectory(self, kind: Kind, columns: Columns) -> Trajectory:
         """One for this runner's envs, on `columns`."""

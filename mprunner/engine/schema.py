@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 
 from mprunner import info_columns, tree
+from mprunner.envs import inputs
 from mprunner.envs.agents import agents_in, by_agent
 from mprunner.envs.spaces import Codec
 from mprunner.results import History
@@ -30,7 +31,8 @@ class Kind(enum.IntEnum):
 
 
 INFOS = ("info", "reset_info")
-_OPTIONAL = ("extras", *INFOS)
+STATES = ("initial_state", "final_state")
+_OPTIONAL = ("extras", inputs.INPUTS, *INFOS)
 _FLAGS = {TERMINATED: bool, TRUNCATED: bool, FIRST: bool}
 _SCALARS: dict[Kind, dict[Key, Any]] = {
     Kind.ROLLOUT: {REWARD: np.float32, **_FLAGS, DONE: bool, VALID: bool},
@@ -98,11 +100,19 @@ class Schema:
         if kind in WITH_NEXT_OBS:
             fields["next_obs"] = self.observations.view(("next_obs",), columns, lead)
         fields["extras"] = tree.from_paths(_below("extras", columns))
+        fields["inputs"] = self._inputs(columns)
         fields["info"], fields["reset_info"], fields["alive"] = {}, {}, None
         if self.info_paths:
             for name, rows in zip(INFOS, (lead, (1,) if kind == Kind.EPISODE else lead), strict=True):
                 fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows)
         return fields if self.agents is None else by_agent(fields, self.agents)
+
+    def _inputs(self, columns: Columns) -> dict[Any, Any]:
+        if self.agents is None:
+            return inputs.nested(columns, (inputs.INPUTS,), self.actions)
+        asking = dict.fromkeys(key[0] for key, _ in _below(inputs.INPUTS, columns))
+        codecs = {agent: Codec(self.action_space[agent], "action") for agent in asking}  # type: ignore[index]
+        return {agent: inputs.nested(columns, (inputs.INPUTS, agent), codec) for agent, codec in codecs.items()}
 
     def history(self, columns: Columns) -> History:
         """A `History` on columns `[rows, ...]`."""
@@ -124,4 +134,4 @@ def is_optional(key: Key) -> bool:
 
 def is_guessed(key: Key) -> bool:
     """Whether the parent leases this column in advance only because the last call had it."""
-    return key[0] in _OPTIONAL or key[0] == "state"
+    return key[0] in _OPTIONAL or key[0] in STATES

@@ -11,10 +11,12 @@ import numpy as np
 from mprunner.engine.infos import InfoLog, LastValues
 from mprunner.engine.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, WITH_NEXT_OBS, Kind, Schema
 from mprunner.envs import infos
+from mprunner.envs.casting import describe, mismatch
+from mprunner.envs.group import EnvGroup
 from mprunner.envs.infos import Picked
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
-from mprunner.policy.calling import Decision
+from mprunner.policy.caller import Decision
 from mprunner.shm import Columns
 
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
@@ -78,6 +80,7 @@ class Trajectory:
         self.filled = 0
         self.latest = self._outside = obs  # the observations that the next decision is for
         self.optional: Columns = {}  # extras and infos, whose shapes show only when they first appear
+        self._inputs: Columns = {}
         self.rewards: list[float] = []  # step by step, and env by env
         self.finals: list[tuple[Any, Any, list[np.ndarray]]] = []  # steps, envs, and their last observations
         self.episodes = bytearray()  # those that have ended, for `episode_stats`
@@ -92,6 +95,26 @@ class Trajectory:
         self.first.fill(False)
         if self.valid is not None:
             self.valid.fill(True)
+
+    def add_inputs(self, inputs: Columns) -> None:
+        """Store what the policy is given with this step's observations. An info may turn from int to float."""
+        for key, value in inputs.items():
+            column = self._inputs.get(key)
+            if column is None:
+                column = self._inputs[key] = np.zeros((self.steps, *value.shape), value.dtype)
+            elif value.shape != column.shape[1:] or (value.dtype == object) != (column.dtype == object):
+                raise mismatch(f"the policy's input {key[-1]!r}", f"{describe(column[0])} as before", value)
+            elif value.dtype != column.dtype:
+                column = self._inputs[key] = column.astype(np.result_type(column, value), copy=False)
+            column[self.filled] = value
+
+    def show_last_step(self, group: EnvGroup) -> None:
+        """Leave the group the last step's actions and rewards, which this policy or the next may ask for."""
+        step = self.filled - 1
+        for at, column in enumerate(self.action):
+            group.last_action[at][...] = column[step]
+        group.last_reward[...] = self.rewards[-self.width :] if self.rewards else self.reward[step]
+        group.knows_last_step = True
 
     def add_decision(self, decision: Decision, starting: Any) -> list[np.ndarray]:
         """Store a step's actions. Returns the rows into which the observations that they lead to must go."""
@@ -167,12 +190,14 @@ class Trajectory:
             for column, rows in zip(self._outside, self.latest, strict=True):
                 column[...] = rows
             self.latest = self._outside
+        if self._inputs:
+            self.optional |= self._inputs
         for log in self._logs or ():
             self.optional |= log.columns(self.first.shape)
 
     def forget(self) -> None:
         """Let go of the private memory that the last stretch took, for a trajectory that is kept for the next."""
-        self.optional, self.rewards, self.finals, self._logs = {}, [], [], None
+        self.optional, self._inputs, self.rewards, self.finals, self._logs = {}, {}, [], [], None
 
     # What a group of envs calls during a step. `envs.group.BatchRecorder` explains each.
 

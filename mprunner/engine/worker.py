@@ -14,13 +14,14 @@ from mprunner.engine.building import Builder
 from mprunner.engine.central_actor import LATENCY_SAMPLES, CentralActors, CentralAddress
 from mprunner.engine.rng import as_in_a_worker
 from mprunner.engine.runner import Runner, SnapshotAddress
+from mprunner.policy.notices import WorkerNotices
 from mprunner.workers.pulse import Pulse
 from mprunner.workers.service import Job
 
 R = TypeVar("R")
 
-PolicyAddress: TypeAlias = SnapshotAddress | CentralAddress | None
-"""Where a runner gets its actions. None stands for random ones."""
+PolicyAddress: TypeAlias = SnapshotAddress | CentralAddress | str
+"""Where a runner gets its actions. A string names a policy that samples."""
 
 
 class Worker:
@@ -30,6 +31,7 @@ class Worker:
         self.pulse = pulse
         self.index, self.vector_mode = setup.index, setup.vector_mode
         self.runners: list[Runner] = []
+        self.notices = WorkerNotices()
         self.outbox = outbox.Outbox(shares_memory=setup.backend != "ray")
         self.waits = {index: collections.deque[float](maxlen=LATENCY_SAMPLES) for index in setup.spans}
         self.episode_runners: dict[int, object] = {}  # what `exec_remote` calls, by runner, made on first use
@@ -42,7 +44,7 @@ class Worker:
 
     def _build(self, setup: Setup) -> None:
         with contextlib.ExitStack() as on_error:
-            builder = Builder(setup, self.pulse, on_error)
+            builder = Builder(setup, self.pulse, self.notices, on_error)
             for index in setup.spans:
                 self.runners.append(builder.runner(index))
                 for assignment in setup.assignments[index]:
@@ -51,7 +53,11 @@ class Worker:
             on_error.pop_all()
 
     def run(self, job: Job[Worker, R]) -> R:
-        return as_in_a_worker(job.run, self) if self._is_guest else job.run(self)
+        """The reply is a `Noticed` if there are warnings, which `Collector` takes off again."""
+        return self.noticed(as_in_a_worker(job.run, self) if self._is_guest else job.run(self))
+
+    def noticed(self, reply: R) -> R:
+        return self.notices.added_to(reply) if self.notices.pending else reply
 
     def stop(self) -> None:
         """Close every env once, also when some of them raise."""
@@ -98,13 +104,15 @@ class Worker:
         results: list[Any] = []
         if isinstance(policies[0], CentralAddress):
             with contextlib.closing(CentralActors(policies[0], self.index, self.pulse)) as actors:
-                for runner in runners:
-                    runner.act_with(actors.actor_for(runner.group, self.waits[runner.index]))
                 try:
+                    for runner in runners:
+                        address = policies[runner.index % len(policies)]
+                        assert isinstance(address, CentralAddress)
+                        runner.act_with(actors.actor_for(runner.group, address.sources, self.waits[runner.index]))
                     results = work(runners)
                 finally:
                     for runner in runners:
-                        runner.actor = runner.local  # the other one would keep the mailbox's memory
+                        runner.end_call()
         else:
             for runner in runners:
                 policy = policies[runner.index % len(policies)]
@@ -113,7 +121,7 @@ class Worker:
                     runner.act_with(policy)
                     results += work([runner])
                 finally:
-                    runner.rng.take_back()
+                    runner.end_call()
         for runner in runners:
             runner.group.torn = False
         return results

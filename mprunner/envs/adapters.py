@@ -159,8 +159,8 @@ def _owner(env: Any, name: str) -> Any:
     return layer
 
 
-def get_attribute(env: Any, name: str) -> Any:
-    return getattr(_owner(env, name), name)
+def get_attribute(env: Any, name: str, *default: Any) -> Any:
+    return getattr(_owner(env, name), name, *default)
 
 
 def set_attribute(env: Any, name: str, value: Any) -> None:

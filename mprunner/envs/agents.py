@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import copy
 import sys
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -43,6 +45,8 @@ class Joint(gymnasium.Env[Any, Any]):
     max_steps = sys.maxsize  # at which the runner ends an episode
     _steps = 0
     _have_ended: frozenset[Any] = frozenset()
+    last_actions: Mapping[Any, Any] = types.MappingProxyType({})  # by agent, in this episode
+    rewards_since_acting: Mapping[Any, float] = types.MappingProxyType({})
 
     def __init__(self, env: Any) -> None:
         if not hasattr(env, "possible_agents"):
@@ -61,6 +65,7 @@ class Joint(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         self._have_acted: set[Any] = set()
         self._steps, self._have_ended = 0, frozenset()
+        self.last_actions, self.rewards_since_acting = {}, {}
         obs, infos = self._start(seed, options)
         return self._observe(obs, {}, {}, {}, infos), infos
 
@@ -74,13 +79,22 @@ class Joint(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
         self._have_acted.update(self._acting)
         self._steps += 1
+        acting = self._acting
+        self.last_actions = {**self.last_actions, **{agent: tree.apply(copy.copy, action[agent]) for agent in acting}}
         result = self._take_turn(action) if self._in_turns else self.env.step({a: action[a] for a in self._acting})
         joint = self._observe(*result)
+        self._add_rewards(acting, joint["reward"].tolist())
         cut_short = bool(joint["truncated"].any())
         over = not self._acting
         if self._in_turns and not over and self._steps >= self.max_steps:  # also those who wait for their turn
             joint["truncated"] |= [a in self.env.agents and a not in self._have_ended for a in self._agents]
         return joint, float(joint["reward"].sum()), over and not cut_short, over and cut_short, result[4]
+
+    def _add_rewards(self, acting: list[Any], rewards: list[float]) -> None:
+        """An agent that waits for its turn earns too, once it has acted."""
+        before = {**self.rewards_since_acting, **dict.fromkeys(acting, 0.0)}
+        pairs = zip(self._agents, rewards, strict=True)
+        self.rewards_since_acting = {agent: before[agent] + reward for agent, reward in pairs if agent in before}
 
     def _take_turn(self, action: Any) -> tuple[Any, ...]:
         env = self.env

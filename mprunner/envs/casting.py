@@ -19,9 +19,13 @@ def is_tensor(value: Any) -> bool:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """`value` as an array, without a copy if it can be had. Takes tensors on any device."""
+    """`value` as an array, without a copy if it can be had. Takes tensors on any device.
+
+    numpy has no bfloat16, so that of torch or JAX becomes float32, which holds it exactly.
+    """
     if type(value) is np.ndarray or not is_tensor(value):
-        return np.asarray(value)
+        array = np.asarray(value)
+        return array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name == "bfloat16" else array
     try:
         return value.numpy()  # type: ignore[no-any-return]
     except (RuntimeError, TypeError):  # it has gradients, lies on a device, or is bfloat16

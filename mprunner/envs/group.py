@@ -19,6 +19,8 @@ from mprunner.shm import Key
 
 T = TypeVar("T")
 
+_LAST_STEP = ("last_action", "last_reward", "knows_last_step")
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -90,6 +92,9 @@ class EnvGroup(abc.ABC):
         self.starting: Any = []  # the envs whose next step begins an episode
         self.reported: list[tuple[float, int] | None] = [None] * self.width  # by a monitor, for an ended episode
         self.reset_infos: list[Picked] = [[] for _ in span]  # the chosen entries from each env's last reset
+        self.last_action, self.last_reward = self.actions.zeros(self.width), np.zeros(self.width)
+        self.knows_last_step = True  # False from the loading of a checkpoint of format 1 to the next step
+        self.copies_infos = False  # whether a policy asks for some, which an env or its neighbour may overwrite
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
         # So any failure in between leaves it set, and then all envs must be reset.
         self.torn = False
@@ -112,6 +117,27 @@ class EnvGroup(abc.ABC):
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
         """Start new episodes in those of `self.envs` that a checkpoint could not hold. `seeds` are for all."""
 
+    @abc.abstractmethod
+    def sample_legal(self, legal: Any) -> list[np.ndarray]:
+        """Random actions that obey a batch of masks."""
+
+    @abc.abstractmethod
+    def idle(self) -> Sequence[int]:
+        """This and the next three make a group an `inputs.Situation`."""
+
+    @abc.abstractmethod
+    def info_values(self, key: str) -> Any: ...
+
+    @abc.abstractmethod
+    def called_masks(self) -> Any: ...
+
+    def numbers(self) -> Sequence[int]:
+        return range(self.offset, self.offset + self.width)
+
+    def may_have_lost(self, key: str) -> bool:
+        """Whether one env may have overwritten this entry of another's last info, before `copies_infos` was set."""
+        return False
+
     def ended(self) -> list[int]:
         """The envs that are done, numbered among all of the runner's."""
         return [env for env, done in enumerate(self.done, self.offset) if done]
@@ -122,13 +148,16 @@ class EnvGroup(abc.ABC):
 
     def state(self) -> dict[str, Any]:
         """All that the group knows of its envs, without the envs."""
-        return {name: getattr(self, name) for name in (*self.STORED, "reset_infos")}
+        return {name: getattr(self, name) for name in (*self.STORED, "reset_infos", *_LAST_STEP)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Call this once the envs have been loaded. A checkpoint of format 1 has only `STORED` and "samplers"."""
         for name in self.STORED:
             setattr(self, name, state[name])
         self.reset_infos = state.get("reset_infos") or [[] for _ in range(self.width)]
+        self.knows_last_step = False
+        for name in _LAST_STEP if "last_action" in state else ():
+            setattr(self, name, state[name])
         self.torn = False
 
     def close(self) -> None:

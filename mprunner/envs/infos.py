@@ -15,6 +15,8 @@ Picked: TypeAlias = list[tuple[Key, Any]]
 """Values by their paths. Numbers are arrays. A dict is an empty one, and its entries have paths of their own."""
 
 _NUMBERS = (bool, int, float, np.generic, np.ndarray)
+_SCALARS = frozenset({bool, int, float, type(None)})
+_MOST_DEPTH = 8  # an info may contain itself
 
 
 def value_at(info: Any, path: Key) -> Any:
@@ -24,6 +26,35 @@ def value_at(info: Any, path: Key) -> Any:
             return ...
         info = info[key]
     return info
+
+
+def entry(info: Any, key: str) -> Any:
+    """`info[key]`, or else what the dots in `key` lead to through nested dicts. `...` if there is none."""
+    if not isinstance(info, dict):
+        return ...
+    if key in info:
+        return info[key]
+    found = (entry(info.get(key[:at]), key[at + 1 :]) for at, letter in enumerate(key) if letter == ".")
+    return next((value for value in found if value is not ...), ...)
+
+
+def numbers_and_text(info: Any, depth: int = 0) -> Any:
+    """A copy of all in an info that a policy could ask for, which is safe to pickle. `...` for anything else."""
+    if type(info) in _SCALARS or isinstance(info, np.number | np.bool_):
+        return info
+    if isinstance(info, np.ndarray) or is_tensor(info):
+        return ... if (array := as_array(info)).dtype.hasobject else array.copy()
+    if isinstance(info, str):
+        return str(info)
+    if isinstance(info, dict) and depth < _MOST_DEPTH:
+        copies = {key: numbers_and_text(value, depth + 1) for key, value in info.items() if isinstance(key, str | int)}
+        return {key: value for key, value in copies.items() if value is not ...}
+    if isinstance(info, list | tuple) and depth < _MOST_DEPTH:
+        items = [numbers_and_text(item, depth + 1) for item in info]
+        return ... if any(item is ... for item in items) else items
+    if isinstance(info, int | float):  # such as a member of an IntEnum
+        return info + 0
+    return ...
 
 
 def pick(info: Any, paths: Sequence[Key]) -> Picked:

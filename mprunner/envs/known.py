@@ -18,7 +18,7 @@ _FILMING = (("gymnasium.wrappers.rendering", "RecordVideo"), ("gym.wrappers.reco
 SB3_MONITOR = ("stable_baselines3.common.monitor", "Monitor")
 
 
-def loaded_types(*names: tuple[str, str]) -> tuple[type, ...]:
+def loaded_types(*names: tuple[str, str]) -> tuple[Any, ...]:
     """The classes with these modules and names. One whose module is not loaded can have no instance."""
     found = (getattr(sys.modules.get(module), name, None) for module, name in names)
     return tuple(kind for kind in found if kind is not None)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
-from mprunner.envs import adapters, infos, known, scores
+from mprunner.envs import adapters, infos, known, masks, scores
 from mprunner.envs.casting import as_array, blame, fit
 from mprunner.envs.group import BatchRecorder, EnvGroup, Rules
+from mprunner.envs.inputs import rows_of
 from mprunner.shm import Key
 
 _BOOL = np.dtype(bool)
@@ -36,6 +38,8 @@ class NativeGroup(EnvGroup):
         self._report_key = _key_of_reports(env)
         # What `Scorekeeper` knows of a monitor that it sees only by its reports.
         self._unreported, self._spans_episodes = np.zeros(self.width, np.int64), False
+        self._last_info: dict[Any, Any] = {}  # which came with `obs`, except for the envs in the next
+        self._later_resets: dict[int, dict[Any, Any]] = {}
         self.starting = np.empty(0, np.intp)
         self.resetting = np.empty(0, np.intp)  # the envs that will spend their next step on a reset
 
@@ -50,6 +54,7 @@ class NativeGroup(EnvGroup):
             obs, info = self._reset(**kwargs)
             self._write(self.obs, obs)
             self._keep_reset_infos(range(self.width), info)
+            self._last_info, self._later_resets = info, {}
         except Exception as error:
             blame(error, self.name)
             raise
@@ -61,11 +66,16 @@ class NativeGroup(EnvGroup):
         self.reset(range(self.width), seeds, [None])
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"unreported": self._unreported, "monitored": [self._spans_episodes]}
+        return super().state() | {
+            "unreported": self._unreported,
+            "monitored": [self._spans_episodes],
+            "last_infos": infos.numbers_and_text([self._last_info, self._later_resets]),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self._unreported, self._spans_episodes = state.get("unreported", 0 * self.lengths), state["monitored"][0]
+        self._last_info, self._later_resets = state.get("last_infos", ({}, {}))
 
     def _keep_reset_infos(self, envs: Any, info: dict[Any, Any]) -> None:
         paths = self.rules.info_paths
@@ -83,6 +93,7 @@ class NativeGroup(EnvGroup):
         try:
             obs, reward, terminated, truncated, info = self._step(self.actions.batch(action))
             self._write(out, obs)
+            self._last_info, self._later_resets = info, {}
             ended = self._record(recorder, as_array(reward), terminated, truncated)
             if self.rules.info_paths:
                 self._record_infos(recorder, info)
@@ -146,7 +157,9 @@ class NativeGroup(EnvGroup):
             recorder.add_finals(ended, final, replaced=True)
         else:
             recorder.add_finals(ended, out, replaced=True)
+            self._last_info = infos.numbers_and_text(info)
             obs, info = self._reset(options={"reset_mask": np.isin(np.arange(self.width), ended)})
+            self._later_resets = {at: infos.row_of(info, at) for at in ended.tolist()}
             self._write(out, obs)
         self._keep_reset_infos(ended, info)
         self.returns[ended] = self.lengths[ended] = 0
@@ -154,6 +167,47 @@ class NativeGroup(EnvGroup):
 
     def sample(self) -> list[np.ndarray]:
         return self.actions.fit(self.samplers[0].sample(), self.width)
+
+    def sample_legal(self, legal: Any) -> list[np.ndarray]:
+        """With the stream of the batch's space, which a checkpoint holds."""
+        self._single_sampler.seed(int(self.samplers[0].np_random.integers(2**32)))
+        action = self.actions.empty(self.width)
+        for at, mask in enumerate(rows_of(legal, self.width)):
+            self.actions.write(action, at, self.on_env(at, masks.sample, self._single_sampler, mask))
+        return action
+
+    @functools.cached_property
+    def _single_sampler(self) -> Any:
+        return copy.deepcopy(self.actions.space)
+
+    def idle(self) -> Sequence[int]:
+        return self.resetting.tolist()
+
+    def info_values(self, key: str) -> Any:
+        info = self._last_info
+        column = info.get(key)
+        is_whole = (
+            type(column) is np.ndarray and column.shape[:1] == (self.width,) and np.all(info.get(f"_{key}", True))
+        )
+        if is_whole and not self._later_resets and info[key].dtype.kind in "biufc":
+            return column
+        chosen = {name: value for name, value in info.items() if key.lstrip("_").startswith(str(name).lstrip("_"))}
+        later = self._later_resets
+        return [infos.entry(later[at] if at in later else infos.row_of(chosen, at), key) for at in range(self.width)]
+
+    def called_masks(self) -> Any:
+        """Gymnasium's vector envs of single envs reach those through `call`."""
+        env = self.envs[0]
+        if (batch := self.on_env(0, masks.called_on, env)) is not ...:
+            return rows_of(batch, self.width) if isinstance(batch, dict) else batch
+        core = getattr(env, "unwrapped", env)
+        if isinstance(core, SyncVectorEnv | AsyncVectorEnv) and self._single_envs_have_masks:
+            return self.on_env(0, core.call, masks.METHOD)
+        return None
+
+    @functools.cached_property
+    def _single_envs_have_masks(self) -> bool:
+        return all(self.envs[0].unwrapped.call("has_wrapper_attr", masks.METHOD))
 
 
 def _key_of_reports(env: Any) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner.envs import adapters, infos
+from mprunner.envs import adapters, infos, masks
 from mprunner.envs.agents import agents_in
 from mprunner.envs.casting import as_flag, as_reward, blame, mismatch
 from mprunner.envs.group import EnvGroup, Recorder, Rules
+from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
 from mprunner.envs.scores import Scorekeeper, Totals
 from mprunner.envs.spaces import Codec, copy_of, require_alike
@@ -32,6 +33,7 @@ class SerialGroup(EnvGroup):
         self._own_steps = [beating(env.step) for env in envs]
         self.steps = self._own_steps.copy()  # the same, except after `cut_short`
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
+        self.last_infos: list[Any] = [{} for _ in envs]  # those that came with `obs`
         self.keepers = [Scorekeeper(env) for env in envs]
         self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
         self._has_agents = agents_in(self.observations.space) is not None
@@ -67,7 +69,8 @@ class SerialGroup(EnvGroup):
             if self.plays_whole_games:
                 self.keepers[at].give_up_game()
             if keywords or at not in self._reset_early:
-                self.reset_env(at, keywords)
+                # Nobody knows yet whether a policy will ask for it.
+                self.last_infos[at] = infos.numbers_and_text(self.reset_env(at, keywords))
             if self.plays_whole_games and not self.keepers[at].game_is_new:
                 self.on_env(at, self._finish_game, at, keywords)
             self._reset_early.discard(at)
@@ -107,6 +110,7 @@ class SerialGroup(EnvGroup):
             self.observations.write(out, at, obs)
         if self.rules.info_paths:
             self.reset_infos[at] = infos.pick(result[1], self.rules.info_paths)
+        self.last_infos[at] = infos.numbers_and_text(result[1]) if self.copies_infos else result[1]
         self.returns[at] = 0.0
         self.lengths[at] = 0
         self.reported[at] = None
@@ -126,12 +130,14 @@ class SerialGroup(EnvGroup):
         return super().state() | {
             "sampler_positions": [sampler.position() for sampler in self._samplers],
             "samplers": [sampler.space for sampler in self._samplers],
+            "last_infos": [infos.numbers_and_text(info) for info in self.last_infos],
             "scorekeepers": [keeper.state() for keeper in self.keepers],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self._reset_early.clear()
+        self.last_infos[:] = state.get("last_infos") or [{} for _ in self.envs]
         positions = state.get("sampler_positions", [(0, 1)] * self.width)
         self._samplers = list(map(Sampler, self.envs, state["samplers"], positions))
         for at, keeper in enumerate(self.keepers):
@@ -190,6 +196,7 @@ class SerialGroup(EnvGroup):
                     returns[at] += reward
                     lengths[at] += 1
                     is_too_long = lengths[at] >= max_steps
+                    self.last_infos[at] = infos.numbers_and_text(info) if self.copies_infos else info
                 if wants_infos and info:
                     recorder.add_info(at, info)
                 if terminated or truncated or is_too_long:
@@ -280,6 +287,29 @@ class SerialGroup(EnvGroup):
             blame(error, f"env {self.offset + at}")
             raise
         return action
+
+    def sample_legal(self, legal: Any) -> list[np.ndarray]:
+        for at, (sampler, mask) in enumerate(zip(self._samplers, rows_of(legal, self.width), strict=True)):
+            value = self.on_env(at, masks.sample, self.on_env(at, sampler.next_space), mask)
+            self.actions.write(self._sampled, at, value)
+        return self._sampled
+
+    def idle(self) -> Sequence[int]:
+        return [at for at, done in enumerate(self.done) if done] if True in self.done else ()
+
+    def info_values(self, key: str) -> list[Any]:
+        return [infos.entry(info, key) for info in self.last_infos]
+
+    def called_masks(self) -> list[Any]:
+        return [... if self.done[at] else self.on_env(at, masks.called_on, env) for at, env in enumerate(self.envs)]
+
+    def may_have_lost(self, key: str) -> bool:
+        holders = [
+            value if isinstance(value, np.ndarray | list | dict) else info
+            for info, value in zip(self.last_infos, self.info_values(key), strict=True)
+            if value is not ...
+        ]
+        return len(set(map(id, holders))) < len(holders)
 
 
 def _copy_row(source: list[np.ndarray], target: list[np.ndarray], at: int) -> None:

@@ -191,6 +191,9 @@ class Codec:
         """Private columns with arbitrary contents."""
         return [np.empty(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
 
+    def zeros(self, *lead: int) -> list[np.ndarray]:
+        return [np.zeros(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
+
     def write(self, columns: Sequence[np.ndarray], row: Any, value: Any) -> None:
         """Check one value and copy it into `row`."""
         if self.template == 0:

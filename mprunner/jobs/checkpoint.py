@@ -46,7 +46,7 @@ def _save_runner(runner: Runner) -> SavedRunner:
         "makes": [state.make_of(env) for env in group.envs],
         "envs": envs,
         "group": group.state(),
-        "memory": (hidden.axes, hidden.leaves),
+        "memory": hidden.saved(),
         "streams": runner.rng.state(),
     }
     return SavedRunner(pickling.dumps(saved), reasons)
@@ -118,7 +118,7 @@ def _prepare(runner: Runner, data: bytes, reasons: list[str]) -> Callable[[], li
             if commit:
                 group.on_env(at, commit)
         group.restore(stored)
-        hidden.axes, hidden.leaves = axes, leaves
+        hidden.restore(axes, leaves)
         runner.rng.restore(streams)
         return [at for at, commit in enumerate(commits) if not commit]
 
@@ -164,7 +164,7 @@ class LoadOrder(Order[Report[None], None]):
         blueprint.assignments = {}
         blueprint.note(self._assignments)
         for cohort, (axes, leaves, streams) in self._cohorts:
-            cohort.actor.hidden.axes, cohort.actor.hidden.leaves = axes, leaves
+            cohort.actor.hidden.restore(axes, leaves)
             cohort.rng.restore(streams)
 
 
@@ -205,7 +205,7 @@ def save(collector: Collector) -> dict[str, Any]:
     if reasons := sorted({reason for runner in runners for reason in runner.reasons}):
         arguments.warn(f"state_dict: {'; '.join(reasons)}. After loading, such envs start a new seeded episode.")
     cohorts = [] if collector.central is None else collector.central.cohorts
-    central = [(cohort.actor.hidden.axes, cohort.actor.hidden.leaves, cohort.rng.state()) for cohort in cohorts]
+    central = [(*cohort.actor.hidden.saved(), cohort.rng.state()) for cohort in cohorts]
     saved = {
         "format": FORMAT,
         "shape": _shape_of(collector),

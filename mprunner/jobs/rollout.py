@@ -18,11 +18,11 @@ from mprunner.engine.outbox import Manifest
 from mprunner.engine.plain_loop import PlainLoop, suits
 from mprunner.engine.policies import Policies
 from mprunner.engine.runner import Runner, SnapshotAddress
-from mprunner.engine.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
+from mprunner.engine.schema import DONE, FIRST, REWARD, STATES, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
 from mprunner.engine.trajectory import Trajectory, episode_stats
 from mprunner.engine.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
-from mprunner.policy.hidden import arrange
+from mprunner.policy.state_form import Nesting, States
 from mprunner.results import Rollout
 from mprunner.shm import Block, Columns, attach
 
@@ -37,7 +37,7 @@ class RolloutReply(NamedTuple):
 
     episodes: bytes  # `Trajectory.episodes`
     tables: dict[str, Manifest]  # any of "steps", "state", and without `next_obs` also "last" and "final"
-    state_axes: Any  # `HiddenState.axes`
+    nesting: Nesting | None  # of the state
 
 
 RolloutReplies: TypeAlias = list[RolloutReply] | bytes | None
@@ -57,7 +57,7 @@ class RolloutJob(NamedTuple):
         """Its trajectories would keep variable-size items alive from call to call."""
         if worker.runners[0].schema.fixed:
             return PreparedRollout(self, worker).run_again
-        return functools.partial(self.run, worker)
+        return functools.partial(worker.run, self)
 
 
 class PreparedRollout:
@@ -68,6 +68,7 @@ class PreparedRollout:
         self._trajectories = {runner: self._trajectory(runner) for runner in worker.runners}
         self._steps_of_envs = [job.steps] * worker.runners[0].group.width
         self._plain: tuple[PlainLoop, SnapshotAddress] | None = None
+        self._was_plain = False  # whether the last call's only runner suited `PlainLoop`
 
     def _trajectory(self, runner: Runner) -> Trajectory:
         job = self._job
@@ -90,37 +91,48 @@ class PreparedRollout:
         if self._plain is None or True in runner.group.done:
             replies = self.run()
             self._plain = self._set_up_plain_loop(runner)
-            return replies
+            return self._worker.noticed(replies)
         plain, policy = self._plain
         self._worker.begin_call()
         try:
             runner.act_with(policy)
             plain.advance(0)
         finally:
-            runner.rng.take_back()
+            runner.end_call()
         runner.group.torn = False
         trajectory = plain.trajectory
         if trajectory.optional:
-            return [self._reply(runner, trajectory, [])]
+            return self._worker.noticed([self._reply(runner, trajectory, {})])
         runner.effort.steps = self._steps_of_envs
         trajectory.forget()
-        return bytes(trajectory.episodes) or None
+        return self._worker.noticed(bytes(trajectory.episodes) or None)
 
     def _set_up_plain_loop(self, runner: Runner) -> tuple[PlainLoop, SnapshotAddress] | None:
         job, trajectory = self._job, self._trajectories[runner]
         policy = job.policies[runner.index % len(job.policies)]
-        is_only_runner = len(self._trajectories) == 1
-        if is_only_runner and job.next_obs and isinstance(policy, SnapshotAddress) and suits(runner, trajectory):
+        if self._was_plain and job.next_obs and isinstance(policy, SnapshotAddress):
             return PlainLoop(runner, trajectory, self._worker.pulse), policy.attached()
         return None
 
     def _roll(self, runners: list[Runner]) -> list[RolloutReply]:
-        states = [[leaf.copy() for leaf in runner.local.hidden.leaves] for runner in runners]
+        states = [self._stored_state(runner, STATES[0]) for runner in runners]
         own = [self._trajectories[runner] for runner in runners]
+        self._was_plain = len(self._trajectories) == 1 and suits(runners[0], own[0])
         loop.advance(runners, own, AutoresetMode.SAME_STEP, self._worker.pulse)
         return [self._reply(*each) for each in zip(runners, own, states, strict=True)]
 
-    def _reply(self, runner: Runner, trajectory: Trajectory, state: list[np.ndarray]) -> RolloutReply:
+    def _stored_state(self, runner: Runner, name: str) -> pieces.Pieces:
+        """A copy of the hidden state as it is now. It goes straight into the lease, if the parent has guessed it."""
+        stored: pieces.Pieces = {}
+        for at, leaf in enumerate(runner.local.hidden.leaves()):
+            column = attach(self._job.block).get((name, at)) if self._job.block else None
+            fits = column is not None and (column.shape[1:], column.dtype) == (leaf.shape[1:], leaf.dtype)
+            room = column[runner.group.span] if column is not None and fits else np.empty(leaf.shape, leaf.dtype)
+            room[...] = leaf
+            stored[name, at] = [room]
+        return stored
+
+    def _reply(self, runner: Runner, trajectory: Trajectory, state: pieces.Pieces) -> RolloutReply:
         job, group, outbox, tables = self._job, runner.group, self._worker.outbox, {}
         runner.effort.steps = self._steps_of_envs
         left = trajectory.optional if job.block else trajectory.optional | trajectory.columns
@@ -131,8 +143,7 @@ class PreparedRollout:
         if left:
             tables["steps"] = outbox.describe(pieces.whole(left), 2, shared, (slice(None), group.span))
         if state:
-            leaves: pieces.Pieces = {("state", at): [leaf] for at, leaf in enumerate(state)}
-            tables["state"] = outbox.describe(leaves, 1, shared, group.span)
+            tables["state"] = outbox.describe(state | self._stored_state(runner, STATES[1]), 1, shared, group.span)
         if not job.next_obs:
             finals = zip((column[:0] for column in group.obs), *(obs for _, _, obs in trajectory.finals), strict=True)
             tables["final"] = outbox.describe(
@@ -140,7 +151,7 @@ class PreparedRollout:
             )
             tables["last"] = outbox.describe({("obs", at): [column.copy()] for at, column in enumerate(group.obs)}, 1)
         trajectory.forget()
-        return RolloutReply(bytes(trajectory.episodes), tables, runner.local.hidden.axes)
+        return RolloutReply(bytes(trajectory.episodes), tables, runner.local.hidden.nesting)
 
 
 class RolloutOrder(Order[RolloutReplies, Rollout]):
@@ -214,14 +225,20 @@ class RolloutOrder(Order[RolloutReplies, Rollout]):
         if self._kind is Kind.LEAN_ROLLOUT:
             fields["last_obs"] = schema.observations.view(("obs",), tables["last"], ())
             fields["final_obs"] = schema.observations.view(("obs",), tables["final"], ())
-        if self.central is not None:
-            fields["initial_state"] = self.central.initial_state()
-        elif state := tables.get("state"):
-            axes = next(reply.state_axes for reply in replies if reply.state_axes is not None)
-            fields["initial_state"] = arrange(axes, [state[key] for key in sorted(state)])
+        if states := self._states(replies):
+            fields |= zip(STATES, map(states.nesting.arrange, states[1:]), strict=True)
+            fields["_is_bfloat16"] = states.nesting.is_bfloat16
         stats = episode_stats(b"".join([reply.episodes for reply in replies]), self._rows[0])
         fields |= zip(("episode_returns", "episode_lengths", "episode_envs", "episode_steps"), stats, strict=True)
         return Rollout(**fields, version=self.policies.version)
+
+    def _states(self, replies: list[RolloutReply]) -> States | None:
+        if self.central is not None:
+            return self.central.states()
+        if not (table := self._tables.get("state")):
+            return None
+        nesting = next(reply.nesting for reply in replies if reply.nesting is not None)
+        return States(nesting, *([table[key] for key in sorted(table) if key[0] == name] for name in STATES))
 
     def _bare_result(self) -> Rollout:
         """The same for less, which matters to a rollout of one step."""

@@ -53,4 +53,6 @@ def accelerate(policy: Any) -> Accelerated:
         raise TypeError(f"accelerate: expected a torch module or a method of one, found a {type(policy.obj).__name__}")
     if callable(getattr(owner, "initial_state", None)):
         raise TypeError("accelerate: a recurrent policy cannot be accelerated; pass it as it is")
+    if policy.inputs:
+        raise TypeError("accelerate: a policy with other inputs cannot be accelerated; pass it as it is")
     return Accelerated(policy)

@@ -7,9 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mprunner.envs.agents import MASK
 from mprunner.envs.casting import blame
-from mprunner.policy.calling import Caller, Decide, Decision
+from mprunner.envs.inputs import INPUTS, Source, nested
+from mprunner.envs.spaces import Codec
+from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
 from mprunner.policy.hidden import HiddenState
+from mprunner.shm import Columns
 
 
 class Actor(Protocol):
@@ -18,8 +22,10 @@ class Actor(Protocol):
     Asking and answering are two steps, so that several actors can ask before any of them waits.
     """
 
-    def ask(self, obs: list[np.ndarray], starting: Any) -> None:
-        """`obs` are the batch's columns, and `starting` the indices of the rows that begin an episode."""
+    sources: tuple[Source, ...]  # what it needs beside the observations
+
+    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
+        """`obs` and `inputs` are the batch's columns, and `starting` the indices of the rows that begin an episode."""
 
     def answer(self) -> Decision:
         """The decision for the last `ask`. Its arrays are valid until the next."""
@@ -28,11 +34,13 @@ class Actor(Protocol):
 class RandomActor:
     """Ignores the observations. `sample` gives the columns of a batch of actions."""
 
+    sources: tuple[Source, ...] = ()
+
     def __init__(self, sample: Callable[[], list[np.ndarray]]) -> None:
         self._sample = sample
         self._decision = Decision([], {})
 
-    def ask(self, obs: list[np.ndarray], starting: Any) -> None:
+    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
         pass
 
     def answer(self) -> Decision:
@@ -40,44 +48,66 @@ class RandomActor:
         return self._decision
 
 
+class LegalActor:
+    """Like `RandomActor`, with a `sample` that takes a batch of masks."""
+
+    sources: tuple[Source, ...] = (Source(MASK),)
+
+    def __init__(self, sample: Callable[[Any], list[np.ndarray]], actions: Codec) -> None:
+        self._sample, self._actions = sample, actions
+        self._inputs = NO_INPUTS
+
+    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
+        self._inputs = inputs
+
+    def answer(self) -> Decision:
+        return Decision(self._sample(nested(self._inputs, (INPUTS,), self._actions)[MASK]), {})
+
+
 class LocalActor:
     """Calls a policy in this process on batches of `count` envs, whose hidden state it keeps from call to call."""
-
-    _decide: Decide
 
     def __init__(self, count: int, name: str) -> None:
         """`name` says in the policy's exceptions which envs these are."""
         self.hidden = HiddenState(count)
-        self.rows: Any = ...  # the envs that really act. The hidden state of the others stays as it is
+        self.idle: Any = ()  # the envs that do not really act. Their hidden state stays as it is
+        self.sources: tuple[Source, ...] = ()
+        self.plain_caller: Caller | None = None  # the call's policy, if it needs neither a state nor other inputs
         self._name = name
-        self._obs: list[np.ndarray] = []
-        self._starting: Any = []
+        self._question: tuple[list[np.ndarray], Any, Columns] = ([], (), NO_INPUTS)
         self._caller: Caller | None = None
-        self.stateless_caller: Caller | None = None  # the same, unless the policy is recurrent
+        self._decide: Decide | None = None
 
     def use(self, caller: Caller, starting: Any) -> None:
-        """Act with `caller` from now on. The envs in `starting` get its initial state."""
-        self.hidden.begin(caller, starting)
-        if caller is not self._caller:
-            self._decide = caller.for_batches_of(self.hidden.count)
-            self.stateless_caller = caller if caller.initial_state is None else None
-            self._caller = caller
+        """Begin a call of `caller`. The envs in `starting` get its initial state."""
+        self._caller, self._decide, self.sources = caller, None, caller.sources
+        self.plain_caller = None if caller.initial_state or caller.sources else caller
+        caller.begin()
+        if caller.initial_state is not None:
+            self.hidden.begin(caller, starting)
+        elif self.hidden.nesting is not None:
+            self.hidden.forget()
 
-    def forget(self) -> None:
-        """Drop the hidden state, because another kind of actor is about to move the envs."""
-        self.hidden.begin(None, [])
+    def end(self) -> None:
+        """Let go of the call's policy, whose weights may be large."""
+        self._caller = self._decide = self.plain_caller = None
+        if self.hidden.nesting is not None:
+            self.hidden.settle()
 
-    def ask(self, obs: list[np.ndarray], starting: Any) -> None:
-        self._obs = obs
-        self._starting = starting
+    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
+        self._question = obs, starting, inputs
 
     def answer(self) -> Decision:
-        obs, self._obs = self._obs, []  # they may be views of a result, whose memory must not be kept
+        caller, (obs, starting, inputs) = self._caller, self._question
+        self._question = ([], (), NO_INPUTS)  # it may have views of a result, whose memory must not be kept
+        assert caller is not None
         try:
-            if self.stateless_caller is not None:
+            if self.plain_caller is not None:
+                self._decide = self._decide or caller.for_batches_of(self.hidden.count)
                 return self._decide(obs)
-            assert self._caller is not None
-            return self.hidden.decide(self._caller, obs, self._starting, self.rows)
+            if caller.initial_state is None:
+                return caller(obs, self.hidden.count, inputs)
+            return self.hidden.decide(caller, obs, starting, inputs, self.idle)
         except Exception as error:
             blame(error, self._name)
             raise

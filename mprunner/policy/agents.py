@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,20 +13,22 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.envs.agents import MASK, agents_in, sample
-from mprunner.envs.casting import as_array
+from mprunner.envs.casting import fit
+from mprunner.envs.inputs import INPUTS
 from mprunner.envs.spaces import Codec
-from mprunner.policy.calling import Caller, Decide, Decision, Policy, is_random
-from mprunner.policy.hidden import batch_axes
-from mprunner.shm import Columns
+from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision, Setting
+from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.state_form import StateForm
+from mprunner.shm import Columns, Key
 
 
-def make_caller(policy: Policy, observations: Codec, actions: Codec) -> Caller:
+def make_caller(policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> Caller:
     agents = agents_in(observations.space)
     if agents is not None:
-        return AgentsCaller(policy, observations, actions, agents)
+        return AgentsCaller(policy, observations, actions, setting, agents)
     if isinstance(policy.obj, dict):
         raise TypeError("policy: a dict of policies is for the agents of a PettingZoo env; a list is by runner")
-    return Caller(policy, observations, actions)
+    return Caller(policy, observations, actions, setting)
 
 
 @dataclass
@@ -35,89 +39,112 @@ class _Squad:
     observations: Codec
     actions: Codec
     agents: list[Any]
-    caller: Caller | None  # None for "random"
-    axes: Any = None  # of a recurrent policy's state
+    caller: Caller | None  # None for "random" and "legal", which both obey an agent's mask
+    form: StateForm | None = None  # of a recurrent policy's state
 
 
 class AgentsCaller(Caller):
     """A batch holds the agents that act: the first agent's envs, then the second's, and so on."""
 
-    def __init__(self, policy: Policy, observations: Codec, actions: Codec, agents: tuple[Any, ...]) -> None:
+    def __init__(
+        self, policy: Policy, observations: Codec, actions: Codec, setting: Setting, agents: tuple[Any, ...]
+    ) -> None:
         given = policy.obj if isinstance(policy.obj, dict) else dict.fromkeys(agents, policy)
         if given.keys() != set(agents):
             raise ValueError(f"policy: expected one for each of the agents {list(agents)}, found {list(given)}")
         self._observations, self._actions, self._agents = observations, actions, agents
+        self.shortcuts = weakref.WeakKeyDictionary()
         self._squads: list[_Squad] = []
         for agent in agents:
             codecs = Codec(observations.space["obs"][agent], "obs"), Codec(actions.space[agent], "action")  # type: ignore[index]
-            self._enlist(agent, given[agent], *codecs)
-        self.to_input = lambda array: array
-        self.initial_state = self._initial_state if any(squad.axes is not None for squad in self._squads) else None
+            self._enlist(agent, given[agent], *codecs, setting)
+        self._callers = {agent: squad.caller for squad in self._squads if squad.caller for agent in squad.agents}
+        self.sources = tuple(
+            source._replace(agent=agent) for agent, caller in self._callers.items() for source in caller.sources
+        )
+        is_recurrent = any(caller.initial_state for caller in self._callers.values())
+        self.initial_state = self._initial_state if is_recurrent else None
 
-    def _enlist(self, agent: Any, policy: Any, observations: Codec, actions: Codec) -> None:
+    def _enlist(self, agent: Any, policy: Any, observations: Codec, actions: Codec, setting: Setting) -> None:
         for squad in self._squads:
             if squad.policy is policy and squad.observations == observations and squad.actions.space == actions.space:
                 squad.agents.append(agent)
                 return
-        caller = None if is_random(policy) else Caller(policy, observations, actions)
-        axes = None if caller is None or caller.initial_state is None else batch_axes(caller)
-        self._squads.append(_Squad(policy, observations, actions, [agent], caller, axes))
+        caller = None if is_named(policy) else Caller(policy, observations, actions, setting)
+        self._squads.append(_Squad(policy, observations, actions, [agent], caller))
 
     def _initial_state(self, count: int) -> dict[Any, Any]:
-        makers = {a: s.caller.initial_state for s in self._squads if s.caller for a in s.agents}
-        return {agent: make(count) for agent, make in makers.items() if make is not None}
+        return {agent: caller.new_state(count) for agent, caller in self._callers.items() if caller.initial_state}
+
+    def begin(self) -> None:
+        for squad in self._squads:
+            if squad.caller is not None:
+                squad.caller.begin()
+                squad.form = StateForm(squad.caller) if squad.caller.initial_state else None
+
+    def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
+        return np.asarray
 
     def for_batches_of(self, count: int) -> Decide:
         return functools.partial(self, count=count)
 
-    def __call__(self, obs: list[np.ndarray], count: int, *state: Any) -> Decision:
+    def __call__(
+        self, obs: list[np.ndarray], count: int, inputs: Columns = NO_INPUTS, state: tuple[Any, ...] = ()
+    ) -> Decision:
         joint = self._observations.join(obs)
-        action = [np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self._actions.leaves]
-        by_agent, extras = self._actions.join(action), Columns()
+        decision = Decision(self._actions.zeros(count), {}, *state)
+        by_agent = self._actions.join(decision.action)
         for squad in self._squads:
             alive = {agent: joint["alive"][:, self._agents.index(agent)] for agent in squad.agents}
             if any(rows.any() for rows in alive.values()):
-                self._decide(squad, alive, joint["obs"], by_agent, extras, *state)
+                _spread(squad, alive, _decide(squad, alive, joint["obs"], inputs, decision.state), by_agent, decision)
             if not squad.actions.fixed:
                 _fill_in(squad, by_agent)
-        return Decision(action, extras, *state)
-
-    def _decide(
-        self, squad: _Squad, alive: dict[Any, np.ndarray], obs: Any, action: Any, extras: Columns, state: Any = None
-    ) -> None:
-        """Write the squad's actions, extras and new state into those of all agents."""
-        own = ([column[rows] for column in tree.leaves(obs[agent])] for agent, rows in alive.items())
-        batch = [np.concatenate(same) for same in zip(*own, strict=True)]
-        count, kept = len(batch[0]), {}
-        if squad.caller is None:
-            decision = _random(squad, batch)
-        elif squad.axes is None:
-            decision = squad.caller(batch, count)
-        else:
-            kept = {agent: _envs_first(squad.axes, state[agent]) for agent in alive}
-            chosen = [tree.apply(lambda leaf, rows=rows: leaf[rows], kept[agent]) for agent, rows in alive.items()]
-            joined = tree.apply(
-                lambda axis, *same: np.moveaxis(np.concatenate(same), 0, axis).copy(), squad.axes, *chosen
-            )
-            decision = squad.caller(batch, count, tree.apply(squad.caller.to_input, joined))
-        start = 0
-        for agent, rows in alive.items():
-            pairs = list(zip(tree.leaves(action[agent]), decision.action, strict=True))
-            if kept:
-                pairs += zip(
-                    tree.leaves(kept[agent]), tree.leaves(_envs_first(squad.axes, decision.state)), strict=True
-                )
-            for key, value in decision.extras.items():
-                column = extras["extras", agent, *key[1:]] = np.zeros((len(rows), *value.shape[1:]), value.dtype)
-                pairs.append((column, value))
-            stop = start + int(rows.sum())
-            for column, value in pairs:
-                column[rows] = value[start:stop]
-            start = stop
+        return decision
 
 
-def _envs_first(axes: Any, state: Any) -> Any:
-    return tree.apply(lambda axis, leaf: np.moveaxis(as_array(leaf), axis, 0), axes, state)
+def _decide(squad: _Squad, alive: dict[Any, np.ndarray], obs: Any, inputs: Columns, state: Any) -> Decision:
+    """The squad's decision for the rows `alive` of each of its agents."""
+    own = ([column[rows] for column in tree.leaves(obs[agent])] for agent, rows in alive.items())
+    batch = [np.concatenate(same) for same in zip(*own, strict=True)]
+    if squad.caller is None:
+        return _random(squad, batch)
+    pieces: dict[Key, list[np.ndarray]] = {}
+    for agent, rows in alive.items():
+        for key, column in inputs.items():
+            if key[1] == agent:
+                pieces.setdefault((INPUTS, *key[2:]), []).append(column[rows])
+    joined, form = {key: np.concatenate(same) for key, same in pieces.items()}, squad.form
+    if form is None:
+        return squad.caller(batch, len(batch[0]), joined)
+    chosen = ([leaf[rows] for leaf in _envs_first(form, state[agent])] for agent, rows in alive.items())
+    leaves = [
+        convert(np.moveaxis(np.concatenate(same), 0, axis).copy())
+        for convert, axis, *same in zip(form.converters, form.axes, *chosen, strict=True)
+    ]
+    return squad.caller(batch, len(batch[0]), joined, (form.join(leaves),))
+
+
+def _spread(squad: _Squad, alive: dict[Any, np.ndarray], own: Decision, action: Any, whole: Decision) -> None:
+    """Write a squad's actions, extras and new state into those of all agents."""
+    start = 0
+    for agent, rows in alive.items():
+        stop = start + int(rows.sum())
+        pairs = list(zip(tree.leaves(action[agent]), own.action, strict=True))
+        for key, value in own.extras.items():
+            column = whole.extras["extras", agent, *key[1:]] = np.zeros((len(rows), *value.shape[1:]), value.dtype)
+            pairs.append((column, value))
+        for column, value in pairs:
+            column[rows] = value[start:stop]
+        if squad.form is not None:
+            kept, new = _envs_first(squad.form, whole.state[agent]), _envs_first(squad.form, own.state)
+            for leaf, value in zip(kept, new, strict=True):
+                leaf[rows] = fit(value[start:stop], (stop - start, *leaf.shape[1:]), leaf.dtype, "the policy's state")
+        start = stop
+
+
+def _envs_first(form: StateForm, state: Any) -> list[np.ndarray]:
+    return [np.moveaxis(leaf, axis, 0) for leaf, axis in zip(form.arrays(state), form.axes, strict=True)]
 
 
 def _sampler(squad: _Squad, seed: int) -> Any:

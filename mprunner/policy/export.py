@@ -19,7 +19,8 @@ from torch.jit._trace import TracerWarning
 
 from mprunner import tree
 from mprunner.policy import generators
-from mprunner.policy.calling import Policy, convention, named_outputs
+from mprunner.policy.caller import named_outputs
+from mprunner.policy.calling import Policy, convention
 from mprunner.policy.noise import HandedNoise
 from mprunner.policy.skeleton import Dumped
 

@@ -2,85 +2,186 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe
+from mprunner.envs.casting import as_array, describe, fit, is_tensor
 from mprunner.errors import SpaceMismatch
-from mprunner.policy.calling import Caller, Decision
+from mprunner.policy.caller import Caller, Decision
+from mprunner.policy.state_form import Convert, Nesting, StateForm, split
+from mprunner.shm import Columns
+
+_LARGE_BYTES = 1 << 15  # from here on, a copy of a leaf costs more than the care that avoids it
+
+
+class _Leaf:
+    """One array of the state. During a call it is whatever the policy returned last, and no copy of that."""
+
+    def __init__(self, array: np.ndarray, axis: int) -> None:
+        """`array` is contiguous, batched on `axis`, and nobody else's."""
+        self.value: Any = array
+        self.axis, self.shape, self.dtype = axis, array.shape, array.dtype
+        self.is_large = array.nbytes >= _LARGE_BYTES
+        self._convert: Convert = np.asarray
+        self._is_private = True  # whether its memory was allocated here
+        self._is_disposable = True  # whether the policy at least keeps nothing else in it
+        self._last_returned: Any = None
+
+    def envs_first(self) -> np.ndarray:
+        array = as_array(self.value)
+        return np.moveaxis(array, self.axis, 0) if self.axis else array
+
+    def hand_to(self, convert: Convert) -> None:
+        self.value, self._convert = convert(as_array(self.value)), convert
+
+    def take(self, new: Any) -> None:
+        """Go on with what the policy has returned."""
+        given = self.value
+        if new is given:
+            return
+        if (
+            type(new) is not type(given)
+            or new.dtype != given.dtype
+            or new.shape != given.shape
+            or not _is_like(new, given)
+        ):
+            self._own(self._convert(np.array(fit(new, self.shape, self.dtype, "the policy's state"), order="C")))
+            return
+        self.value = new
+        if not self.is_large:
+            self._is_private = False
+        elif _address(new) != _address(given):
+            # What comes back twice, although it was not passed in, may be one of the policy's constants.
+            last, self._last_returned = self._last_returned, new
+            self._is_private, self._is_disposable = False, last is not None and _address(last) != _address(new)
+
+    def write(self, rows: Any, new: np.ndarray, is_alone: bool = True) -> None:
+        """`new` has the envs first. `is_alone` says that no other leaf lies in this one's memory."""
+        index, new = (*(slice(None),) * self.axis, rows), np.moveaxis(new, 0, self.axis) if self.axis else new
+        if self.is_large and self._is_disposable and is_alone and is_tensor(self.value):
+            torch = sys.modules["torch"]
+            with torch.inference_mode():  # which the policy may have used
+                self.value[index] = self._convert(np.ascontiguousarray(new))
+        elif self.is_large and self._is_disposable and is_alone and type(self.value) is np.ndarray:
+            self.value[index] = new
+        else:
+            array = as_array(self.value).copy()
+            array[index] = new
+            self._own(self._convert(array))
+
+    def settle(self) -> None:
+        """Hold the values in memory that the policy cannot reach, for it is about to serve someone else."""
+        if not self._is_private:
+            value = self.value
+            self._own(value.clone() if is_tensor(value) else value.copy() if type(value) is np.ndarray else value)
+        self._last_returned = None
+
+    def _own(self, value: Any) -> None:
+        self.value, self._is_private, self._is_disposable = value, True, True
+
+
+def _is_like(new: Any, given: Any) -> bool:
+    """Whether the policy may get `new` as it is. Strides choose kernels, and cuDNN demands a contiguous state."""
+    if type(new) is np.ndarray:
+        return new.flags.c_contiguous and new.flags.writeable
+    return not is_tensor(new) or (new.is_contiguous() and not new.requires_grad and new.device == given.device)
+
+
+def _address(value: Any) -> int:
+    if type(value) is np.ndarray:
+        return value.ctypes.data
+    return int(value.data_ptr()) if is_tensor(value) else id(value)
 
 
 class HiddenState:
-    """The state of `count` envs, as arrays with the envs first.
-
-    The policy may batch on any axis (an LSTM uses the second). `axes` has the policy's nesting,
-    with that axis for each leaf.
-    """
+    """The state of `count` envs. The policy may batch each leaf on any axis (an LSTM uses the second)."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.axes: Any = None
-        self.leaves: list[np.ndarray] = []
+        self.nesting: Nesting | None = None
+        self._leaves: list[_Leaf] = []
+        self._starts_alike: bool | None = None  # whether a large state's initial rows are all the same, in this call
 
-    def begin(self, caller: Caller | None, starting: Any) -> None:
-        """Prepare for a call of `caller`. A state that another kind of policy left is dropped."""
-        if caller is None or caller.initial_state is None:
-            self.axes, self.leaves = None, []
-            return
-        one, axes = _initial(caller, self.count), batch_axes(caller)
-        fresh = [np.moveaxis(leaf, axis, 0) for leaf, axis in zip(tree.leaves(one), tree.leaves(axes), strict=True)]
-        if axes != self.axes or [(a.shape, a.dtype) for a in fresh] != [(a.shape, a.dtype) for a in self.leaves]:
-            self.axes, self.leaves = axes, [leaf.copy() for leaf in fresh]
-        for leaf, new in zip(self.leaves, fresh, strict=True):
-            leaf[starting] = new[starting]
+    def leaves(self) -> list[np.ndarray]:
+        """Arrays with the envs first, which are valid until the next step."""
+        return [leaf.envs_first() for leaf in self._leaves]
 
-    def decide(self, caller: Caller, obs: list[np.ndarray], starting: Any, rows: Any = ...) -> Decision:
-        """Call a recurrent policy, after resetting the envs in `starting`. Only `rows` keep their new state."""
+    def saved(self) -> tuple[Any, list[np.ndarray]]:
+        """A private copy, as checkpoints store it: `Nesting.axes`, and the leaves."""
+        return self.nesting and self.nesting.axes, [leaf.copy() for leaf in self.leaves()]
+
+    def restore(self, axes: Any, leaves: list[np.ndarray]) -> None:
+        self.nesting = None if axes is None else Nesting(axes)
+        pairs = zip(leaves, split(axes, axes), strict=True)
+        self._leaves = [_Leaf(np.moveaxis(leaf, 0, axis).copy(), axis) for leaf, axis in pairs]
+
+    def forget(self) -> None:
+        self.nesting, self._leaves = None, []
+
+    def begin(self, caller: Caller, starting: Any) -> None:
+        """Prepare for a call of a recurrent policy. A state that another kind of policy left is dropped."""
+        initial, form = caller.new_state(self.count), StateForm(caller)
+        fresh, axes = form.arrays(initial), form.axes
+        kinds = [(array.shape, array.dtype) for array in fresh]
+        if self.nesting is not None and self.nesting.axes != form.nesting.axes:
+            self._renest(form.nesting.axes, axes)
+        if [(leaf.shape, leaf.dtype) for leaf in self._leaves] != kinds:
+            self._leaves, starting = [_Leaf(array.copy(), axis) for array, axis in zip(fresh, axes, strict=True)], ()
+        self.nesting, self._form, self._starts_alike = form.nesting, form, None
+        for leaf, array, convert in zip(self._leaves, fresh, form.converters, strict=True):
+            leaf.hand_to(convert)
+            if len(starting):
+                leaf.write(starting, np.moveaxis(array, leaf.axis, 0)[starting])
+
+    def _renest(self, new_axes: Any, flat_axes: list[int]) -> None:
+        """A checkpoint of format 1 has a tuple for an outermost list, and one stacked array for any other."""
+        assert self.nesting is not None
+        old, self._leaves = self.nesting.arrange(self.leaves()), []
+        if any(type(node) is list for node in tree.leaves(new_axes)):
+            try:
+                pairs = zip(split(new_axes, old), flat_axes, strict=True)
+                self._leaves = [_Leaf(np.array(array, order="C"), axis) for array, axis in pairs]
+            except (KeyError, ValueError, TypeError, IndexError):
+                return
+
+    def decide(self, caller: Caller, obs: list[np.ndarray], starting: Any, inputs: Columns, idle: Any) -> Decision:
+        """Call the policy, after resetting the envs in `starting`. The state of those in `idle` stays as it is."""
+        leaves, form = self._leaves, self._form
         if len(starting):
-            self._keep(_initial(caller, self.count), starting)
-        decision = caller(obs, self.count, tree.apply(caller.to_input, arrange(self.axes, self.leaves)))
-        if decision.state is None:
-            raise SpaceMismatch('policy: it has initial_state, so expected a dict with "action" and "state"')
-        self._keep(decision.state, rows)
+            self.write(starting, self._initial_rows(caller, starting))
+        kept = [leaf[idle] for leaf in self.leaves()] if len(idle) else None
+        decision = caller(obs, self.count, inputs, (form.join([leaf.value for leaf in leaves]),))
+        for leaf, new in zip(leaves, form.split(decision.state), strict=True):
+            leaf.take(new)
+        if kept is not None:
+            self.write(idle, kept)
         return decision
 
-    def _keep(self, state: Any, rows: Any) -> None:
-        try:
-            given = tree.leaves(tree.apply(lambda _, leaf: leaf, self.axes, state))
-        except (KeyError, ValueError, TypeError, IndexError):
-            raise SpaceMismatch(
-                f"the policy's state: expected initial_state's nesting, found {describe(state)}"
-            ) from None
-        for leaf, axis, new in zip(self.leaves, tree.leaves(self.axes), given, strict=True):
-            kept, array = np.moveaxis(leaf, 0, axis), as_array(new)
-            if array.shape != kept.shape or array.dtype != kept.dtype:
-                raise SpaceMismatch(f"the policy's state: expected {describe(kept)}, found {describe(array)}")
-            leaf[rows] = np.moveaxis(array, axis, 0)[rows]
+    def write(self, rows: Any, new: list[np.ndarray]) -> None:
+        """Set the state of the envs `rows`, from arrays with those envs first."""
+        addresses = [_address(leaf.value) for leaf in self._leaves if leaf.is_large]
+        for leaf, array in zip(self._leaves, new, strict=True):
+            leaf.write(rows, array, len(set(addresses)) == len(addresses))
 
+    def _initial_rows(self, caller: Caller, rows: Any) -> list[np.ndarray]:
+        """Making a whole KV cache for the sake of one env would cost as much as a step."""
+        count = len(rows) if self._starts_alike else self.count
+        pairs = zip(self._form.arrays(caller.new_state(count)), self._leaves, strict=True)
+        arrays = [np.moveaxis(array, leaf.axis, 0) if leaf.axis else array for array, leaf in pairs]
+        if self._starts_alike:
+            return arrays
+        for array, leaf in zip(arrays, self._leaves, strict=True):
+            if array.size != np.prod(leaf.shape):
+                raise SpaceMismatch(f"initial_state: expected shape {leaf.shape} as before, found {describe(array)}")
+        if self._starts_alike is None:
+            is_large = any(leaf.is_large for leaf in self._leaves)
+            self._starts_alike = is_large and all(np.array_equal(array[1:], array[:-1]) for array in arrays)
+        return [array[rows] for array in arrays]
 
-def _initial(caller: Caller, count: int) -> Any:
-    assert caller.initial_state is not None
-    state = caller.without_gradients(caller.initial_state, count)
-    return tree.apply(as_array, tuple(state) if isinstance(state, list) else state)
-
-
-def batch_axes(caller: Caller) -> Any:
-    """The axis of each leaf of the policy's state that grows with the batch."""
-    return tree.apply(_batch_axis, _initial(caller, 2), _initial(caller, 3))
-
-
-def arrange(axes: Any, leaves: list[np.ndarray]) -> Any:
-    """A private copy of a state, as the policy has it. It is contiguous, which cuDNN demands."""
-    pairs = zip(leaves, tree.leaves(axes), strict=True)
-    return tree.refill(axes, (np.moveaxis(leaf, 0, axis).copy() for leaf, axis in pairs))
-
-
-def _batch_axis(one: np.ndarray, other: np.ndarray) -> int:
-    grown = [axis for axis, (a, b) in enumerate(zip(one.shape, other.shape, strict=False)) if a != b]
-    if len(grown) != 1:
-        raise SpaceMismatch(
-            f"initial_state: expected one axis of size batch_size, found shapes {one.shape} and {other.shape}"
-        )
-    return grown[0]
+    def settle(self) -> None:
+        """Call this before the policy acts for anyone else."""
+        for leaf in self._leaves:
+            leaf.settle()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import inspect
 import os
@@ -15,17 +14,15 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments
+from mprunner.policy import tensordicts
 from mprunner.policy.calling import Policy, is_module
-from mprunner.policy.skeleton import Dumped
-from mprunner.policy.snapshot import DATA, SKELETON, Contents, Snapshot
+from mprunner.policy.skeleton import Dumped, same_bytes
+from mprunner.policy.snapshot import DATA, SKELETON, Contents, Header, Snapshot
 from mprunner.policy.watch import Watch, watch
 from mprunner.shm import Layout, Ring, Segment
 
 _BAGGAGE_BESIDE_WEIGHTS = 1 << 18
 _BAGGAGE_ALONE = 1 << 24  # without torch weights, arrays may well be the policy itself
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Publisher:
@@ -40,15 +37,16 @@ class Publisher:
         self._dumped: Dumped | None = None
         self._watch: Watch | None = None
         self._last: Snapshot | None = None  # while the skeleton is the same
+        self._interaction: str | None = None
         self._repeats, self._warned = 0, False
         self.nbytes = 0  # of the last snapshot
 
     def publish(self, given: Any) -> Snapshot:
         """A snapshot of `given` as it is now: the last one again, if nothing has changed."""
-        watching = self._watch
-        if not (
-            watching is not None and (given is self._given or _same_method(given, self._given)) and watching.unchanged()
-        ):
+        if tensordicts.chosen_interaction() != self._interaction:
+            self._dumped = self._watch = None
+            self._interaction = tensordicts.chosen_interaction()
+        if not self.is_unchanged(given):
             self._dump(given)
         dumped = self._dumped
         assert dumped is not None
@@ -62,12 +60,17 @@ class Publisher:
                 return self._last
         return self._publish_in_new_memory(dumped)
 
+    def is_unchanged(self, given: Any) -> bool:
+        """Whether `given` is known to be the last policy again, with nothing new but its arrays' values."""
+        is_same = given is self._given or _same_method(given, self._given)
+        return is_same and self._watch is not None and self._watch.unchanged()
+
     def _publish_in_new_memory(self, dumped: Dumped) -> Snapshot:
         lease = self._ring.lease(self._layout)
         data = lease.columns[DATA]
         dumped.write(data)
         # Weights on a device can be compared only once they have been copied.
-        if self._last is not None and not _memcmp(data.ctypes.data, self._data.ctypes.data, len(data)):
+        if self._last is not None and same_bytes(data, self._data):
             return self._last
         lease.columns[SKELETON][:] = self._skeleton
         self._last = None  # an interrupt must not leave it at odds with the next two
@@ -89,8 +92,8 @@ class Publisher:
         self._watch, before, self._dumped = None, self._dumped, None
         if before is None or before.skeleton != dumped.skeleton:
             self._last = None
-            # Workers may have been started before a folder was added to the path.
-            self._skeleton = np.frombuffer(pickle.dumps((sys.path, dumped.skeleton)), np.uint8)
+            header = Header(dumped.skeleton, sys.path, dumped.jax_start, self._interaction)
+            self._skeleton = np.frombuffer(pickle.dumps(header), np.uint8)
             self._layout = Layout({SKELETON: (self._skeleton.shape, np.uint8), DATA: ((dumped.nbytes,), np.uint8)})
             self.nbytes = self._layout.nbytes
             self._skeleton_id, self._repeats = int.from_bytes(os.urandom(7)), 0

@@ -2,55 +2,105 @@
 
 from __future__ import annotations
 
-import pickle
+import gc
 import sys
+import weakref
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
-from mprunner.policy.calling import Caller, Policy
-from mprunner.policy.skeleton import Loaded
-from mprunner.policy.snapshot import DATA, SKELETON
+from mprunner.envs.spaces import Codec
+from mprunner.policy import changes, loading
+from mprunner.policy.agents import make_caller
+from mprunner.policy.caller import Caller, Setting
+from mprunner.policy.loading import Loaded
+from mprunner.policy.notices import Notices
+from mprunner.policy.snapshot import DATA, header_of
 from mprunner.policy.watch import Watch, watch
 from mprunner.shm import Columns
+
+_DEAD_BYTES = 1 << 23  # of weights that only the garbage collector can free, past which it is called
 
 
 class Replica:
     """One skeleton, loaded. Runners take turns on it, and none sees what another left behind."""
 
-    def __init__(self) -> None:
-        self.caller: Caller | None = None  # for the runner to fill; dropped with the policy
-        self._loaded: Loaded | None = None
+    def __init__(self, notices: Notices, graveyard: _Graveyard) -> None:
+        self.loaded: Loaded | None = None
+        self.name = ""
+        self._notices, self._graveyard = notices, graveyard
+        self._caller: Caller | None = None
         self._watch: Watch | None = None
+        self._interaction: str | None = None
         self._loads = 0
 
-    def renew(self, columns: Columns) -> tuple[Policy, list[Any]]:
-        """The policy exactly as it was frozen, and its generators with their kinds."""
-        if self._loaded is not None and self._watch is not None and self._watch.unchanged():
-            self._loaded.data[:] = columns[DATA]
-        else:
-            self.caller = self._watch = None
-            path, skeleton = pickle.loads(np.ascontiguousarray(columns[SKELETON]).data)
-            sys.path += [folder for folder in path if folder not in sys.path]
-            self._loaded = Loaded(skeleton, columns[DATA])
-            self._loads += 1
-            # Not for a skeleton that is used once, and ever more rarely for a policy that changes itself.
-            if self._loads > 1 and self._loads & (self._loads - 1) == 0:
-                self._watch = watch(self._loaded.policy, self._loaded.arrays)
-        return self._loaded.policy, self._loaded.generators
+    def renew(self, columns: Columns) -> Loaded:
+        """The policy exactly as it was frozen."""
+        loaded, watching = self.loaded, self._watch
+        if loaded is not None and watching is not None and watching.unchanged():
+            if not watching.derives:
+                loaded.renew(columns[DATA])
+                return loaded
+            if loaded.holds(columns[DATA]):
+                return loaded
+        earlier, loaded, watching = None if loaded is None else loaded.traced(), None, None
+        self.drop()
+        header = header_of(columns)
+        sys.path += [folder for folder in header.path if folder not in sys.path]
+        loaded = loading.load(header.skeleton, columns[DATA], earlier)
+        self.loaded, self.name, self._interaction = loaded, changes.name_of(loaded.policy), header.interaction
+        self._loads += 1
+        # Not for a skeleton that is used once, and ever more rarely for a policy that changes itself.
+        if self._loads > 1 and self._loads & (self._loads - 1) == 0:
+            self._watch = watch(loaded.policy, loaded.arrays, loaded=True)
+        return loaded
+
+    def caller(self, observations: Codec, actions: Codec) -> Caller:
+        if self._caller is None:
+            assert self.loaded is not None
+            setting = Setting(self._notices, self._interaction)
+            self._caller = make_caller(self.loaded.policy, observations, actions, setting)
+        return self._caller
+
+    def drop(self) -> None:
+        """Free the policy's memory."""
+        if self.loaded is not None:
+            self._graveyard.add(self.loaded.memory)
+        if self._caller is not None:
+            self._caller.shortcuts.clear()  # which refer to it
+        self.loaded = self._caller = self._watch = None
+        self._graveyard.sweep()
+
+
+class _Graveyard:
+    """A policy that refers to itself outlives its replica until a full collection, which may never come."""
+
+    def __init__(self) -> None:
+        self._dropped: list[weakref.ref[Any]] = []
+
+    def add(self, memory: Any) -> None:
+        self._dropped.append(weakref.ref(memory))
+
+    def sweep(self) -> None:
+        self._dropped = [one for one in self._dropped if one() is not None]
+        if sum(getattr(one(), "nbytes", 0) for one in self._dropped) > _DEAD_BYTES:
+            self._dropped = []
+            gc.collect()
 
 
 class Replicas:
     """A worker's replicas of the skeletons that it met last."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, notices: Notices) -> None:
+        self.notices, self.auditor = notices, changes.Auditor(notices)
+        self._most, self._graveyard = most, _Graveyard()
         self._replicas: dict[int, Replica] = {}
 
-    def find(self, skeleton_id: int) -> Replica:
-        """The replica of this skeleton. A new one takes the place of the one that was used longest ago."""
-        known = self._replicas.pop(skeleton_id, None)
-        replica = self._replicas[skeleton_id] = Replica() if known is None else known
-        if len(self._replicas) > self._most:
-            del self._replicas[next(iter(self._replicas))]
+    def find(self, skeleton_id: int, others: Collection[int] | None) -> Replica:
+        """The replica of this skeleton. `others` are those that may yet be used again, or None if that is unknown."""
+        replicas = self._replicas
+        replica = replicas.pop(skeleton_id, None) or Replica(self.notices, self._graveyard)
+        for other in list(replicas) if replicas else ():
+            if len(replicas) >= self._most or (others is not None and other not in others):
+                replicas.pop(other).drop()
+        replicas[skeleton_id] = replica
         return replica

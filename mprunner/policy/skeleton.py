@@ -6,24 +6,25 @@ from __future__ import annotations
 
 import copyreg
 import ctypes
-import io
+import functools
+import pickle
 import sys
-import warnings
-from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
 
 from mprunner import pickling
-from mprunner.policy import generators
+from mprunner.policy import generators, jax_arrays, jax_parts, overlaps, parts, torch_parts
 from mprunner.policy.calling import Policy, is_sb3_policy
 from mprunner.policy.learner import BaseLearner
 from mprunner.shm.layout import ALIGNMENT, aligned
 
-_PARAMETRIZE = "torch.nn.utils.parametrize"
 _PADDING = memoryview(bytes(ALIGNMENT))
 _PIECE_BYTES = 1 << 16  # so that the copy which `matches` makes of one stays in the cache
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class ParentOnly:
@@ -46,25 +47,57 @@ class _Unseeded:
     """Stands for the generator that a space would otherwise seed from the clock on first use."""
 
 
-def _placeholder(*_: Any) -> Any:
-    raise TypeError("a policy's skeleton can only be loaded by skeleton.Loaded")
+def placeholder(*_: Any) -> Any:
+    raise TypeError("a policy's skeleton can only be loaded by loading.Loaded")
+
+
+class Preface(NamedTuple):
+    """What must be known before a skeleton is loaded. Its pickle comes first."""
+
+    overlaps: overlaps.Overlaps
+    jax_start: int  # of JAX's arrays in the data, which follow all others
+    jax_settings: dict[str, Any] | None  # None unless it has a part of JAX's
+    jax_constants: list[int]  # digests, so that other constants make another skeleton, which is traced anew
+    is_compiled: bool  # whether it has a part that `torch.compile` made
 
 
 class Dumped(pickling.Pickler):
     """A policy taken apart. Its `arrays` are the policy's own, so `write` copies their present values."""
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: Any, is_inner: bool = False) -> None:
+        """An inner one is a part that travels within another's skeleton, so that it can outlast that."""
         super().__init__()
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
         self.nbytes = self.weight_bytes = 0
+        self.holds_itself = False  # known only of a jitted function
+        self._root, self._is_inner, self._root_was_met = obj, is_inner, False
         self._pieces: list[tuple[slice, memoryview]] = []  # where each goes in the data
         self._on_device: list[tuple[int, Any]] = []
+        self._extents: list[overlaps.Extent] = []
         self._storages: list[Any] = []
+        self._jax_arrays: list[np.ndarray] = []
+        self._static: dict[int, Any] = {}  # the callables of pytrees, by their `id`
+        self._traced: dict[int, int] = {}  # the number of each object that traces are tied to, by its `id`
+        self._jax_constants: list[int] = []
+        self._jax_bytes, self._uses_jax, self._is_compiled = 0, False, False
         self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(obj.obj)
-        self.skeleton = self.dumps(obj)
+        body = self.dumps(obj)
+        self.jax_start = self.nbytes
+        for array in self._jax_arrays:
+            self._add(array, array.nbytes, array.reshape(-1).view(np.uint8))
+        jax_settings = jax_parts.settings() if self._uses_jax else None
+        shared = overlaps.find(self._extents)
+        preface = Preface(shared, self.jax_start, jax_settings, self._jax_constants, self._is_compiled)
+        self.skeleton = pickle.dumps(preface) + body
         self.has_device_data = bool(self._on_device)
         self.clear_memo()
+
+    def data(self) -> np.ndarray:
+        """In new memory."""
+        data = np.empty(self.nbytes, np.uint8)
+        self.write(data)
+        return data
 
     def write(self, data: np.ndarray) -> None:
         room = data.data
@@ -84,9 +117,13 @@ class Dumped(pickling.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray and obj.size and not obj.dtype.hasobject:
             return self._reduce_array(obj)
-        if (kind := generators.NUMPY_DEFAULT if isinstance(obj, _Unseeded) else generators.kind_of(obj)) is not None:
-            self.generators += [] if isinstance(obj, _Unseeded) else [obj]
-            return _placeholder, ("generator", kind)
+        if isinstance(obj, _Unseeded):
+            return placeholder, ("generator", generators.NUMPY_DEFAULT, None)
+        if (kind := generators.kind_of(obj)) is not None:
+            self.generators.append(obj)
+            subclass = generators.subclass_of(obj, kind)
+            attributes = {name: value for name, value in parts.fields_of(obj).items() if name != "gauss_next"}
+            return placeholder, ("generator", kind, subclass), attributes or None, None, None, _set_attributes
         if isinstance(obj, ParentOnly):
             return _LeftOut, ()
         if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None:
@@ -94,34 +131,28 @@ class Dumped(pickling.Pickler):
         if isinstance(obj, BaseLearner) and vars(obj).get("is_cuda"):
             function, args, state, *rest = cast(tuple[Any, ...], obj.__reduce_ex__(5))
             return (function, args, state | {"is_cuda": False} if isinstance(state, dict) else state, *rest)
-        torch = sys.modules.get("torch")
-        reduced = None if torch is None else self._reduce_torch(torch, obj)
-        return reduced or super().reducer_override(obj)
+        if isinstance(obj, functools.partial):
+            parts.fields_of(obj)  # its pickle differs once it has a dict, which a `Watch` will give it
+        reduced = self._reduce_torch(sys.modules["torch"], obj) if "torch" in sys.modules else None
+        if reduced is None and "jax" in sys.modules:
+            reduced = self._reduce_jax(obj)
+        return super().reducer_override(obj) if reduced is None else reduced
 
     def _reduce_array(self, array: np.ndarray) -> Any:
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         whole = array if array.flags.forc else np.ascontiguousarray(array)
         start = self._add(whole, whole.nbytes, whole.reshape(-1, order=order).view(np.uint8))  # type: ignore[call-overload]
-        return _placeholder, ("array", start, array.shape, array.dtype, order)
+        self._extents.append(overlaps.Extent("cpu", whole.__array_interface__["data"][0], whole.nbytes, start))
+        return placeholder, ("array", start, array.shape, array.dtype, order)
 
     def _reduce_torch(self, torch: Any, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(torch, obj)
-        if isinstance(obj, torch.device):
-            return torch.device, ("cpu",)
         if isinstance(obj, torch.optim.Optimizer) and self._drops_optimisers:
             return type(None), ()
-        if isinstance(obj, torch.fx.GraphModule):
-            return _reduce_graph(torch, obj)
-        if (
-            isinstance(obj, torch.nn.Module)
-            and type(obj).__module__ == _PARAMETRIZE
-            and "parametrizations" in obj._modules
-        ):
-            return _load_parametrized, (type(obj).__base__, list(obj.parametrizations)), dict(vars(obj))
-        if isinstance(obj, torch.jit.ScriptModule):
-            return _load_script, (obj.save_to_buffer(),)
-        return None
+        compiled = torch_parts.reduce_compiled(obj)
+        self._is_compiled |= compiled is not None
+        return compiled or torch_parts.reduce(torch, obj)
 
     def _reduce_tensor(self, torch: Any, tensor: Any) -> Any:
         parameter = type(tensor) is torch.nn.Parameter
@@ -140,10 +171,58 @@ class Dumped(pickling.Pickler):
             start = self._add(tensor, size, None)
             if size:
                 self._on_device.append((start, detached.as_strided((count,), (1,)).view(torch.uint8)))
+        if size:
+            self._extents.append(overlaps.Extent(str(tensor.device), tensor.data_ptr(), size, start))
         self.weight_bytes += size * parameter
         grad = tensor.requires_grad and tensor.is_leaf
         spec = ("tensor", start, size, tuple(tensor.shape), tensor.stride(), tensor.dtype, parameter, grad)
-        return _placeholder, spec, (vars(tensor) or None), None, None, _set_attributes
+        return placeholder, spec, (vars(tensor) or None), None, None, _set_attributes
+
+    def _reduce_jax(self, obj: Any) -> Any:
+        self._uses_jax = self._uses_jax or jax_parts.belongs_to_jax(obj)
+        if jax_arrays.is_array(obj):
+            values, *more = jax_parts.host_array(obj)
+            start, self._jax_bytes = self._jax_bytes, self._jax_bytes + aligned(values.nbytes)
+            self._jax_arrays.append(values)
+            self.weight_bytes += values.nbytes
+            return placeholder, ("jax", start, values.shape, values.dtype, *more)
+        if isinstance(obj, type):
+            return jax_parts.reduce_pytree_class(obj, super().reducer_override(obj))
+        if jax_arrays.is_jitted(obj):
+            return obj.__qualname__ if pickling.by_reference(obj) else self._reduce_jitted(obj)
+        if self._is_inner:
+            return None
+        if id(obj) in self._static and not pickling.by_reference(obj):
+            return self._reduce_inner(obj)
+        self._static |= {id(function): function for function in jax_parts.static_callables(obj)}
+        if not pickling.is_native(type(obj)) and jax_parts.has_jitted_methods(obj):
+            function, args, *rest = obj.__reduce_ex__(5)
+            if function is copyreg.__newobj__:  # type: ignore[attr-defined]
+                self._jax_constants.append(jax_parts.digest_of_constants(obj))
+                return *self._as_traced(obj, "instance", function, args), *rest
+        return None
+
+    def _reduce_jitted(self, jitted: Any) -> Any:
+        if not self._is_inner:
+            return self._reduce_inner(jitted) or self._as_traced(jitted, "function", *jax_parts.reduce_jitted(jitted))
+        self.holds_itself |= jitted is self._root and self._root_was_met
+        self._root_was_met |= jitted is self._root
+        return jax_parts.reduce_jitted(jitted)
+
+    def _reduce_inner(self, function: Any) -> Any:
+        """Arrays that a jitted function holds are constants of its trace. So they belong to the skeleton."""
+        inner = Dumped(function, is_inner=True)
+        if inner.holds_itself or inner.generators:
+            return None
+        self._uses_jax = True
+        self.weight_bytes += inner.weight_bytes
+        return placeholder, ("inner", self._number(function), inner.skeleton, inner.data().tobytes())
+
+    def _as_traced(self, obj: Any, what: str, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return placeholder, (what, self._number(obj), function, args)
+
+    def _number(self, obj: Any) -> int:
+        return self._traced.setdefault(id(obj), len(self._traced))
 
     def _add(self, array: Any, size: int, host_bytes: np.ndarray | None) -> int:
         """`host_bytes` is None for a tensor on a device."""
@@ -159,103 +238,10 @@ class Dumped(pickling.Pickler):
         return start
 
 
-def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
+def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
+    """For two contiguous arrays of as many bytes."""
+    return not _memcmp(one.ctypes.data, other.ctypes.data, len(one))
 
 
-def _reduce_graph(torch: Any, module: Any) -> Any:
-    """An exported program's module, without the input checks that it keeps, which cannot be pickled."""
-    _, (body, imports) = module.__reduce__()
-    if "_guards_fn" not in body["_modules"] and not hasattr(module, "_in_spec"):
-        return None
-    plain = {name: body[name] for name in ("_code", "_in_spec", "_out_spec", *vars(torch.nn.Module())) if name in body}
-    plain |= {name: value for name, value in body.items() if isinstance(value, torch.Tensor)}
-    plain["_modules"] = {
-        name: _Unchecked() if name == "_guards_fn" else part for name, part in body["_modules"].items()
-    }
-    return _load_graph, (plain | {name: {} for name in plain if "hooks" in name}, imports)
-
-
-class _Unchecked:
-    def __call__(self, *_: Any) -> None:
-        pass
-
-
-def _load_graph(body: dict[str, Any], imports: str) -> Any:
-    import torch
-
-    namespace: dict[str, Any] = {}
-    exec(imports + body["_code"], namespace)  # the code that torch generated, as torch's own pickles run it
-    module = type("Exported", (torch.nn.Module,), {"forward": namespace["forward"]})()
-    vars(module).update(body)
-    return module
-
-
-def _load_parametrized(base: Any, names: list[str]) -> Any:
-    """An empty module of the class that torch makes for one with parametrizations, and that refuses to be pickled."""
-    from torch.nn.utils import parametrize
-
-    module = base.__new__(base)
-    parametrize._inject_new_class(module)
-    for name in names:
-        parametrize._inject_property(module, name)
-    return module
-
-
-def _load_script(data: bytes) -> Any:
-    import torch
-
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return torch.jit.load(io.BytesIO(data), map_location="cpu")
-
-
-def _intern_names(objects: Iterable[Any]) -> None:
-    """Unpickled modules keep their parts under names that are not interned, which slows a small network."""
-    torch = sys.modules.get("torch")
-    for module in [obj for obj in objects if isinstance(obj, torch.nn.Module)] if torch is not None else ():
-        attributes = vars(module)
-        for names in (attributes, *map(attributes.get, ("_parameters", "_buffers", "_modules"))):
-            if isinstance(names, dict) and all(type(name) is str for name in names):
-                interned = {sys.intern(name): value for name, value in names.items()}
-                names.clear()
-                names.update(interned)
-
-
-class Loaded(pickling.Unpickler):
-    """A policy put together again. Its arrays lie in `data`, a private copy that one memcpy renews."""
-
-    def __init__(self, skeleton: bytes, data: np.ndarray) -> None:
-        super().__init__(io.BytesIO(skeleton))
-        room = np.empty(len(data) + ALIGNMENT, np.uint8)
-        self.data = room[-room.ctypes.data % ALIGNMENT :][: len(data)]
-        self.data[:] = data
-        self.arrays: list[Any] = []
-        self.generators: list[tuple[generators.GeneratorKind, Any]] = []
-        self.policy: Policy = self.load()
-        _intern_names(self.memo.copy().values())
-        self.memo.clear()
-
-    def find_class(self, module: str, name: str) -> Any:
-        return (
-            self._restore if (module, name) == (__name__, _placeholder.__name__) else super().find_class(module, name)
-        )
-
-    def _restore(self, what: str, *spec: Any) -> Any:
-        if what == "generator":
-            self.generators.append((spec[0], generators.make(spec[0], 0)))
-            return self.generators[-1][1]
-        self.arrays.append(self._array(*spec) if what == "array" else self._tensor(*spec))
-        return self.arrays[-1]
-
-    def _array(self, start: int, shape: tuple[int, ...], dtype: Any, order: Any) -> np.ndarray:
-        return np.ndarray(shape, dtype, self.data, start, order=order)
-
-    def _tensor(self, start: int, size: int, shape: Any, stride: Any, dtype: Any, parameter: bool, grad: bool) -> Any:
-        import torch
-
-        if size:
-            flat = torch.frombuffer(self.data, dtype=dtype, count=size // dtype.itemsize, offset=start)
-            tensor = flat.as_strided(shape, stride).detach()
-        else:
-            tensor = torch.empty(shape, dtype=dtype)
-        return torch.nn.Parameter(tensor, grad) if parameter else tensor.requires_grad_(grad)
+def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)

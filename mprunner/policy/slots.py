@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.policy.calling import Caller
+from mprunner.policy.caller import Caller
 from mprunner.shm import Columns
 
 

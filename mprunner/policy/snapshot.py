@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mprunner.shm import Lease, Segment
+import numpy as np
+
+from mprunner.shm import Columns, Lease, Segment
 
 SKELETON, DATA = ("skeleton",), ("data",)
 """The columns of a snapshot's lease. `skeleton` explains them."""
+
+
+class Header(NamedTuple):
+    """What the column `SKELETON` is the pickle of."""
+
+    skeleton: bytes
+    path: list[str]  # `sys.path`, to which a folder may have been added since the workers started
+    jax_start: int  # as in `Dumped`
+    interaction: str | None  # TorchRL's, if the user has set one
 
 
 class Contents(NamedTuple):
@@ -31,6 +43,10 @@ class Snapshot:
 
     def __reduce__(self) -> Any:
         raise TypeError("a Snapshot lives in this process's shared memory; pickle the policy instead")
+
+
+def header_of(columns: Columns) -> Header:
+    return pickle.loads(np.ascontiguousarray(columns[SKELETON]).data)  # type: ignore[no-any-return]
 
 
 def contents_of(snapshot: Snapshot) -> Contents:

@@ -3,13 +3,14 @@
 Pickling a small network's structure takes far longer than a short call, and nearly always gives
 the same bytes. A `Watch` lists the mutable objects that the policy reaches, and asks the garbage
 collector what each refers to. If they are the very same objects as before, nothing was assigned.
-Any object whose state that cannot show makes the policy unwatchable, and it is pickled each time.
+That holds only for types that are known here, and for classes that leave their pickling to Python.
+Anything else makes the policy unwatchable, and it is pickled each time.
 """
 
 from __future__ import annotations
 
 import collections
-import dis
+import copyreg
 import enum
 import functools
 import gc
@@ -24,19 +25,25 @@ from typing import Any
 import numpy as np
 
 from mprunner import pickling
-from mprunner.policy import generators
+from mprunner.envs.casting import is_tensor
+from mprunner.policy import generators, parts
 from mprunner.policy.skeleton import ParentOnly
 
 _MOST_OBJECTS = 20_000
-_VALUES = frozenset({bool, int, float, complex, str, bytes, type(None), range, type(...), weakref.ref, types.CodeType})
-_ATOMS = (
-    *(enum.Enum, pathlib.PurePath, np.number, np.bool_, np.str_, np.dtype, np.ufunc, ParentOnly),
-    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
+_VALUES = frozenset(
+    {bool, int, float, complex, str, bytes, type(None), range, type(...), types.CodeType, np.ufunc}
+    | {pathlib.PosixPath, pathlib.PurePosixPath, types.GetSetDescriptorType, types.MemberDescriptorType}
+    | {types.MethodDescriptorType, types.WrapperDescriptorType, type(NotImplemented)}
+    | {kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)}
 )
 _FROZEN = (tuple, frozenset, slice, types.MethodType, types.BuiltinFunctionType, property, staticmethod, classmethod)
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 _TRANSPARENT = {object, tuple, types.CellType, types.SimpleNamespace, functools.partial, *_CONTAINERS}
 _SEPARATOR = (object(),)  # or an item could move from one list to the next unseen
+_DUMPING = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"})
+_LOADING = frozenset({"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
+_FAITHFUL = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "mprunner.policy.")
+"""The modules whose pickling methods copy attributes, and neither read nor derive anything else."""
 
 
 class Unwatchable(Exception):
@@ -44,14 +51,22 @@ class Unwatchable(Exception):
 
 
 class Watch:
-    def __init__(self, root: Any, arrays: Iterable[Any]) -> None:
-        """`arrays` are the arrays and tensors whose bytes the caller takes care of."""
+    def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False) -> None:
+        """`arrays` are the arrays and tensors whose bytes the caller takes care of.
+
+        `loaded` says that `root` has come out of a pickle, and is not about to go into one.
+        """
+        self.derives = False  # whether loading has run code that may have computed something from the arrays
+        self._loaded = loaded
         self._arrays = {id(array): array for array in arrays}
         self._tensors = [array for array in self._arrays.values() if not isinstance(array, np.ndarray)]
+        if not all(map(is_tensor, self._tensors)):
+            raise Unwatchable  # JAX's arrays cannot be overwritten
         self._ndarrays = [array for array in self._arrays.values() if isinstance(array, np.ndarray)]
         self._watched: list[Any] = []
         self._empty: list[Any] = []
         self._keyed: list[dict[Any, Any]] = []
+        self._classes: list[type] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
         self._walk(root)
         self._before, self._signatures = self._referents(), self._signature()
@@ -75,6 +90,7 @@ class Watch:
         """What the collector does not show: keys that are strings, and how arrays lie in memory."""
         return [
             list(map(tuple, self._keyed)),
+            [(cls.__bases__, cls.__name__) for cls in self._classes],
             [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._tensors],
             [(array.shape, array.strides, array.dtype) for array in self._ndarrays],
         ]
@@ -90,13 +106,13 @@ class Watch:
             if len(seen) > _MOST_OBJECTS:
                 raise Unwatchable
             if id(obj) in self._arrays:
-                stack.append(_attributes(obj))  # a tensor may have some
+                stack.append(parts.fields_of(obj))  # a tensor may have some
                 continue
             if type(obj) in _CONTAINERS and not obj:
                 self._empty.append(obj)
                 continue
             if not isinstance(obj, type | types.FunctionType) and hasattr(type(obj), "__dict__"):
-                _attributes(obj)
+                parts.fields_of(obj)
             if isinstance(obj, dict):
                 self._keyed.append(obj)
             stack += self._visit(obj)
@@ -107,26 +123,49 @@ class Watch:
         """Note `obj` if it can change, and return what it leads to."""
         if isinstance(obj, type | types.FunctionType):
             return [] if pickling.by_reference(obj) else self._visit_code(obj)
-        if generators.kind_of(obj) is not None or _is_torch_constant(obj):
+        if (kind := generators.kind_of(obj)) is not None and generators.subclass_of(obj, kind) is None:
+            if parts.fields_of(obj).keys() - {"gauss_next"}:
+                raise Unwatchable
+            self._keyed.append(parts.fields_of(obj))
             return []
-        if isinstance(obj, np.ndarray) and not obj.size:
+        if type(obj) is np.ndarray and not obj.size:
+            self._ndarrays.append(obj)
             return []
+        if type(obj) is functools.cached_property:
+            self._watched.append(vars(obj))
+            return [obj.func]
+        if isinstance(obj, enum.Enum):
+            self._watched.append(vars(obj))
+            return [type(obj), obj.value]
         if type(obj) not in _FROZEN:
             natives = {base for base in type(obj).__mro__ if pickling.is_native(base)}
             if not natives <= _TRANSPARENT:
                 raise Unwatchable
+            self._check_pickling(type(obj))
             self._watched += (obj, _SEPARATOR) if isinstance(obj, _CONTAINERS) else (obj,)
         return gc.get_referents(obj)
+
+    def _check_pickling(self, cls: type) -> None:
+        """A class's own way of being pickled may read what cannot be seen from here, such as a global or the clock."""
+        own = {"__reduce__"} if cls in copyreg.dispatch_table and not pickling.is_native(cls) else set()
+        for base in cls.__mro__:
+            if not (pickling.is_native(base) or base.__module__.startswith(_FAITHFUL) or "_fields" in vars(base)):
+                own |= vars(base).keys()
+        if own & _DUMPING and not self._loaded:
+            raise Unwatchable
+        self.derives |= bool(own & _LOADING)
 
     def _visit_code(self, code: Any) -> list[Any]:
         """A class or function that travels by value takes its attributes or globals along."""
         if isinstance(code, type):
             namespace = gc.get_referents(vars(code))[0]
             self._watched.append(namespace)
-            return [*code.__bases__, *(value for name, value in namespace.items() if not _is_bookkeeping(name))]
+            self._keyed.append(namespace)
+            self._classes.append(code)
+            return [*code.__bases__, *(value for name, value in namespace.items() if not parts.is_bookkeeping(name))]
         attributes = vars(code)
         self._watched.append(code)
-        names = _global_names(code.__code__)
+        names = parts.global_names(code.__code__)
         self._globals += [(code.__globals__, name) for name in names]
         used = [code.__globals__.get(name) for name in names]
         return [attributes, code.__closure__, code.__defaults__, code.__kwdefaults__, *used]
@@ -136,37 +175,20 @@ def _is_constant(obj: Any) -> bool:
     """A module that cannot be imported travels by value, so it is none."""
     if isinstance(obj, types.ModuleType):
         return pickling.importable(obj.__name__) and sys.modules.get(obj.__name__) is obj
-    return type(obj) in _VALUES or isinstance(obj, _ATOMS)
-
-
-def _attributes(obj: Any) -> Any:
-    """The instance's dict. Asking for it makes Python keep one, so what it refers to stays put."""
-    try:
-        return object.__getattribute__(obj, "__dict__")
-    except AttributeError:
-        return None
-
-
-def _is_bookkeeping(name: str) -> bool:
-    return name in ("_abc_impl", "__annotations__", "__orig_bases__", "__parameters__") or name.startswith(
-        "__dataclass"
-    )
-
-
-def _is_torch_constant(obj: Any) -> bool:
+    if isinstance(obj, enum.Enum):
+        return pickling.by_reference(type(obj))
+    if type(obj) is functools._lru_cache_wrapper:
+        return pickling.by_reference(obj)
+    if isinstance(obj, np.dtype):
+        return obj.names is None  # which can be assigned
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(obj, torch.dtype | torch.device | torch.Size)
+    is_torchs = torch is not None and type(obj) in (torch.dtype, torch.device, torch.Size)
+    return is_torchs or type(obj) in _VALUES or type(obj) is weakref.ref or isinstance(obj, ParentOnly)
 
 
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    inner = [_global_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    return frozenset(op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")).union(*inner)
-
-
-def watch(root: Any, arrays: Iterable[Any]) -> Watch | None:
+def watch(root: Any, arrays: Iterable[Any], loaded: bool = False) -> Watch | None:
     """A watch on `root`, or None if it cannot be watched."""
     try:
-        return Watch(root, arrays)
+        return Watch(root, arrays, loaded)
     except Unwatchable:
         return None

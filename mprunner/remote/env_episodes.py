@@ -14,16 +14,23 @@ from mprunner import seeds
 from mprunner.engine import loop, pieces
 from mprunner.engine.schema import REWARD, Kind, Schema
 from mprunner.engine.trajectory import Trajectory
+from mprunner.envs import masks
 from mprunner.envs.casting import as_reward
+from mprunner.envs.inputs import Inputs, Source, rows_of
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.plan import Plan
-from mprunner.policy.actor import LocalActor, RandomActor
-from mprunner.policy.calling import Caller, Decision, Policy, is_random
+from mprunner.policy import tensordicts
+from mprunner.policy.actor import LegalActor, LocalActor, RandomActor
+from mprunner.policy.caller import NO_INPUTS, Caller, Decision, Setting
+from mprunner.policy.calling import LEGAL, Policy, is_named
+from mprunner.policy.notices import Notices
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
+from mprunner.remote.env_inputs import Latest, ReadyEnvs
 from mprunner.remote.env_protocol import CLOSED, RemoteStep
 from mprunner.remote.router import Router
 from mprunner.results import Episode
+from mprunner.shm import Columns
 
 _AHEAD = 64  # episodes for each client that may wait, finished, behind a slow one
 
@@ -45,8 +52,11 @@ class _Running:
         self.chunks: list[Trajectory] = []  # empty until the answer to its reset has come
         self.hidden: list[np.ndarray] = []  # its rows of a recurrent policy's state
         self.sampler: Any = None  # of random actions
+        self.answer: RemoteStep  # the latest
+        self.action: list[np.ndarray] | None = None  # that led to it
 
     def add_answer(self, schema: Schema, answer: RemoteStep) -> None:
+        self.answer = answer
         if not self.chunks:
             self._add_chunk(schema, [column.copy() for column in answer.obs])
             return
@@ -79,7 +89,8 @@ class RemoteEpisodes:
         self._router, self._timeout, self._seeded = router, timeout, seed is not None
         self._plan = Plan.checked(n, seed, options, seeds.root_of(None, "seed"))
         self.count = self._plan.stop
-        self._policy = None if is_random(policy) else Policy(policy)
+        self._policy: Policy | str = policy if is_named(policy) else Policy(policy)
+        self._setting = Setting(Notices(), tensordicts.chosen_interaction(), keeps_own_streams=True)
         self._actors: dict[int, LocalActor] = {}  # by batch size
         self._running: dict[int, _Running] = {}  # by client
         self._finished: dict[int, Episode] = {}
@@ -150,48 +161,69 @@ class RemoteEpisodes:
 
     @functools.cached_property
     def _caller(self) -> Caller:
-        assert self._policy is not None
-        return Caller(self._policy, self._schema.observations, self._schema.actions)
+        assert isinstance(self._policy, Policy)
+        return Caller(self._policy, self._schema.observations, self._schema.actions, self._setting)
+
+    @functools.cached_property
+    def _sources(self) -> tuple[Source, ...]:
+        if isinstance(self._policy, Policy):
+            return self._caller.sources
+        return LegalActor.sources if self._policy == LEGAL else ()
 
     def _act(self, clients: list[int]) -> None:
         if not clients:
             return
         batch = [self._running[client] for client in clients]
-        decision, carrier = self._decide(batch), self._carriers()[1]
-        for row, (client, running) in enumerate(zip(clients, batch, strict=True)):
-            action = [column[row : row + 1] for column in decision.action]
-            self._router.command(client, "step", wire.pack(["step"], *carrier.write(action)))
-            extras = {key: column[row : row + 1] for key, column in decision.extras.items()}
-            running.chunks[-1].add_decision(Decision(action, extras), ())
-
-    def _decide(self, batch: list[_Running]) -> Decision:
-        """Which envs are ready changes from step to step, so each episode keeps its own rows of the hidden state."""
-        if self._policy is None:
-            return RandomActor(functools.partial(self._sample, batch)).answer()
-        if (actor := self._actors.get(len(batch))) is None:
-            actor = self._actors[len(batch)] = LocalActor(len(batch), "the remote envs")
-            actor.use(self._caller, [])
-        for at, leaf in enumerate(actor.hidden.leaves):
-            for row, running in enumerate(batch):
-                if running.hidden:
-                    leaf[row] = running.hidden[at]
         obs = batch[0].chunks[-1].latest
         if len(batch) > 1:
             obs = [np.concatenate(same) for same in zip(*[one.chunks[-1].latest for one in batch], strict=True)]
-        actor.ask(obs, [row for row, running in enumerate(batch) if not running.steps])
-        decision = actor.answer()
-        for row, running in enumerate(batch if actor.hidden.leaves else ()):
-            running.hidden = [leaf[row].copy() for leaf in actor.hidden.leaves]
+        inputs = self._gather(clients, batch, obs) if self._sources else NO_INPUTS
+        decision, carrier = self._decide(batch, obs, inputs), self._carriers()[1]
+        for row, (client, running) in enumerate(zip(clients, batch, strict=True)):
+            action = [column[row : row + 1] for column in decision.action]
+            self._router.command(client, "step", wire.pack(["step"], *carrier.write(action)))
+            chunk, extras = running.chunks[-1], {key: column[row : row + 1] for key, column in decision.extras.items()}
+            chunk.add_decision(Decision(action, extras), ())
+            if inputs:
+                chunk.add_inputs({key: column[row : row + 1] for key, column in inputs.items()})
+                running.action = [column[chunk.filled] for column in chunk.action]
+
+    def _gather(self, clients: list[int], batch: list[_Running], obs: list[np.ndarray]) -> Columns:
+        latest = [Latest(client, one.steps, one.answer, one.action) for client, one in zip(clients, batch, strict=True)]
+        ready = ReadyEnvs(self._schema.observations, self._schema.actions, latest)
+        return Inputs(self._sources, self._setting.notices.tell).gather(ready, obs)
+
+    def _decide(self, batch: list[_Running], obs: list[np.ndarray], inputs: Columns) -> Decision:
+        """Which envs are ready changes from step to step, so each episode keeps its own rows of the hidden state."""
+        starting = [row for row, running in enumerate(batch) if not running.steps]
+        if isinstance(self._policy, str):
+            sample = functools.partial(self._sample, batch)
+            sampler = LegalActor(sample, self._schema.actions) if inputs else RandomActor(sample)
+            sampler.ask(obs, starting, inputs)
+            return sampler.answer()
+        if (actor := self._actors.get(len(batch))) is None:
+            actor = self._actors[len(batch)] = LocalActor(len(batch), "the remote envs")
+            actor.use(self._caller, [])
+        elif starting:
+            self._caller.begin()
+        if going := [row for row, running in enumerate(batch) if running.hidden]:
+            actor.hidden.write(going, list(map(np.stack, zip(*[batch[row].hidden for row in going], strict=True))))
+        actor.ask(obs, starting, inputs)
+        decision, leaves = actor.answer(), actor.hidden.leaves()
+        for row, running in enumerate(batch if leaves else ()):
+            running.hidden = [leaf[row].copy() for leaf in leaves]
         return decision
 
-    def _sample(self, batch: list[_Running]) -> list[np.ndarray]:
+    def _sample(self, batch: list[_Running], legal: Any = None) -> list[np.ndarray]:
         codec = self._schema.actions
-        columns = codec.empty(len(batch))
+        columns, each = codec.empty(len(batch)), None if legal is None else rows_of(legal, len(batch))
         for row, running in enumerate(batch):
             if running.sampler is None:
                 running.sampler = copy.deepcopy(codec.space)
                 seeds.seed_actions(running.sampler, self._plan.seed(running.index))
-            codec.write(columns, row, running.sampler.sample())
+            codec.write(
+                columns, row, running.sampler.sample() if each is None else masks.sample(running.sampler, each[row])
+            )
         return columns
 
     def _finish(self, running: _Running, last_info: dict[Any, Any]) -> Episode:

@@ -108,3 +108,50 @@ def test_an_sb3_model_with_its_normalisation(run, algorithm, given):
     assert len(means) == 2
     assert "action space" in run("eval CartPole-v1 --policy model.zip").err
     assert "VecNormalize.save" in run("eval Pendulum-v1 --policy model.zip --vecnormalize model.zip").err
+
+
+def test_a_model_that_was_trained_normalised_asks_for_its_statistics(run):
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    PPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(64).save("model")
+    env.save("stats.pkl")
+    line = "eval Pendulum-v1 --episodes 1 --max-steps 5 --policy model.zip"
+    assert "add --vecnormalize FILE" in run(line).err
+    assert "VecNormalize" not in run(f"{line} --vecnormalize stats.pkl").err
+
+
+def test_an_sb3_models_lstm_is_carried(run):
+    from sb3_contrib import RecurrentPPO
+
+    model = RecurrentPPO("MlpLstmPolicy", "Pendulum-v1", policy_kwargs={"lstm_hidden_size": 8})
+    model.policy.action_net.weight.data.mul_(100)
+    model.save("model")
+    obs, actions = collected(run, "Pendulum-v1", "--policy model.zip --deterministic")
+    state = None
+    for t in range(10):
+        expected, state = model.predict(obs[t], state, np.array([t % 5 == 0]), deterministic=True)
+        np.testing.assert_allclose(actions[t], expected, atol=1e-5)
+
+
+def test_an_sb3_models_noise_keeps_its_schedule(run):
+    Path("still.py").write_text(
+        "import gymnasium as gym\n"
+        "from gymnasium.envs.classic_control import PendulumEnv\n"
+        "class Still(PendulumEnv):\n"
+        "    def _get_obs(self): return self.observation_space.high / 100\n"
+        "gym.register('Still-v0', 'still:Still')\n"
+    )
+    PPO("MlpPolicy", "Pendulum-v1", use_sde=True, sde_sample_freq=2).save("model")
+    _, actions = collected(run, "still:Still-v0", "--policy model.zip")
+    del gym.registry["Still-v0"]
+    assert (np.diff(actions[:5, 0]) != 0).tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize("policy", ["legal", "model.zip"])
+def test_masks_are_obeyed(run, policy):
+    from sb3_contrib import MaskablePPO
+
+    taxi = next(name for name in gym.registry if name.startswith("Taxi"))
+    MaskablePPO("MlpPolicy", taxi).save("model")
+    obs, actions = collected(run, taxi, f"--policy {policy}")
+    env = gym.make(taxi).unwrapped
+    assert all(env.action_mask(state)[action] for state, action in zip(obs, actions, strict=True))

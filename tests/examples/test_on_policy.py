@@ -63,3 +63,13 @@ def test_recurrent_ppo_beats_any_policy_without_memory(tmp_path):
 def test_a2c_learns_in_the_classic_loop(tmp_path):
     _, returns = train(tmp_path, "a2c", "--total-steps", "20000")
     assert returns[-20:].mean() > 100
+
+
+def test_masked_ppo_learns_to_deliver_taxis_passengers(tmp_path):
+    _, returns = train(tmp_path, "masked_ppo")
+    assert returns[-500:].mean() > 0  # legal actions at random earn about -190
+
+
+def test_ppo_in_jax_learns(tmp_path):
+    _, returns = train(tmp_path, "jax_ppo")
+    assert returns[-20:].mean() > 200

@@ -14,6 +14,7 @@ import zmq
 from mprunner import ClosedError, MultiEpisodeRunner, SpaceMismatch, WorkerError
 from mprunner.remote import RefusedError, RemoteEnvClient, RemoteEnvServer, carrier, wire
 from tests.envs import Counting, cycle
+from tests.policy import test_inputs
 from tests.remote.spaces import EVERY, Echo
 
 WAIT = 60
@@ -94,6 +95,20 @@ def test_every_kind_of_space_crosses_unchanged(server, dial, name):
     rows = server._router.carriers[0].codec.split
     for obs, action in zip(rows(episode.obs), rows(episode.action), strict=True):
         np.testing.assert_equal(list(obs)[1:], list(action))
+
+
+def test_a_policy_gets_its_other_inputs(server, dial):
+    for _ in range(2):
+        dial(server, test_inputs.Informing())
+    for episode in server.episodes(test_inputs.ECHO, 5, seed=0, timeout=WAIT):
+        steps = np.arange(len(episode))
+        np.testing.assert_array_equal(episode.inputs["episode_step"], steps)
+        np.testing.assert_array_equal(episode.inputs["prev_action"], [0, *episode.action[:-1]])
+        np.testing.assert_array_equal(episode.inputs["prev_reward"], np.float32([0, *episode.reward[:-1]]))
+        np.testing.assert_array_equal(episode.inputs["info.task.goal"], episode.obs[:-1, 1:3])
+        np.testing.assert_array_equal(episode.extras["seen"]["action_mask"], test_inputs.mask_at(steps))
+    for episode in server.episodes("legal", 9, timeout=WAIT):
+        assert (episode.action != np.arange(len(episode)) % 3).all()
 
 
 def test_options_and_infos_carry_arrays(server, dial):

@@ -15,6 +15,7 @@ from ray.cluster_utils import Cluster
 from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
 from mprunner.workers import ray_cluster
 from tests.envs import Counting, check_rollout, cycle
+from tests.policy import test_inputs
 from tests.reference import assert_same, fields
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -87,6 +88,16 @@ def test_every_call_gives_the_bits_of_local_workers(cluster, tmp_path):
         ) as runner:
             found[backend] = everything(runner, tmp_path / backend)
     assert_same(found["ray"], found["process"])
+
+
+@pytest.mark.parametrize("policy", [test_inputs.ECHO, "legal"])
+def test_other_inputs_arrive(cluster, policy):
+    found = []
+    for backend in ("process", "ray"):
+        with MultiEpisodeRunner(test_inputs.Informing, backend=backend, start_method="spawn") as runner:
+            found.append([fields(one) for one in (runner.rollout(policy, 9), *runner.episodes(policy, 3, seed=1))])
+    assert_same(*found)
+    assert found[1][0]["inputs"]["action_mask"].shape == (9, 2, 3)
 
 
 def test_weights_are_stored_once_for_each_version_and_ragged_items_arrive(cluster, monkeypatch):

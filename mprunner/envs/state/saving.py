@@ -290,7 +290,7 @@ class _Writer(_Saver):
         owners = {key: obj for key, obj in survey.met.items() if not isinstance(obj, graph.tensor)}
         self._memory = SharedMemory(survey.arrays, owners, lambda: mujoco.regions(models))
         self._with_shared_dicts = survey.with_shared_dicts()
-        self._atari_envs = {id(obj.ale): obj for obj in survey.met.values() if isinstance(obj, graph.atari)}  # type: ignore[attr-defined]
+        self._atari_envs = {id(obj.ale): obj for obj in survey.met.values() if isinstance(obj, graph.atari)}
 
     def reduce_array(self, values: Any) -> Reduced | None:
         viewed = memory.as_array(values)

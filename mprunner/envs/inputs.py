@@ -1,0 +1,249 @@
+"""What a policy may ask for beside the observation, gathered into a column for each source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.envs import masks
+from mprunner.envs.agents import MASK
+from mprunner.envs.casting import as_array, blame, mismatch
+from mprunner.envs.spaces import Codec
+from mprunner.errors import SpaceMismatch
+from mprunner.shm import Columns, Key
+
+INPUTS = "inputs"
+INFO = "info."
+SOURCES = ("first", "prev_action", "prev_reward", "env_id", "episode_step", MASK)
+
+_NO_MASK = f'in info["{MASK}"], in the observation under "{MASK}", or from env.{masks.METHOD}()'
+
+
+class Source(NamedTuple):
+    name: str  # one of `SOURCES`, or `INFO` and a key
+    agent: Any = None
+    as_in_sb3: bool = False  # for a mask: the env's method comes first, and without any mask all is legal
+
+    @property
+    def key(self) -> Key:
+        """What the keys of its columns start with. A dict has a column for each entry."""
+        return (INPUTS, self.name) if self.agent is None else (INPUTS, self.agent, self.name)
+
+    @property
+    def info_key(self) -> str | None:
+        """The entry of the infos that it may come from."""
+        return self.name.removeprefix(INFO) if self.name == MASK or self.name.startswith(INFO) else None
+
+
+def checked_source(name: Any) -> str:
+    if not (isinstance(name, str) and (name in SOURCES or (name.startswith(INFO) and name != INFO))):
+        raise ValueError(f'with_inputs: expected one of {", ".join(SOURCES)} or "info.KEY", found {name!r:.80}')
+    return name
+
+
+class Situation(Protocol):
+    """Some envs that are about to act. Each sequence has an entry for each of them."""
+
+    observations: Codec
+    actions: Codec
+    starting: Any  # the places of those that begin an episode
+    lengths: Any  # of their episodes so far
+    last_action: list[np.ndarray]  # arbitrary for those that are starting, like the next
+    last_reward: np.ndarray
+
+    def numbers(self) -> Sequence[int]:
+        """The envs' ids."""
+
+    def idle(self) -> Sequence[int]:
+        """The places of those whose episode is over, and whose action is ignored."""
+
+    def info_values(self, key: str) -> Any:
+        """An entry of the infos that came with the observations. `...` where there is none."""
+
+    def called_masks(self) -> Any:
+        """What `action_masks()` gives. `...` for an env that is idle or has no such method."""
+
+
+def warn_of_gaps(group: Any, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
+    """Before a call on an `EnvGroup`, whose envs may have got where they are without these inputs in mind."""
+    for source in sources:
+        if source.name.startswith("prev_") and not group.knows_last_step and len(group.starting) < group.width:
+            tell(f"a checkpoint of format 1 has no {source.name}, so the policy gets zeros on the first step after it.")
+        if source.info_key is not None and group.may_have_lost(source.info_key):
+            tell(
+                f"several envs returned one and the same object for info[{source.info_key!r}] while no policy asked "
+                "for it, so on this call's first step they all have its last value. Return a copy from each step."
+            )
+
+
+class Inputs:
+    """Gathers `sources` during one call. `tell` takes a warning for the user."""
+
+    def __init__(self, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
+        self._sources, self._tell = sources, tell
+        self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
+        self._blanks: dict[Key, Any] = {}  # what an idle env gets
+
+    def gather(self, envs: Situation, obs: list[np.ndarray]) -> Columns:
+        """Private columns, or at least ones that stay as they are until the envs step."""
+        columns: Columns = {}
+        for source in self._sources:
+            add_columns(columns, source.key, self._batch(source, envs, obs))
+        return columns
+
+    def _batch(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
+        name = source.name
+        if name == MASK:
+            return self._masks(source, envs, obs)
+        if name == "first":
+            first = np.zeros(len(envs.lengths), bool)
+            first[envs.starting] = True
+            return first
+        if name == "prev_action":
+            require_fixed(envs.actions)
+            return dict(enumerate(_zero_where(envs.starting, column) for column in envs.last_action))
+        if name == "prev_reward":
+            return _zero_where(envs.starting, envs.last_reward.astype(np.float32))
+        if name == "env_id":
+            return np.array(envs.numbers(), np.int64)
+        if name == "episode_step":
+            return self._episode_steps(envs)
+        return self._entries(source, envs, envs.info_values(name.removeprefix(INFO)), envs.idle())
+
+    def _episode_steps(self, envs: Situation) -> np.ndarray:
+        steps = np.array(envs.lengths, np.int64)
+        for at in envs.starting:
+            if steps[at] or at in self._earlier_lives:
+                self._earlier_lives[at] = int(steps[at])
+        for at, earlier in self._earlier_lives.items():
+            steps[at] -= earlier
+        return steps
+
+    def _entries(self, source: Source, envs: Situation, values: Any, idle: Sequence[int]) -> Any:
+        """A batch of an info's entry."""
+        if type(values) is np.ndarray:
+            return values.copy()
+        found = {}
+        for at, value in enumerate(values):
+            if value is not ...:
+                found[at] = _blaming(envs, at, _as_entry, value, source.name)
+            elif at not in idle:
+                call = "reset" if at in envs.starting else "step"
+                raise SpaceMismatch(
+                    f"env {envs.numbers()[at]}: the policy asks for {source.name}, but the info of the env's {call} "
+                    f"has no {source.name.removeprefix(INFO)!r}. Give it in every info, for example from a wrapper"
+                )
+        return self._stacked(source, found, len(values), np.zeros_like)
+
+    def _masks(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
+        places: list[Callable[[], Any]] = [lambda: envs.info_values(MASK), lambda: _masks_in(envs.observations, obs)]
+        places.insert(0 if source.as_in_sb3 else 2, envs.called_masks)
+        return self._first_masks(source, envs, places, envs.actions.space, envs.idle())
+
+    def _first_masks(
+        self, source: Source, envs: Situation, places: list[Callable[[], Any]], space: Any, idle: Sequence[int]
+    ) -> Any:
+        """An idle env's own mask may allow nothing, which no sampler survives. So there all is legal."""
+        count, found = len(envs.lengths), dict[int, Any]()
+        lacking = [at for at in range(count) if at not in idle] if len(idle) else list(range(count))
+        for place in places:
+            given = place() if lacking else None
+            if given is None:
+                continue
+            for at in lacking:
+                if given[at] is not ... and given[at] is not None:
+                    found[at] = _blaming(envs, at, masks.as_bools, given[at], space)
+            lacking = [at for at in lacking if at not in found]
+        if lacking and not source.as_in_sb3:
+            call = "reset" if lacking[0] in envs.starting else "step"
+            raise SpaceMismatch(
+                f"env {envs.numbers()[lacking[0]]}: expected an action mask {_NO_MASK}, found none after its {call}"
+            )
+        if lacking:
+            self._tell(f"the maskable policy found no action mask {_NO_MASK}, so it takes every action as legal.")
+        self._blanks.setdefault(source.key, masks.all_legal(space))
+        return self._stacked(source, found, count, np.ones_like)
+
+    def _stacked(self, source: Source, found: dict[int, Any], count: int, blank_like: Callable[[Any], Any]) -> Any:
+        """The values of `found` by their places, with a blank in the other rows. None if no shape is known."""
+        if len(found) < count or source.key not in self._blanks:
+            if found:
+                self._blanks[source.key] = tree.apply(blank_like, next(iter(found.values())))
+            if source.key not in self._blanks:
+                return None
+        rows = [found[at] if at in found else self._blanks[source.key] for at in range(count)]
+        try:
+            return tree.apply(_stack, *rows)
+        except (KeyError, IndexError, TypeError, ValueError):
+            shapes = sorted({str(tree.apply(np.shape, row)) for row in rows})
+            raise SpaceMismatch(f"{source.name}: expected one form from all envs, found {shapes}") from None
+
+
+def _stack(*rows: np.ndarray) -> np.ndarray:
+    if len({row.dtype == object for row in rows}) > 1:
+        raise TypeError
+    return np.stack(rows) if rows[0].dtype == object else np.array(rows)
+
+
+def _as_entry(value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_entry(inner, f"{name}.{key}") for key, inner in value.items()}
+    if isinstance(value, str):
+        return np.array(str(value), object)
+    try:
+        array = as_array(value)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biufc":
+        raise mismatch(name, "numbers, text or a dict of those", value)
+    return array
+
+
+def _blaming(envs: Situation, at: int, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except SpaceMismatch as error:
+        blame(error, f"env {envs.numbers()[at]}")
+        raise
+
+
+def _masks_in(observations: Codec, obs: list[np.ndarray]) -> Any:
+    if not (isinstance(observations.template, dict) and MASK in observations.template):
+        return None
+    return rows_of(observations.join(obs)[MASK], len(obs[0]))
+
+
+def rows_of(batch: Any, count: int) -> Any:
+    return batch if type(batch) is np.ndarray else [tree.apply(lambda c, at=at: c[at], batch) for at in range(count)]
+
+
+def _zero_where(rows: Any, column: np.ndarray) -> np.ndarray:
+    if len(rows):
+        column = column.copy()
+        column[rows] = 0
+    return column
+
+
+def require_fixed(actions: Codec) -> None:
+    if not actions.fixed:
+        raise TypeError(f"with_inputs: prev_action needs actions of a fixed size, found {actions.space}")
+
+
+def add_columns(columns: Columns, key: Key, batch: Any) -> None:
+    if isinstance(batch, dict):
+        for name, inner in batch.items():
+            add_columns(columns, (*key, name), inner)
+    elif batch is not None:
+        columns[key] = batch
+
+
+def nested(columns: Mapping[Key, np.ndarray], prefix: Key, actions: Codec) -> dict[str, Any]:
+    """The columns whose keys start with `prefix`, by source. "prev_action" is arranged as a batch of actions is."""
+    depth = len(prefix)
+    found = tree.from_paths((key[depth:], column) for key, column in columns.items() if key[:depth] == prefix)
+    if "prev_action" in found:
+        found["prev_action"] = actions.join([found["prev_action"][at] for at in range(len(actions.leaves))])
+    return found

@@ -1,0 +1,153 @@
+"""Notices a policy that changes itself while it acts. The change is lost when the call ends, which few expect."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import functools
+import inspect
+import itertools
+import zlib
+from typing import Any
+
+import numpy as np
+
+from mprunner.envs.casting import is_tensor
+from mprunner.envs.known import loaded_types
+from mprunner.policy import generators, jax_arrays, parts
+from mprunner.policy.calling import Policy, is_module
+from mprunner.policy.notices import Notices
+
+_MOST_NAMED = 3
+_CALLABLE = "callable"  # a new attribute of this kind is taken for a cache
+_NUMBERS_AND_TEXT = (bool, int, float, complex, str, bytes, np.generic, itertools.count)
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
+_SELF_CONTAINED = ("jax", "jaxlib", "flax.linen", "tensordict", "torch._dynamo", "torch.fx", "torch.jit", "logging")
+_LIBRARIES = ("torch.", "tensordict.", "torchrl.")  # whose modules keep their own books in private attributes
+_SCRATCH = (
+    ("torch.distributions", "Distribution"),
+    ("stable_baselines3.common.distributions", "Distribution"),
+    ("torch.nn.utils.parametrizations", "_SpectralNorm"),
+)
+"""Each forward pass writes these anew."""
+
+
+class Audit:
+    """What a policy is like before a call."""
+
+    def __init__(self, policy: Policy, notices: Notices) -> None:
+        self._policy, self._notices = policy, notices
+        self._before: dict[parts.Path, Any] | None = None
+        with contextlib.suppress(Exception):  # a warning is not worth a call
+            self._before = _fingerprints(policy)
+
+    def report(self) -> None:
+        """Warn if it is different now."""
+        names = []
+        with contextlib.suppress(Exception):
+            names = self._changed() if self._before is not None else []
+        if names:
+            name = name_of(self._policy)
+            self._notices.tell(
+                f"the policy {name} changes {', '.join(map(repr, names))} while it acts. Each call starts again "
+                "from the policy that you pass, so that change is lost. Keep what must last as recurrent state:\n"
+                "    def initial_state(self, batch_size): return np.zeros((batch_size, ...))\n"
+                '    def __call__(self, obs, state): return {"action": ..., "state": new_state}\n'
+                "Update counters and statistics in your own loop, and call eval() on a module with BatchNorm.",
+                topic=f"{name} changes itself",
+            )
+
+    def _changed(self) -> list[str]:
+        before = self._before
+        assert before is not None
+        paths: list[parts.Path] = []
+        for path, now in _fingerprints(self._policy).items():
+            is_changed = now != before[path] if path in before else path[:-1] in before and now != _CALLABLE
+            if is_changed and not any(path[: len(outer)] == outer for outer in paths):
+                paths.append(path)
+            if len(paths) == _MOST_NAMED:
+                break
+        return list(dict.fromkeys(parts.name_of(path) or "itself" for path in paths))
+
+
+class Auditor:
+    """Audits the first, second, fourth and so on of a worker's uses of each kind of policy."""
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._uses: dict[str, int] = {}
+
+    def begin(self, policy: Policy, name: str) -> Audit | None:
+        uses = self._uses[name] = self._uses.get(name, 0) + 1
+        return None if uses & (uses - 1) else Audit(policy, self._notices)
+
+
+def name_of(policy: Policy) -> str:
+    obj = policy.obj
+    while type(obj) is functools.partial:
+        obj = obj.func
+    if type(obj) is dict:
+        return "/".join(sorted({name_of(one) for one in obj.values() if isinstance(one, Policy)}))
+    return obj.__qualname__ if inspect.isfunction(obj) or inspect.ismethod(obj) else type(obj).__qualname__
+
+
+def _fingerprints(policy: Policy) -> dict[parts.Path, Any]:
+    """Something to compare for each place. An empty one, such as an attribute that is None, has one too."""
+    scratch, found = loaded_types(*_SCRATCH), {}
+
+    def enters(obj: Any) -> bool:
+        is_library = str(type(obj).__module__).startswith(_SELF_CONTAINED) and not is_module(obj)
+        return not (is_library or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
+
+    skipped: set[parts.Path] = set()
+    for value, path, holder in parts.walk((policy.obj, functools.partial(print, **policy.kwargs)), enters):
+        if path[:-1] in skipped or (path and _is_derived(holder, path[-1][1])):
+            skipped.add(path)
+        elif not (issubclass(type(value), scratch) or generators.kind_of(value) or jax_arrays.is_key(value)):
+            found[path] = _fingerprint(value)
+    return found
+
+
+def _is_derived(holder: Any, name: Any) -> bool:
+    """Whether an attribute is a cache, or something that torch sets before it is read."""
+    if not isinstance(name, str):
+        return False
+    if any(type(vars(base).get(name)) is functools.cached_property for base in type(holder).__mro__):
+        return True
+    if not is_module(holder):
+        return name == "__wrapped__"
+    hooks = vars(holder).get("_forward_pre_hooks", {}).values()
+    by_torch = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]
+    weights = [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in by_torch]
+    if name == "training" or (name.startswith("_") and str(type(holder).__module__).startswith(_LIBRARIES)):
+        return name not in ("_modules", "_parameters") and (name != "_buffers" or bool(weights))
+    return name in weights
+
+
+def _is_array(obj: Any) -> bool:
+    return issubclass(type(obj), np.ndarray) or is_tensor(obj) or jax_arrays.is_array(obj)
+
+
+def _fingerprint(value: Any) -> Any:
+    if issubclass(type(value), _NUMBERS_AND_TEXT):
+        return value if type(value) in (str, bytes, int) else repr(value)
+    if is_tensor(value):
+        return _of_tensor(value)
+    if _is_array(value):
+        array = np.ascontiguousarray(value)
+        return array.shape, zlib.crc32(array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8).data)
+    if issubclass(type(value), _CONTAINERS):
+        is_long = len(value) > parts.MOST_ITEMS and isinstance(value, list | collections.deque)
+        return len(value), id(value[-1]) if is_long else None
+    return _CALLABLE if callable(value) else value is None
+
+
+def _of_tensor(tensor: Any) -> Any:
+    try:
+        plain = tensor.detach().cpu().contiguous()
+        return tuple(plain.shape), plain.nbytes and zlib.crc32(
+            (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
+        )
+    except (RuntimeError, ValueError):  # sparse, or not yet initialised
+        return None

@@ -1,0 +1,147 @@
+"""How the parts of a JAX policy travel, so that a worker traces each of its functions once.
+
+JAX keeps a trace for as long as the jitted function and its static arguments are the same objects.
+A JAX array cannot be overwritten, so each call loads the policy again, and these must outlast that.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import inspect
+import os
+import sys
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+
+from mprunner import pickling
+from mprunner.policy import parts, script_code
+from mprunner.policy.jax_arrays import is_jitted, is_typed_key
+
+LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
+_was_forked_too_late = False
+
+
+def _after_fork() -> None:
+    global _was_forked_too_late
+    _was_forked_too_late = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def belongs_to_jax(obj: Any) -> bool:
+    is_code = isinstance(obj, type | types.FunctionType)
+    name = obj.__name__ if type(obj) is types.ModuleType else obj.__module__ if is_code else type(obj).__module__
+    return str(name).partition(".")[0] in LIBRARIES
+
+
+def settings() -> dict[str, Any]:
+    """Those of this process that decide what a policy computes."""
+    names = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+    return {name: sys.modules["jax"].config.values[name] for name in names} | {"pid": os.getpid()}
+
+
+def prepare(wanted: dict[str, Any]) -> None:
+    """Before a JAX policy is loaded. `wanted` are the `settings` of the process that it comes from."""
+    if _was_forked_too_late:
+        raise TypeError(
+            "policy: this worker was forked after JAX had run, and JAX would hang without its threads. "
+            'Pass start_method="spawn" to the runner'
+        )
+    jax = importlib.import_module("jax")
+    if wanted["pid"] != os.getpid():
+        # Each worker would otherwise claim most of a GPU's memory. This has no effect once JAX has run.
+        for name, value in (wanted | {"jax_platforms": "cpu"}).items():
+            if name != "pid" and jax.config.values[name] != value:
+                jax.config.update(name, value)
+
+
+def host_array(array: Any) -> tuple[np.ndarray, Any, bool]:
+    """A JAX array's values, and the other two arguments of `load_array`."""
+    if not is_typed_key(array):
+        return np.asarray(array, order="C"), None, array.weak_type
+    jax = sys.modules["jax"]
+    return np.asarray(jax.random.key_data(array)), jax.random.key_impl(array), False
+
+
+def load_array(values: np.ndarray, key_impl: Any, is_weak: bool) -> Any:
+    jax = sys.modules["jax"]
+    if key_impl is not None:
+        return jax.random.wrap_key_data(values, impl=key_impl)
+    array = jax.device_put(values)
+    if is_weak:
+        array.aval = array.aval.update(weak_type=True)
+    return array
+
+
+def reduce_jitted(jitted: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A worker has one device, so shardings stay behind."""
+    info = jitted._jit_info
+    return _jit, (jitted.__wrapped__, info.static_argnums, info.static_argnames, info.donate_argnums)
+
+
+def _jit(function: Any, static_argnums: Any, static_argnames: Any, donate_argnums: Any) -> Any:
+    return sys.modules["jax"].jit(
+        function, static_argnums=static_argnums, static_argnames=static_argnames, donate_argnums=donate_argnums
+    )
+
+
+def has_jitted_methods(obj: Any) -> bool:
+    """Whether traces may be tied to this very object, as with `self.act = jit(self._act)` or a static `self`."""
+    return any(map(is_jitted, _attributes(obj).values()))
+
+
+def digest_of_constants(obj: Any) -> int:
+    """Of the numpy arrays in the attributes that its jitted methods name. A trace may keep only a copy of such."""
+    attributes, named = _attributes(obj), set[str]()
+    waiting = [value for value in attributes.values() if is_jitted(value)]
+    while waiting:
+        code = getattr(inspect.unwrap(waiting.pop()), "__code__", None)
+        new = set() if code is None else (_names(code) & attributes.keys()) - named
+        named |= new
+        waiting += [attributes[name] for name in new if type(attributes[name]) is types.FunctionType]
+    found = parts.walk([attributes[name] for name in sorted(named)], lambda part: not callable(part))
+    return zlib.crc32(b"".join(part.value.tobytes() for part in found if type(part.value) is np.ndarray))
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    return dict(collections.ChainMap(parts.fields_of(obj), *(dict(vars(cls)) for cls in type(obj).__mro__[:-1])))
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(one) for one in code.co_consts if isinstance(one, types.CodeType)))
+
+
+def _registry() -> Any:
+    return sys.modules["jax._src.tree_util"]._registry
+
+
+def static_callables(obj: Any) -> list[Any]:
+    """The functions that a pytree node brings along, such as `apply_fn`. JAX compares them by identity."""
+    if type(obj) not in _registry():
+        return []
+    children, static = _registry()[type(obj)].to_iter(obj)
+    found = parts.walk((static, list(children)), lambda part: isinstance(part, tuple | list))
+    return [part.value for part in found if type(part.value) in _CALLABLES]
+
+
+def reduce_pytree_class(cls: type, reduced: Any) -> Any:
+    """`reduced` is cloudpickle's. It does not know that a class which travels by value has been registered."""
+    if cls not in _registry() or pickling.by_reference(cls):
+        return reduced
+    make, (*definition, _), state, _, _, set_state = reduced
+    entry, args = _registry()[cls], (*definition, script_code.fields_of(cls))
+    return make, args, (set_state, state, entry.to_iter, entry.from_iter), None, None, _set_pytree_class_state
+
+
+def _set_pytree_class_state(cls: type, whole: tuple[Any, ...]) -> None:
+    set_state, state, flatten, unflatten = whole
+    set_state(cls, state)
+    if cls not in _registry():
+        sys.modules["jax"].tree_util.register_pytree_node(cls, flatten, unflatten)

@@ -1,0 +1,100 @@
+"""What Stable-Baselines3's own loops do around a policy: its LSTM's state, masks, gSDE's noise and `VecNormalize`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.envs.casting import as_array, describe
+from mprunner.envs.known import loaded_types
+
+MASKS, NORMALIZE = "action_masks", "vec_normalize"
+"""Keywords. The first is sb3-contrib's, and the second is ours."""
+
+UNNORMALIZED = (
+    "this model was trained under VecNormalize, and gets the envs' observations as they are. To normalise them, use\n"
+    f"    policy = Policy(model, {NORMALIZE}=model.get_vec_normalize_env())\n"
+    f"If your envs normalise by themselves, pass {NORMALIZE}=False."
+)
+_NOISE = ("weights_dist", "exploration_mat", "exploration_matrices")
+
+
+def is_model(obj: Any) -> bool:
+    return isinstance(obj, loaded_types(("stable_baselines3.common.base_class", "BaseAlgorithm")))
+
+
+def is_policy(obj: Any) -> bool:
+    return isinstance(obj, loaded_types(("stable_baselines3.common.policies", "BasePolicy")))
+
+
+def normalizes_observations(model: Any) -> bool:
+    normalizer = model.get_vec_normalize_env()
+    return normalizer is not None and bool(normalizer.norm_obs)
+
+
+def takes_masks(function: Any) -> bool:
+    return MASKS in inspect.signature(function.forward if is_policy(function) else function).parameters
+
+
+def initial_state_of(policy: Any) -> Callable[[int], Any] | None:
+    """That of `predict`, for a policy with an LSTM."""
+    if not isinstance(policy, loaded_types(("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy"))):
+        return None
+    layers, _, size = policy.lstm_hidden_state_shape
+    return lambda count: (np.zeros((layers, count, size), np.float32), np.zeros((layers, count, size), np.float32))
+
+
+def normalizing(function: Callable[..., Any], normalizer: Any, to_obs: Callable[[Any], Any]) -> Callable[..., Any]:
+    if not callable(getattr(type(normalizer), "normalize_obs", None)):
+        raise TypeError(f"{NORMALIZE}: expected a VecNormalize or False, found {describe(normalizer)}")
+    return functools.partial(_call_normalized, function, normalizer, to_obs)
+
+
+def _call_normalized(function: Any, normalizer: Any, to_obs: Any, obs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(tree.apply(to_obs, normalizer.normalize_obs(tree.apply(as_array, obs))), *args, **kwargs)
+
+
+def noise_owners(policy: Any) -> list[Any]:
+    """The modules with gSDE's noise: an on-policy algorithm's policy, or an off-policy one's actor."""
+    kinds = loaded_types(("stable_baselines3.common.distributions", "StateDependentNoiseDistribution"))
+    return [module for module in policy.modules() if isinstance(vars(module).get("action_dist"), kinds)]
+
+
+class Exploring:
+    """Calls a function with gSDE's noise drawn for each env, at the start of a call and then every `period` steps.
+
+    The noise is in the policy only meanwhile, since other runners and its owner use that policy too.
+    """
+
+    def __init__(self, function: Callable[..., Any], owners: list[Any], period: int) -> None:
+        self._function, self._owners, self._period = function, owners, period
+        self._noise: list[dict[str, Any]] = []
+        self._steps = self._count = 0
+
+    def begin(self) -> None:
+        self._steps = self._count = 0
+
+    def __call__(self, obs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        count, before = len(tree.leaves(obs)[0]), self._present_noise()
+        try:
+            if count != self._count or (self._period > 0 and self._steps % self._period == 0):
+                for owner in self._owners:
+                    owner.reset_noise(count)
+                self._noise, self._count = self._present_noise(), count
+            self._use(self._noise)
+            self._steps += 1
+            return self._function(obs, *args, **kwargs)
+        finally:
+            self._use(before)
+
+    def _present_noise(self) -> list[dict[str, Any]]:
+        return [{name: getattr(owner.action_dist, name) for name in _NOISE} for owner in self._owners]
+
+    def _use(self, noise: list[dict[str, Any]]) -> None:
+        for owner, own in zip(self._owners, noise, strict=True):
+            vars(owner.action_dist).update(own)

@@ -1,0 +1,274 @@
+"""JAX policies. `test_jax.py` runs this file."""
+
+import builtins
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import equinox as eqx
+import flax.linen as nn
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx, struct
+from flax.training.train_state import TrainState
+
+from mprunner import MultiEpisodeRunner, Policy
+from tests.reference import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:os.fork")
+
+
+class Watched(gym.Wrapper):
+    def traces(self):
+        return getattr(builtins, "traces", 0)
+
+
+def traced(value):
+    builtins.traces = getattr(builtins, "traces", 0) + 1
+    return value
+
+
+def make():
+    return Watched(gym.make("Pendulum-v1", max_episode_steps=5))
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with MultiEpisodeRunner(make, n_runners=2, n_workers=1, start_method="spawn") as runner:
+        yield runner
+
+
+@jax.jit
+def linear(obs, weights, unused=0.0):
+    return traced(obs @ weights)
+
+
+class Bound:
+    def __init__(self):
+        self.forward = jax.jit(self._forward)
+
+    def _forward(self, weights, obs):
+        return traced(obs @ weights)
+
+    def __call__(self, obs):
+        return self.forward(self.weights, obs)
+
+
+class StaticSelf:
+    @functools.partial(jax.jit, static_argnums=0)
+    def forward(self, weights, obs):
+        return traced(obs @ weights)
+
+    def __call__(self, obs):
+        return self.forward(self.weights, obs)
+
+
+class Baked(Bound):
+    def _forward(self, _, obs):
+        return obs @ self.weights
+
+
+class Derived(Bound):
+    def _forward(self, _, obs):
+        return obs @ self.halved() * 2
+
+    def halved(self):
+        return self.weights / 2
+
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return traced(nn.Dense(1, use_bias=False)(obs))
+
+
+class State(TrainState):
+    target: jax.Array
+    name: str = struct.field(pytree_node=False, default="state")
+
+
+class Params(NamedTuple):
+    weights: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Registered:
+    weights: jax.Array
+
+
+@struct.dataclass
+class Struct:
+    weights: jax.Array
+
+
+class Equinox(eqx.Module):
+    weights: jax.Array
+    activation: object
+    size: int = eqx.field(static=True, default=1)
+
+    def __call__(self, obs):
+        return traced(self.activation(obs @ self.weights))
+
+
+class Nnx(nnx.Module):
+    def __init__(self):
+        self.layer = nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0))
+
+    def __call__(self, obs):
+        return traced(self.layer(obs))
+
+
+def held_by(agent, convert=jnp.asarray):
+    return lambda weights, step: vars(agent).update(weights=convert(weights)) or agent
+
+
+def as_tree(kind):
+    act = jax.jit(lambda obs, tree: traced(obs @ tree.weights))
+    return lambda weights, step: Policy(act, tree=kind(weights))
+
+
+def train_state():
+    params = {"params": {"Dense_0": {"kernel": jnp.zeros((3, 1))}}}
+    state = State.create(apply_fn=Net().apply, params=params, tx=optax.adam(1e-3), target=jnp.zeros(1))
+    act = jax.jit(lambda state, obs: state.apply_fn(state.params, obs) + state.target)
+    return lambda weights, step: functools.partial(act, state.replace(params=jax.tree.map(lambda _: weights, params)))
+
+
+def equinox():
+    act, activation = eqx.filter_jit(lambda model, obs: model(obs)), lambda x: x
+    return lambda weights, step: functools.partial(act, Equinox(weights, activation))
+
+
+def flax_nnx():
+    model, act = Nnx(), nnx.jit(lambda model, obs: model(obs))
+    return lambda weights, step: model.layer.kernel.set_value(weights) or functools.partial(act, model)
+
+
+FORMS = {
+    "keyword": lambda: lambda weights, step: Policy(linear, weights=weights, unused=0.1 * step),
+    "closure": lambda: lambda weights, step: lambda obs: linear(obs, 1.0 * weights.astype(jnp.bfloat16)),
+    "jitted method": lambda: held_by(Bound()),
+    "jitted method, numpy": lambda: held_by(Bound(), np.array),
+    "static self": lambda: held_by(StaticSelf()),
+    "named tuple": lambda: as_tree(Params),
+    "registered dataclass": lambda: as_tree(Registered),
+    "flax struct": lambda: as_tree(Struct),
+    "train state": train_state,
+    "equinox": equinox,
+    "nnx": flax_nnx,
+}
+
+
+def check_weights_arrive(runner, policy_with):
+    for step in range(4):
+        weights = jnp.array([[1.0], [step / 4], [0.0]])
+        batch = runner.rollout(policy_with(weights, step), 3)
+        np.testing.assert_allclose(batch.action, batch.obs @ np.asarray(weights), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_new_parameters_arrive_and_nothing_is_traced_twice(runner, form):
+    before = runner.call("traces")[0]
+    check_weights_arrive(runner, FORMS[form]())
+    assert runner.call("traces")[0] - before == 1
+
+
+@pytest.mark.parametrize(
+    "policy_with",
+    [
+        lambda weights, step: jax.jit(lambda obs: obs @ weights),
+        held_by(Baked()),
+        held_by(Baked(), np.array),
+        held_by(Derived(), np.array),
+        held_by(Baked(), lambda weights: np.array(weights, np.float64)),
+    ],
+)
+def test_parameters_that_a_trace_takes_for_constants_are_never_stale(runner, policy_with):
+    check_weights_arrive(runner, policy_with)
+
+
+class Sampler:
+    def __init__(self, key):
+        self.key = key
+
+    def __call__(self, obs):
+        self.key, key = jax.random.split(self.key)
+        return jax.random.normal(key, (len(obs), 1))
+
+
+@jax.jit
+def sample(key, obs):
+    return jax.random.normal(key, (len(obs), 1))
+
+
+KEYED = {
+    "attribute": lambda: Sampler(jax.random.key(0)),
+    "raw key": lambda: Sampler(jax.random.PRNGKey(0)),
+    "another generator": lambda: Sampler(jax.random.key(0, impl="rbg")),
+    "partial": lambda: functools.partial(sample, jax.random.key(0)),
+    "keyword": lambda: Policy(lambda obs, tree: sample(tree.weights, obs), tree=Params(jax.random.PRNGKey(0))),
+}
+
+
+@pytest.mark.parametrize("form", KEYED)
+def test_a_key_gets_a_stream_in_each_runner_that_carries_on(runner, form):
+    policy = KEYED[form]()
+    runner.reset(seed=0)
+    noise = np.concatenate([runner.rollout(policy, 3).action for _ in range(3)])
+    assert len(np.unique(noise)) == noise.size
+    with MultiEpisodeRunner(make, n_workers=0, base_seed=0) as other:
+        first = other.rollout(policy, 4).action
+        state = other.state_dict()
+    runner.load_state_dict(state)
+    assert_same(np.concatenate([first, runner.rollout(policy, 5).action]), noise)
+
+
+@pytest.mark.parametrize("batch", [True, False])
+@pytest.mark.parametrize("form", ["attribute", "partial", "keyword"])
+def test_central_keys_do_not_repeat_either(form, batch):
+    policy = KEYED[form]()
+    with MultiEpisodeRunner(make, inference="central", batch=batch) as runner:
+        noise = np.concatenate([runner.rollout(policy, 3).action for _ in range(2)])
+    assert len(np.unique(noise)) == noise.size
+    if form == "attribute":
+        assert bool(policy.key == jax.random.key(0)) != batch
+
+
+def test_a_key_that_is_compiled_in_gets_a_warning(runner):
+    key = jax.random.key(0)
+    with pytest.warns(RuntimeWarning, match="the key 'key' is compiled into a jitted function"):
+        runner.rollout(jax.jit(lambda obs: jax.random.normal(key, (1, 1))), 1)
+
+
+def test_a_recurrent_state_is_given_as_jax_has_it(runner):
+    class Counter:
+        def initial_state(self, count):
+            return {"steps": jnp.zeros((count, 1), jnp.bfloat16)}
+
+        def __call__(self, obs, state):
+            assert state["steps"].dtype == jnp.bfloat16
+            return {"action": state["steps"], "state": {"steps": state["steps"].at[:, 0].add(1)}}
+
+    runner.reset()
+    batches = [runner.rollout(Counter(), 4) for _ in range(2)]
+    assert [batch.action[:, 0, 0].tolist() for batch in batches] == [[0, 1, 2, 3], [4, 0, 1, 2]]
+    assert_same(batches[1].final_state["steps"], np.full((2, 1), 3, np.float32))
+
+
+def test_a_weakly_typed_scalar_stays_one(runner):
+    scale = jnp.asarray(2.0)
+    batch = runner.rollout(lambda obs: {"action": [[0.0]], "narrow": jnp.ones(1, jnp.float16) * scale}, 1)
+    assert batch.extras["narrow"].dtype == np.float16
+
+
+def test_a_worker_that_was_forked_after_jax_had_run_refuses_at_once():
+    policy = Policy(linear, weights=jnp.ones((3, 1)))
+    with MultiEpisodeRunner(make) as runner:
+        with pytest.raises(TypeError, match='start_method="spawn"'):
+            runner.rollout(policy, 1)
+        assert runner.rollout(lambda obs: np.zeros((1, 1)), 1).action.shape == (1, 2, 1)
