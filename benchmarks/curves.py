@@ -18,6 +18,8 @@ LEARNERS = {
     "PPO, CartPole-v1": ["ppo"],
     "PPO, InvertedPendulum-v5": ["ppo", "--env", "InvertedPendulum-v5"],
     "Recurrent PPO, recalling a cue": ["recurrent_ppo"],
+    "Masked PPO, Taxi": ["masked_ppo"],
+    "PPO in JAX, CartPole-v1": ["jax_ppo"],
     "A2C, CartPole-v1": ["a2c"],
     "DQN, CartPole-v1": ["dqn"],
     "DDPG, Pendulum-v1": ["ddpg"],
@@ -42,8 +44,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=ROOT / "docs/images/curves.png")
     args = parser.parse_args()
-    figure = Figure(figsize=(11, 5.6), layout="constrained")
-    for axes, (title, command) in zip(figure.subplots(2, 3).flat, LEARNERS.items(), strict=True):
+    figure = Figure(figsize=(13, 5.6), layout="constrained")
+    for axes, (title, command) in zip(figure.subplots(2, 4).flat, LEARNERS.items(), strict=True):
         for seed in range(args.seeds):
             steps, returns = episodes(command, seed).T
             window = int(np.clip(len(returns) // 15, 1, 20 if len(returns) < 3000 else 200))

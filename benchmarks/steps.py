@@ -148,6 +148,47 @@ def rolling(task: Task) -> Iterator[Work]:
         yield lambda: runner.rollout(task.policy, task.steps).reward.size
 
 
+class Cached(torch.nn.Module):
+    """Its state is as large as a small transformer's KV cache, and it makes a new one on each step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = torch.nn.Linear(4, 128), torch.nn.Linear(128, 2)
+
+    def initial_state(self, count: int) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.zeros(count, 128, 128) for _ in range(8))
+
+    def forward(self, obs: torch.Tensor, state: tuple[torch.Tensor, ...]) -> dict[str, Any]:
+        x = self.embed(obs)[:, None]
+        state = tuple(torch.cat([cache[:, 1:], x], 1) for cache in state)
+        for keys, values in zip(state[::2], state[1::2], strict=True):
+            x = x + torch.nn.functional.scaled_dot_product_attention(x, keys, values)
+        return {"action": self.head(x[:, 0]).argmax(1), "state": state}
+
+
+def kv_cache(quick: bool) -> Table:
+    policy, width, steps = Cached(), N_ENVS // CORES, 4 if quick else 128
+    envs = gym.vector.SyncVectorEnv([CARTPOLE.make_env] * width, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+    @torch.no_grad()
+    def plain() -> float:
+        obs, state = envs.reset()[0], policy.initial_state(width)
+        for _ in range(steps):
+            output = policy(torch.from_numpy(obs), state)
+            obs, _, terminated, truncated, _ = envs.step(output["action"].numpy())
+            state = output["state"]
+            for env in np.flatnonzero(terminated | truncated):
+                for cache in state:
+                    cache[env] = 0
+        return steps * width
+
+    with MultiEpisodeRunner(CARTPOLE.make_env, n_runners=1, envs_per_runner=width) as runner:
+        works = {"plain": plain, "ours": lambda: runner.rollout(policy, steps).reward.size}
+        rates = interleaved(works, 0.01, 1) if quick else interleaved(works, 0.5, 20)
+    row = [f"{width / rates['ours'] * 1e6:,.0f}", f"{rates['plain'] / rates['ours']:.2f}"]
+    return Table("A KV cache of 512 KiB for each env, on one core", ["µs per step", "x a plain loop's time"], [row])
+
+
 class Sleeping(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         time.sleep(0.01)
@@ -203,6 +244,7 @@ MEASURES = {
     "rollout": rollouts,
     "vector": vector_envs,
     "central": central,
+    "state": kv_cache,
     "parent": parent_cpu,
     "resets": after_collect,
 }
