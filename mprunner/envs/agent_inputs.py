@@ -28,11 +28,11 @@ class AgentInputs(Inputs):
         if name == MASK:  # a mask in the info has joined the observation
             own = joint["obs"][agent]
             given = rows_of(own[MASK], envs.width) if isinstance(own, dict) and MASK in own else None
-            return self._first_masks(source, envs, [lambda: given], envs.actions.space[agent], idle)  # type: ignore[index]
+            return self.first_masks(source, envs, [lambda: given], envs.actions.space[agent], idle)  # type: ignore[index]
         if name.startswith(INFO):
             key = name.removeprefix(INFO)
             values = [infos.entry(infos.value_at(info, (agent,)), key) for info in envs.last_infos]
-            return self._entries(source, envs, values, idle)
+            return self.entries(source, envs, values, idle)
         return super()._batch(source, envs, obs)
 
 

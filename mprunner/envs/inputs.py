@@ -111,7 +111,7 @@ class Inputs:
             return np.array(envs.numbers(), np.int64)
         if name == "episode_step":
             return self._episode_steps(envs)
-        return self._entries(source, envs, envs.info_values(name.removeprefix(INFO)), envs.idle())
+        return self.entries(source, envs, envs.info_values(name.removeprefix(INFO)), envs.idle())
 
     def _episode_steps(self, envs: Situation) -> np.ndarray:
         steps = np.array(envs.lengths, np.int64)
@@ -122,7 +122,7 @@ class Inputs:
             steps[at] -= earlier
         return steps
 
-    def _entries(self, source: Source, envs: Situation, values: Any, idle: Sequence[int]) -> Any:
+    def entries(self, source: Source, envs: Situation, values: Any, idle: Sequence[int]) -> Any:
         """A batch of an info's entry."""
         if type(values) is np.ndarray:
             return values.copy()
@@ -141,9 +141,9 @@ class Inputs:
     def _masks(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
         places: list[Callable[[], Any]] = [lambda: envs.info_values(MASK), lambda: _masks_in(envs.observations, obs)]
         places.insert(0 if source.as_in_sb3 else 2, envs.called_masks)
-        return self._first_masks(source, envs, places, envs.actions.space, envs.idle())
+        return self.first_masks(source, envs, places, envs.actions.space, envs.idle())
 
-    def _first_masks(
+    def first_masks(
         self, source: Source, envs: Situation, places: list[Callable[[], Any]], space: Any, idle: Sequence[int]
     ) -> Any:
         """An idle env's own mask may allow nothing, which no sampler survives. So there all is legal."""

@@ -18,7 +18,7 @@ from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy import jax_arrays, sb3, tensordicts
-from mprunner.policy.calling import DETERMINISTIC, Policy, convention, is_module, uncompiled
+from mprunner.policy.calling import DETERMINISTIC, Policy, convention, is_module, sb3_traits, uncompiled
 from mprunner.policy.notices import Notices
 from mprunner.shm import Columns
 
@@ -94,10 +94,10 @@ class Caller:
         if self._kind == "numpy" and self.initial_state is None and (initial_state := sb3.initial_state_of(network)):
             self.initial_state, self.outputs = initial_state, ("action", "state")
         if not kwargs.get(DETERMINISTIC) and (noisy := sb3.noise_owners(network)):
-            period = owner.sde_sample_freq if sb3.is_model(owner) else policy.sde_sample_freq
+            period = sb3_traits(policy, owner).sde_sample_freq
             self.function = self._exploring = sb3.Exploring(self.function, noisy, period)
         if sb3.NORMALIZE not in kwargs:
-            if sb3.normalizes_observations(owner) if sb3.is_model(owner) else policy.was_trained_normalized:
+            if sb3_traits(policy, owner).was_trained_normalized:
                 notices.tell(sb3.UNNORMALIZED)
         elif (normalizer := kwargs.pop(sb3.NORMALIZE)) is not None and normalizer is not False:
             self.function = sb3.normalizing(self.function, normalizer, self.to_obs)

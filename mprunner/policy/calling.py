@@ -32,9 +32,7 @@ class Policy:
     """
 
     inputs: Mapping[str, str] = types.MappingProxyType({})  # the source of each keyword
-    # What is kept of a Stable-Baselines3 model beside its policy.
-    sde_sample_freq: int = -1
-    was_trained_normalized: bool = False
+    _traits = sb3.Traits()
 
     def __init__(
         self, obj: Any, method: str | None = None, *, outputs: Sequence[str | None] | None = None, **kwargs: Any
@@ -45,8 +43,7 @@ class Policy:
                 self.inputs = {keyword: source for keyword, source in self.inputs.items() if keyword not in kwargs}
             obj, method, outputs, kwargs = obj.obj, method or obj.method, outputs or obj.outputs, obj.kwargs | kwargs
         if sb3.is_model(obj):
-            self.sde_sample_freq, self.was_trained_normalized = obj.sde_sample_freq, sb3.normalizes_observations(obj)
-            obj = obj.policy
+            self._traits, obj = sb3.traits_of(obj), obj.policy
         if isinstance(obj, dict) and not callable(obj):  # by agent; those that share a policy still do
             wrapped = {
                 id(one): one if is_named(one) else Policy(one, method, outputs=outputs, **kwargs)
@@ -92,6 +89,11 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"Policy({type(self.obj).__name__}, {self.method!r})"
+
+
+def sb3_traits(policy: Policy, owner: Any) -> sb3.Traits:
+    """`owner` is the object whose method it calls."""
+    return sb3.traits_of(owner) if sb3.is_model(owner) else policy._traits
 
 
 def is_named(policy: Any) -> bool:

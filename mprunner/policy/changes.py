@@ -38,7 +38,7 @@ class Audit:
 
     def __init__(self, policy: Policy, notices: Notices) -> None:
         self._policy, self._notices = policy, notices
-        self._before: dict[parts.Path, Any] | None = None
+        self._before: dict[parts.Route, Any] | None = None
         with contextlib.suppress(Exception):  # a warning is not worth a call
             self._before = _fingerprints(policy)
 
@@ -61,7 +61,7 @@ class Audit:
     def _changed(self) -> list[str]:
         before = self._before
         assert before is not None
-        paths: list[parts.Path] = []
+        paths: list[parts.Route] = []
         for path, now in _fingerprints(self._policy).items():
             is_changed = now != before[path] if path in before else path[:-1] in before and now != _CALLABLE
             if is_changed and not any(path[: len(outer)] == outer for outer in paths):
@@ -92,7 +92,7 @@ def name_of(policy: Policy) -> str:
     return obj.__qualname__ if inspect.isfunction(obj) or inspect.ismethod(obj) else type(obj).__qualname__
 
 
-def _fingerprints(policy: Policy) -> dict[parts.Path, Any]:
+def _fingerprints(policy: Policy) -> dict[parts.Route, Any]:
     """Something to compare for each place. An empty one, such as an attribute that is None, has one too."""
     scratch, found = loaded_types(*_SCRATCH), {}
 
@@ -100,7 +100,7 @@ def _fingerprints(policy: Policy) -> dict[parts.Path, Any]:
         is_library = str(type(obj).__module__).startswith(_SELF_CONTAINED) and not is_module(obj)
         return not (is_library or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
 
-    skipped: set[parts.Path] = set()
+    skipped: set[parts.Route] = set()
     for value, path, holder in parts.walk((policy.obj, functools.partial(print, **policy.kwargs)), enters):
         if path[:-1] in skipped or (path and _is_derived(holder, path[-1][1])):
             skipped.add(path)

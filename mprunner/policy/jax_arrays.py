@@ -55,7 +55,7 @@ def _may_hold_keys(obj: Any) -> bool:
     return not (is_array(obj) or is_jitted(obj) or type(obj).__module__.startswith(("torch", "logging")))
 
 
-def _is_argument(path: parts.Path) -> bool:
+def _is_argument(path: parts.Route) -> bool:
     while path[0] == (parts.Way.ATTRIBUTE, "func"):
         path = path[1:]
     return path[0] in ((parts.Way.ATTRIBUTE, "args"), (parts.Way.ATTRIBUTE, "keywords"))
@@ -64,7 +64,7 @@ def _is_argument(path: parts.Path) -> bool:
 class _Rekeyed:
     """The keys come from `random`, which has a stream in each runner. Afterwards the policy has its own again."""
 
-    def __init__(self, function: Any, paths: list[parts.Path]) -> None:
+    def __init__(self, function: Any, paths: list[parts.Route]) -> None:
         self._function, self._paths = function, paths
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +77,7 @@ class _Rekeyed:
             for path in self._keys().keys() & own.keys():
                 self._function = parts.put(self._function, path, own[path])
 
-    def _keys(self) -> dict[parts.Path, Any]:
+    def _keys(self) -> dict[parts.Route, Any]:
         keys = {}
         for path in self._paths:
             try:

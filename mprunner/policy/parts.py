@@ -39,18 +39,18 @@ class Way(enum.Enum):
     GLOBAL = enum.auto()
 
 
-Path: TypeAlias = tuple[tuple[Way, Any], ...]
+Route: TypeAlias = tuple[tuple[Way, Any], ...]
 
 
-class Part(NamedTuple):
+class Holding(NamedTuple):
     value: Any
-    path: Path
+    path: Route
     holder: Any
 
 
-def walk(root: Any, enters: Callable[[Any], bool]) -> Iterator[Part]:
+def walk(root: Any, enters: Callable[[Any], bool]) -> Iterator[Holding]:
     """Every place that holds something, the nearest first. An object is entered once, and only if `enters` it."""
-    waiting, seen = collections.deque([Part(root, (), None)]), {}
+    waiting, seen = collections.deque([Holding(root, (), None)]), {}
     for _ in range(_MOST_PARTS):
         if not waiting:
             return
@@ -59,7 +59,7 @@ def walk(root: Any, enters: Callable[[Any], bool]) -> Iterator[Part]:
         obj = part.value
         if type(obj) not in _ATOMS and id(obj) not in seen and enters(obj):
             seen[id(obj)] = obj
-            waiting += [Part(child, (*part.path, (way, key)), obj) for way, key, child in _children(obj)]
+            waiting += [Holding(child, (*part.path, (way, key)), obj) for way, key, child in _children(obj)]
 
 
 def fields_of(obj: Any) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
     return tuple(sorted(own.union(*inner)))
 
 
-def name_of(path: Path) -> str:
+def name_of(path: Route) -> str:
     """As a user would write it, such as `noise.state[0]`."""
     name, is_attribute = "", False
     for way, key in path:
@@ -142,7 +142,7 @@ def name_of(path: Path) -> str:
     return name.lstrip(".")
 
 
-def get(obj: Any, path: Path) -> Any:
+def get(obj: Any, path: Route) -> Any:
     """Raises `LookupError` if the policy has no such place any more."""
     for way, key in path:
         try:
@@ -166,7 +166,7 @@ def _child(obj: Any, way: Way, key: Any) -> Any:
     return obj.__closure__[obj.__code__.co_freevars.index(key)].cell_contents
 
 
-def put(obj: Any, path: Path, value: Any) -> Any:
+def put(obj: Any, path: Route, value: Any) -> Any:
     """`obj` with `value` at `path`. It is changed in place, and only what cannot be is made anew."""
     if not path:
         return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,9 +32,16 @@ def is_policy(obj: Any) -> bool:
     return isinstance(obj, loaded_types(("stable_baselines3.common.policies", "BasePolicy")))
 
 
-def normalizes_observations(model: Any) -> bool:
+class Traits(NamedTuple):
+    """What is kept of a model beside its policy."""
+
+    sde_sample_freq: int = -1
+    was_trained_normalized: bool = False
+
+
+def traits_of(model: Any) -> Traits:
     normalizer = model.get_vec_normalize_env()
-    return normalizer is not None and bool(normalizer.norm_obs)
+    return Traits(model.sde_sample_freq, normalizer is not None and bool(normalizer.norm_obs))
 
 
 def takes_masks(function: Any) -> bool:

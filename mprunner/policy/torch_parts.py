@@ -69,15 +69,13 @@ def _reduce_graph(torch: Any, module: Any) -> Any:
         return None
     plain = {name: body[name] for name in ("_code", "_in_spec", "_out_spec", *vars(torch.nn.Module())) if name in body}
     plain |= {name: value for name, value in body.items() if isinstance(value, torch.Tensor)}
-    plain["_modules"] = {
-        name: _Unchecked() if name == "_guards_fn" else part for name, part in body["_modules"].items()
-    }
+    plain["_modules"] = {name: part for name, part in body["_modules"].items() if name != "_guards_fn"}
+    plain["_guards_fn"] = _unchecked
     return _load_graph, (plain | {name: {} for name in plain if "hooks" in name}, imports)
 
 
-class _Unchecked:
-    def __call__(self, *_: Any) -> None:
-        pass
+def _unchecked(*_: Any) -> None:
+    pass
 
 
 def _load_graph(body: dict[str, Any], imports: str) -> Any:

@@ -112,7 +112,7 @@ def test_a_wrapper_that_remembers_is_named(wrapper):
         runner.evaluate(cycle, 2)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:the policy Noisy changes 'calls'")
 def test_evaluate_scores_the_same_episodes():
     def balance(obs, deterministic=False):
         return (obs[:, 2] + obs[:, 3] > 0).astype(int) if deterministic else np.zeros(len(obs), int)

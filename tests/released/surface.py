@@ -9,18 +9,27 @@ _SELF, _STATE = "positional_or_keyword self", "positional_or_keyword state"
 ADDED = {
     **{f"mprunner.{name}.reset_info": None for name in ("Episode", "History", "Rollout")},
     **{f"mprunner.{name}.__setstate__": [_SELF, _STATE] for name in ("Episode", "Evaluation", "Rollout")},
+    **{f"mprunner.{name}.inputs": None for name in ("Episode", "History", "Policy", "Rollout")},
     "mprunner.Evaluation.info": None,
+    "mprunner.Rollout.final_state": None,
+    "mprunner.Policy.with_inputs": [_SELF, "var_positional *sources", "var_keyword **keywords"],
     "mprunner.vector.sb3.ShmVecEnv.step": [_SELF, "positional_or_keyword actions"],  # as SB3's
     "mprunner.vector.sb3.ShmVecEnv.waiting": None,
 }
 """The names that commit 867291a lacks, or only inherits."""
 
 _WITH_WRAPPER = ("mprunner.MultiEpisodeRunner", "mprunner.vector.ShmVectorEnv", "mprunner.vector.sb3.ShmVecEnv")
+_LATER_FIELDS = ["positional_or_keyword reset_info=<factory>", "positional_or_keyword inputs=<factory>"]
 APPENDED = {
     **{
         f"{owner}.{name}": ["keyword_only wrapper=None"] for owner in _WITH_WRAPPER for name in ("get_attr", "set_attr")
     },
-    **{f"mprunner.{name}.__init__": ["positional_or_keyword reset_info=<factory>"] for name in ("Episode", "Rollout")},
+    "mprunner.Episode.__init__": _LATER_FIELDS,
+    "mprunner.Rollout.__init__": [
+        *_LATER_FIELDS,
+        "positional_or_keyword final_state=None",
+        "positional_or_keyword _is_bfloat16=None",
+    ],
     "mprunner.Evaluation.__init__": ["positional_or_keyword info=<factory>"],
     "mprunner.MultiEpisodeRunner.evaluate": ["keyword_only info=()"],
 }

@@ -95,7 +95,8 @@ def test_other_inputs_arrive(cluster, policy):
     found = []
     for backend in ("process", "ray"):
         with MultiEpisodeRunner(test_inputs.Informing, backend=backend, start_method="spawn") as runner:
-            found.append([fields(one) for one in (runner.rollout(policy, 9), *runner.episodes(policy, 3, seed=1))])
+            results = runner.rollout(policy, 9), *runner.episodes(policy, 3, seed=1)
+            found.append([fields(one) | {"inputs": one.inputs} for one in results])
     assert_same(*found)
     assert found[1][0]["inputs"]["action_mask"].shape == (9, 2, 3)
 
