@@ -10,18 +10,19 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 from torch import nn
 
 import mprunner
 from benchmarks import bare
 from benchmarks.bare import Work
-from benchmarks.workloads import CORES, N_ENVS, Workload, action_of, nudge
+from benchmarks.workloads import CORES, N_ENVS, Greedy, Workload, action_of, array_of, nudge
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Task:
     steps: int
     turn: float  # seconds that a contender has in each round
     n_envs: int = N_ENVS
+    accelerates: bool = False  # for a policy in the parent
+
+    def on_arrays(self) -> Callable[[np.ndarray], Any]:
+        policy = self.policy
+        return mprunner.accelerate(policy) if self.accelerates else lambda obs: policy(torch.from_numpy(obs))
 
     @property
     def width(self) -> int:
@@ -74,7 +80,7 @@ class Storage:
     def add_decision(self, row: int, output: Any) -> None:
         self.action[row] = action_of(output)
         if type(output) is dict:
-            self.logprob[row], self.value[row] = output["logprob"].numpy(), output["value"].numpy()
+            self.logprob[row], self.value[row] = array_of(output["logprob"]), array_of(output["value"])
 
     def transitions(self) -> int:
         """For envs that spend the row after each end on a reset."""
@@ -85,7 +91,7 @@ class Storage:
 def vector_env(task: Task, env: Any) -> Iterator[Work]:
     """The usual loop around a Gymnasium vector env, with the policy in this process."""
     with contextlib.closing(env):
-        obs, policy = env.reset()[0], task.policy
+        obs, policy = env.reset()[0], task.on_arrays()
         store = Storage(task.steps, obs, getattr(env, "single_action_space", env.action_space))
 
         @torch.no_grad()
@@ -94,7 +100,7 @@ def vector_env(task: Task, env: Any) -> Iterator[Work]:
             torch.set_num_threads(task.workload.parent_threads)
             for t in range(task.steps):
                 store.obs[t] = obs
-                store.add_decision(t, policy(torch.from_numpy(obs)))
+                store.add_decision(t, policy(obs))
                 obs, store.reward[t], store.terminated[t], store.truncated[t], _ = env.step(store.action[t])
             return store.transitions()
 
@@ -144,15 +150,12 @@ def _torchrl_env(env_fns: list[Callable[[], gym.Env[Any, Any]]]) -> Any:
 
 @contextlib.contextmanager
 def torchrl_collector(task: Task) -> Iterator[Work]:
-    from tensordict.nn import TensorDictModule
     from torchrl.collectors import MultiSyncCollector
 
     make_env = functools.partial(_torchrl_env, task.env_fns[: task.width])
-    (key,) = _observation_keys(task)
-    policy = TensorDictModule(task.workload.make_policy(), in_keys=[key], out_keys=["action", "logprob", "value"])
     collector = MultiSyncCollector(
         [make_env] * CORES,
-        policy,
+        _torchrl_policy(task),
         frames_per_batch=task.steps * task.n_envs,
         update_at_each_batch=True,
         num_threads=CORES,
@@ -165,10 +168,54 @@ def torchrl_collector(task: Task) -> Iterator[Work]:
         collector.shutdown()
 
 
-def _observation_keys(task: Task) -> list[str]:
+def _torchrl_single_env(env_fn: Callable[[], gym.Env[Any, Any]]) -> Any:
+    from torchrl.envs import GymWrapper
+
+    return GymWrapper(env_fn(), categorical_action_encoding=True)
+
+
+@contextlib.contextmanager
+def torchrl_async_collector(task: Task) -> Iterator[Work]:
+    """It would go on collecting between its turns, so its processes are stopped meanwhile."""
+    from torchrl.collectors import AsyncBatchedCollector
+
+    others = set(psutil.Process().children(recursive=True))
+    collector = AsyncBatchedCollector(
+        [functools.partial(_torchrl_single_env, env_fn) for env_fn in task.env_fns],
+        policy_factory=functools.partial(_torchrl_policy, task),
+        frames_per_batch=task.steps * task.n_envs,
+        env_backend="multiprocessing",
+        transport="auto",
+    )
+    batches = iter(collector)
+    next(batches)
+    own = set(psutil.Process().children(recursive=True)) - others
+
+    def work() -> float:
+        for process in own:
+            process.resume()
+        frames = next(batches).numel()
+        for process in own:
+            process.suspend()
+        return frames
+
+    try:
+        work()
+        yield work
+    finally:
+        for process in own:
+            process.resume()
+        collector.shutdown()
+
+
+def _torchrl_policy(task: Task) -> Any:
     """TorchRL gives images a name of their own."""
+    from tensordict.nn import TensorDictModule
+
     with contextlib.closing(_torchrl_env(task.env_fns[:1])) as env:
-        return [key for key in ("observation", "pixels") if key in env.observation_spec]
+        keys = [key for key in ("observation", "pixels") if key in env.observation_spec]
+    policy = task.workload.make_policy()
+    return TensorDictModule(policy, keys, ["action"] if isinstance(policy, Greedy) else ["action", "logprob", "value"])
 
 
 def envpool_sync(task: Task) -> contextlib.AbstractContextManager[Work]:
@@ -182,7 +229,7 @@ def envpool_async(task: Task) -> Iterator[Work]:
     """Half of the envs step while the policy decides for the other half. Rows are stored as they arrive."""
     import envpool
 
-    half, rows, policy = task.n_envs // 2, 2 * task.steps, task.policy
+    half, rows, policy = task.n_envs // 2, 2 * task.steps, task.on_arrays()
     env = envpool.make_gymnasium(task.workload.envpool_id, num_envs=task.n_envs, batch_size=half, num_threads=CORES)
     with contextlib.closing(env):
         env.async_reset()
@@ -195,7 +242,7 @@ def envpool_async(task: Task) -> Iterator[Work]:
             torch.set_num_threads(1)
             for t in range(rows):
                 store.obs[t], ids[t] = obs, info["env_id"]
-                store.add_decision(t, policy(torch.from_numpy(obs)))
+                store.add_decision(t, policy(obs))
                 env.send(store.action[t], ids[t])
                 obs, store.reward[t], store.terminated[t], store.truncated[t], info = env.recv()
             return store.transitions()
@@ -210,30 +257,40 @@ class Contender:
     suits: Callable[[Workload], object] = lambda _: True
     needs: str = "mprunner"  # a module
     peer: bool = False
+    keeps_state: bool = False
 
     @property
     def installed(self) -> bool:
         return importlib.util.find_spec(self.needs) is not None
 
 
+def _ours(label: str, suits: Callable[[Workload], object] = lambda _: True, **options: bool) -> Contender:
+    return Contender(f"mprunner {label}", functools.partial(rollout, **options), suits, keeps_state=True)
+
+
+def _with_our_policy(peer: Contender) -> Contender:
+    """The peer's envs, with the accelerated policy in the parent. That is half ours, so it does not count as a peer."""
+    label = f"{peer.label}, with `accelerate`"
+    return replace(peer, label=label, start=lambda task: peer.start(replace(task, accelerates=True)), peer=False)
+
+
 # In the order of starting: those that fork come before those that start threads.
 CONTENDERS = {
     "bare": Contender("bare loop", bare_loop),
     "meeting": Contender("bare loop, meeting after each batch", functools.partial(bare_loop, meeting=True)),
-    "rollout": Contender("mprunner `rollout`", rollout),
-    "lean": Contender("mprunner `next_obs=False`", functools.partial(rollout, next_obs=False), lambda w: w.large_obs),
-    "native": Contender("mprunner `native=True`", functools.partial(rollout, native=True), lambda w: w.make_native),
-    "accelerate": Contender(
-        "mprunner `accelerate`",
-        functools.partial(rollout, accelerate=True),
-        lambda w: w.small_network,
-        needs="onnxruntime",
-    ),
+    "rollout": _ours("`rollout`"),
+    "lean": _ours("`next_obs=False`", lambda w: w.large_obs, next_obs=False),
+    "native": _ours("`native=True`", lambda w: w.make_native, native=True),
+    "accelerate": _ours("`accelerate`", accelerate=True),
+    "accelerate-lean": _ours("`accelerate`, `next_obs=False`", lambda w: w.large_obs, accelerate=True, next_obs=False),
+    "accelerate-native": _ours("`accelerate`, `native=True`", lambda w: w.make_native, accelerate=True, native=True),
     "shm": Contender("mprunner `ShmVectorEnv`", shm_vector_env),
     "sync": Contender("Gymnasium SyncVectorEnv", gymnasium_sync, peer=True),
     "async": Contender("Gymnasium AsyncVectorEnv", gymnasium_async, peer=True),
     "sb3": Contender("SB3 SubprocVecEnv", sb3_subproc, needs="stable_baselines3", peer=True),
     "torchrl": Contender("TorchRL MultiSyncCollector", torchrl_collector, needs="torchrl", peer=True),
+    "torchrl-async": Contender("TorchRL AsyncBatchedCollector", torchrl_async_collector, needs="torchrl", peer=True),
     "envpool": Contender("EnvPool", envpool_sync, lambda w: w.envpool_id, needs="envpool", peer=True),
     "envpool-async": Contender("EnvPool, async", envpool_async, lambda w: w.envpool_id, needs="envpool", peer=True),
 }
+CONTENDERS |= {f"{key}-accelerate": _with_our_policy(CONTENDERS[key]) for key in ("sync", "envpool", "envpool-async")}

@@ -1,4 +1,4 @@
-"""Env steps per second of mprunner, its peers and the bare loop, on four workloads.
+"""Env steps per second of mprunner, its peers and the bare loop, on six workloads.
 
 Each collects batches of 16 envs x 128 steps with a PPO agent, and stores the transitions with their
 log-probabilities and values. mprunner and TorchRL run the policy in one worker per core and get new weights for each
@@ -26,7 +26,7 @@ from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import N_ENVS, WORKLOADS, Workload
 
-TURNS = {"cartpole": (0.3, 21), "halfcheetah": (0.4, 13), "pong": (0.8, 5), "frames": (0.3, 7)}  # seconds, rounds
+TURNS = dict.fromkeys(WORKLOADS, (0.3, 15)) | {"halfcheetah": (0.4, 13), "pong": (0.8, 7)}  # seconds, rounds
 MOST_IDLE_LOAD = 0.1  # of one core, for all contenders together
 
 
@@ -43,14 +43,17 @@ def compare(workload: Workload, contenders: dict[str, Contender], steps: int, tu
     torch.set_num_threads(1)
     task = Task(workload, workload.make_policy(), steps, turn)
     entered = {key: contender for key, contender in contenders.items() if contender.suits(workload)}
+    entered = {key: contender for key, contender in entered.items() if contender.keeps_state or not workload.has_state}
     with contextlib.ExitStack() as stack:
         started = {key: stack.enter_context(one.start(task)) for key, one in entered.items() if one.installed}
         rates = interleaved(started, turn, rounds)
         require_idle()
     references = {
         "x bare loop": rates.get("bare"),
+        "x `rollout`": rates.get("rollout"),
+        "x SyncVectorEnv": rates.get("sync"),
+        "x EnvPool's better": max(rates.get(key, 0) for key in ("envpool", "envpool-async")),
         "x best peer": max((rate for key, rate in rates.items() if entered[key].peer), default=None),
-        "x best of Async, SB3, TorchRL": max(rates.get(key, 0) for key in ("async", "sb3", "torchrl")),
     }
     references = {name: rate for name, rate in references.items() if rate}
     table = Table(f"{workload.title}, {N_ENVS} envs x {steps} steps", ["contender", "steps/s", *references])

@@ -27,8 +27,8 @@ class Workload:
     envpool_id: str | None = None
     make_native: Callable[[int], gym.vector.VectorEnv[Any, Any, Any]] | None = None
     parent_threads: int = 1  # what serves a policy in the parent best
-    small_network: bool = False
     large_obs: bool = False
+    has_state: bool = False  # which only mprunner's contenders keep
 
 
 class Frames(gym.Env[np.ndarray, int]):
@@ -102,9 +102,29 @@ class Greedy(nn.Module):
         return self.net(obs).argmax(1)
 
 
+class Recurrent(nn.Module):
+    """A PPO agent behind an LSTM of 128 units."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.torso, self.lstm = nn.Sequential(nn.Linear(4, 64), nn.Tanh()), nn.LSTM(64, 128)
+        self.heads = Agent(nn.Linear(128, 2), nn.Linear(128, 1))
+
+    def initial_state(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.zeros(1, count, 128), torch.zeros(1, count, 128)
+
+    def forward(self, obs: torch.Tensor, state: Any) -> dict[str, Any]:
+        hidden, state = self.lstm(self.torso(obs)[None], state)
+        return self.heads(hidden[0]) | {"state": state}
+
+
 def action_of(output: Any) -> np.ndarray:
     """The actions in what an `Agent` or a `Greedy` returned."""
-    return (output["action"] if type(output) is dict else output).numpy()
+    return array_of(output["action"] if type(output) is dict else output)
+
+
+def array_of(output: Any) -> np.ndarray:
+    return output if type(output) is np.ndarray else output.numpy()
 
 
 class Pixels(nn.Module):
@@ -151,14 +171,21 @@ WORKLOADS = {
         lambda: Agent(mlp(4, 64, 2), mlp(4, 64, 1)),
         envpool_id="CartPole-v1",
         make_native=make_native_cartpole,
-        small_network=True,
+    ),
+    "greedy": Workload(
+        "CartPole-v1, 64x64 MLP and `argmax`",
+        functools.partial(gym.make, "CartPole-v1"),
+        lambda: Greedy(mlp(4, 64, 2)),
+        envpool_id="CartPole-v1",
+    ),
+    "lstm": Workload(
+        "CartPole-v1, an LSTM agent", functools.partial(gym.make, "CartPole-v1"), Recurrent, has_state=True
     ),
     "halfcheetah": Workload(
         "HalfCheetah-v5, 256x256 MLP",
         functools.partial(gym.make, "HalfCheetah-v5"),
         lambda: Agent(mlp(17, 256, 6), mlp(17, 256, 1), action_size=6),
         envpool_id="HalfCheetah-v5",
-        small_network=True,
     ),
     "pong": Workload(
         "Atari Pong, Nature CNN",

@@ -1,4 +1,6 @@
+import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,9 @@ from mprunner.policy.skeleton import Dumped
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The graphs of `accelerate`, which tests share, and keep out of the user's own cache.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "user")
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments, tree
-from mprunner.policy.calling import Policy
+from mprunner.policy.calling import Policy, with_sb3_traits
+from mprunner.policy.sb3 import Traits
 
 
 def load(path: Path, action_space: Any, vecnormalize: str | None) -> Any:
@@ -26,8 +27,7 @@ def load(path: Path, action_space: Any, vecnormalize: str | None) -> Any:
     policy.load_state_dict(weights["policy"])
     policy.set_training_mode(False)
     normalizer = None if vecnormalize is None else _normalizer(Path(vecnormalize).expanduser())
-    loaded = Policy(policy, vec_normalize=normalizer)
-    loaded.sde_sample_freq = data.get("sde_sample_freq", -1)
+    loaded = with_sb3_traits(Policy(policy, vec_normalize=normalizer), Traits(data.get("sde_sample_freq", -1)))
     if vecnormalize is None and data.get("_last_original_obs") is not None and _was_scaled(data):
         arguments.warn(
             f"--policy: {path} was trained under VecNormalize, and gets the env's observations as they are. "

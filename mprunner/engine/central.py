@@ -31,7 +31,8 @@ from mprunner.envs.spaces import Codec
 from mprunner.policy import generators, tensordicts
 from mprunner.policy.actor import LocalActor
 from mprunner.policy.agents import make_caller
-from mprunner.policy.caller import Caller, Decision, Setting
+from mprunner.policy.binding import Setting
+from mprunner.policy.caller import Caller, Decision
 from mprunner.policy.calling import Policy, is_named
 from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import Snapshot

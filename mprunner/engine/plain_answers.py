@@ -49,7 +49,7 @@ class PlainAnswers:
         self._asking[:] = self._starting[:] = self._nobody
         try:
             self._set_gradients(False)
-            output = caller.function(caller.to_obs(self._obs.copy()))
+            output = caller.function(caller.to_batch(self._obs))
             if self._slots.store(output, 0):
                 return AS_BEFORE, asking
             return self._store(output, caller.read(output, len(self._obs))), asking

@@ -51,7 +51,7 @@ PlainDecide: TypeAlias = Callable[[np.ndarray, int, list[int]], None]
 
 
 def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
-    torch, function, to_obs, (action,) = sys.modules.get("torch"), caller.function, caller.to_obs, trajectory.action
+    torch, function, to_batch, (action,) = sys.modules.get("torch"), caller.function, caller.to_batch, trajectory.action
     set_gradients, has_gradients = (torch._C._set_grad_enabled, torch.is_grad_enabled) if torch else (bool, bool)
     if torch is None:  # the policy may yet import it
         function = functools.partial(caller.without_gradients, function)
@@ -64,7 +64,7 @@ def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
             store, had_gradients = store_bare, has_gradients()
         try:
             set_gradients(False)
-            output = function(to_obs(obs.copy()))
+            output = function(to_batch(obs))
         finally:
             set_gradients(had_gradients)
         if not store(output, step):

@@ -105,7 +105,7 @@ class Runner:
         group, replica = self.group, self._replicas.find(address.skeleton_id, address.others)
         loaded = replica.renew(attach(address.where) if isinstance(address.where, tuple) else address.where)
         caller = replica.caller(group.observations, group.actions)
-        self._audit = self._replicas.auditor.begin(loaded.policy, replica.name)
+        self._audit = None if replica.is_inert else self._replicas.auditor.begin(loaded.policy, replica.name)
         self.rng.lend(loaded.generators)
         self.local.use(caller, group.starting)
         self.actor = self.local

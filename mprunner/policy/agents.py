@@ -16,7 +16,8 @@ from mprunner.envs.agents import MASK, agents_in, sample
 from mprunner.envs.casting import fit
 from mprunner.envs.inputs import INPUTS
 from mprunner.envs.spaces import Codec
-from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision, Setting
+from mprunner.policy.binding import Setting
+from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
 from mprunner.policy.calling import Policy, is_named
 from mprunner.policy.state_form import StateForm
 from mprunner.shm import Columns, Key
@@ -115,6 +116,7 @@ def _decide(squad: _Squad, alive: dict[Any, np.ndarray], obs: Any, inputs: Colum
             if key[1] == agent:
                 pieces.setdefault((INPUTS, *key[2:]), []).append(column[rows])
     joined, form = {key: np.concatenate(same) for key, same in pieces.items()}, squad.form
+    squad.caller.binding.pad_to(sum(map(len, alive.values())), form.axes if form else [])
     if form is None:
         return squad.caller(batch, len(batch[0]), joined)
     chosen = ([leaf[rows] for leaf in _envs_first(form, state[agent])] for agent, rows in alive.items())

@@ -7,30 +7,21 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.agents import MASK
 from mprunner.envs.casting import as_array, describe, is_tensor
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
-from mprunner.policy import jax_arrays, sb3, tensordicts
-from mprunner.policy.calling import DETERMINISTIC, Policy, convention, is_module, sb3_traits, uncompiled
-from mprunner.policy.notices import Notices
+from mprunner.policy import jax_arrays
+from mprunner.policy.binding import Binding, Setting, named_outputs
+from mprunner.policy.calling import Policy
 from mprunner.shm import Columns
 
 NO_INPUTS: Columns = {}  # never changed
-
-
-class Setting(NamedTuple):
-    """The circumstances in which a policy is called."""
-
-    notices: Notices
-    interaction: str | None = None  # as the user has set it for TorchRL
-    keeps_own_streams: bool = False  # whether its generators and keys are used as they are
 
 
 @dataclass(slots=True)
@@ -50,87 +41,36 @@ class Caller:
     """Calls one policy on columns of observations, without gradients."""
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> None:
-        self._kind, self.function, owner, self.outputs = convention(policy)
+        self.binding = binding = Binding(policy, setting)
+        self._kind, self.function, self.outputs = binding.kind, binding.function, binding.outputs
         self._observations, self._actions = observations, actions
-        self.initial_state: Callable[[int], Any] | None = getattr(owner, "initial_state", None)
-        if not callable(self.initial_state):
-            self.initial_state = None
-        self.to_obs: Callable[[Any], Any] = _as_it_is
-        self._to_state: Callable[[Any], Any] = _as_it_is
-        self._to_input: Callable[[Any], Any] = _as_it_is
-        self.takes_tensors = self._kind != "numpy"
-        if self.takes_tensors:
-            self._use_tensors(owner)
-        self._keywords = {keyword: Source(name) for keyword, name in policy.inputs.items()}
-        self._exploring: sb3.Exploring | None = None
-        self._bind(policy, uncompiled(owner), setting)
+        self.initial_state, self.takes_tensors = binding.initial_state, binding.takes_tensors
+        self._keywords, self._to_state, self._to_input = binding.keywords, binding.to_state, binding.to_input
+        self._only_reads = binding.accelerator is not None
         self.sources: tuple[Source, ...] = tuple({source.name: source for source in self._keywords.values()}.values())
         if Source("prev_action") in self.sources:
             require_fixed(actions)
+        self.to_batch = self._batch_maker(binding)
         self.shortcuts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # what loops derive from it
         # A Dict action space may itself have the key "action".
         self._action_keys = actions.template.keys() if isinstance(actions.template, dict) else None
 
-    def _bind(self, policy: Policy, owner: Any, setting: Setting) -> None:
-        """Give `function` the policy's keywords, and whatever its own library would do around it."""
-        kwargs, interaction = dict(policy.kwargs), setting.interaction or tensordicts.EXPLORING
-        if sb3.is_model(owner) or sb3.is_policy(owner):
-            self._bind_sb3(policy, owner, kwargs, setting.notices)
-        elif self.function is policy.obj and tensordicts.is_module(owner):
-            if DETERMINISTIC in kwargs:
-                interaction = tensordicts.GREEDY if kwargs.pop(DETERMINISTIC) else tensordicts.EXPLORING
-            if self.outputs is None and self.initial_state is None and "action" in owner.out_keys:
-                self.function = tensordicts.on_tensordicts(self.function)
-        if kwargs:
-            self.function = functools.partial(self.function, **kwargs)
-        self.function = jax_arrays.with_fresh_keys(self.function, setting.keeps_own_streams, setting.notices)
-        if tensordicts.may_use_one(owner):
-            self.function = tensordicts.interacting(self.function, interaction)
-
-    def _bind_sb3(self, policy: Policy, owner: Any, kwargs: dict[str, Any], notices: Notices) -> None:
-        network = uncompiled(owner.policy) if sb3.is_model(owner) else owner
-        if sb3.MASKS not in kwargs | self._keywords and sb3.takes_masks(uncompiled(self.function)):
-            self._keywords = {sb3.MASKS: Source(MASK, as_in_sb3=True)} | self._keywords
-        if self._kind == "numpy" and self.initial_state is None and (initial_state := sb3.initial_state_of(network)):
-            self.initial_state, self.outputs = initial_state, ("action", "state")
-        if not kwargs.get(DETERMINISTIC) and (noisy := sb3.noise_owners(network)):
-            period = sb3_traits(policy, owner).sde_sample_freq
-            self.function = self._exploring = sb3.Exploring(self.function, noisy, period)
-        if sb3.NORMALIZE not in kwargs:
-            if sb3_traits(policy, owner).was_trained_normalized:
-                notices.tell(sb3.UNNORMALIZED)
-        elif (normalizer := kwargs.pop(sb3.NORMALIZE)) is not None and normalizer is not False:
-            self.function = sb3.normalizing(self.function, normalizer, self.to_obs)
-
-    def _use_tensors(self, owner: Any) -> None:
-        import torch
-
-        modules = [owner] if is_module(owner) else [v for v in getattr(owner, "__dict__", {}).values() if is_module(v)]
-        tensors = (t for module in modules for group in (module.parameters, module.buffers) for t in group())
-        sample = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
-        every, device, from_numpy = self._kind == "act", sample.device, torch.from_numpy
-        dtype = torch.float32 if every else sample.dtype
-
-        def to_input(array: Any) -> Any:
-            return from_numpy(array).to(device, dtype if array.dtype.kind == "f" else None)
-
-        def to_obs(array: Any) -> Any:
-            if not isinstance(array, np.ndarray):
-                return array  # text, and scalars of a variable-size item
-            return from_numpy(array).to(device, dtype if every or array.dtype.kind == "f" else None)
-
-        self._to_input, self.to_obs = to_input, to_obs
-        self._to_state = from_numpy if device.type == "cpu" else lambda array: from_numpy(array).to(device)
-        plain = self._observations.plain
-        if plain is not None and device.type == "cpu":
-            probe = np.empty(0, plain.dtype)
-            if to_obs(probe).dtype == from_numpy(probe).dtype:
-                self.to_obs = from_numpy
+    def _batch_maker(self, binding: Binding) -> Callable[[np.ndarray], Any]:
+        """For observations that are one bare array. A policy that could write to it gets a copy."""
+        plain, to_obs = self._observations.plain, binding.to_obs
+        if self._only_reads or plain is None:
+            return np.asarray
+        if not self.takes_tensors:
+            return np.ndarray.copy
+        probe, from_numpy = np.empty(0, plain.dtype), sys.modules["torch"].from_numpy
+        if binding.is_on_cpu and to_obs(probe).dtype == from_numpy(probe).dtype:
+            return lambda obs: from_numpy(obs.copy())
+        return lambda obs: to_obs(obs.copy())
 
     def begin(self) -> None:
         """Call this before the first step of each call."""
-        if self._exploring is not None:
-            self._exploring.begin()
+        if self.binding.exploring is not None:
+            self.binding.exploring.begin()
 
     def new_state(self, count: int) -> Any:
         """A recurrent policy's initial state."""
@@ -150,12 +90,14 @@ class Caller:
     def __call__(
         self, obs: list[np.ndarray], count: int, inputs: Columns = NO_INPUTS, state: tuple[Any, ...] = ()
     ) -> Decision:
-        """The decision for a batch of `count` observations. The policy gets a private copy of those and of `inputs`."""
+        """The decision for a batch of `count` observations. The policy cannot change those or `inputs`."""
         if self._observations.plain is not None:
-            batch = self.to_obs(obs[0].copy())
+            batch = self.to_batch(obs[0])
+        elif self._only_reads and self._observations.fixed:
+            batch = self._observations.join(obs)
         else:
             batch = self._observations.batch(obs)
-            batch = batch if self._kind == "numpy" else tree.apply(self.to_obs, batch)
+            batch = tree.apply(self.binding.to_obs, batch) if self.takes_tensors else batch
         keywords = self._read_inputs(inputs) if self._keywords else {}
         return self.read(self.without_gradients(self.function, batch, *state, **keywords), count)
 
@@ -172,7 +114,7 @@ class Caller:
         if self._observations.plain is None or actions is None or torch is None:
             return functools.partial(self, count=count)
         function = self.function
-        to_obs, read, dtype, shape = self.to_obs, self.read, actions.dtype, (count, *actions.shape)
+        to_batch, read, dtype, shape = self.to_batch, self.read, actions.dtype, (count, *actions.shape)
         has_gradients, set_gradients = torch.is_grad_enabled, torch._C._set_grad_enabled
         tensor = torch.Tensor if self.outputs is None else None
 
@@ -180,7 +122,7 @@ class Caller:
             before = has_gradients()
             try:
                 set_gradients(False)
-                output = function(to_obs(obs[0].copy()))
+                output = function(to_batch(obs[0]))
             finally:
                 set_gradients(before)
             if type(output) is tensor:
@@ -241,18 +183,8 @@ class Caller:
         return part
 
 
-def _as_it_is(array: Any) -> Any:
-    return array
-
-
 def _as_bfloat16(to_tensor: Callable[[np.ndarray], Any], array: np.ndarray) -> Any:
     return to_tensor(array).bfloat16()
-
-
-def named_outputs(output: Any, names: tuple[str | None, ...]) -> dict[str, Any]:
-    if not isinstance(output, tuple | list) or len(output) != len(names):
-        raise SpaceMismatch(f"policy: expected a tuple of {len(names)} for outputs={names}, found {describe(output)}")
-    return {name: value for name, value in zip(names, output, strict=True) if name is not None}
 
 
 def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) -> None:

@@ -84,11 +84,43 @@ class Policy:
         for keyword, source in pairs:
             if keyword in self.kwargs or extended.inputs.setdefault(keyword, source) != source:
                 raise ValueError(f"with_inputs: the keyword {keyword!r} is taken, so name another for {source!r}")
-        _require_parameters(convention(self).function, [keyword for keyword, _ in pairs])
+        _require_parameters(convention(eager(self)).function, [keyword for keyword, _ in pairs])
         return extended
 
     def __repr__(self) -> str:
         return f"Policy({type(self.obj).__name__}, {self.method!r})"
+
+
+class StandIn:
+    """The base of what `accelerate` returns, which acts in the place of `policy`."""
+
+    policy: Policy
+    is_copy: bool  # whether it is a worker's, which draws its noise from a generator of its own
+
+
+def stand_in(policy: Policy) -> StandIn | None:
+    return policy.obj if isinstance(policy.obj, StandIn) and policy.method is None else None
+
+
+def eager(policy: Policy) -> Policy:
+    """What an accelerated policy stands for, with all that has been said of either. Any other stays as it is."""
+    if (outer := stand_in(policy)) is None:
+        return policy
+    if not (policy.kwargs or policy.inputs or policy.outputs):
+        return outer.policy
+    return Policy(outer.policy, outputs=policy.outputs, **policy.kwargs).with_inputs(**policy.inputs)
+
+
+def is_wholly_accelerated(policy: Policy) -> bool:
+    if isinstance(policy.obj, dict) and not callable(policy.obj):
+        return all(is_named(one) or is_wholly_accelerated(one) for one in policy.obj.values())
+    return stand_in(policy) is not None
+
+
+def with_sb3_traits(policy: Policy, traits: sb3.Traits) -> Policy:
+    changed = Policy(policy)
+    changed._traits = traits
+    return changed
 
 
 def sb3_traits(policy: Policy, owner: Any) -> sb3.Traits:
@@ -151,10 +183,10 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:
         return with_keyword(policy.obj, keyword, value)
     if isinstance(policy, Snapshot):
         raise TypeError(f"{keyword}: a Snapshot is frozen, so publish Policy(policy, {keyword}={value!r}) instead")
-    function = convention(Policy(policy)).function
+    function = convention(eager(Policy(policy))).function
     takes_it = keyword in (_parameters(function) or ())
     takes_it |= keyword == DETERMINISTIC and tensordicts.is_module(uncompiled(function))
-    takes_it |= isinstance(policy, Policy) and keyword in policy.kwargs
+    takes_it |= keyword in eager(Policy(policy)).kwargs
     return Policy(policy, **{keyword: value}) if takes_it else policy, takes_it
 
 

@@ -40,7 +40,7 @@ class Audit:
         self._policy, self._notices = policy, notices
         self._before: dict[parts.Route, Any] | None = None
         with contextlib.suppress(Exception):  # a warning is not worth a call
-            self._before = _fingerprints(policy)
+            self._before = fingerprints(policy)
 
     def report(self) -> None:
         """Warn if it is different now."""
@@ -59,15 +59,8 @@ class Audit:
             )
 
     def _changed(self) -> list[str]:
-        before = self._before
-        assert before is not None
-        paths: list[parts.Route] = []
-        for path, now in _fingerprints(self._policy).items():
-            is_changed = now != before[path] if path in before else path[:-1] in before and now != _CALLABLE
-            if is_changed and not any(path[: len(outer)] == outer for outer in paths):
-                paths.append(path)
-            if len(paths) == _MOST_NAMED:
-                break
+        assert self._before is not None
+        paths = differing(self._before, fingerprints(self._policy))
         return list(dict.fromkeys(parts.name_of(path) or "itself" for path in paths))
 
 
@@ -92,7 +85,32 @@ def name_of(policy: Policy) -> str:
     return obj.__qualname__ if inspect.isfunction(obj) or inspect.ismethod(obj) else type(obj).__qualname__
 
 
-def _fingerprints(policy: Policy) -> dict[parts.Route, Any]:
+def differing(before: dict[parts.Route, Any], after: dict[parts.Route, Any]) -> list[parts.Route]:
+    """The first few outermost places whose fingerprints differ."""
+    paths: list[parts.Route] = []
+    for path, now in after.items():
+        is_changed = now != before[path] if path in before else path[:-1] in before and now != _CALLABLE
+        if is_changed and not any(path[: len(outer)] == outer for outer in paths):
+            paths.append(path)
+        if len(paths) == _MOST_NAMED:
+            break
+    return paths
+
+
+def fingerprint_at(policy: Policy, path: parts.Route) -> Any:
+    """It also differs once the place holds another object with the same values."""
+    try:
+        value = parts.get(_root(policy), path)
+    except LookupError:
+        return None
+    return id(value), _fingerprint(value)
+
+
+def _root(policy: Policy) -> Any:
+    return policy.obj, functools.partial(print, **policy.kwargs)
+
+
+def fingerprints(policy: Policy) -> dict[parts.Route, Any]:
     """Something to compare for each place. An empty one, such as an attribute that is None, has one too."""
     scratch, found = loaded_types(*_SCRATCH), {}
 
@@ -101,7 +119,7 @@ def _fingerprints(policy: Policy) -> dict[parts.Route, Any]:
         return not (is_library or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
 
     skipped: set[parts.Route] = set()
-    for value, path, holder in parts.walk((policy.obj, functools.partial(print, **policy.kwargs)), enters):
+    for value, path, holder in parts.walk(_root(policy), enters):
         if path[:-1] in skipped or (path and _is_derived(holder, path[-1][1])):
             skipped.add(path)
         elif not (issubclass(type(value), scratch) or generators.kind_of(value) or jax_arrays.is_key(value)):

@@ -109,6 +109,10 @@ class HiddenState:
         """Arrays with the envs first, which are valid until the next step."""
         return [leaf.envs_first() for leaf in self._leaves]
 
+    def axes(self) -> list[int]:
+        """The batch's axis in each leaf."""
+        return [leaf.axis for leaf in self._leaves]
+
     def saved(self) -> tuple[Any, list[np.ndarray]]:
         """A private copy, as checkpoints store it: `Nesting.axes`, and the leaves."""
         return self.nesting and self.nesting.axes, [leaf.copy() for leaf in self.leaves()]

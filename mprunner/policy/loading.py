@@ -14,6 +14,7 @@ import numpy as np
 from mprunner import pickling
 from mprunner.envs.casting import as_array
 from mprunner.policy import generators, jax_arrays, jax_parts, parts, script_code, skeleton, torch_parts
+from mprunner.policy.calling import StandIn
 from mprunner.shm.layout import ALIGNMENT, aligned
 
 _LARGEST_CACHED = 1 << 20  # bytes of an inner part that is kept for other skeletons too
@@ -40,24 +41,34 @@ class Loaded(pickling.Unpickler):
             jax_parts.prepare(self._preface.jax_settings)
         self.memory = np.empty(aligned(len(data)) + self._preface.overlaps.nbytes + ALIGNMENT, np.uint8)
         room = self.memory[-self.memory.ctypes.data % ALIGNMENT :]
-        self._data, self._shared = room[: len(data)], room[aligned(len(data)) :]
+        self.data, self._shared = room[: len(data)], room[aligned(len(data)) :]
+        self.version = 0  # counts the renewals
         self.renew(data)
         self.arrays: list[Any] = []
         self.generators: list[generators.Found] = []
         self.constants: dict[int, weakref.ref[Any]] = {}  # arrays of earlier loads that traces hold, by their places
         self._earlier, self._traced = earlier, dict[int, Any]()
         self.policy: Any = self.load()
-        torch_parts.intern_names(self.memo.copy().values())
+        objects: Any = self.memo.copy().values()
+        torch_parts.intern_names(objects)
+        for obj in objects:
+            if issubclass(type(obj), StandIn):
+                obj.is_copy = True
         self.memo.clear()
 
     def renew(self, data: np.ndarray) -> None:
-        self._data[:] = data
+        self.data[:] = data
+        self.version += 1
         for start, (target, size) in self._preface.overlaps.moves.items():
             self._shared[target : target + size] = data[start : start + size]
 
     def holds(self, data: np.ndarray) -> bool:
         """Whether `renew` would change nothing."""
-        return not self._preface.overlaps.moves and skeleton.same_bytes(self._data, data)
+        moves = self._preface.overlaps.moves.items()
+        return skeleton.same_bytes(self.data, data) and all(
+            skeleton.same_bytes(self._shared[target : target + size], data[start : start + size])
+            for start, (target, size) in moves
+        )
 
     def traced(self) -> Traced | None:
         if not self._traced:
@@ -87,7 +98,7 @@ class Loaded(pickling.Unpickler):
 
     def _place(self, start: int) -> tuple[np.ndarray, int]:
         moved = self._preface.overlaps.moves.get(start)
-        return (self._data, start) if moved is None else (self._shared, moved[0])
+        return (self.data, start) if moved is None else (self._shared, moved[0])
 
     def _array(self, start: int, shape: tuple[int, ...], dtype: Any, order: Any) -> np.ndarray:
         return np.ndarray(shape, dtype, *self._place(start), order=order)
@@ -104,7 +115,7 @@ class Loaded(pickling.Unpickler):
         return torch.nn.Parameter(tensor, grad) if parameter else tensor.requires_grad_(grad)
 
     def _jax_array(self, start: int, shape: tuple[int, ...], dtype: Any, *more: Any) -> Any:
-        return jax_parts.load_array(np.ndarray(shape, dtype, self._data, self._preface.jax_start + start), *more)
+        return jax_parts.load_array(np.ndarray(shape, dtype, self.data, self._preface.jax_start + start), *more)
 
     def _tied_to_traces(self, what: str, number: int, one: Any, other: Any) -> Any:
         if number in self._traced:

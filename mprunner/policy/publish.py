@@ -15,7 +15,7 @@ import numpy as np
 
 from mprunner import arguments
 from mprunner.policy import tensordicts
-from mprunner.policy.calling import Policy, is_module
+from mprunner.policy.calling import Policy, eager, is_module
 from mprunner.policy.skeleton import Dumped, same_bytes
 from mprunner.policy.snapshot import DATA, SKELETON, Contents, Header, Snapshot
 from mprunner.policy.watch import Watch, watch
@@ -81,14 +81,7 @@ class Publisher:
 
     def _dump(self, given: Any) -> None:
         policy = given if isinstance(given, Policy) else Policy(given)
-        try:
-            dumped = Dumped(policy)
-        except Exception as error:
-            culprit = _culprit(policy.obj, lambda part: _size(part) is None)
-            raise TypeError(
-                f"policy: expected something that can be pickled for the workers, but {culprit} cannot be: {error}. "
-                'Leave it out with __getstate__, pass only the network, or use inference="central"'
-            ) from error
+        dumped = dumped_or_explained(policy, "for the workers", 'pass only the network, or use inference="central"')
         self._watch, before, self._dumped = None, self._dumped, None
         if before is None or before.skeleton != dumped.skeleton:
             self._last = None
@@ -101,7 +94,7 @@ class Publisher:
         else:
             self._repeats += 1
             if self._repeats & (self._repeats - 1) == 0:  # ever more rarely, should watching not pay
-                self._watch = watch((given, policy), dumped.arrays)
+                self._watch = watch((given, policy), dumped.arrays, left_out=dumped.left_out)
         self._given, self._dumped = given, dumped
 
     def _warn_of_baggage(self, policy: Policy, dumped: Dumped) -> None:
@@ -110,13 +103,24 @@ class Publisher:
         if self._warned or baggage < max(1.5 * weights, _BAGGAGE_BESIDE_WEIGHTS if weights else _BAGGAGE_ALONE):
             return
         self._warned = True
-        sizes = [_size(part) or 0 for part in _attributes(policy.obj).values()]
-        culprit = _culprit(policy.obj, lambda part: (_size(part) or 0) >= max(baggage / 3, *sizes, 0) * 0.9)
+        sizes = [_size(part) or 0 for part in _attributes(eager(policy).obj).values()]
+        culprit = _culprit(eager(policy).obj, lambda part: (_size(part) or 0) >= max(baggage / 3, *sizes, 0) * 0.9)
         arguments.warn(
             f"the policy carries {baggage / 1e6:.2f} MB beside {weights / 1e6:.2f} MB of weights, most of it in "
             f"{culprit}, and all of it is copied to the workers on each call. Leave it out with __getstate__, "
             "or pass only the network."
         )
+
+
+def dumped_or_explained(policy: Policy, purpose: str, other_ways: str) -> Dumped:
+    try:
+        return Dumped(policy)
+    except Exception as error:
+        culprit = _culprit(eager(policy).obj, lambda part: _size(part) is None)
+        raise TypeError(
+            f"policy: expected something that can be pickled {purpose}, but {culprit} cannot be: {error}. "
+            f"Leave it out with __getstate__, {other_ways}"
+        ) from error
 
 
 def _same_method(one: Any, other: Any) -> bool:

@@ -11,11 +11,13 @@ from typing import Any
 from mprunner.envs.spaces import Codec
 from mprunner.policy import changes, loading
 from mprunner.policy.agents import make_caller
-from mprunner.policy.caller import Caller, Setting
+from mprunner.policy.binding import Setting
+from mprunner.policy.caller import Caller
+from mprunner.policy.calling import is_wholly_accelerated
 from mprunner.policy.loading import Loaded
 from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import DATA, header_of
-from mprunner.policy.watch import Watch, watch
+from mprunner.policy.watch import Watch, derives, watch
 from mprunner.shm import Columns
 
 _DEAD_BYTES = 1 << 23  # of weights that only the garbage collector can free, past which it is called
@@ -27,6 +29,8 @@ class Replica:
     def __init__(self, notices: Notices, graveyard: _Graveyard) -> None:
         self.loaded: Loaded | None = None
         self.name = ""
+        self.is_inert = False  # whether it is accelerated, and so known not to change itself
+        self._derives = False
         self._notices, self._graveyard = notices, graveyard
         self._caller: Caller | None = None
         self._watch: Watch | None = None
@@ -36,7 +40,13 @@ class Replica:
     def renew(self, columns: Columns) -> Loaded:
         """The policy exactly as it was frozen."""
         loaded, watching = self.loaded, self._watch
-        if loaded is not None and watching is not None and watching.unchanged():
+        if loaded is not None and self.is_inert:
+            if loaded.holds(columns[DATA]):
+                return loaded
+            if not self._derives:
+                loaded.renew(columns[DATA])
+                return loaded
+        elif loaded is not None and watching is not None and watching.unchanged():
             if not watching.derives:
                 loaded.renew(columns[DATA])
                 return loaded
@@ -49,15 +59,18 @@ class Replica:
         loaded = loading.load(header.skeleton, columns[DATA], earlier)
         self.loaded, self.name, self._interaction = loaded, changes.name_of(loaded.policy), header.interaction
         self._loads += 1
+        self.is_inert = is_wholly_accelerated(loaded.policy)
+        if self.is_inert:
+            self._derives = derives(loaded.policy, loaded.arrays)
         # Not for a skeleton that is used once, and ever more rarely for a policy that changes itself.
-        if self._loads > 1 and self._loads & (self._loads - 1) == 0:
+        elif self._loads > 1 and self._loads & (self._loads - 1) == 0:
             self._watch = watch(loaded.policy, loaded.arrays, loaded=True)
         return loaded
 
     def caller(self, observations: Codec, actions: Codec) -> Caller:
         if self._caller is None:
             assert self.loaded is not None
-            setting = Setting(self._notices, self._interaction)
+            setting = Setting(self._notices, self._interaction, loaded=self.loaded)
             self._caller = make_caller(self.loaded.policy, observations, actions, setting)
         return self._caller
 

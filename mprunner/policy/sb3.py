@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ UNNORMALIZED = (
     f"    policy = Policy(model, {NORMALIZE}=model.get_vec_normalize_env())\n"
     f"If your envs normalise by themselves, pass {NORMALIZE}=False."
 )
-_NOISE = ("weights_dist", "exploration_mat", "exploration_matrices")
+_MATRICES = ("exploration_mat", "exploration_matrices")
 
 
 def is_model(obj: Any) -> bool:
@@ -73,13 +74,14 @@ def noise_owners(policy: Any) -> list[Any]:
 
 
 class Exploring:
-    """Calls a function with gSDE's noise drawn for each env, at the start of a call and then every `period` steps.
+    """Draws gSDE's noise for each env, at the start of a call and then every `period` steps.
 
-    The noise is in the policy only meanwhile, since other runners and its owner use that policy too.
+    It calls `function`, which ends in `with_noise`. The policy keeps none of it, since other runners and its owner
+    use that policy too.
     """
 
-    def __init__(self, function: Callable[..., Any], owners: list[Any], period: int) -> None:
-        self._function, self._owners, self._period = function, owners, period
+    def __init__(self, function: Callable[..., Any], owners: list[Any], period: int, as_arrays: bool) -> None:
+        self._function, self._owners, self._period, self._as_arrays = function, owners, period, as_arrays
         self._noise: list[dict[str, Any]] = []
         self._steps = self._count = 0
 
@@ -87,21 +89,29 @@ class Exploring:
         self._steps = self._count = 0
 
     def __call__(self, obs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        count, before = len(tree.leaves(obs)[0]), self._present_noise()
-        try:
-            if count != self._count or (self._period > 0 and self._steps % self._period == 0):
+        count = len(tree.leaves(obs)[0])
+        if count != self._count or (self._period > 0 and self._steps % self._period == 0):
+            with _keeping_own_noise(self._owners):
                 for owner in self._owners:
                     owner.reset_noise(count)
-                self._noise, self._count = self._present_noise(), count
-            self._use(self._noise)
-            self._steps += 1
-            return self._function(obs, *args, **kwargs)
-        finally:
-            self._use(before)
+                noise = [{name: getattr(owner.action_dist, name) for name in _MATRICES} for owner in self._owners]
+            self._noise, self._count = tree.apply_with_lists(as_array, noise) if self._as_arrays else noise, count
+        self._steps += 1
+        return self._function(obs, *args, sde_noise=self._noise, **kwargs)
 
-    def _present_noise(self) -> list[dict[str, Any]]:
-        return [{name: getattr(owner.action_dist, name) for name in _NOISE} for owner in self._owners]
 
-    def _use(self, noise: list[dict[str, Any]]) -> None:
-        for owner, own in zip(self._owners, noise, strict=True):
+def with_noise(function: Callable[..., Any], owners: list[Any], /, *args: Any, sde_noise: Any, **kwargs: Any) -> Any:
+    with _keeping_own_noise(owners):
+        for owner, noise in zip(owners, sde_noise, strict=True):
+            vars(owner.action_dist).update(noise)
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _keeping_own_noise(owners: list[Any]) -> Iterator[None]:
+    before = [{name: getattr(owner.action_dist, name) for name in ("weights_dist", *_MATRICES)} for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, own in zip(owners, before, strict=True):
             vars(owner.action_dist).update(own)

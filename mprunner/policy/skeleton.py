@@ -16,7 +16,7 @@ import numpy as np
 
 from mprunner import pickling
 from mprunner.policy import generators, jax_arrays, jax_parts, overlaps, parts, torch_parts
-from mprunner.policy.calling import Policy, is_sb3_policy
+from mprunner.policy.calling import Policy, eager, is_sb3_policy
 from mprunner.policy.learner import BaseLearner
 from mprunner.shm.layout import ALIGNMENT, aligned
 
@@ -69,6 +69,7 @@ class Dumped(pickling.Pickler):
         super().__init__()
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
+        self.left_out: list[Any] = []
         self.nbytes = self.weight_bytes = 0
         self.holds_itself = False  # known only of a jitted function
         self._root, self._is_inner, self._root_was_met = obj, is_inner, False
@@ -81,7 +82,7 @@ class Dumped(pickling.Pickler):
         self._traced: dict[int, int] = {}  # the number of each object that traces are tied to, by its `id`
         self._jax_constants: list[int] = []
         self._jax_bytes, self._uses_jax, self._is_compiled = 0, False, False
-        self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(obj.obj)
+        self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(eager(obj).obj)
         body = self.dumps(obj)
         self.jax_start = self.nbytes
         for array in self._jax_arrays:
@@ -149,6 +150,7 @@ class Dumped(pickling.Pickler):
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(torch, obj)
         if isinstance(obj, torch.optim.Optimizer) and self._drops_optimisers:
+            self.left_out.append(obj)
             return type(None), ()
         compiled = torch_parts.reduce_compiled(obj)
         self._is_compiled |= compiled is not None

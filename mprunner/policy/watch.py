@@ -51,10 +51,10 @@ class Unwatchable(Exception):
 
 
 class Watch:
-    def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False) -> None:
-        """`arrays` are the arrays and tensors whose bytes the caller takes care of.
+    def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> None:
+        """`arrays` are the arrays and tensors whose bytes the caller takes care of. `left_out` are not looked into.
 
-        `loaded` says that `root` has come out of a pickle, and is not about to go into one.
+        `loaded` says that `root` has come out of a pickle, or that only its attributes matter.
         """
         self.derives = False  # whether loading has run code that may have computed something from the arrays
         self._loaded = loaded
@@ -68,7 +68,7 @@ class Watch:
         self._keyed: list[dict[Any, Any]] = []
         self._classes: list[type] = []
         self._globals: list[tuple[dict[str, Any], str]] = []
-        self._walk(root)
+        self._walk(root, {id(obj): obj for obj in left_out})
         self._before, self._signatures = self._referents(), self._signature()
 
     def unchanged(self) -> bool:
@@ -95,8 +95,7 @@ class Watch:
             [(array.shape, array.strides, array.dtype) for array in self._ndarrays],
         ]
 
-    def _walk(self, root: Any) -> None:
-        seen: dict[int, Any] = {}
+    def _walk(self, root: Any, seen: dict[int, Any]) -> None:
         stack = [root]
         while stack:
             obj = stack.pop()
@@ -186,9 +185,15 @@ def _is_constant(obj: Any) -> bool:
     return is_torchs or type(obj) in _VALUES or type(obj) is weakref.ref or isinstance(obj, ParentOnly)
 
 
-def watch(root: Any, arrays: Iterable[Any], loaded: bool = False) -> Watch | None:
+def derives(root: Any, arrays: Iterable[Any]) -> bool:
+    """Whether a policy that has just been loaded may hold values which that has computed from its arrays."""
+    found = watch(root, arrays, loaded=True)
+    return found is None or found.derives
+
+
+def watch(root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> Watch | None:
     """A watch on `root`, or None if it cannot be watched."""
     try:
-        return Watch(root, arrays, loaded)
+        return Watch(root, arrays, loaded, left_out)
     except Unwatchable:
         return None

@@ -21,7 +21,8 @@ from mprunner.errors import SpaceMismatch
 from mprunner.jobs.plan import Plan
 from mprunner.policy import tensordicts
 from mprunner.policy.actor import LegalActor, LocalActor, RandomActor
-from mprunner.policy.caller import NO_INPUTS, Caller, Decision, Setting
+from mprunner.policy.binding import Setting
+from mprunner.policy.caller import NO_INPUTS, Caller, Decision
 from mprunner.policy.calling import LEGAL, Policy, is_named
 from mprunner.policy.notices import Notices
 from mprunner.remote import wire
@@ -201,6 +202,9 @@ class RemoteEpisodes:
             sampler = LegalActor(sample, self._schema.actions) if inputs else RandomActor(sample)
             sampler.ask(obs, starting, inputs)
             return sampler.answer()
+        if self._caller.binding.is_outdated():
+            del self._caller
+            self._actors.clear()
         if (actor := self._actors.get(len(batch))) is None:
             actor = self._actors[len(batch)] = LocalActor(len(batch), "the remote envs")
             actor.use(self._caller, [])
@@ -208,6 +212,7 @@ class RemoteEpisodes:
             self._caller.begin()
         if going := [row for row, running in enumerate(batch) if running.hidden]:
             actor.hidden.write(going, list(map(np.stack, zip(*[batch[row].hidden for row in going], strict=True))))
+        self._caller.binding.pad_to(1 << (len(batch) - 1).bit_length(), actor.hidden.axes())
         actor.ask(obs, starting, inputs)
         decision, leaves = actor.answer(), actor.hidden.leaves()
         for row, running in enumerate(batch if leaves else ()):

@@ -5,11 +5,18 @@ They are advisory, so they need no ordering: a late read only delays a timeout o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 STRIDE = 64  # bytes for each worker: a cache line
 BEATS, CANCELLED, ANSWERED = 0, 1, 2
+
+_BEAT_SECONDS = 0.02
+
+_timed: weakref.WeakSet[Pulse] = weakref.WeakSet()  # this process's
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +32,8 @@ class Pulse:
         self.words = memoryview(bytearray(STRIDE)).cast("q") if words is None else words
         self.timed = timed
         self.call_id = 1
+        if timed:
+            _timed.add(self)
 
     def beat(self) -> None:
         """Say that something has finished: a step, a reset, a method call or an import."""
@@ -45,6 +54,25 @@ class Pulse:
             return result
 
         return call  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def kept_beating() -> Iterator[None]:
+    """Around long work of mprunner's own, which a timeout for the user's code must not cut off."""
+    pulses, over = list(_timed), threading.Event()
+
+    def beat() -> None:
+        while pulses and not over.wait(_BEAT_SECONDS):
+            for pulse in pulses:
+                pulse.beat()
+
+    thread = threading.Thread(target=beat, name="mprunner-pulse", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 
 def words_of(memory: Any, worker: int) -> memoryview:

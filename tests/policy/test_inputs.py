@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from mprunner import EpisodeRunner, MultiEpisodeRunner, Policy, SpaceMismatch, accelerate, datasets, tree
+from mprunner import EpisodeRunner, MultiEpisodeRunner, Policy, SpaceMismatch, datasets, tree
 from tests.envs import Counting
 from tests.reference import assert_same
 from tests.workers.watching import kill
@@ -282,8 +282,6 @@ def test_mistakes_are_named():
         policy.with_inputs("action_mask")
     with pytest.raises(ValueError, match="the keyword 'goal' is taken"):
         Policy(policy, goal=1).with_inputs("info.goal")
-    with pytest.raises(TypeError, match="other inputs cannot be accelerated"):
-        accelerate(Policy(Tensors(1, 1)).with_inputs("first"))
     with MultiEpisodeRunner(Counting) as runner:
         with pytest.raises(SpaceMismatch, match=r"env \d: .* the info of the env's reset has no 't'"):
             runner.rollout(policy.with_inputs(goal="info.t"), 1)

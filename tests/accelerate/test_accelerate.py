@@ -10,15 +10,15 @@ from tests.reference import assert_same, fields
 
 
 def graphs_in_worker(obs):
-    from mprunner.policy import export
+    from mprunner.policy.graphs import program
 
-    return {"action": np.zeros(len(obs), int), "graphs": np.full(len(obs), len(export._graphs))}
+    return {"action": np.zeros(len(obs), int), "graphs": np.full(len(obs), len(program._models))}
 
 
 def test_follows_the_weights_without_exporting_again_and_samples_by_the_seed():
     agent = Agent()
     policy = accelerate(Policy(agent, "get_action_and_value", outputs=("action", "logprob", None, "value")))
-    with MultiEpisodeRunner(Counting, envs_per_runner=4, n_workers=1) as runner:
+    with MultiEpisodeRunner(Counting, envs_per_runner=4, n_workers=1, start_method="spawn") as runner:
         for bias in ([0.0, 0, 0], [0, 1, 2], [2, -1e9, 0], [0, 0, 1]):
             agent.actor.bias.data[:] = torch.tensor(bias)
             batch = runner.rollout(policy, 250).flat().torch()
@@ -53,31 +53,6 @@ def test_gaussian_noise_has_the_right_spread():
     assert abs(np.corrcoef(noise.reshape(2, -1))[0, 1]) < 0.1
 
 
-class Awkward(nn.Module):
-    def __init__(self, how):
-        super().__init__()
-        self.how, self.net, self.calls = how, nn.Linear(3, 1), 0
-        self.loose = torch.ones(1) if how == "loose" else 1
-
-    def forward(self, obs):
-        if self.how == "branch" and obs.sum() > 0:
-            return -self.net(obs)
-        self.calls += self.how == "counter"
-        noise = {"numpy": np.random.rand, "gamma": torch.distributions.Gamma(1.0, 1.0).sample}.get(self.how, int)()
-        return self.net(obs) * self.loose + noise
-
-
-def test_what_cannot_be_exported_faithfully_says_why():
-    reasons = {
-        "branch": "reads a tensor's value",
-        "counter": "changes itself",
-        "numpy": "random",
-        "gamma": "random",
-        "loose": "nor a buffer",
-    }
-    with MultiEpisodeRunner("Pendulum-v1", n_runners=1) as runner:
-        for how, reason in reasons.items():
-            with pytest.raises(TypeError, match=f"cannot be accelerated.*{reason}"):
-                runner.rollout(accelerate(Awkward(how)), 1)
+def test_only_a_policy_that_takes_tensors_is_accepted():
     with pytest.raises(TypeError, match="expected a torch module"):
         accelerate(lambda obs: obs)

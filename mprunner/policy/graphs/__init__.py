@@ -1,0 +1,1 @@
+"""What is behind `accelerate`: recording a policy's tensor operations, exporting them, and running the graph."""

@@ -1,0 +1,35 @@
+"""ONNX Runtime's sessions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or the runtime reports to its maker
+
+import onnxruntime
+
+VERSION: str = onnxruntime.__version__
+
+
+def input_name(number: int) -> str:
+    return f"x{number}"
+
+
+def session_of(model: bytes, baked: Mapping[str, np.ndarray]) -> Any:
+    """It starts no thread, so it survives a fork. `baked` are the model's external initialisers."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in baked.values()]
+    if values:
+        options.add_external_initializers(list(baked), values)
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def bind(bind_one: Any, name: str, array: np.ndarray) -> None:
+    """`bind_one` is an IO binding's `bind_input` or `bind_output`. The caller keeps the contiguous `array` alive."""
+    bind_one(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)

@@ -1,0 +1,115 @@
+"""`Subject`: a private copy of a policy, which is recorded and held to doing nothing but tensor operations."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+from mprunner.envs.casting import as_array
+from mprunner.policy import changes, generators, parts
+from mprunner.policy.calling import Policy
+from mprunner.policy.graphs import arguments, comparing
+from mprunner.policy.graphs.arguments import Shapes
+from mprunner.policy.graphs.graph import Graph
+from mprunner.policy.graphs.recorder import record
+from mprunner.policy.graphs.refusal import Line, Obstacle, line_of, line_that_changes, refusal
+from mprunner.policy.graphs.tape import Tape
+from mprunner.policy.loading import Loaded
+
+
+class Question(NamedTuple):
+    """The arguments `(obs, state, inputs)` of one call."""
+
+    shapes: Shapes
+    arrays: list[np.ndarray]
+
+
+class Subject:
+    def __init__(
+        self, function: Callable[..., Any], casts: Sequence[Callable[[Any], Any]], policy: Policy, loaded: Loaded
+    ) -> None:
+        """`function` calls `policy`, a part of `loaded`. `casts` make tensors of observations, state and inputs."""
+        self.loaded, self.name = loaded, changes.name_of(policy)
+        self._function, self._casts, self._policy = function, casts, policy
+        self._changed: parts.Route | None = None  # what a call has changed in the policy, if anything
+
+    def _tensors(self, question: Question) -> list[torch.Tensor]:
+        casts = [
+            cast
+            for cast, part in zip(self._casts, question.shapes[1], strict=True)
+            for _ in range(arguments.count(part))
+        ]
+        return [cast(array.copy()) for cast, array in zip(casts, question.arrays, strict=True)]
+
+    def _call(self, shapes: Shapes, tensors: list[torch.Tensor]) -> Any:
+        obs, state, inputs = arguments.join(shapes, iter(tensors))
+        return self._function(obs, *state, **inputs)
+
+    def call_in_torch(self, question: Question) -> None:
+        """For the sake of the error that the policy itself would raise. The random streams stay as they are."""
+        with torch.random.fork_rng(devices=()), torch.no_grad(), contextlib.suppress(Obstacle):
+            self._call(question.shapes, self._tensors(question))
+
+    def graph(self, question: Question, seed: int = 0) -> Graph:
+        """Raises the `TypeError` of a refusal, or the policy's own error."""
+        graph, changed = self._audited(question, seed)
+        if changed:  # which does no harm if it happens only once, and makes no difference
+            self._changed = changed[0]
+            again, changed = self._audited(question, seed)
+            self._changed = changed[0] if changed else self._changed
+            if changed or comparing.other_work(graph, again):
+                self.refuse_as_unsteady(question, None)
+        return graph
+
+    def _audited(self, question: Question, seed: int) -> tuple[Graph, list[parts.Route]]:
+        before, streams = changes.fingerprints(self._policy), self._streams()
+        tape = self._record(question, seed)
+        if self._streams() != streams:
+            line = line_that_changes(self._streams, lambda: self._record(question, seed))
+            raise refusal("it draws random numbers outside torch, or seeds a generator", line)
+        return Graph(tape), changes.differing(before, changes.fingerprints(self._policy))
+
+    def _record(self, question: Question, seed: int) -> Tape:
+        own = [generator for _, generator in self.loaded.generators]
+        try:
+            with torch.inference_mode(False):
+                tensors = self._tensors(question)
+            return record(lambda tensors: self._call(question.shapes, tensors), tensors, seed, own)
+        except Obstacle as obstacle:
+            raise refusal(obstacle.reason, obstacle.line or line_of(obstacle)) from None
+        except Exception as error:
+            failure = error
+        self.call_in_torch(question)
+        raise refusal(f"recording it gives a {type(failure).__name__}: {failure}", line_of(failure)) from failure
+
+    def _streams(self) -> bytes:
+        states = [generators.get_state(generator) for _, generator in self.loaded.generators]
+        states += [torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()]
+        return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
+
+    def refuse_as_unsteady(self, question: Question, line: Line) -> NoReturn:
+        """For a policy whose operations or constants differ from one call to the next."""
+        path = self._changed
+        if path is None:
+            raise refusal("it computes with something that changes outside its tensors", line)
+        line = (
+            line_that_changes(lambda: changes.fingerprint_at(self._policy, path), lambda: self._record(question, 1))
+            or line
+        )
+        name = parts.name_of(path)
+        raise refusal(f"it changes itself while it acts, in {name!r}. Keep what must last as recurrent state", line)
+
+    def seen_by_python(self, tape: Tape) -> list[Any]:
+        """The arrays and tensors whose present values the recording may have built in."""
+        held = [array for array in self.loaded.arrays if isinstance(array, np.ndarray)]
+        return [*held, *(tape.tensors[at] for at in tape.read_in_python)]
+
+
+def bytes_of(arrays: Sequence[Any]) -> list[bytes]:
+    return [as_array(array).tobytes() for array in arrays]

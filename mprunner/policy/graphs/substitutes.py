@@ -1,0 +1,54 @@
+"""What the exporter is given in the place of operations that it lacks, or would translate badly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+_SHIFT = 6  # from here on, three terms of Stirling's series are exact to 1e-8
+
+
+def _lgamma(tensor: torch.Tensor) -> torch.Tensor:
+    """For positive numbers, as in the densities of Beta and Gamma. It is NaN for others."""
+    x = tensor.double()
+    z = x + _SHIFT
+    series = (1 / 12 - (1 / 360 - 1 / 1260 / (z * z)) / (z * z)) / z
+    below = (x.unsqueeze(-1) + torch.arange(_SHIFT, dtype=torch.float64)).log().sum(-1)
+    return ((z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series - below).to(tensor.dtype)
+
+
+def _digamma(tensor: torch.Tensor) -> torch.Tensor:
+    x = tensor.double()
+    z = x + _SHIFT
+    series = (1 / 12 - (1 / 120 - 1 / 252 / (z * z)) / (z * z)) / (z * z)
+    below = (1 / (x.unsqueeze(-1) + torch.arange(_SHIFT, dtype=torch.float64))).sum(-1)
+    return (z.log() - 0.5 / z - series - below + 0 * x.log()).to(tensor.dtype)
+
+
+def _xlogy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.where(x == 0, torch.zeros_like(y), x * y.log())
+
+
+def _bce_with_logits(logits: torch.Tensor, target: torch.Tensor, weight: Any, positive: Any, reduction: int = 1) -> Any:
+    """A `Bernoulli`'s log-probability."""
+    if weight is not None or positive is not None or reduction:
+        return aten.binary_cross_entropy_with_logits(logits, target, weight, positive, reduction)
+    return logits.clamp(min=0) - logits * target + (1 + (-logits.abs()).exp()).log()
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    # The exporter's tensors may have other strides, and it takes an "unsafe" view for a copy.
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten.lgamma.default: _lgamma,
+    aten.digamma.default: _digamma,
+    aten.xlogy.Tensor: _xlogy,
+    aten.binary_cross_entropy_with_logits.default: _bce_with_logits,
+}
