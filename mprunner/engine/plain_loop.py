@@ -11,7 +11,7 @@ import functools
 import sys
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -22,8 +22,11 @@ from mprunner.engine.trajectory import EpisodeEnd, Trajectory
 from mprunner.envs.casting import as_flag, as_reward, blame
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.caller import Caller
-from mprunner.policy.slots import Slots
+from mprunner.policy.slots import NO_SLOTS, Slots
 from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
+
+if TYPE_CHECKING:
+    from mprunner.policy.graphs.accelerator import Accelerator
 
 _FEW_ENDS = 8  # up to here, a loop is quicker than indexing by arrays
 
@@ -76,6 +79,32 @@ def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
     return decide
 
 
+def _deciding_by_graph(caller: Caller, accelerator: Accelerator, trajectory: Trajectory) -> PlainDecide:
+    """A graph's answer always lies in the same arrays, so only the first of a call needs looking at."""
+    (action,) = trajectory.action
+    repeat: Callable[[np.ndarray], None] | None = None
+    pairs: list[tuple[np.ndarray, np.ndarray]] = []
+    bare = Slots.for_actions(caller, action)
+
+    def decide(obs: np.ndarray, step: int, starting: list[int]) -> None:
+        nonlocal repeat, pairs
+        if step and repeat is not None:
+            repeat(obs)
+            for column, array in pairs:
+                column[step] = array
+            return
+        output, slots = accelerator(obs), bare
+        if not slots.store(output, step):
+            trajectory.filled = step
+            trajectory.add_decision(caller.read(output, trajectory.width), ())
+            slots = NO_SLOTS if step else Slots.like(output, caller, action, trajectory.optional)
+        if not step and trajectory.steps > 1:
+            repeat = accelerator.repeating(obs) if slots.store(output, step) else None
+            pairs = slots.sources(output)
+
+    return decide
+
+
 class PlainLoop:
     """Fills one trajectory of a runner that `suits`. It may do so again."""
 
@@ -94,7 +123,12 @@ class PlainLoop:
         assert caller is not None
         decide: PlainDecide | None = caller.shortcuts.get(self)  # kept there, so that this loop keeps no weights
         if decide is None:
-            decide = caller.shortcuts[self] = _deciding_locally(caller, self.trajectory)
+            accelerator = caller.binding.accelerator
+            if accelerator is not None and accelerator is caller.function:
+                decide = _deciding_by_graph(caller, accelerator, self.trajectory)
+            else:
+                decide = _deciding_locally(caller, self.trajectory)
+            caller.shortcuts[self] = decide
         return decide
 
     def advance(self, first_step: int, resets: bool = True) -> None:

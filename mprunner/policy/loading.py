@@ -15,6 +15,7 @@ from mprunner import pickling
 from mprunner.envs.casting import as_array
 from mprunner.policy import generators, jax_arrays, jax_parts, parts, script_code, skeleton, torch_parts
 from mprunner.policy.calling import StandIn
+from mprunner.policy.watch import Watch, watch
 from mprunner.shm.layout import ALIGNMENT, aligned
 
 _LARGEST_CACHED = 1 << 20  # bytes of an inner part that is kept for other skeletons too
@@ -69,6 +70,15 @@ class Loaded(pickling.Unpickler):
             skeleton.same_bytes(self._shared[target : target + size], data[start : start + size])
             for start, (target, size) in moves
         )
+
+    @functools.cached_property
+    def watch(self) -> Watch | None:
+        """On the policy as it is when this is first read."""
+        return watch(self.policy, self.arrays, loaded=True)
+
+    def may_derive(self) -> bool:
+        """Whether loading may have computed something from the arrays, which `renew` would leave stale."""
+        return self.watch is None or self.watch.derives
 
     def traced(self) -> Traced | None:
         if not self._traced:

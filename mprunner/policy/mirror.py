@@ -15,7 +15,7 @@ from mprunner.policy.calling import Policy, StandIn
 from mprunner.policy.loading import Loaded
 from mprunner.policy.publish import dumped_or_explained
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.watch import Watch, derives, watch
+from mprunner.policy.watch import Watch, watch
 
 _mirrors: weakref.WeakKeyDictionary[StandIn, Mirror] = weakref.WeakKeyDictionary()
 
@@ -37,8 +37,9 @@ class Mirror:
             dumped = dumped_or_explained(policy, "to be accelerated", "or pass only the network")
             if before is None or before.skeleton != dumped.skeleton:
                 loaded = self._loaded = None
+            elif policy is self._original:
+                self._watch = watch(policy, dumped.arrays, loaded=True, left_out=dumped.left_out)
             self._original, self._dumped = policy, dumped
-            self._watch = watch(policy, dumped.arrays, loaded=True, left_out=dumped.left_out)
         assert dumped is not None
         if loaded is not None and not dumped.has_device_data and dumped.matches(loaded.data):
             return loaded
@@ -55,7 +56,7 @@ class Mirror:
         self._loaded, self.accelerators = None, {}
         with torch.inference_mode(False):
             loaded = loading.load(skeleton, data, None)
-        self._derives, self._loaded = derives(loaded.policy, loaded.arrays), loaded
+        self._derives, self._loaded = loaded.may_derive(), loaded
         return loaded
 
 

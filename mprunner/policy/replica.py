@@ -17,7 +17,7 @@ from mprunner.policy.calling import is_wholly_accelerated
 from mprunner.policy.loading import Loaded
 from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import DATA, header_of
-from mprunner.policy.watch import Watch, derives, watch
+from mprunner.policy.watch import Watch
 from mprunner.shm import Columns
 
 _DEAD_BYTES = 1 << 23  # of weights that only the garbage collector can free, past which it is called
@@ -61,10 +61,10 @@ class Replica:
         self._loads += 1
         self.is_inert = is_wholly_accelerated(loaded.policy)
         if self.is_inert:
-            self._derives = derives(loaded.policy, loaded.arrays)
+            self._derives = loaded.may_derive()
         # Not for a skeleton that is used once, and ever more rarely for a policy that changes itself.
         elif self._loads > 1 and self._loads & (self._loads - 1) == 0:
-            self._watch = watch(loaded.policy, loaded.arrays, loaded=True)
+            self._watch = loaded.watch
         return loaded
 
     def caller(self, observations: Codec, actions: Codec) -> Caller:

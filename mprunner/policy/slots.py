@@ -47,6 +47,10 @@ class Slots:
             return NO_SLOTS
         return cls(type(output), len(output), {key: columns[name] for key, name in names.items()}, leaves.pop())
 
+    def sources(self, output: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each column with its array, of an output of arrays that `store` has taken."""
+        return [(column, output[key] if self._size else output) for key, column, _, _ in self._slots]
+
     def store(self, output: Any, row: int) -> bool:
         """Whether `output` had the expected form. If not, some of it may have been stored."""
         if type(output) is not self._container or (self._size and len(output) != self._size):

@@ -185,12 +185,6 @@ def _is_constant(obj: Any) -> bool:
     return is_torchs or type(obj) in _VALUES or type(obj) is weakref.ref or isinstance(obj, ParentOnly)
 
 
-def derives(root: Any, arrays: Iterable[Any]) -> bool:
-    """Whether a policy that has just been loaded may hold values which that has computed from its arrays."""
-    found = watch(root, arrays, loaded=True)
-    return found is None or found.derives
-
-
 def watch(root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> Watch | None:
     """A watch on `root`, or None if it cannot be watched."""
     try:

@@ -80,6 +80,33 @@ class Accelerator:
         self._ended = perf_counter()
         return runnable.answer
 
+    def repeating(self, like: np.ndarray) -> Callable[[np.ndarray], None] | None:
+        """A short cut for more calls like the last, which had only `like`, for as long as the weights stay.
+
+        Each overwrites the answer of that call.
+        """
+        entry = self._entries[like.shape, like.dtype]
+        program, draws = entry.runnable, entry.draws
+        parts = program.taken_apart() if isinstance(program, Program) else None
+        if parts is None:
+            return None
+        (room, run), alarm = parts, program.alarm
+
+        def step(obs: np.ndarray) -> None:
+            room[...] = obs
+            for draw in draws:
+                draw()
+            try:
+                run()
+            except RuntimeError:
+                self._subject.call_in_torch(_question(obs, (), {}))
+                raise
+            if alarm[0] != alarm[0]:
+                self._subject.call_in_torch(_question(obs, (), {}))
+            self._ended = perf_counter()
+
+        return step
+
     def _prepare(self, key: Shapes, question: Question) -> _Entry:
         """For a new form of arguments, or new weights."""
         self._credit += _CHECKING_SHARE * (self._ended - self._began)

@@ -32,7 +32,7 @@ class Graph:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.outputs = tape.outputs if tape.alarm is None else [*tape.outputs, tape.alarm]
-        needed = _needed(tape, self.outputs)
+        needed = _needed(tape, _with_short_views(tape), self.outputs)
         self.used = {at for operation in needed for at in operation.reads} | {*self.outputs, *tape.read_in_python}
         self._require_no_memory()
         moving = _moving(tape, needed)
@@ -79,11 +79,26 @@ class Graph:
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
-def _needed(tape: Tape, outputs: Sequence[int]) -> list[Operation]:
+def _with_short_views(tape: Tape) -> list[Operation]:
+    """Each chain of views that only changes a shape becomes one, since the runtime pays for every node."""
+    operations, sources = [], dict[int, int]()
+    for operation in tape.operations:
+        if operation.function.is_view and len(operation.results) == 1:
+            (result,), source = operation.results, sources.get(operation.reads[0], operation.reads[0])
+            old, new = tape.tensors[source], tape.tensors[result]
+            is_same_memory = (old.data_ptr(), old.numel(), old.dtype) == (new.data_ptr(), new.numel(), new.dtype)
+            if is_same_memory and old.is_contiguous() and new.is_contiguous():
+                sources[result], args = source, (Value(source), list(new.shape))
+                operation = operation._replace(function=aten.view.default, args=args, kwargs={}, reads=(source,))
+        operations.append(operation)
+    return operations
+
+
+def _needed(tape: Tape, operations: list[Operation], outputs: Sequence[int]) -> list[Operation]:
     """Without those whose results nobody wants, such as an entropy that is not stored."""
     values, storages = set(outputs), {tape.storages[at] for at in outputs}
     needed = []
-    for operation in reversed(tape.operations):
+    for operation in reversed(operations):
         if values.intersection(operation.results) or storages.intersection(operation.writes):
             needed.append(operation)
             values.update(operation.reads)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -119,6 +120,12 @@ class Program:
         for number, at in self._large:
             self._bind_large(at, inputs[number])
         self._session.run_with_iobinding(self._binding)
+
+    def taken_apart(self) -> tuple[np.ndarray, Callable[[], None]] | None:
+        """`run` for one small input, until the next `refresh`: the array to copy it into, and what to call then."""
+        if len(self._small) != 1 or self._large:
+            return None
+        return self._small[0][1], functools.partial(self._session.run_with_iobinding, self._binding)
 
     def _bind_large(self, at: int, given: np.ndarray) -> None:
         own = self._arrays[at]

@@ -37,7 +37,7 @@ class Subject:
         """`function` calls `policy`, a part of `loaded`. `casts` make tensors of observations, state and inputs."""
         self.loaded, self.name = loaded, changes.name_of(policy)
         self._function, self._casts, self._policy = function, casts, policy
-        self._changed: parts.Route | None = None  # what a call has changed in the policy, if anything
+        self._arrays = [array for array in loaded.arrays if isinstance(array, np.ndarray)]
 
     def _tensors(self, question: Question) -> list[torch.Tensor]:
         casts = [
@@ -58,22 +58,28 @@ class Subject:
 
     def graph(self, question: Question, seed: int = 0) -> Graph:
         """Raises the `TypeError` of a refusal, or the policy's own error."""
-        graph, changed = self._audited(question, seed)
-        if changed:  # which does no harm if it happens only once, and makes no difference
-            self._changed = changed[0]
+        watch, before = self.loaded.watch, bytes_of(self._arrays)
+        graph = self._graph(question, seed)
+        if watch is None or not watch.unchanged() or bytes_of(self._arrays) != before:
+            # Writing to itself does no harm if the next call writes the same, and works alike.
             again, changed = self._audited(question, seed)
-            self._changed = changed[0] if changed else self._changed
-            if changed or comparing.other_work(graph, again):
-                self.refuse_as_unsteady(question, None)
+            lines = comparing.other_work(graph, again)
+            if changed or lines:
+                self.refuse_as_unsteady(question, next(iter(lines), None))
         return graph
 
-    def _audited(self, question: Question, seed: int) -> tuple[Graph, list[parts.Route]]:
-        before, streams = changes.fingerprints(self._policy), self._streams()
+    def _graph(self, question: Question, seed: int) -> Graph:
+        streams = self._streams()
         tape = self._record(question, seed)
         if self._streams() != streams:
             line = line_that_changes(self._streams, lambda: self._record(question, seed))
             raise refusal("it draws random numbers outside torch, or seeds a generator", line)
-        return Graph(tape), changes.differing(before, changes.fingerprints(self._policy))
+        return Graph(tape)
+
+    def _audited(self, question: Question, seed: int) -> tuple[Graph, list[parts.Route]]:
+        """Also the places in the policy that the call has changed."""
+        before = changes.fingerprints(self._policy)
+        return self._graph(question, seed), changes.differing(before, changes.fingerprints(self._policy))
 
     def _record(self, question: Question, seed: int) -> Tape:
         own = [generator for _, generator in self.loaded.generators]
@@ -95,9 +101,11 @@ class Subject:
 
     def refuse_as_unsteady(self, question: Question, line: Line) -> NoReturn:
         """For a policy whose operations or constants differ from one call to the next."""
-        path = self._changed
-        if path is None:
+        other = question._replace(arrays=comparing.other_inputs(question.arrays, np.random.default_rng(1), False))
+        _, changed = self._audited(other, 2)
+        if not changed:
             raise refusal("it computes with something that changes outside its tensors", line)
+        path = changed[0]
         line = (
             line_that_changes(lambda: changes.fingerprint_at(self._policy, path), lambda: self._record(question, 1))
             or line
@@ -107,8 +115,7 @@ class Subject:
 
     def seen_by_python(self, tape: Tape) -> list[Any]:
         """The arrays and tensors whose present values the recording may have built in."""
-        held = [array for array in self.loaded.arrays if isinstance(array, np.ndarray)]
-        return [*held, *(tape.tensors[at] for at in tape.read_in_python)]
+        return [*self._arrays, *(tape.tensors[at] for at in tape.read_in_python)]
 
 
 def bytes_of(arrays: Sequence[Any]) -> list[bytes]:

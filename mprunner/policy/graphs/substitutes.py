@@ -41,12 +41,15 @@ def _bce_with_logits(logits: torch.Tensor, target: torch.Tensor, weight: Any, po
     return logits.clamp(min=0) - logits * target + (1 + (-logits.abs()).exp()).log()
 
 
+def _split_apart(tensor: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
+    """An LSTM's gates. It writes to each, and never reads the whole again, which would take a scatter for each."""
+    return [part.clone() for part in tensor.split(size, dim)]
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    # The exporter's tensors may have other strides, and it takes an "unsafe" view for a copy.
-    aten.view.default: aten.reshape.default,
+    aten.view.default: aten.reshape.default,  # since the exporter's tensors may have other strides
     aten._unsafe_view.default: aten.reshape.default,
-    aten.unsafe_split.Tensor: aten.split.Tensor,
-    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten.unsafe_split.Tensor: _split_apart,
     aten.lgamma.default: _lgamma,
     aten.digamma.default: _digamma,
     aten.xlogy.Tensor: _xlogy,
