@@ -39,7 +39,8 @@ class MultiEpisodeRunner(MultiProcWrapper):
         base_seed: env i is first reset with `base_seed + 1 + i`. Also a list with each env's seed,
             a `SeedSequence`, or None for fresh entropy.
         envs_per_runner: the batch size of each policy call.
-        native: make one natively vectorised env for each runner. A function takes `num_envs`.
+        native: make one natively vectorised env for each runner. A function takes `num_envs`, and
+            gets its runner's `seed` if it requires one.
         timeout: seconds without a finished step, reset or call after which a worker counts as stuck.
         max_restarts: how many dead or stuck workers are replaced, in all.
         max_bytes: the most shared memory for results. By default half of what is available.

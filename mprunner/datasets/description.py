@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import string
@@ -65,12 +66,24 @@ def made_alike(blueprint: Blueprint) -> bool:
     return same_values and all(source is blueprint.sources[0] for source in blueprint.sources)
 
 
+def _spec_of_native(runner: MultiEpisodeRunner) -> EnvSpec | str:
+    blueprint = collector_of(runner).blueprint
+    source = blueprint.sources[0]
+    if not (isinstance(source, EnvSpec) and made_alike(blueprint)):
+        return "it is a native env, which has a spec only if it is made from an id"
+    with contextlib.closing(gymnasium.make(source)) as single:
+        is_alike = single.observation_space.shape == runner.observation_space.shape
+    return source if is_alike else "the native env's observations are not those of the single env"
+
+
 def _common_spec(runner: MultiEpisodeRunner) -> Any:
     collector = collector_of(runner)
-    if collector.spec is None:
-        return None
     if collector.blueprint.assignments:
         return f"set_attr has changed its {next(iter(collector.blueprint.assignments.values())).name!r}"
+    if collector.blueprint.native:
+        return _spec_of_native(runner)
+    if collector.spec is None:
+        return None
     spec = pickling.loads(collector.spec)
     if not made_alike(collector.blueprint) and any(repr(other) != repr(spec) for other in runner.get_attr("spec")):
         return "the runner's envs have different specs"

@@ -16,7 +16,6 @@ from mprunner.datasets.folder import Folder, locate
 from mprunner.datasets.reading import Dataset, load
 from mprunner.datasets.writer import Writer
 from mprunner.envs.infos import value_at
-from mprunner.jobs.collect import require_single_episodes
 from mprunner.jobs.episodes import plan_for
 from mprunner.jobs.plan import Plan
 from mprunner.jobs.probe import warn_if_envs_remember
@@ -91,7 +90,6 @@ def record(
     goal = _Goal.checked(episodes, steps, seed, options)
     locate(dataset_id, root)
     collector = collector_of(runner)
-    require_single_episodes(collector, "record")
     if any(path[0] == encoding.EXTRAS for path in collector.blueprint.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
     fresh = description.describe(dataset_id, description.Origin.of(runner), metadata, compression)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from mprunner import seeds
 from mprunner.engine.blueprint import Setup
 from mprunner.engine.rng import CallersRng, RngState, rng_seed
 from mprunner.engine.runner import Runner
-from mprunner.envs import adapters, known, make
+from mprunner.envs import adapters, known, make, native_seeds
 from mprunner.envs.agents import agents_in
 from mprunner.envs.casting import blame
 from mprunner.envs.group import EnvGroup
@@ -40,13 +42,16 @@ class Builder:
         else:  # without this, every fork would draw the same numbers from `numpy.random`
             rng = RngState(seeds.root_of(None, "seed"))
         rng.activate()
-        return Runner(index, self._group(setup.spans[index], setup.sources[index]), rng, self._replicas)
+        return Runner(index, self._group(index), rng, self._replicas)
 
-    def _group(self, span: range, sources: list[make.EnvSource]) -> EnvGroup:
+    def _group(self, index: int) -> EnvGroup:
         setup, beating = self._setup, self._pulse.beating
+        span, sources = setup.spans[index], setup.sources[index]
         if setup.native:
-            return NativeGroup(self._env(span.start, sources[0], len(span)), span.start, setup.rules, beating)
-        envs = [self._env(number, source, None) for number, source in zip(span, sources, strict=True)]
+            return self._native_group(span, sources[0], setup.seeds[index][0])
+        envs = [
+            self._env(at, functools.partial(make.make_unadapted, one)) for at, one in zip(span, sources, strict=True)
+        ]
         group = SerialGroup(envs, span.start, setup.rules, beating)
         if setup.vector_mode is None:  # a vector env compares the spaces by its own library's rules
             group.require_alike()
@@ -54,16 +59,20 @@ class Builder:
             group.keep_no_scores()
         return group
 
-    def _env(self, number: int, source: make.EnvSource, native_width: int | None) -> Any:
-        max_steps = self._setup.rules.max_steps
+    def _native_group(self, span: range, source: make.EnvSource, seed: int) -> NativeGroup:
+        rules = self._setup.rules
+        max_steps = None if rules.max_steps == DEFAULT_MAX_STEPS else rules.max_steps
+        with_seed = functools.partial(make.make_native, source, len(span), max_steps)
+        env = self._env(span.start, functools.partial(with_seed, seed))
+        remake = native_seeds.Remake(with_seed, seed) if native_seeds.keywords_for(source, seed) else None
+        return NativeGroup(env, span.start, rules, self._pulse.beating, remake)
+
+    def _env(self, number: int, make_env: Callable[[], Any]) -> Any:
         try:
-            if native_width is None:
-                env = make.make_unadapted(source)
-            else:
-                env = make.make_native(source, native_width, None if max_steps == DEFAULT_MAX_STEPS else max_steps)
+            env = make_env()
             self._require_new(number, env)
             self._on_error.callback(_close_quietly, env)
-            env = adapters.adapt(env) if native_width is None else env
+            env = env if self._setup.native else adapters.adapt(env)
             if self._setup.vector_mode is not None and agents_in(env.observation_space) is not None:
                 raise TypeError(
                     "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -19,7 +19,9 @@ from mprunner.engine.policies import Freezer
 from mprunner.engine.room import Room
 from mprunner.engine.schema import Kind, Schema
 from mprunner.engine.worker import Worker
-from mprunner.envs import adapters
+from mprunner.envs import adapters, native_seeds
+from mprunner.envs.group import EnvGroup
+from mprunner.envs.native import NativeGroup
 from mprunner.envs.spaces import Codec, require_alike
 from mprunner.policy.notices import Noticed, Notices
 from mprunner.shm import Ring
@@ -60,12 +62,16 @@ class Description(NamedTuple):
     observations: Codec
     actions: Codec
     spec: bytes | None  # the pickled spec of the runner's first env
+    start: Hashable  # of a native env, as `native_seeds.start_of` gives it
 
 
 class Describe(NamedTuple):
     def run(self, worker: Worker) -> list[Description]:
-        groups = [runner.group for runner in worker.runners]
-        return [Description(group.observations, group.actions, adapters.spec_of(group.envs[0])) for group in groups]
+        return [self._describe(runner.group) for runner in worker.runners]
+
+    def _describe(self, group: EnvGroup) -> Description:
+        start = native_seeds.start_of(group.envs[0], group.obs) if isinstance(group, NativeGroup) else None
+        return Description(group.observations, group.actions, adapters.spec_of(group.envs[0]), start)
 
 
 def session_for(blueprint: Blueprint, options: Options) -> Session:
@@ -119,6 +125,10 @@ class Collector:
         for span, other in zip(blueprint.spans, described, strict=True) if blueprint.vector_mode is None else ():
             require_alike(first.observations, other.observations, 0, span.start)
             require_alike(first.actions, other.actions, 0, span.start)
+        pairs = zip(described, blueprint.spans, strict=True)
+        seeded = {(one.start, blueprint.seeds[span.start]) for one, span in pairs if one.start is not None}
+        if len({start for start, _ in seeded}) < len(seeded):
+            arguments.warn(native_seeds.CLONES)
         self.schema = Schema(first.observations, first.actions, blueprint.rules.info_paths)
         self.ring = Ring(catalog, max_bytes)
         self.rooms = {kind: Room(self.schema, kind, blueprint.n_envs) for kind in Kind}

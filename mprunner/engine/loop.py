@@ -114,14 +114,15 @@ class Playout:
     chunks: list[Trajectory] = field(default_factory=list)  # what has been stored
 
     def __post_init__(self) -> None:
-        self._lengths_before = list(self.runner.group.lengths)
+        self._lengths_before = self.runner.group.episode_steps()
 
     def is_over(self) -> bool:
         return all(self.runner.group.done[: self.wanted])
 
     def steps(self) -> list[int]:
         """How many each env has taken."""
-        return [now - before for now, before in zip(self.runner.group.lengths, self._lengths_before, strict=True)]
+        pairs = zip(self.runner.group.episode_steps(), self._lengths_before, strict=True)
+        return [now - before for now, before in pairs]
 
     def next_chunk(self, kind: Kind, steps: int, store: bool) -> Trajectory:
         if not store:

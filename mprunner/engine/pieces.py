@@ -28,8 +28,18 @@ def joined(pieces: Pieces) -> Columns:
     return {key: offsets_of(column) if key[-1] == SIZES else column for key, column in columns.items()}
 
 
-def of_env(schema: Schema, chunks: list[Trajectory], at: int, steps: int, as_episode: bool = False) -> Pieces:
-    """Env `at`'s first `steps` rows. An episode has one more observation, one row of `reset_info`, and no `first`."""
+def of_env(
+    schema: Schema,
+    chunks: list[Trajectory],
+    at: int,
+    steps: int,
+    as_episode: bool = False,
+    ends: list[np.ndarray] | None = None,
+) -> Pieces:
+    """Env `at`'s first `steps` rows. An episode has one more observation, one row of `reset_info`, and no `first`.
+
+    That observation is in `ends`, or else the latest.
+    """
     rows: list[_Rows] = []
     for chunk in chunks:
         if steps > 0:
@@ -41,7 +51,7 @@ def of_env(schema: Schema, chunks: list[Trajectory], at: int, steps: int, as_epi
         del pieces[FIRST]
         if schema.info_paths:
             pieces |= {key: [arrays[0][:1]] for key, arrays in pieces.items() if key[0] == "reset_info"}
-        for leaf, column in enumerate(chunks[-1].latest):
+        for leaf, column in enumerate(ends or chunks[-1].latest):
             pieces.setdefault(("obs", leaf), []).append(column[at : at + 1].copy())
     if not schema.fixed:
         _pack_variable(schema, pieces, rows, ("obs", "action") if as_episode else ("obs", "action", "next_obs"))

@@ -222,8 +222,8 @@ class Trajectory:
         self.terminated[step] = terminated
         self.truncated[step] = truncated
         self.done[step] = self.terminated[step] | self.truncated[step]
-        if len(idle):
-            self.columns[VALID][step][idle] = False
+        if len(idle) and self.valid is not None:
+            self.valid[step][idle] = False
 
     def add_episode(self, at: int, total: float, length: int) -> None:
         self.episodes += _EPISODE.pack(self._first_step + self.filled, self._first_env + at, length, total)

@@ -94,6 +94,7 @@ class EnvGroup(abc.ABC):
         self.reset_infos: list[Picked] = [[] for _ in span]  # the chosen entries from each env's last reset
         self.last_action, self.last_reward = self.actions.zeros(self.width), np.zeros(self.width)
         self.knows_last_step = True  # False from the loading of a checkpoint of format 1 to the next step
+        self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
         self.copies_infos = False  # whether a policy asks for some, which an env or its neighbour may overwrite
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
         # So any failure in between leaves it set, and then all envs must be reset.
@@ -107,7 +108,7 @@ class EnvGroup(abc.ABC):
     def step(
         self, action: list[np.ndarray], out: list[np.ndarray], recorder: BatchRecorder, mode: AutoresetMode
     ) -> None:
-        """Step every env, and write the observations to go on from into `out`. A native env keeps its own mode."""
+        """Step every env, and write the observations to go on from into `out`. A native env resets in any mode."""
 
     @abc.abstractmethod
     def sample(self) -> list[np.ndarray]:
@@ -145,6 +146,22 @@ class EnvGroup(abc.ABC):
     def totals(self, at: int) -> tuple[float, int]:
         """The return and length of env `at`'s running or just ended episode."""
         return self.reported[at] or (float(self.returns[at]), int(self.lengths[at]))
+
+    def game_totals(self, at: int) -> tuple[float, int]:
+        """`totals` after `plays_whole_games`."""
+        return self.totals(at)
+
+    def mixes_games(self, at: int) -> bool:
+        """Whether an unknown monitor has reported on several of env `at`'s episodes at once."""
+        return False
+
+    def episode_steps(self) -> list[int]:
+        """For each env a count that grows with its steps until it is done."""
+        return list(self.lengths)
+
+    def episode_ends(self) -> list[np.ndarray] | None:
+        """The last observations of the envs that are done, unless they still show them."""
+        return None
 
     def state(self) -> dict[str, Any]:
         """All that the group knows of its envs, without the envs."""

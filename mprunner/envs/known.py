@@ -10,6 +10,8 @@ from mprunner.envs import adapters
 _REMEMBERING = (
     ("gymnasium.wrappers.stateful_observation", "NormalizeObservation"),
     ("gymnasium.wrappers.stateful_reward", "NormalizeReward"),
+    ("gymnasium.wrappers.vector.stateful_observation", "NormalizeObservation"),
+    ("gymnasium.wrappers.vector.stateful_reward", "NormalizeReward"),
     ("gym.wrappers.normalize", "NormalizeObservation"),
     ("gym.wrappers.normalize", "NormalizeReward"),
 )

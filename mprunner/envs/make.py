@@ -17,7 +17,7 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from mprunner import arguments, pickling
-from mprunner.envs import adapters
+from mprunner.envs import adapters, native_seeds
 from mprunner.errors import of_both_types
 
 EnvSource = EnvSpec | Callable[..., Any]
@@ -63,10 +63,12 @@ def make_unadapted(source: EnvSource) -> Any:
     return gymnasium.make(source) if isinstance(source, EnvSpec) else source()
 
 
-def make_native(source: EnvSource, num_envs: int, max_steps: int | None) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
+def make_native(
+    source: EnvSource, num_envs: int, max_steps: int | None, seed: int
+) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
     """A natively vectorised env. Only its own time limit can truncate single episodes."""
     if not isinstance(source, EnvSpec):
-        env = source(num_envs)
+        env = source(num_envs, **native_seeds.keywords_for(source, seed))
     else:
         limit = source.max_episode_steps
         kwargs: dict[str, Any] = {"max_episode_steps": min(limit, max_steps)} if limit and max_steps else {}

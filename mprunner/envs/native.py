@@ -16,6 +16,8 @@ from mprunner.envs import adapters, infos, known, masks, scores
 from mprunner.envs.casting import as_array, blame, fit
 from mprunner.envs.group import BatchRecorder, EnvGroup, Rules
 from mprunner.envs.inputs import rows_of
+from mprunner.envs.native_episodes import FirstEpisodes
+from mprunner.envs.native_seeds import Remake
 from mprunner.shm import Key
 
 _BOOL = np.dtype(bool)
@@ -25,17 +27,22 @@ _VECTOR_MONITOR = ("gymnasium.wrappers.vector.common", "RecordEpisodeStatistics"
 class NativeGroup(EnvGroup):
     STORED = (*EnvGroup.STORED, "resetting", "samplers")
 
-    def __init__(self, env: Any, offset: int, rules: Rules, beating: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, env: Any, offset: int, rules: Rules, beating: Callable[[Any], Any], remake: Remake | None = None
+    ) -> None:
+        """`remake` is for an env that takes its seed only when it is made."""
         span = range(offset, offset + env.num_envs)
         super().__init__([env], span, rules, env.single_observation_space, env.single_action_space)
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._beating, self._remake = beating, remake
         self._step, self._reset = beating(env.step), beating(env.reset)
+        self._first: FirstEpisodes | None = None  # since the last reset, if whole episodes are wanted
         batched = env.action_space
         if batched == env.single_action_space:  # as in EnvPool
             batched = batch_space(batched, self.width)
         self.samplers = [copy.deepcopy(batched)]
         self.returns, self.lengths = np.zeros(self.width), np.zeros(self.width, np.int64)
-        self._report_key = _key_of_reports(env)
+        self._report_key, self._has_monitor = _key_of_reports(env)
         # What `Scorekeeper` knows of a monitor that it sees only by its reports.
         self._unreported, self._spans_episodes = np.zeros(self.width, np.int64), False
         self._last_info: dict[Any, Any] = {}  # which came with `obs`, except for the envs in the next
@@ -45,12 +52,10 @@ class NativeGroup(EnvGroup):
 
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None, options: Sequence[Any]) -> None:
         kwargs = {} if options[0] is None else {"options": copy.deepcopy(options[0])}
-        if seeds is not None:
-            kwargs["seed"] = seeds[0]
-            for space in (self.envs[0].action_space, self.samplers[0]):
-                seeding.seed_actions(space, seeds[0])
         self.torn = True
         try:
+            if seeds is not None:
+                kwargs |= self._seed(seeds[0])
             obs, info = self._reset(**kwargs)
             self._write(self.obs, obs)
             self._keep_reset_infos(range(self.width), info)
@@ -60,7 +65,17 @@ class NativeGroup(EnvGroup):
             raise
         self.returns[:], self.lengths[:], self._unreported[:] = 0, 0, 0
         self.starting, self.resetting = np.arange(self.width), self.resetting[:0]
+        self.done, self.reported, self._first = [False] * self.width, [None] * self.width, None
         self.torn = False
+
+    def _seed(self, seed: int) -> dict[str, Any]:
+        """Returns the keywords for the env's `reset`."""
+        keywords = {"seed": seed}
+        if self._remake is not None and (env := self._remake(self.envs[0], seed)) is not None:
+            self.envs, self._step, self._reset, keywords = [env], self._beating(env.step), self._beating(env.reset), {}
+        for space in (self.envs[0].action_space, self.samplers[0]):
+            seeding.seed_actions(space, seed)
+        return keywords
 
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
         self.reset(range(self.width), seeds, [None])
@@ -95,6 +110,8 @@ class NativeGroup(EnvGroup):
             self._write(out, obs)
             self._last_info, self._later_resets = info, {}
             ended = self._record(recorder, as_array(reward), terminated, truncated)
+            if mode is AutoresetMode.DISABLED:
+                self._follow_first_episodes(recorder, ended, as_array(terminated) != 0, out, info)
             if self.rules.info_paths:
                 self._record_infos(recorder, info)
                 self._keep_reset_infos(self.resetting, info)
@@ -105,6 +122,33 @@ class NativeGroup(EnvGroup):
         except Exception as error:
             blame(error, self.name)
             raise
+
+    def _follow_first_episodes(
+        self, recorder: BatchRecorder, ended: np.ndarray, terminated: np.ndarray, out: list[np.ndarray], info: Any
+    ) -> None:
+        """An env is `done` from the end of its first episode on, or with `plays_whole_games` of its first game."""
+        first = self._first = self._first or FirstEpisodes(self.width, self.observations.empty(self.width))
+        first.steps += first.going
+        for at in first.going.nonzero()[0].tolist() if self.plays_whole_games and recorder.wants_infos else ():
+            row = infos.row_of(info, at)
+            recorder.add_info(at, row.get("final_info", row))
+        if len(ended := ended[first.going[ended]]):
+            totals, lengths, has_report = self._figures(ended, info)
+            goes_on = terminated[ended] & ~has_report & (self.plays_whole_games and self._has_monitor)
+            for at, total, length in zip(*(some[~goes_on].tolist() for some in (ended, totals, lengths)), strict=True):
+                self.done[at], self.reported[at] = True, (total, length)
+            first.end(ended[~goes_on], self._last_observations(ended, out, info))
+        if first.steps.max() >= self.rules.max_steps:
+            for at in first.going.nonzero()[0].tolist():
+                recorder.add_end(at, False, True)
+                self.done[at], self.reported[at] = True, self.totals(at)
+            first.end(first.going.nonzero()[0], out)
+
+    def episode_steps(self) -> list[int]:
+        return [0] * self.width if self._first is None else self._first.steps.tolist()
+
+    def episode_ends(self) -> list[np.ndarray] | None:
+        return None if self._first is None else self._first.last_obs
 
     def _record(self, recorder: BatchRecorder, reward: np.ndarray, terminated: Any, truncated: Any) -> np.ndarray:
         """Returns the envs whose episodes have ended."""
@@ -128,7 +172,17 @@ class NativeGroup(EnvGroup):
                 _record_info(recorder, source, (), path, rows)
 
     def _score(self, recorder: BatchRecorder, ended: np.ndarray, terminated: np.ndarray, info: dict[str, Any]) -> None:
-        """Report the episodes' returns and lengths. A monitor's figures count before the group's own."""
+        """Report the episodes' returns and lengths."""
+        totals, lengths, has_report = self._figures(ended, info)
+        before = self._unreported[ended]
+        self._spans_episodes |= bool((has_report & (before > 0) & (lengths >= before + self.lengths[ended])).any())
+        within_game = terminated & ~has_report
+        self._unreported[ended] = (self._unreported[ended] + lengths) * within_game
+        shown = ~within_game if self._spans_episodes else slice(None)
+        recorder.add_episodes(ended[shown], totals[shown], lengths[shown])
+
+    def _figures(self, ended: np.ndarray, info: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The returns and lengths, and whether they are a monitor's, whose figures count before the group's own."""
         totals, lengths, has_report = self.returns[ended], self.lengths[ended], np.zeros(len(ended), bool)
         for source in (one for one in (info.get("final_info"), info) if isinstance(one, dict)):
             report = source.get(self._report_key)
@@ -137,26 +191,25 @@ class NativeGroup(EnvGroup):
                 here = np.broadcast_to(mask, self.width)[ended]
                 envs = ended[here]
                 totals[here], lengths[here] = as_array(report["r"])[envs], as_array(report["l"])[envs]
-                before = self._unreported[envs]
-                self._spans_episodes |= bool(((before > 0) & (lengths[here] >= before + self.lengths[envs])).any())
                 has_report |= here
-        within_game = terminated & ~has_report
-        self._unreported[ended] = (self._unreported[ended] + lengths) * within_game
-        shown = ~within_game if self._spans_episodes else slice(None)
-        recorder.add_episodes(ended[shown], totals[shown], lengths[shown])
+        return totals, lengths, has_report
+
+    def _last_observations(self, ended: np.ndarray, out: list[np.ndarray], info: Any) -> list[np.ndarray]:
+        """Columns that have them in the rows `ended`."""
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return out
+        final = self.observations.empty(self.width)
+        for at in ended:
+            self.observations.write(final, at, info["final_obs"][at])
+        return final
 
     def _after_end(self, recorder: BatchRecorder, ended: np.ndarray, out: list[np.ndarray], info: Any) -> None:
         if self._mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
             recorder.add_finals(ended, out, replaced=False)
             return
-        if self._mode is AutoresetMode.SAME_STEP:
-            final = self.observations.empty(self.width)
-            for at in ended:
-                self.observations.write(final, at, info["final_obs"][at])
-            recorder.add_finals(ended, final, replaced=True)
-        else:
-            recorder.add_finals(ended, out, replaced=True)
+        recorder.add_finals(ended, self._last_observations(ended, out, info), replaced=True)
+        if self._mode is AutoresetMode.DISABLED:
             self._last_info = infos.numbers_and_text(info)
             obs, info = self._reset(options={"reset_mask": np.isin(np.arange(self.width), ended)})
             self._later_resets = {at: infos.row_of(info, at) for at in ended.tolist()}
@@ -210,8 +263,8 @@ class NativeGroup(EnvGroup):
         return all(self.envs[0].unwrapped.call("has_wrapper_attr", masks.METHOD))
 
 
-def _key_of_reports(env: Any) -> Any:
-    """Where the info has the reports of the vector env's monitor, or of its single envs' monitors."""
+def _key_of_reports(env: Any) -> tuple[Any, bool]:
+    """Where the info has the reports of its monitor or of its single envs', and whether any is known."""
     monitors: list[Any] = [
         layer for layer in adapters.layers(env) if isinstance(layer, known.loaded_types(_VECTOR_MONITOR))
     ]
@@ -220,7 +273,7 @@ def _key_of_reports(env: Any) -> Any:
         single := scores.monitor_of(adapters.layers(env.unwrapped.envs[0]))
     ):
         keys.append(single.key)
-    return scores.KEY if scores.KEY in keys or not keys else keys[-1]
+    return scores.KEY if scores.KEY in keys or not keys else keys[-1], bool(keys)
 
 
 def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wanted: Key, rows: np.ndarray) -> None:

@@ -35,7 +35,6 @@ class SerialGroup(EnvGroup):
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
         self.last_infos: list[Any] = [{} for _ in envs]  # those that came with `obs`
         self.keepers = [Scorekeeper(env) for env in envs]
-        self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
         self._has_agents = agents_in(self.observations.space) is not None
         for env in envs if self._has_agents else ():
             env.max_steps = rules.max_steps
@@ -259,6 +258,9 @@ class SerialGroup(EnvGroup):
             return False
         self.starting.append(at)
         return True
+
+    def mixes_games(self, at: int) -> bool:
+        return self.keepers[at].spans_episodes
 
     def game_totals(self, at: int) -> Totals:
         """`totals` after `plays_whole_games`, which are the monitor's also for a game that was cut short."""

@@ -83,13 +83,13 @@ class BlocksJob(NamedTuple):
         runners = [worker.runner(block.runner) for block in blocks]
         try:
             for runner, block in zip(runners, blocks, strict=True):
-                _serial(runner).plays_whole_games = self.max_bytes is None
+                runner.group.plays_whole_games = self.max_bytes is None
                 _start(runner, block)
             wanted = {block.runner: block.wanted for block in blocks}
             return worker.act(blocks[0].policies, runners, functools.partial(self._play, worker, wanted))
         finally:
             for runner in runners:
-                _serial(runner).plays_whole_games = False
+                runner.group.plays_whole_games = False
 
     def _play(self, worker: Worker, wanted: dict[int, int], runners: list[Runner]) -> list[list[Played]]:
         playouts = [loop.Playout(runner, wanted[runner.index]) for runner in runners]
@@ -99,11 +99,6 @@ class BlocksJob(NamedTuple):
         return [[_played(worker, playout, at) for at in range(playout.wanted)] for playout in playouts]
 
 
-def _serial(runner: Runner) -> SerialGroup:
-    assert isinstance(runner.group, SerialGroup)
-    return runner.group
-
-
 def _start(runner: Runner, block: EpisodeBlock) -> None:
     """Reset a runner's envs for a block.
 
@@ -111,8 +106,12 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
     batch, so otherwise an episode would depend on how many follow it. The exception is an env that
     would film or refuse such an episode.
     """
-    group = _serial(runner)
-    if block.wanted < group.width and known.mind_spare_resets(group.envs[block.wanted :]):
+    group = runner.group
+    if (
+        isinstance(group, SerialGroup)
+        and block.wanted < group.width
+        and known.mind_spare_resets(group.envs[block.wanted :])
+    ):
         runner.reseed(block.seeds[: block.wanted], block.number, block.options)
         group.leave_out(range(block.wanted, group.width))
     else:
@@ -120,12 +119,12 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
 
 
 def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
-    runner, group, describe = playout.runner, _serial(playout.runner), worker.outbox.describe
+    runner, group, describe = playout.runner, playout.runner.group, worker.outbox.describe
     steps = runner.effort.steps[at]
     if not playout.chunks:
         last_values = None if playout.last_values is None else playout.last_values.values[at]
-        return Played(steps, *group.game_totals(at), None, last_values, group.keepers[at].spans_episodes)
-    rest = pieces.of_env(runner.schema, playout.chunks, at, steps, as_episode=True)
+        return Played(steps, *group.game_totals(at), None, last_values, group.mixes_games(at))
+    rest = pieces.of_env(runner.schema, playout.chunks, at, steps, as_episode=True, ends=group.episode_ends())
     obs = {key: rest.pop(key) for key in list(rest) if key[0] == "obs"}
     if not runner.schema.info_paths:
         return Played(steps, *group.totals(at), (describe(obs, 1), describe(rest, 1)))
@@ -136,7 +135,7 @@ def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
 class Score(NamedTuple):
     """All that is kept of an episode that is not stored."""
 
-    seed: int
+    seed: int  # -1 if none replays it
     total_reward: float
     length: int
     last_values: list[float | None] | None
@@ -223,16 +222,14 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
             block = blocks.setdefault(number, [])
             if k < plan.start:
                 continue
+            seed = None if self.request.collector.blueprint.native else plan.seed(k)  # its envs share their seed
             if not self.request.store:
-                block.append(
-                    Score(plan.seed(k), played.total_reward, played.length, played.last_values, played.is_mixed)
-                )
+                figures = played.total_reward, played.length, played.last_values, played.is_mixed
+                block.append(Score(-1 if seed is None else seed, *figures))
                 continue
             tables = self._deliveries.pop(k).tables
             fields = schema.fields(
                 Kind.EPISODE, tables["obs"] | tables["rest"] | tables.get("reset_info", {}), (played.steps,)
             )
-            block.append(
-                Episode(**fields, seed=plan.seed(k), options=plan.options_of(k), total_reward=played.total_reward)
-            )
+            block.append(Episode(**fields, seed=seed, options=plan.options_of(k), total_reward=played.total_reward))
         return blocks

@@ -123,13 +123,9 @@ class CollectOrder(Order[Report[list[EnvHistory]], list[History | None]]):
 def collect(
     collector: Collector, policy: Any, steps: int | None, fps: float | None, store: bool
 ) -> list[History | None]:
-    require_single_episodes(collector, "collect")
+    if collector.blueprint.native:
+        raise TypeError("collect: a native env resets itself and cannot stop at an episode's end; use rollout")
     renew(collector)
     if ended := collector.ended():
         raise EpisodeEnded(f"the episode has ended in envs {ended}; call reset(i) on each env i that is_done()")
     return collector.run(CollectOrder(collector, collector.freezer.freeze(policy), steps, fps, store))
-
-
-def require_single_episodes(collector: Collector, call: str) -> None:
-    if collector.blueprint.native:
-        raise TypeError(f"{call}: a native env resets itself and cannot stop at an episode's end; use rollout")

@@ -14,7 +14,6 @@ from mprunner.engine.schema import Kind
 from mprunner.engine.worker import Worker
 from mprunner.envs import known, scores
 from mprunner.jobs.blocks import BlocksOrder, BlocksReply, Request, Score
-from mprunner.jobs.collect import require_single_episodes
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
@@ -233,9 +232,11 @@ class FindRemembering(NamedTuple):
 
 def plan_for(collector: Collector, call: str, n: int, seed: seeds.Seed, options: Any) -> Plan:
     """Check the arguments of `call`. Without a seed, each call gets other episodes."""
-    require_single_episodes(collector, call)
     default_root = seeds.derive(collector.blueprint.seeds[0], "episodes", collector.counts.episodes)
     plan = Plan.checked(n, seed, options, default_root)
+    if collector.blueprint.native and (plan.seeds or isinstance(plan.options, list)):
+        name = "seed" if plan.seeds else "options"
+        raise ValueError(f"{name}: a native env resets all its envs together, so {call} takes one for all, not a list")
     collector.counts.episodes += seed is None
     return plan
 

@@ -39,7 +39,7 @@ class Probe(NamedTuple):
 
 def warn_if_envs_remember(collector: Collector, call: str) -> None:
     """Whatever the env does during the check, this only warns."""
-    if warn_if_known_to_remember(collector, call):
+    if warn_if_known_to_remember(collector, call) or collector.blueprint.native:  # whose episodes have no seeds
         return
     finding = collector.ask({0: Probe(collector.blueprint.seeds[0] % 2**31)}, Effect.SPENDS)[0]
     if finding.layer is not None:
