@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributions import Categorical
 from tqdm import tqdm
 
-from mprunner import BaseLearner, EpisodeRunner, MultiEpisodeRunner
+from mprunner import BaseLearner, EpisodeRunner, MultiEpisodeRunner, accelerate
 
 GAMMA = 0.99
 REWARD_SCALE = 0.1  # so that a new critic can reach the values quickly
@@ -69,8 +69,9 @@ def main(argv: list[str] | None = None) -> None:
     ):
         spaces = runner.observation_space, runner.action_space
         learner = A2C(*spaces)
+        policy = accelerate(learner)
         while step < args.total_steps:
-            histories = runner.collect(learner, steps=20, store=True)
+            histories = runner.collect(policy, steps=20, store=True)
             batch = EpisodeRunner.merge_histories(*spaces, *histories)
             learner.learn(*batch[:4], done=batch.terminated)  # running out of time is no fall
             step += len(batch.reward)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mprunner import MultiEpisodeRunner, Policy
+from mprunner import MultiEpisodeRunner, Policy, accelerate
 from mprunner.replay import ReplayBuffer, Sample
 
 WARM_UP_STEPS, UPDATES_PER_FILL = 1_000, 10
@@ -75,7 +75,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     learner = Learner(Networks(inputs=3, outputs=1, limit=2.0))
-    exploring = Policy(learner.online.actor, noise=NOISE)
+    exploring = accelerate(Policy(learner.online.actor, noise=NOISE))
     curve: list[tuple[int, float]] = []
     with MultiEpisodeRunner("Pendulum-v1", n_runners=2, envs_per_runner=2, base_seed=args.seed) as runner:
         buffer = ReplayBuffer(100_000, runner.observation_space, runner.action_space, n_step=3, gamma=0.98)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mprunner import MultiEpisodeRunner
+from mprunner import MultiEpisodeRunner, accelerate
 from mprunner.replay import ReplayBuffer, Sample
 
 WARM_UP_STEPS, EXPLORING_STEPS = 1_000, 8_000
@@ -52,6 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     policy = EpsilonGreedy(inputs=4, actions=2)
+    fast = accelerate(policy)
     target_q, optimizer = copy.deepcopy(policy.q), torch.optim.Adam(policy.parameters(), fused=True)
     curve: list[tuple[int, float]] = []
     with MultiEpisodeRunner("CartPole-v1", n_runners=2, envs_per_runner=2, base_seed=args.seed) as runner:
@@ -61,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
         for fills, step in enumerate(range(per_fill, args.total_steps + per_fill, per_fill), 1):
             policy.epsilon = max(0.02, 1 - step / EXPLORING_STEPS)
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * max(0, 1 - step / args.total_steps)
-            ended = runner.fill(buffer, policy, steps)
+            ended = runner.fill(buffer, fast, steps)
             curve += [(step, episode_return) for episode_return in ended.episode_returns]
             for _ in range(UPDATES_PER_FILL if step >= WARM_UP_STEPS else 0):
                 optimizer.zero_grad()

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributions import Categorical
 from tqdm import tqdm
 
-from mprunner import MultiEpisodeRunner, Policy, Rollout, gae
+from mprunner import MultiEpisodeRunner, Policy, Rollout, accelerate, gae
 
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 STEPS, EPOCHS, CLIP = 32, 4, 0.2
@@ -62,7 +62,7 @@ def main() -> None:
     torch.set_num_threads(1)
     agent = Agent(500, 6)
     optimizer = torch.optim.Adam(agent.parameters(), 0.1)
-    policy = Policy(agent).with_inputs(mask="action_mask")
+    policy = accelerate(Policy(agent).with_inputs(mask="action_mask"))
     curve = []
     seeds = np.random.SeedSequence(args.seed)
     with MultiEpisodeRunner(TAXI, n_runners=2, envs_per_runner=32, base_seed=seeds) as runner:

@@ -19,7 +19,7 @@ from torch import nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 from tqdm import tqdm
 
-from mprunner import MultiEpisodeRunner, RewardNorm, Rollout, RunningNorm, gae
+from mprunner import MultiEpisodeRunner, RewardNorm, Rollout, RunningNorm, accelerate, gae
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
@@ -158,10 +158,11 @@ def main(argv: list[str] | None = None) -> None:
     ) as runner:
         agent, reward_norm = Agent(runner.observation_space, runner.action_space), RewardNorm(args.gamma)
         optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
+        policy = accelerate(agent)  # it follows the agent's weights
         with Log(args) as log:
             while log.step < args.total_steps:
                 start = time.perf_counter()
-                batch = runner.rollout(agent, args.steps).torch()
+                batch = runner.rollout(policy, args.steps).torch()
                 log.add(batch, time.perf_counter() - start)
                 if goal is not None and len(log.recent) == log.recent.maxlen and log.mean_return >= goal:
                     break

@@ -2,7 +2,7 @@
 
 import torch
 
-from mprunner import MultiEpisodeRunner
+from mprunner import MultiEpisodeRunner, accelerate
 
 
 class Sampling(torch.nn.Sequential):
@@ -12,5 +12,5 @@ class Sampling(torch.nn.Sequential):
 
 policy = Sampling(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2))
 with MultiEpisodeRunner("CartPole-v1", n_runners=2, envs_per_runner=8) as runner:
-    batch = runner.rollout(policy, steps=128)
+    batch = runner.rollout(accelerate(policy), steps=128)
 print(batch.obs.shape, f"mean return {batch.episode_returns.mean():.1f}")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributions import Categorical
 from tqdm import tqdm
 
-from mprunner import MultiEpisodeRunner, Rollout, gae
+from mprunner import MultiEpisodeRunner, Rollout, accelerate, gae
 
 HIDDEN, STEPS, EPOCHS, CLIP = 32, 16, 4, 0.2
 
@@ -95,11 +95,11 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     agent, curve = Agent(5, 4), []
-    optimizer = torch.optim.Adam(agent.parameters(), 5e-3)
+    policy, optimizer = accelerate(agent), torch.optim.Adam(agent.parameters(), 5e-3)
     with MultiEpisodeRunner(Recall, n_runners=2, envs_per_runner=32, base_seed=args.seed) as runner:
         size = STEPS * runner.n_envs
         for step in (bar := tqdm(range(0, args.total_steps, size), unit=" steps", unit_scale=size)):
-            batch = runner.rollout(agent, STEPS)
+            batch = runner.rollout(policy, STEPS)
             curve += zip(step + (batch.episode_steps + 1) * runner.n_envs, batch.episode_returns, strict=True)
             bar.set_postfix_str(f"return {batch.episode_returns.mean():.2f}", refresh=False)
             learn(agent, optimizer, batch.torch())

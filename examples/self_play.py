@@ -8,7 +8,7 @@ import pettingzoo
 import torch
 from torch import nn
 
-from mprunner import MultiEpisodeRunner, Rollout
+from mprunner import MultiEpisodeRunner, Rollout, accelerate
 
 
 class Player(nn.Module):
@@ -46,16 +46,17 @@ def main(seed: int = 0, updates: int = 150) -> float:
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     player = Player()
+    policy = accelerate(player)
     optimiser = torch.optim.Adam(player.parameters(), lr=1e-2)
     with MultiEpisodeRunner(make_env, n_runners=2, envs_per_runner=8, base_seed=seed) as runner:
         for _ in range(updates):
-            batch = runner.rollout(player, steps=24).torch()
+            batch = runner.rollout(policy, steps=24).torch()
             optimiser.zero_grad()
             sum(loss_of(player, batch.agent(side)) for side in batch.alive).backward()
             optimiser.step()
         scores = []
         for side, other in (("player_1", "player_2"), ("player_2", "player_1")):
-            games = runner.episodes({side: player, other: "random"}, 200)
+            games = runner.episodes({side: policy, other: "random"}, 200)
             scores.append(np.mean([game.reward[side].sum() for game in games]))
             print(f"as {side} against random moves: {scores[-1]:+.2f}")
     return float(np.mean(scores))

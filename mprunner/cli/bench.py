@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,7 +56,7 @@ def bench(
         spaces = (runner.observation_space, runner.action_space)
     policy = policies.load(actor["policy"], spaces, actor["vecnormalize"], actor["deterministic"])
 
-    def measure(count: int, width: int, native: bool) -> Timing:
+    def measure(count: int, width: int, native: bool, policy: Any = policy) -> Timing:
         with envs.start(env, env_kwargs, count, width, native=native) as runner:
             if native and runner.observation_space.shape != spaces[0].shape:  # Atari's preprocesses its frames
                 raise ValueError(f"its observations differ: {runner.observation_space}")
@@ -66,7 +67,25 @@ def bench(
         results += _sweep(measure, count, widths, False, bool(results))
     if not env_kwargs and envs.source(env, {}).vector_entry_point is not None:
         results += _sweep(measure, max(runners or [cores]), widths, True, True)
-    return _report(env, env_kwargs, results)
+    best = max(results, key=lambda result: result["steps_per_second"])
+    on_best = functools.partial(measure, best["n_runners"], best["envs_per_runner"], best["native"])
+    return _report(env, env_kwargs, results, best, _with_accelerate(on_best, policy, best))
+
+
+def _with_accelerate(measure: Callable[[Any], Timing], policy: Any, best: Timing) -> dict[str, Any] | None:
+    """What `accelerate` gains on the best layout, or why it cannot be used. None if the question does not arise."""
+    from mprunner.policy.accelerated import accelerate
+    from mprunner.policy.calling import is_named
+
+    if is_named(policy):
+        return None
+    try:
+        if (fast := accelerate(policy)) is policy:
+            return None
+        speed = measure(fast)["steps_per_second"]
+    except (TypeError, ImportError) as error:
+        return {"steps_per_second": None, "gain": None, "obstacle": str(error).removeprefix("accelerate: ")}
+    return {"steps_per_second": speed, "gain": speed / best["steps_per_second"], "obstacle": None}
 
 
 def _sweep(
@@ -112,8 +131,9 @@ def _timed(runner: Any, policy: Any, seconds: float) -> Timing:
     return {"steps_per_second": taken / elapsed, "time": {part: spent[part] / sum(spent.values()) for part in _PARTS}}
 
 
-def _report(env: str, env_kwargs: dict[str, Any], results: list[Timing]) -> options.Printout:
-    best = max(results, key=lambda result: result["steps_per_second"])
+def _report(
+    env: str, env_kwargs: dict[str, Any], results: list[Timing], best: Timing, accelerated: dict[str, Any] | None
+) -> options.Printout:
     call = _call(env, env_kwargs, best)
     rows = [
         [
@@ -127,10 +147,17 @@ def _report(env: str, env_kwargs: dict[str, Any], results: list[Timing]) -> opti
     shares = "{env:.0%} of its time goes to the env, {policy:.0%} to the policy and {wait:.0%} to waiting."
     lines = [options.table([["runners", "envs each", "steps/s", *_PARTS], *rows]), "", f"Best: {call}"]
     lines.append(shares.format(**best["time"]))
-    data = {"env": env, "layouts": results, "best": best | {"call": call}}
+    data = {"env": env, "layouts": results, "best": best | {"call": call}, "accelerated": accelerated}
+    if accelerated is not None and accelerated["obstacle"] is None:
+        gain = "{steps_per_second:,.0f} steps/s, {gain:.2f} times as many".format(**accelerated)
+        lines.append(f"With mprunner.accelerate(policy), or --accelerate: {gain}.")
+    elif accelerated is not None:
+        lines.append(f"mprunner.accelerate cannot help yet: {accelerated['obstacle']}")
     if best["native"]:
         serial = max((result for result in results if not result["native"]), key=lambda r: r["steps_per_second"])
-        lines.append(f"For whole episodes, which a native env cannot give: {_call(env, env_kwargs, serial)}")
+        lines.append(
+            f"For episodes that replay from their seeds, which a native env's do not: {_call(env, env_kwargs, serial)}"
+        )
     return options.Printout(data, "\n".join(lines))
 
 

@@ -16,6 +16,7 @@ from mprunner.cli import options
 @click.option("--episodes", type=click.IntRange(1), help="How many episodes to store.")
 @click.option("--steps", type=click.IntRange(1), help="Or whole episodes with at least this many steps.")
 @options.policy
+@options.accelerating
 @options.layout
 @click.option("--info-key", "info_keys", multiple=True, metavar="KEY", help="An info to store. May be repeated.")
 @click.option("--compression", type=click.Choice(["gzip", "lzf"]), help="Both are lossless.")
@@ -23,7 +24,9 @@ from mprunner.cli import options
 @click.option("--resume", is_flag=True, help="Go on with the dataset if it exists.")
 @options.root
 @options.reporting
-def collect(policy: str, vecnormalize: str | None, deterministic: bool, dataset: str, **given: Any) -> options.Printout:
+def collect(
+    policy: str, vecnormalize: str | None, deterministic: bool, accelerate: bool, dataset: str, **given: Any
+) -> options.Printout:
     """Record episodes of ENV, an id or module:Id, into a Minari dataset."""
     if (given["episodes"] is None) == (given["steps"] is None):
         raise click.UsageError("expected either --episodes or --steps", click.get_current_context())
@@ -34,7 +37,8 @@ def collect(policy: str, vecnormalize: str | None, deterministic: bool, dataset:
     metadata, began = {"algorithm_name": policy} | given.pop("metadata"), time.perf_counter()
     policies.require_sb3([policy], vecnormalize)
     with envs.start(**given) as runner:
-        actor = policies.load(policy, (runner.observation_space, runner.action_space), vecnormalize, deterministic)
+        spaces = (runner.observation_space, runner.action_space)
+        actor = policies.load(policy, spaces, vecnormalize, deterministic, accelerate)
         stored = datasets.record(runner, actor, dataset, metadata=metadata, **recording)
     seconds = time.perf_counter() - began
     data = {"dataset": stored.id, "path": str(stored.path), "episodes": len(stored), "steps": stored.total_steps}

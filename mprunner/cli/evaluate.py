@@ -25,10 +25,17 @@ if TYPE_CHECKING:
     help=f"{options.POLICY_HELP} Repeat it to compare policies on the same seeds.",
 )
 @options.acting
+@options.accelerating
 @options.layout
 @options.reporting
 def evaluate(
-    episodes: int, texts: tuple[str, ...], vecnormalize: str | None, deterministic: bool, seed: int, **layout: Any
+    episodes: int,
+    texts: tuple[str, ...],
+    vecnormalize: str | None,
+    deterministic: bool,
+    accelerate: bool,
+    seed: int,
+    **layout: Any,
 ) -> options.Printout:
     """Measure returns on ENV, an id or module:Id, with a 95% bootstrap interval of their mean."""
     from mprunner.cli import envs, policies
@@ -36,7 +43,7 @@ def evaluate(
     policies.require_sb3(list(texts), vecnormalize)
     with envs.start(**layout) as runner:
         spaces = (runner.observation_space, runner.action_space)
-        actors = {text: policies.load(text, spaces, vecnormalize, deterministic) for text in texts}
+        actors = {text: policies.load(text, spaces, vecnormalize, deterministic, accelerate) for text in texts}
         comparison = runner.evaluate(actors, episodes, seed=seed)
     differences = {f"{a} - {b}": comparison.differences[a, b] for a, b in itertools.combinations(comparison, 2)}
     data = {

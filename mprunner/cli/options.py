@@ -63,6 +63,7 @@ acting = together(
     click.option("--vecnormalize", metavar="FILE", help="The VecNormalize statistics of an SB3 policy."),
     click.option("--deterministic", is_flag=True, help="Pass deterministic=True to a policy that takes it."),
 )
+accelerating = click.option("--accelerate", is_flag=True, help="Run a torch policy in ONNX Runtime, which is quicker.")
 policy = together(click.option("--policy", default="random", metavar="POLICY", help=POLICY_HELP), acting)
 layout = together(
     click.option("--seed", type=click.IntRange(0), default=0, help="Decides every episode."),

@@ -15,13 +15,17 @@ from typing import Any
 
 from mprunner.cli.options import POLICY_HELP
 from mprunner.jobs.evaluate import with_deterministic
+from mprunner.policy import accelerated
 from mprunner.policy.calling import is_named
 
 
-def load(text: str, spaces: tuple[Any, Any], vecnormalize: str | None, deterministic: bool) -> Any:
+def load(
+    text: str, spaces: tuple[Any, Any], vecnormalize: str | None, deterministic: bool, accelerate: bool = False
+) -> Any:
     """`spaces` are the env's observation and action spaces."""
     policy = _named(text, spaces, vecnormalize)
-    return with_deterministic({text: policy}, True)[text] if deterministic else policy
+    policy = with_deterministic({text: policy}, True)[text] if deterministic else policy
+    return accelerated.accelerate(policy) if accelerate and not is_named(policy) else policy
 
 
 def is_sb3(text: str) -> bool:

@@ -52,7 +52,7 @@ class RunningNorm(torch.nn.Module):
         shift = self.shift
         if isinstance(x, np.ndarray):
             return as_numpy(self.forward(torch.tensor(x.copy(), device=shift.device)))
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]  # `accelerate` refuses branches on sizes
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]  # which warns of branches on sizes
             self._leading("x", x.shape)
         x = x if x.dtype is shift.dtype else x.to(shift.dtype)
         return ((x - shift) * self.scale).clamp(-self.clip, self.clip)

@@ -243,3 +243,31 @@ def test_an_error_is_one_line(run, line, code, message):
 
 def test_traceback_on_request(run):
     assert "Traceback (most recent call last)" in run("--traceback eval CartPole-v1 --policy json:loads").err
+
+
+LEANING = """import torch
+
+class Leaning(torch.nn.Module):
+    def forward(self, obs):
+        return (obs[:, 2] + obs[:, 3] > 0).long()
+
+class Asking(Leaning):
+    def forward(self, obs):
+        return torch.tensor([int(row[2] > 0) for row in obs])
+"""
+
+
+def test_accelerate(run):
+    Path("leaning.py").write_text(LEANING)
+    scores = "eval CartPole-v1 --policy leaning.py:Leaning --policy random --episodes 4 --max-steps 80 --json"
+    assert run(f"{scores} --accelerate").data == run(scores).data
+    assert (
+        "3 episodes, 60 steps"
+        in run(f"{COLLECT} --policy leaning.py:Leaning --accelerate --episodes 3 --max-steps 20").out
+    )
+    code, _, err = run("eval CartPole-v1 --policy leaning.py:Asking --accelerate")
+    assert code == 1 and "leaning.py:9" in err
+    bench = "bench Acrobot-v1 --runners 1 --envs-per-runner 2 --seconds 0.01 --policy leaning.py"
+    data = run(f"{bench}:Leaning --json").data
+    assert data["accelerated"]["gain"] == data["accelerated"]["steps_per_second"] / data["best"]["steps_per_second"]
+    assert "accelerate cannot help yet" in (out := run(f"{bench}:Asking").out) and "leaning.py:9" in out

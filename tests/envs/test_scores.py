@@ -139,6 +139,14 @@ def test_native_envs(make, returns, mode):
     assert (len(batch.episode_returns), set(batch.episode_returns)) == (batch.done.sum(), returns)
 
 
+def test_a_native_env_is_evaluated_on_whole_games():
+    def make(count):
+        return SyncVectorEnv([lambda: Lives(RecordEpisodeStatistics(Game()), 2)] * count)
+
+    with MultiEpisodeRunner(make, n_runners=1, envs_per_runner=2, native=True) as runner:
+        assert runner.evaluate("random", 2).returns.tolist() == [60, 60]
+
+
 class Still:
     def predict(self, obs, state=None, episode_start=None, deterministic=True):
         return np.ones(len(obs), int), None
