@@ -7,7 +7,8 @@ nothing overlaps, and the dropped one at its end.
 PPO: the RL Baselines3 Zoo's hyperparameters for CartPole, and the same two 64x64 networks on one
 torch thread. Ours is `examples/ppo.py` without its normalisers. A run ends when the last 20
 episodes average 475. Collecting includes values and advantages, as SB3's `collect_rollouts` does.
-It is a run's median batch. Wall time includes starting the envs, and `accelerate`'s export.
+It is the mean of all a run's batches, so `accelerate`'s includes loading its graph from a warm cache
+in new workers. Wall time also includes starting the envs.
 Contenders take turns seed by seed, and figures are medians.
 
 `--measures` picks `stream` or `ppo`.
@@ -152,7 +153,7 @@ def against_sb3(quick: bool) -> Table:
     for seed, (name, train) in itertools.product(range(1 if quick else 5), trainers.items()):
         runs[name].append(Progress(512 if quick else ZOO.total_steps))
         train(seed, runs[name][-1])
-    batches = {name: [statistics.median(one.collecting) for one in some] for name, some in runs.items()}
+    batches = {name: [statistics.fmean(one.collecting) for one in some] for name, some in runs.items()}
     costs = {name: statistics.median(seconds) / (ZOO.envs * ZOO.steps) for name, seconds in batches.items()}
     best = min(cost for name, cost in costs.items() if name.startswith("SB3"))
     header = [

@@ -62,9 +62,9 @@ def test_each_distribution_is_torchs():
 
 
 def test_the_densities_of_beta_and_gamma():
-    values = torch.logspace(-3, 4, 50)[:, None]
+    values = torch.cat([torch.logspace(-3, 4, 50), torch.linspace(-5, 0, 21)])[:, None]
     found = accelerate(module(lambda self, x: (x.lgamma(), x.digamma())))(values)
-    torch.testing.assert_close(found, (values.lgamma(), values.digamma()))
+    torch.testing.assert_close(found, (values.lgamma(), values.digamma()), equal_nan=True)
 
 
 @pytest.mark.parametrize(

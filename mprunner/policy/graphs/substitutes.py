@@ -14,20 +14,30 @@ _SHIFT = 6  # from here on, three terms of Stirling's series are exact to 1e-8
 
 
 def _lgamma(tensor: torch.Tensor) -> torch.Tensor:
-    """For positive numbers, as in the densities of Beta and Gamma. It is NaN for others."""
-    x = tensor.double()
+    """As in the densities of Beta and Gamma. Negative numbers go by Euler's reflection."""
+    given = tensor.double()
+    x = torch.where(given < 0, 1 - given, given)
     z = x + _SHIFT
     series = (1 / 12 - (1 / 360 - 1 / 1260 / (z * z)) / (z * z)) / z
     below = (x.unsqueeze(-1) + torch.arange(_SHIFT, dtype=torch.float64)).log().sum(-1)
-    return ((z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series - below).to(tensor.dtype)
+    result = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series - below
+    reflected = math.log(math.pi) - _sin_pi(given - given.floor()).log() - result
+    return torch.where(given < 0, reflected, result).to(tensor.dtype)
 
 
 def _digamma(tensor: torch.Tensor) -> torch.Tensor:
-    x = tensor.double()
+    given = tensor.double()
+    x = torch.where(given < 0, 1 - given, given)
     z = x + _SHIFT
     series = (1 / 12 - (1 / 120 - 1 / 252 / (z * z)) / (z * z)) / (z * z)
     below = (1 / (x.unsqueeze(-1) + torch.arange(_SHIFT, dtype=torch.float64))).sum(-1)
-    return (z.log() - 0.5 / z - series - below + 0 * x.log()).to(tensor.dtype)
+    result, fraction = z.log() - 0.5 / z - series - below, given - given.floor()
+    reflected = result - math.pi * _sin_pi(0.5 - fraction) / _sin_pi(fraction) * (fraction / fraction)  # NaN at poles
+    return torch.where(given < 0, reflected, result).to(tensor.dtype)
+
+
+def _sin_pi(x: torch.Tensor) -> torch.Tensor:
+    return (math.pi * x).sin()
 
 
 def _xlogy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
