@@ -1,6 +1,6 @@
 """What `accelerate` costs: on Atari beside its floor, and at the start of a program.
 
-`floor`: Pong with the Nature CNN, 16 envs x 128 steps and new weights for each batch. `graph_floor.py` explains the floor.
+`floor`: Pong with the Nature CNN, 16 envs x 128 steps and new weights for each batch. `graph_floor.py` has the floor.
 
 `start`: a new process that has imported torch and made the PPO agent starts two runners on CartPole and takes its first
 batch. Eager and accelerated starts take turns, and figures are medians. A cold start has an empty cache.

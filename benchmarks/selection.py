@@ -7,7 +7,11 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
-KINDS = {"workloads": "throughput", "contenders": "throughput", "measures": "accelerating, overheads, steps or training"}
+KINDS = {
+    "workloads": "throughput",
+    "contenders": "throughput",
+    "measures": "accelerating, overheads, steps or training",
+}
 
 
 def variable(kind: str) -> str:

@@ -5,11 +5,10 @@ long as collecting, so each has a core. A turn is a whole stream, with its first
 nothing overlaps, and the dropped one at its end.
 
 PPO: the RL Baselines3 Zoo's hyperparameters for CartPole, and the same two 64x64 networks on one
-torch thread. Ours is `examples/ppo.py` without its normalisers. A run ends when the last 20
-episodes average 475. Collecting includes values and advantages, as SB3's `collect_rollouts` does.
-It is the mean of all a run's batches, so `accelerate`'s includes loading its graph from a warm cache
-in new workers. Wall time also includes starting the envs.
-Contenders take turns seed by seed, and figures are medians.
+torch thread. Ours is `examples/ppo.py` without its normalisers. A run has the Zoo's 100,000 steps, and is solved
+when the last 20 episodes first average 475. Collecting gives actions, log-probabilities and values. Its time is that of
+all a run's batches, so `accelerate`'s includes loading its graph from a warm cache in new workers. The time until
+it is solved also includes starting the envs. Contenders take turns of ten batches, and figures are medians over seeds.
 
 `--measures` picks `stream` or `ppo`.
 """
@@ -17,16 +16,15 @@ Contenders take turns seed by seed, and figures are medians.
 from __future__ import annotations
 
 import argparse
-import collections
 import contextlib
 import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,7 +37,7 @@ from mprunner import MultiEpisodeRunner, Rollout, accelerate, gae
 ZOO = argparse.Namespace(
     envs=8, steps=32, minibatch=256, epochs=20, gamma=0.98, lam=0.8, lr=1e-3, clip=0.2, total_steps=100_000
 )
-GOAL, WINDOW = 475, 20
+GOAL, WINDOW, TURN = 475, 20, 10
 
 
 def overlap(quick: bool) -> Table:
@@ -70,62 +68,79 @@ def overlap(quick: bool) -> Table:
     return Table(f"`stream` on CartPole, with {times}", ["contender", "steps/s", "x `lag=0`"], rows)
 
 
+class Batch(NamedTuple):
+    """What a trainer yields, before it learns from a batch."""
+
+    collecting: float  # seconds
+    advantages: float  # likewise, with the values of the last observations
+    returns: list[float]  # of the latest episodes
+
+
 @dataclass
-class Progress:
-    """One run of PPO, which gives up after `limit` steps."""
+class Training:
+    """One run of PPO."""
 
-    limit: int
+    trainer: Generator[Batch]
     steps: int = 0
-    collecting: list[float] = field(default_factory=list)  # seconds for each batch
-    wall: float = math.inf  # seconds until it was solved
-    returns: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=WINDOW))
-    began: float = field(default_factory=time.perf_counter)
+    collecting: float = 0.0
+    advantages: float = 0.0
+    wall: float = 0.0
+    solved: tuple[float, float] = (math.inf, math.inf)  # after how many steps and seconds
 
-    def over(self, collecting_since: float) -> bool:
-        """Count a batch, and say whether the run ends with it."""
-        now = time.perf_counter()
-        self.steps += ZOO.envs * ZOO.steps
-        self.collecting.append(now - collecting_since)
-        if len(self.returns) == WINDOW and statistics.fmean(self.returns) >= GOAL:
-            self.wall = now - self.began
-        return self.wall < math.inf or self.steps >= self.limit
+    def take_turn(self, batches: int) -> None:
+        for _ in range(batches):
+            began = time.perf_counter()
+            batch = next(self.trainer)
+            self.wall += time.perf_counter() - began
+            self.steps += ZOO.envs * ZOO.steps
+            self.collecting += batch.collecting
+            self.advantages += batch.advantages
+            if len(batch.returns) >= WINDOW and statistics.fmean(batch.returns[-WINDOW:]) >= GOAL:
+                self.solved = min(self.solved, (self.steps, self.wall))
 
 
-def our_ppo(accelerated: bool, seed: int, progress: Progress) -> None:
+class Valuing(ppo.Agent):
+    """It gives values as it acts, as SB3's does."""
+
+    def forward(self, obs: torch.Tensor) -> dict[str, torch.Tensor]:
+        return super().forward(obs) | {"value": self.value(obs)}
+
+
+def our_ppo(accelerated: bool, seed: int) -> Generator[Batch]:
     torch.manual_seed(seed)
-    runners = min(CORES, ZOO.envs)
+    runners, returns = min(CORES, ZOO.envs), list[float]()
     layout = {"n_runners": runners, "envs_per_runner": ZOO.envs // runners}
     with MultiEpisodeRunner("CartPole-v1", base_seed=seed * ZOO.envs, **layout) as runner:
-        agent = ppo.Agent(runner.observation_space, runner.action_space)
+        agent = Valuing(runner.observation_space, runner.action_space)
         agent.norm = torch.nn.Identity()
         optimizer = torch.optim.Adam(agent.parameters(), ZOO.lr, eps=1e-5, fused=True)
         policy = accelerate(agent) if accelerated else agent
-        while True:
+        for steps in itertools.count(ZOO.envs * ZOO.steps, ZOO.envs * ZOO.steps):
             began = time.perf_counter()
-            batch = runner.rollout(policy, ZOO.steps).torch()
-            targets = gae(batch, agent.value(batch.obs), agent.value, ZOO.gamma, ZOO.lam)
-            progress.returns.extend(batch.episode_returns.tolist())
-            if progress.over(began):
-                return
-            ppo.learn(agent, optimizer, batch, targets, ZOO, 1 - progress.steps / ZOO.total_steps)
+            batch = runner.rollout(policy, ZOO.steps)
+            collected = time.perf_counter()
+            batch = batch.torch()
+            targets = gae(batch, batch.extras["value"], agent.value, ZOO.gamma, ZOO.lam)
+            returns += batch.episode_returns.tolist()
+            yield Batch(collected - began, time.perf_counter() - collected, returns)
+            ppo.learn(agent, optimizer, batch, targets, ZOO, 1 - steps / ZOO.total_steps)
 
 
-def sb3_ppo(subprocesses: bool, seed: int, progress: Progress) -> None:
+def sb3_ppo(subprocesses: bool, seed: int) -> Generator[Batch]:
+    """The loop of `PPO.learn`. `collect_rollouts` goes on to the advantages once its last step is in the buffer."""
     from stable_baselines3 import PPO
+    from stable_baselines3.common.buffers import RolloutBuffer
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
-    class Timed(PPO):
-        def collect_rollouts(self, *args: Any, **kwargs: Any) -> bool:
-            began = time.perf_counter()
-            super().collect_rollouts(*args, **kwargs)
-            progress.returns.clear()
-            progress.returns.extend(episode["r"] for episode in self.ep_info_buffer)
-            return not progress.over(began)
+    class Timed(RolloutBuffer):
+        def add(self, *args: Any) -> None:
+            super().add(*args)
+            self.added_at = time.perf_counter()
 
     how = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if subprocesses else {}
     with contextlib.closing(make_vec_env("CartPole-v1", ZOO.envs, **how)) as env:
-        Timed(
+        model = PPO(
             "MlpPolicy",
             env,
             learning_rate=lambda remaining: ZOO.lr * remaining,
@@ -135,41 +150,56 @@ def sb3_ppo(subprocesses: bool, seed: int, progress: Progress) -> None:
             n_epochs=ZOO.epochs,
             gamma=ZOO.gamma,
             gae_lambda=ZOO.lam,
+            rollout_buffer_class=Timed,
             policy_kwargs={"optimizer_kwargs": {"eps": 1e-5, "fused": True}},
             seed=seed * ZOO.envs,
-        ).learn(ZOO.total_steps)
+        )
+        (_, callback), buffer = model._setup_learn(ZOO.total_steps), model.rollout_buffer
+        while True:
+            began = time.perf_counter()
+            model.collect_rollouts(env, callback, buffer, ZOO.steps)
+            rest = time.perf_counter() - buffer.added_at
+            yield Batch(buffer.added_at - began, rest, [episode["r"] for episode in model.ep_info_buffer])
+            model._update_current_progress_remaining(model.num_timesteps, ZOO.total_steps)
+            model.train()
 
 
 def against_sb3(quick: bool) -> Table:
-    trainers: dict[str, Callable[[int, Progress], None]] = {
+    trainers: dict[str, Callable[[int], Generator[Batch]]] = {
         "mprunner": functools.partial(our_ppo, False),
         "mprunner, `accelerate`": functools.partial(our_ppo, True),
         "SB3 DummyVecEnv": functools.partial(sb3_ppo, False),
         "SB3 SubprocVecEnv": functools.partial(sb3_ppo, True),
     }
-    runs: dict[str, list[Progress]] = {name: [] for name in trainers}
-    for train in trainers.values():  # so that no timed run pays for imports
-        train(0, Progress(1))
-    for seed, (name, train) in itertools.product(range(1 if quick else 5), trainers.items()):
-        runs[name].append(Progress(512 if quick else ZOO.total_steps))
-        train(seed, runs[name][-1])
-    batches = {name: [statistics.fmean(one.collecting) for one in some] for name, some in runs.items()}
-    costs = {name: statistics.median(seconds) / (ZOO.envs * ZOO.steps) for name, seconds in batches.items()}
-    best = min(cost for name, cost in costs.items() if name.startswith("SB3"))
-    header = [
-        "contender",
-        "collecting, µs per step",
-        "x SB3's better",
-        f"steps to {GOAL}",
-        f"seconds to {GOAL}",
-        "solved",
-    ]
-    table = Table(f"PPO on CartPole, {ZOO.envs} envs x {ZOO.steps} steps", header)
-    for name, some in runs.items():
-        steps, wall = statistics.median(one.steps for one in some), statistics.median(one.wall for one in some)
-        reached = [f"{steps:,.0f}", f"{wall:.1f}"] if wall < math.inf else ["not reached"] * 2
-        solved = f"{sum(one.wall < math.inf for one in some)} of {len(some)}"
-        table.rows.append([name, f"{costs[name] * 1e6:.1f}", f"{costs[name] / best:.2f}", *reached, solved])
+    for trainer in trainers.values():  # so that no timed run pays for an export, or for this process's imports
+        next(trainer(0))
+    runs: dict[str, list[Training]] = {name: [] for name in trainers}
+    for seed in range(1 if quick else 3):
+        for name, trainer in trainers.items():
+            runs[name].append(Training(trainer(seed)))
+        for _ in range(1 if quick else ZOO.total_steps // (TURN * ZOO.envs * ZOO.steps)):
+            for some in runs.values():
+                some[-1].take_turn(TURN)
+        for some in runs.values():
+            some[-1].trainer.close()
+    return _ppo_table(runs)
+
+
+def _ppo_table(runs: dict[str, list[Training]]) -> Table:
+    header = ["contender", "collecting, µs per step", "x SB3's better", "with advantages", "x SB3's better"]
+    title = f"PPO on CartPole, {ZOO.envs} envs x {ZOO.steps} steps"
+    table = Table(title, [*header, f"steps to {GOAL}", f"seconds to {GOAL}"], [[name] for name in runs])
+    for share in (0, 1):
+        costs = {
+            name: statistics.median((one.collecting + share * one.advantages) / one.steps for one in some)
+            for name, some in runs.items()
+        }
+        best = min(cost for name, cost in costs.items() if name.startswith("SB3"))
+        for row, cost in zip(table.rows, costs.values(), strict=True):
+            row += [f"{cost * 1e6:.1f}", f"{cost / best:.2f}"]
+    for row, some in zip(table.rows, runs.values(), strict=True):
+        steps, seconds = map(statistics.median, zip(*(one.solved for one in some), strict=True))
+        row += [f"{steps:,.0f}", f"{seconds:.1f}"] if steps < math.inf else ["not reached"] * 2
     return table
 
 

@@ -47,9 +47,19 @@ def gae(
         following = _shaped("next_values", next_values, shape)
     # `where` and not a product, so that a nan in an entry that does not count stays out.
     advantages = np.where(valid, gain + gamma * np.where(signals.terminated, 0, following) - value, 0)
-    for step in range(len(advantages) - 2, -1, -1):
-        advantages[step] += gamma * lam * np.where(goes_on[step], advantages[step + 1], 0)
+    _add_later_ones(advantages, goes_on, gamma * lam)
     return like(values, advantages), like(values, advantages + value)
+
+
+def _add_later_ones(errors: np.ndarray, goes_on: np.ndarray, decay: float) -> None:
+    """Turn one-step errors into advantages, in place."""
+    rows = list(errors)
+    if np.isfinite(errors.sum()):
+        for row, later, weight in zip(rows[-2::-1], rows[:0:-1], (goes_on * decay)[-2::-1], strict=True):
+            row += weight * later
+    else:  # a product with 0 would carry a nan into the episode before
+        for step in range(len(rows) - 2, -1, -1):
+            rows[step] += decay * np.where(goes_on[step], rows[step + 1], 0)
 
 
 def _goes_on(signals: Signals) -> np.ndarray:
