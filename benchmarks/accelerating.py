@@ -1,11 +1,12 @@
-"""What `accelerate` costs: on Atari beside its floor, and at the start of a program.
+"""What `accelerate` costs: beside its floor, and at the start of a program.
 
-`floor`: Pong with the Nature CNN, 16 envs x 128 steps and new weights for each batch. `graph_floor.py` has the floor.
+`floor`: the workloads of `throughput` that EnvPool has, with few contenders and many turns, for steadier ratios.
+`graph_floor.py` has the floor.
 
 `start`: a new process that has imported torch and made the PPO agent starts two runners on CartPole and takes its first
 batch. Eager and accelerated starts take turns, and figures are medians. A cold start has an empty cache.
 
-`--measures` picks either.
+`--measures` picks either, and `--workloads` picks among those of `floor`.
 """
 
 from __future__ import annotations
@@ -26,25 +27,37 @@ from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import WORKLOADS
 
+TURNS = {"cartpole": (0.2, 40), "greedy": (0.2, 40), "halfcheetah": (0.3, 30), "pong": (0, 16)}  # seconds, rounds
+
 
 def beside_the_floor(quick: bool) -> Table:
+    header = ["workload", "steps/s", "x EnvPool's better", "floor, x EnvPool's better", "x floor"]
+    table = Table("`accelerate` beside its floor", header)
+    for key, workload in chosen("workloads", {key: one for key, one in WORKLOADS.items() if one.envpool_id}).items():
+        task = contenders.Task(workload, workload.make_policy(), 4 if quick else 128, 0)
+        kinds = {workload.title: False} | ({f"{workload.title}, `native=True`": True} if key == "pong" else {})
+        rates = _rates(task, kinds, *((0, 1) if quick else TURNS[key]))
+        peer = max(rates["sync"], rates["async"])
+        for name in kinds:
+            ours, floor = rates[name], rates[f"{name} floor"]
+            table.rows.append(
+                [name, f"{ours:,.0f}", f"{ours / peer:.2f}", f"{floor / peer:.2f}", f"{ours / floor:.3f}"]
+            )
+    return table
+
+
+def _rates(task: contenders.Task, kinds: dict[str, bool], seconds: float, rounds: int) -> dict[str, float]:
+    """`kinds` says for each name whether its envs are native."""
     from benchmarks import graph_floor  # which imports ONNX Runtime, as a timed start must not have
 
-    pong = WORKLOADS["pong"]
-    task = contenders.Task(pong, pong.make_policy(), 4 if quick else 128, 0)
     with contextlib.ExitStack() as stack:
         works = {}
-        for name, native in (("Gymnasium's", False), ("native", True)):
+        for name, native in kinds.items():
             works[name] = stack.enter_context(contenders.rollout(task, accelerate=True, native=native))
             works[f"{name} floor"] = stack.enter_context(graph_floor.rollout(task, native))
-        works["EnvPool"] = stack.enter_context(contenders.envpool_async(task))
-        rates = interleaved(works, 0, 1 if quick else 24)
-    header = ["envs", "steps/s", "x EnvPool, async", "floor, x EnvPool, async", "x floor"]
-    table = Table("`accelerate` on Pong, beside its floor", header)
-    for name in ("Gymnasium's", "native"):
-        ours, floor, peer = rates[name], rates[f"{name} floor"], rates["EnvPool"]
-        table.rows.append([name, f"{ours:,.0f}", f"{ours / peer:.2f}", f"{floor / peer:.2f}", f"{ours / floor:.3f}"])
-    return table
+        works["sync"] = stack.enter_context(contenders.envpool_sync(task))
+        works["async"] = stack.enter_context(contenders.envpool_async(task))
+        return interleaved(works, seconds, rounds)
 
 
 def first_batch(accelerated: bool) -> float:

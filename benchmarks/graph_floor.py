@@ -1,12 +1,15 @@
-"""The floor for `accelerate` with a CNN, on ordinary and on native envs.
+"""The floor for `accelerate`, on ordinary and on native envs.
 
-The network is written for export, with its noise as an input, and nothing compares it with torch. For each batch a
-process makes a session with the new weights as constants. Then it steps, and stores what a `Rollout` holds.
+The network is written for export, with its noise as an input, and nothing compares it with torch. A process steps, and
+stores what a `Rollout` holds. For a CNN it makes a session for each batch, with the new weights as constants. A small
+network reads its weights from shared memory, since a session would cost it more than constants gain.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,82 +21,126 @@ from torch import nn
 from benchmarks.bare import Work
 from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
-from benchmarks.workloads import nudge
+from benchmarks.workloads import Greedy, nudge
 from mprunner.policy.graphs import sessions
 
-Step = Callable[[np.ndarray], tuple[Any, ...]]
-"""Steps a process's envs. Gives the observations, rewards and both flags."""
+Step = Callable[[int], None]
+"""Steps a process's envs with the actions of a row, and stores the rest of that row."""
 
 
-class _Sampling(nn.Module):
-    """An `Agent` with discrete actions, which samples by Gumbel's trick."""
+class _Acting(nn.Module):
+    """A `Greedy`, or an `Agent`, which samples discrete actions by Gumbel's trick."""
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
         self.agent = agent
 
     def forward(self, obs: torch.Tensor, noise: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        hidden = self.agent.torso(obs)
-        logits = self.agent.actor(hidden).log_softmax(1)
+        agent = self.agent
+        if isinstance(agent, Greedy):
+            return (agent(obs),)
+        hidden = obs.float() if agent.torso is None else agent.torso(obs)
+        out, value = agent.actor(hidden), agent.critic(hidden)[:, 0]
+        if agent.log_std is not None:
+            logprob = (-0.5 * noise * noise - agent.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
+            return (out + noise * agent.log_std.exp()).clamp(-1, 1), logprob, value
+        logits = out.log_softmax(1)
         action = (logits + noise).argmax(1, keepdim=True)
-        return action[:, 0], logits.gather(1, action)[:, 0], self.agent.critic(hidden)[:, 0]
+        return action[:, 0], logits.gather(1, action)[:, 0], value
 
 
-def _exported(network: nn.Module, example: tuple[torch.Tensor, ...]) -> bytes:
-    """A model whose parameters are external initialisers, under their names."""
-    program = torch.onnx.export(network, example, input_names=["obs", "noise"], dynamo=True, verbose=False)
+def _exported(network: nn.Module, example: tuple[torch.Tensor, ...], bakes: bool) -> bytes:
+    """A model whose parameters keep their names. They are external initialisers if it `bakes`, and else inputs."""
+    program = torch.onnx.export(
+        network, example, input_names=["obs", "noise"], dynamo=True, optimize=bakes, verbose=False
+    )
     assert program is not None
     model, names = program.model_proto, dict(network.named_parameters())
-    for tensor in (one for one in model.graph.initializer if one.name in names):
-        tensor.ClearField("raw_data")
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value=tensor.name)
+    for tensor in [one for one in model.graph.initializer if one.name in names]:
+        if bakes:
+            tensor.ClearField("raw_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value=tensor.name)
+        else:
+            model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            model.graph.initializer.remove(tensor)
     return bytes(model.SerializeToString())
 
 
-def _envs(task: Task, native: bool, core: int) -> tuple[np.ndarray, Step]:
+def _bound(session: Any, inputs: dict[str, np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
+    binding = session.io_binding()
+    for one in session.get_inputs():
+        sessions.bind(binding.bind_input, one.name, inputs[one.name])
+    for one, array in zip(session.get_outputs(), outputs, strict=True):
+        sessions.bind(binding.bind_output, one.name, array)
+    return functools.partial(session._sess.run_with_iobinding, binding._iobinding, None)
+
+
+def _stepping(task: Task, native: bool, core: int, columns: list[np.ndarray]) -> tuple[np.ndarray, Step]:
+    """The array that always holds a process's latest observations, and what steps its envs."""
+    action, next_obs, reward, terminated, truncated = columns
     if native:
         assert task.workload.make_native is not None
         vector = task.workload.make_native(task.width)
-        return vector.reset(seed=core)[0], lambda actions: vector.step(actions)[:4]
+        latest = vector.reset(seed=core)[0].copy()
+
+        def step_natively(t: int) -> None:
+            latest[...], reward[t], terminated[t], truncated[t], _ = vector.step(action[t])
+            next_obs[t] = latest
+
+        return latest, step_natively
     envs = [task.workload.make_env() for _ in range(task.width)]
-    obs = np.stack([env.reset(seed=core * task.width + at)[0] for at, env in enumerate(envs)])
-    reward, terminated, truncated = np.zeros(task.width), np.zeros(task.width, bool), np.zeros(task.width, bool)
+    latest = np.stack([env.reset(seed=core * task.width + at)[0] for at, env in enumerate(envs)])
 
-    def step(actions: np.ndarray) -> tuple[Any, ...]:
+    def step(t: int) -> None:
+        actions, rewards, ends = action[t], reward[t], []
         for at, env in enumerate(envs):
-            obs[at], reward[at], terminated[at], truncated[at], _ = env.step(actions[at])
-            if terminated[at] or truncated[at]:
-                obs[at] = env.reset()[0]
-        return obs, reward, terminated, truncated
+            latest[at], rewards[at], ended, cut, _ = env.step(actions[at])
+            if ended or cut:
+                terminated[t, at], truncated[t, at] = ended, cut
+                ends.append(at)
+        next_obs[t] = latest
+        for at in ends:
+            latest[at] = envs[at].reset()[0]
 
-    return obs, step
+    return latest, step
 
 
 @contextlib.contextmanager
 def rollout(task: Task, native: bool = False) -> Iterator[Work]:
-    network, env = _Sampling(task.policy).eval(), task.workload.make_env()
-    space, choices, rows = env.observation_space, (task.width, int(env.action_space.n)), (task.steps, task.n_envs)
-    model = _exported(network, (torch.zeros(task.width, *space.shape, dtype=torch.uint8), torch.zeros(choices)))
+    network, env, rows = _Acting(task.policy).eval(), task.workload.make_env(), (task.steps, task.n_envs)
+    space, is_discrete = env.observation_space, hasattr(env.action_space, "n")
+    noise_shape = (task.width, int(env.action_space.n) if is_discrete else env.action_space.shape[0])
+    example = torch.from_numpy(np.zeros((task.width, *space.shape), space.dtype)), torch.zeros(noise_shape)
+    bakes = any(isinstance(module, nn.Conv2d) for module in network.modules())
+    model, answer = _exported(network, example, bakes), [one.detach().numpy() for one in network(*example)]
     parameters = {name: tensor.detach().numpy() for name, tensor in network.named_parameters()}
     weights = {name: shared(array.shape, array.dtype) for name, array in parameters.items()}
     columns = [shared(rows + space.shape, space.dtype) for _ in ("obs", "next_obs")]
-    columns += [shared(rows, dtype) for dtype in (np.int64, np.float32, np.float32, np.float32, bool, bool)]
+    columns += [shared(rows, dtype) for dtype in (np.float32, bool, bool)]
+    columns += [shared(rows + one.shape[1:], one.dtype) for one in answer]
 
     def prepare(core: int) -> Callable[[], None]:
-        obs, next_obs, action, logprob, value, reward, terminated, truncated = (
-            column[:, core * task.width : (core + 1) * task.width] for column in columns
-        )
-        (latest, step), rng = _envs(task, native, core), np.random.default_rng(core)
+        own = [column[:, core * task.width : (core + 1) * task.width] for column in columns]
+        obs, next_obs, reward, terminated, truncated, *decided = own
+        latest, step = _stepping(task, native, core, [decided[0], next_obs, reward, terminated, truncated])
+        rng, noise, pairs = np.random.default_rng(core), example[1].numpy(), list(zip(decided, answer, strict=True))
+        draw, inputs = rng.gumbel if is_discrete else rng.standard_normal, weights | {"obs": latest, "noise": noise}
+        lasting = None if bakes else sessions.session_of(model, {})
+        lasting_run = lasting and _bound(lasting, inputs, answer)
 
         def play() -> None:
-            nonlocal latest
-            session = sessions.session_of(model, weights)
+            run = lasting_run or _bound(sessions.session_of(model, weights), inputs, answer)
+            noises = draw(size=(task.steps, *noise_shape)) if len(answer) > 1 else None
+            terminated[...] = truncated[...] = False
             for t in range(task.steps):
-                obs[t], noise = latest, rng.gumbel(size=choices).astype(np.float32)
-                action[t], logprob[t], value[t] = session.run(None, {"obs": latest, "noise": noise})
-                latest, reward[t], terminated[t], truncated[t] = step(action[t])
-                next_obs[t] = latest
+                obs[t] = latest
+                if noises is not None:
+                    noise[...] = noises[t]
+                run()
+                for column, array in pairs:
+                    column[t] = array
+                step(t)
 
         return play
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 KINDS = {
-    "workloads": "throughput",
-    "contenders": "throughput",
-    "measures": "accelerating, overheads, steps or training",
+    "workloads": "throughput or accelerating",
+    "contenders": "throughput or scaling",
+    "measures": "accelerating, overheads, pipelining, steps or training",
 }
 
 
