@@ -22,7 +22,7 @@ from torch import nn
 import mprunner
 from benchmarks import bare
 from benchmarks.bare import Work
-from benchmarks.workloads import CORES, N_ENVS, Greedy, Workload, action_of, array_of, nudge
+from benchmarks.workloads import CORES, N_ENVS, WORKLOADS, Greedy, Workload, action_of, array_of, nudge
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Task:
     turn: float  # seconds that a contender has in each round
     n_envs: int = N_ENVS
     accelerates: bool = False  # for a policy in the parent
+    cores: int = CORES
 
     def on_arrays(self) -> Callable[[np.ndarray], Any]:
         policy = self.policy
@@ -40,7 +41,7 @@ class Task:
 
     @property
     def width(self) -> int:
-        return self.n_envs // CORES
+        return self.n_envs // self.cores
 
     @property
     def env_fns(self) -> list[Callable[[], gym.Env[Any, Any]]]:
@@ -51,7 +52,7 @@ class Task:
 def rollout(task: Task, *, next_obs: bool = True, accelerate: bool = False, native: bool = False) -> Iterator[Work]:
     policy = mprunner.accelerate(task.policy) if accelerate else task.policy
     source = task.workload.make_native if native else task.workload.make_env
-    with mprunner.MultiEpisodeRunner(source, n_runners=CORES, envs_per_runner=task.width, native=native) as runner:
+    with mprunner.MultiEpisodeRunner(source, n_runners=task.cores, envs_per_runner=task.width, native=native) as runner:
 
         def work() -> float:
             nudge(task.policy)
@@ -154,11 +155,11 @@ def torchrl_collector(task: Task) -> Iterator[Work]:
 
     make_env = functools.partial(_torchrl_env, task.env_fns[: task.width])
     collector = MultiSyncCollector(
-        [make_env] * CORES,
+        [make_env] * task.cores,
         _torchrl_policy(task),
         frames_per_batch=task.steps * task.n_envs,
         update_at_each_batch=True,
-        num_threads=CORES,
+        num_threads=task.cores,
         auto_register_policy_transforms=False,
     )
     try:
@@ -178,11 +179,12 @@ def _torchrl_single_env(env_fn: Callable[[], gym.Env[Any, Any]]) -> Any:
 def torchrl_async_collector(task: Task) -> Iterator[Work]:
     """It would go on collecting between its turns, so its processes are stopped meanwhile."""
     from torchrl.collectors import AsyncBatchedCollector
+    from torchrl.data.utils import CloudpickleWrapper
 
     others = set(psutil.Process().children(recursive=True))
     collector = AsyncBatchedCollector(
         [functools.partial(_torchrl_single_env, env_fn) for env_fn in task.env_fns],
-        policy_factory=functools.partial(_torchrl_policy, task),
+        policy_factory=CloudpickleWrapper(functools.partial(_torchrl_policy, task)),
         frames_per_batch=task.steps * task.n_envs,
         env_backend="multiprocessing",
         transport="auto",
@@ -221,7 +223,9 @@ def _torchrl_policy(task: Task) -> Any:
 def envpool_sync(task: Task) -> contextlib.AbstractContextManager[Work]:
     import envpool
 
-    return vector_env(task, envpool.make_gymnasium(task.workload.envpool_id, num_envs=task.n_envs, num_threads=CORES))
+    return vector_env(
+        task, envpool.make_gymnasium(task.workload.envpool_id, num_envs=task.n_envs, num_threads=task.cores)
+    )
 
 
 @contextlib.contextmanager
@@ -230,7 +234,9 @@ def envpool_async(task: Task) -> Iterator[Work]:
     import envpool
 
     half, rows, policy = task.n_envs // 2, 2 * task.steps, task.on_arrays()
-    env = envpool.make_gymnasium(task.workload.envpool_id, num_envs=task.n_envs, batch_size=half, num_threads=CORES)
+    env = envpool.make_gymnasium(
+        task.workload.envpool_id, num_envs=task.n_envs, batch_size=half, num_threads=task.cores
+    )
     with contextlib.closing(env):
         env.async_reset()
         obs, *_, info = env.recv()
@@ -274,6 +280,11 @@ def _with_our_policy(peer: Contender) -> Contender:
     return replace(peer, label=label, start=lambda task: peer.start(replace(task, accelerates=True)), peer=False)
 
 
+def _is_headline(workload: Workload) -> bool:
+    """For a contender that needs a minute to start."""
+    return workload in (WORKLOADS["cartpole"], WORKLOADS["halfcheetah"], WORKLOADS["pong"])
+
+
 # In the order of starting: those that fork come before those that start threads.
 CONTENDERS = {
     "bare": Contender("bare loop", bare_loop),
@@ -289,7 +300,9 @@ CONTENDERS = {
     "async": Contender("Gymnasium AsyncVectorEnv", gymnasium_async, peer=True),
     "sb3": Contender("SB3 SubprocVecEnv", sb3_subproc, needs="stable_baselines3", peer=True),
     "torchrl": Contender("TorchRL MultiSyncCollector", torchrl_collector, needs="torchrl", peer=True),
-    "torchrl-async": Contender("TorchRL AsyncBatchedCollector", torchrl_async_collector, needs="torchrl", peer=True),
+    "torchrl-async": Contender(
+        "TorchRL AsyncBatchedCollector", torchrl_async_collector, _is_headline, needs="torchrl", peer=True
+    ),
     "envpool": Contender("EnvPool", envpool_sync, lambda w: w.envpool_id, needs="envpool", peer=True),
     "envpool-async": Contender("EnvPool, async", envpool_async, lambda w: w.envpool_id, needs="envpool", peer=True),
 }

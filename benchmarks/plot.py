@@ -1,4 +1,4 @@
-"""Draws tables of speeds as bar charts."""
+"""Draws tables of speeds as bar charts, or as curves against the number of cores."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ SPEED = "steps/s"
 
 def draw(tables: list[Table], path: Path) -> None:
     """One panel for each table with a column `steps/s`. Without any, there is no file."""
+    if tables and tables[0].header[1] == "1 core":
+        _draw_curves(tables[0], path)
+        return
     panels = [(table.title, bars) for table in tables if (bars := _bars(table))]
     path.unlink(missing_ok=True)
     if not panels:
@@ -38,4 +41,22 @@ def _bars(table: Table) -> list[tuple[float, str]]:
     if SPEED not in table.header:
         return []
     cells = [(row[table.header.index(SPEED)], row[0].replace("`", "")) for row in table.rows]
-    return [(float(cell.replace(",", "")), name) for cell, name in cells if re.fullmatch(r"\d[\d,]*(\.\d+)?", cell)]
+    return [(speed, name) for cell, name in cells if not math.isnan(speed := _number(cell))]
+
+
+def _number(cell: str) -> float:
+    return float(cell.replace(",", "")) if re.fullmatch(r"\d[\d,]*(\.\d+)?", cell) else math.nan
+
+
+def _draw_curves(table: Table, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes, cores = figure.add_subplot(), [int(name.split()[0]) for name in table.header[1:]]
+    for name, *cells in table.rows:
+        axes.plot(cores, list(map(_number, cells)), "o-" if "mprunner" in name else ".--", label=name.replace("`", ""))
+    axes.set_title(table.title, loc="left", fontsize=10)
+    axes.set(xlabel="cores", ylabel="env steps per second", xticks=cores, ylim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=110)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -28,9 +28,9 @@ MAX_LAG = 64
 class MultiEpisodeRunner(MultiProcWrapper):
     """`n_runners` runners of `envs_per_runner` envs each, hosted by worker processes.
 
-    Data depends on the seed, `n_runners` and `envs_per_runner`, and never on the workers or on
-    timing. Calls from several threads take turns. After a call that failed or was interrupted, the
-    next one starts new episodes.
+    Data depends on the seed, `n_runners`, `envs_per_runner` and `cohorts`, and never on the workers
+    or on timing. Calls from several threads take turns. After a call that failed or was interrupted,
+    the next one starts new episodes.
 
     Args:
         env_id: an id, an `EnvSpec`, a function that makes an env, or a list with one for each env.
@@ -47,6 +47,10 @@ class MultiEpisodeRunner(MultiProcWrapper):
         info_keys: entries of `info` to store. A tuple is the path to a nested one.
         inference: "local" runs the policy in the workers, "central" in this process.
         batch: with central inference, whether one forward pass answers all runners.
+        cohorts: with `batch`, the number of forward passes per step. Runner r is in cohort
+            `r % cohorts`, and one cohort steps while another is answered. By default each worker
+            hosts a runner of each cohort.
+        worker_init: called in each worker with its index, before it makes any env.
         backend: "process", or "ray" for Ray actors.
         resources: with Ray, each actor's options, such as `{"num_cpus": 2}`.
 
@@ -74,6 +78,8 @@ class MultiEpisodeRunner(MultiProcWrapper):
         batch: bool = True,
         backend: str = "process",
         resources: Mapping[str, Any] | None = None,
+        cohorts: int = 1,
+        worker_init: Callable[[int], object] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "autostart", "__class__")}
         self._settings = Settings.checked(**given)

@@ -19,6 +19,7 @@ import importlib.machinery
 import io
 import os
 import pickle
+import pkgutil
 import sys
 import threading
 import types
@@ -60,9 +61,36 @@ def class_for_policy(tracker_id: str) -> type | None:
     return found if found is not None and found in _home_classes else tracked.get(POLICYS + tracker_id)  # type: ignore[no-any-return]
 
 
-@functools.cache
+_own_modules_by_value = contextvars.ContextVar("own modules by value", default=False)
+
+
+@contextlib.contextmanager
+def own_modules_by_value() -> Iterator[None]:
+    """Treat the user's own modules as the script is treated, so that their code brings its present globals along."""
+    token = _own_modules_by_value.set(True)
+    try:
+        yield
+    finally:
+        _own_modules_by_value.reset(token)
+
+
 def importable(name: str) -> bool:
-    """Whether a fresh interpreter with this `sys.path` would find the loaded module `name`."""
+    """Whether the code of the loaded module `name` travels as names."""
+    return _can_be_found(name) and not (_own_modules_by_value.get() and _is_users(name))
+
+
+@functools.cache
+def _is_users(name: str) -> bool:
+    """Whether it is neither installed, nor Python's, nor ours."""
+    file = getattr(sys.modules[name], "__file__", None) or ""
+    if not file.endswith(".py") or name.partition(".")[0] in (__package__, *sys.stdlib_module_names):
+        return False
+    return not {"site-packages", "dist-packages"} & set(file.split(os.sep))
+
+
+@functools.cache
+def _can_be_found(name: str) -> bool:
+    """Whether a fresh interpreter with this `sys.path` would find it."""
     module = sys.modules.get(name)
     if module is None or name in ("__main__", "__mp_main__"):
         return False
@@ -164,7 +192,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         elif type(obj) is functools.cached_property:  # which has a lock in Python 3.11
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented and _own_modules_by_value.get():
+            if isinstance(obj, types.FunctionType):
+                _name_the_unpicklable(obj.__globals__.get("__name__", ""), reduced[2][1]["__globals__"])
+            elif isinstance(obj, types.ModuleType):
+                _name_the_unpicklable(obj.__name__, reduced[1][1])
+        return reduced
 
     def _register(self, name: str) -> None:
         if name == "__main__" or name not in sys.modules or importable(name):
@@ -172,6 +206,36 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self._registered.append(sys.modules[name])
+
+
+class _GlobalByName(NamedTuple):
+    module: str
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
+
+
+_picklable: dict[tuple[str, str], tuple[int, bool]] = {}  # by module and name, with the `id` of what was tried
+
+
+def _name_the_unpicklable(module: str, namespace: dict[str, Any]) -> None:
+    """A global such as a lock or a log file is left to the other process's own import of `module`."""
+    for name, value in namespace.items() if _can_be_found(module) else ():
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
+            continue
+        if _picklable.get((module, name), (None,))[0] != id(value):
+            _picklable[module, name] = id(value), contextvars.Context().run(_can_be_pickled, value)
+        if not _picklable[module, name][1]:
+            namespace[name] = _GlobalByName(module, name)
+
+
+def _can_be_pickled(value: Any) -> bool:
+    try:
+        dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mprunner import info_columns, ragged, tree
+from mprunner import devices, info_columns, ragged, tree
 from mprunner.ragged import Ragged
 
 _PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "done", "first", "valid")
@@ -33,7 +33,10 @@ class Result:
         return self._map(lambda array: array.clone() if hasattr(array, "clone") else array.copy())
 
     def torch(self, device: Any = None) -> Self:
-        """The same result with tensors for arrays. On the CPU they share its memory."""
+        """The same result with tensors for arrays. On the CPU they share its memory.
+
+        On a device without float64, such as "mps", that becomes float32.
+        """
         import torch
 
         def convert(array: Any) -> Any:
@@ -42,7 +45,7 @@ class Result:
             if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
                 return array
             tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-            return tensor if device is None else tensor.to(device)
+            return tensor if device is None else devices.to_device(tensor, device)
 
         return self._map(convert)
 

@@ -8,12 +8,15 @@ from typing import Any
 
 from mprunner import arguments, seeds
 from mprunner.arguments import MAX_ENVS
-from mprunner.engine.blueprint import Blueprint
+from mprunner.engine.blueprint import Blueprint, checked_worker_init
 from mprunner.engine.building import DEFAULT_MAX_STEPS
+from mprunner.engine.cohorts import Division
 from mprunner.engine.collector import Collector
 from mprunner.envs import make
 from mprunner.envs.group import Rules
 from mprunner.workers.session import Options, Session
+
+MAX_COHORTS = 64
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Settings:
     options: Options
     blueprint: Blueprint
     max_bytes: int | None
-    central_batch: bool | None  # None for local inference
+    division: Division | None  # None for local inference
     ray_options: dict[str, Any]
 
     @classmethod
@@ -32,10 +35,12 @@ class Settings:
         )
         if n_runners * width > MAX_ENVS:
             raise ValueError(f"n_runners * envs_per_runner: expected at most {MAX_ENVS}, found {n_runners * width}")
-        options = Options.checked(
-            n_runners, *(given[n] for n in ("n_workers", "start_method", "daemon", "timeout", "max_restarts"))
-        )
         central = arguments.choice("inference", given["inference"], ("local", "central")) == "central"
+        cohorts = _cohorts(given["cohorts"], n_runners, central and given["batch"])
+        n_workers = n_runners // cohorts if given["n_workers"] is None else given["n_workers"]
+        options = Options.checked(
+            n_runners, n_workers, *(given[n] for n in ("start_method", "daemon", "timeout", "max_restarts"))
+        )
         ray = arguments.choice("backend", given["backend"], ("process", "ray")) == "ray"
         if ray and (central or options.n_workers == 0):
             raise ValueError('backend="ray": expected inference="local" and at least one worker')
@@ -49,13 +54,23 @@ class Settings:
             rules=Rules(max_steps, info_paths("info_keys", given["info_keys"])),
             backend="ray" if ray else "process" if options.n_workers else "caller",
             native=bool(given["native"]),
+            worker_init=checked_worker_init(given["worker_init"]),
         )
         max_bytes = None if given["max_bytes"] is None else arguments.integer("max_bytes", given["max_bytes"])
-        central_batch = bool(given["batch"]) if central else None
-        return cls(options, blueprint, max_bytes, central_batch, dict(given["resources"] or {}))
+        division = Division(n_runners, width, bool(given["batch"]), cohorts) if central else None
+        return cls(options, blueprint, max_bytes, division, dict(given["resources"] or {}))
 
     def start(self, session: Session) -> Collector:
-        return Collector(session, self.blueprint, self.max_bytes, self.central_batch, self.ray_options)
+        return Collector(session, self.blueprint, self.max_bytes, self.division, self.ray_options)
+
+
+def _cohorts(given: Any, n_runners: int, shares_passes: bool) -> int:
+    cohorts = arguments.integer("cohorts", given)
+    if cohorts > 1 and not shares_passes:
+        raise ValueError(f'cohorts: expected 1 unless inference="central" and batch=True, found {cohorts}')
+    if cohorts > min(n_runners, MAX_COHORTS):
+        raise ValueError(f"cohorts: expected at most n_runners={n_runners} and at most {MAX_COHORTS}, found {cohorts}")
+    return cohorts
 
 
 def _sources(env_id: Any, n_envs: int, native: bool, max_steps: int) -> list[make.EnvSource]:

@@ -24,7 +24,8 @@ def watches_are_checked(monkeypatch):
     def checked(publisher, given):
         if not is_unchanged(publisher, given):
             return False
-        kept, fresh = publisher._dumped, Dumped(given if isinstance(given, Policy) else Policy(given))
+        policy = given if isinstance(given, Policy) else Policy(given)
+        kept, fresh = publisher._dumped, Dumped(policy, as_original=publisher._as_original)
         assert kept.skeleton == fresh.skeleton and np.array_equal(kept.data(), fresh.data()), (
             "the watch missed a change"
         )

@@ -12,9 +12,10 @@ OTHER_LIBRARIES = {
     "_fields",
     "_make",
     "_replace",
+    "_schema",
     "_seeds",
     "_threads",
-}  # of named tuples, SB3's VecEnv and thread pools
+}  # of named tuples, torch's operators, SB3's VecEnv and thread pools
 
 
 def is_private(name):

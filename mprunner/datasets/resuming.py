@@ -26,13 +26,14 @@ _FIX = "Resume with the settings of the first run, or choose another id"
 
 def settings_of(runner: MultiEpisodeRunner, policy: Any, plan: Plan, compression: str | None) -> dict[str, Any]:
     """What the episodes depend on, by the names that a user knows, as JSON would give it back."""
-    blueprint, local = collector_of(runner).blueprint, collector_of(runner).central is None
+    blueprint, central = collector_of(runner).blueprint, collector_of(runner).central
+    local, cohorts = central is None, 1 if central is None else central.division.lanes
     # Envs may differ in ways that do not show here. Running the last episode again is the check for that.
     alike = description.made_alike(blueprint) and not isinstance(policy, list | tuple) and local
     settings = {
         "max_steps": runner.max_steps,
         "envs_per_runner": blueprint.width,
-        "inference": "local" if local else "central",
+        "inference": "local" if local else "central" if cohorts == 1 else f"central, cohorts={cohorts}",
         "n_runners": "any" if alike else blueprint.n_runners,
         "info_keys": sorted([str(key) for key in path] for path in blueprint.rules.info_paths),
         "compression": compression,

@@ -17,6 +17,14 @@ from mprunner.envs.group import Rules
 Backend = Literal["process", "caller", "ray"]
 """Where workers run. "caller" is `n_workers=0`."""
 
+WorkerInit = Callable[[int], object]
+
+
+def checked_worker_init(given: Any) -> WorkerInit | None:
+    if given is not None and not callable(given):
+        raise TypeError(f"worker_init: expected a function that takes a worker's index, found {given!r:.80}")
+    return given  # type: ignore[no-any-return]
+
 
 class Assignment(NamedTuple):
     """A value that `set_attr` gives to one env."""
@@ -42,6 +50,7 @@ class Setup:
     native: bool
     vector_mode: AutoresetMode | None
     is_replacement: bool
+    worker_init: WorkerInit | None
     registry: make.Registry = field(default_factory=make.Registry)
 
 
@@ -57,6 +66,7 @@ class Blueprint:
     backend: Backend
     native: bool = False
     vector_mode: AutoresetMode | None = None  # set for a vector env, whose caller resets and steps the envs
+    worker_init: WorkerInit | None = None
     assignments: dict[tuple[Any, ...], Assignment] = field(default_factory=dict)  # in the order last given
 
     def __post_init__(self) -> None:
@@ -90,6 +100,7 @@ class Blueprint:
             native=self.native,
             vector_mode=self.vector_mode,
             is_replacement=generation > 0,
+            worker_init=self.worker_init,
         )
 
     def _seed(self, env: int, generation: int) -> int | None:

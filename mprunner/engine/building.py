@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mprunner import seeds
-from mprunner.engine.blueprint import Setup
+from mprunner.engine.blueprint import Setup, WorkerInit
 from mprunner.engine.rng import CallersRng, RngState, rng_seed
 from mprunner.engine.runner import Runner
 from mprunner.envs import adapters, known, make, native_seeds
@@ -42,7 +42,19 @@ class Builder:
         else:  # without this, every fork would draw the same numbers from `numpy.random`
             rng = RngState(seeds.root_of(None, "seed"))
         rng.activate()
+        if setup.worker_init is not None and index == min(setup.spans):
+            # A runner's streams must not depend on its worker. A vector env's are the user's to seed.
+            with rng.left_alone() if setup.vector_mode is None else contextlib.nullcontext():
+                self._initialise(setup.worker_init)
         return Runner(index, self._group(index), rng, self._replicas)
+
+    def _initialise(self, worker_init: WorkerInit) -> None:
+        try:
+            worker_init(self._setup.index)
+        except Exception as error:
+            blame(error, f"worker_init({self._setup.index})")
+            raise
+        self._pulse.beat()
 
     def _group(self, index: int) -> EnvGroup:
         setup, beating = self._setup, self._pulse.beating

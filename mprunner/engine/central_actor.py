@@ -1,6 +1,6 @@
 """Central inference, as a worker sees it: an actor that asks the parent through a mailbox.
 
-The mailbox has a row for every env in each of its arrays. Variable-size items have no fixed room,
+A mailbox has a row for every env of its lane in each array. Variable-size items have no fixed room,
 so they go in the notes. So do a policy's other inputs, and its extras unless
 `PlainAnswers` has put them into `EXTRAS`.
 """
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mprunner.engine.cohorts import Division
 from mprunner.engine.trajectory import Trajectory
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.inputs import Source
@@ -35,21 +36,22 @@ _NO_ANSWERS: dict[int, Columns] = {}
 
 
 class Answerer(Protocol):
-    def answer_own_worker(self) -> None: ...
+    def answer_own_worker(self, lane: int) -> None: ...
 
 
 answerers: weakref.WeakValueDictionary[int, Answerer] = weakref.WeakValueDictionary()
-"""With `n_workers=0` the parent cannot answer while its worker waits. So the worker finds it by the mailbox's id."""
+"""With `n_workers=0` the parent cannot answer while its worker waits. So the worker finds it by the first lane's id."""
 
 
 class CentralAddress(NamedTuple):
-    mailbox: MailboxAddress
+    lanes: tuple[MailboxAddress, ...]
+    division: Division
     in_callers_process: bool
     sources: tuple[Source, ...]  # of the policy's other inputs
 
 
 def write_note(batches: dict[int, Columns]) -> bytes:
-    """A note with the columns of some batches of envs, each by its first env. Bytes pickle much faster than arrays."""
+    """A note with the columns of some batches of envs, each by its first row. Bytes pickle much faster than arrays."""
     kinds, data, objects = [], [], []
     for first, columns in batches.items():
         for key, column in columns.items():
@@ -110,62 +112,69 @@ class NoteReader:
         return self._batches
 
 
-class CentralActors:
-    """The actors of one worker's runners during one job. They share one exchange for each step."""
+class WorkerLane:
+    """A worker's end of a lane during one job. Its runners there share one exchange for each step."""
 
-    def __init__(self, address: CentralAddress, worker: int, pulse: Pulse) -> None:
-        self.mailbox = WorkerMailbox(address.mailbox, worker, pulse)
+    def __init__(self, address: CentralAddress, lane: int, worker: int, pulse: Pulse) -> None:
+        self.mailbox = WorkerMailbox(address.lanes[lane], worker, pulse)
         self.questions: dict[int, Columns] = {}  # variable-size observations, and other inputs
         self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
         self.answered_at = 0.0
-        self._reader = NoteReader(self.mailbox.arrays[EXTRAS])
         self.in_callers_process = address.in_callers_process
-        self._answerer = answerers[address.mailbox.block[0]] if address.in_callers_process else None
+        self._reader = NoteReader(self.mailbox.arrays[EXTRAS])
+        self._lane = lane
+        self._answerer = answerers[address.lanes[0].block[0]] if address.in_callers_process else None
 
-    def actor_for(self, group: EnvGroup, sources: tuple[Source, ...], waits: collections.deque[float]) -> CentralActor:
-        """The actor adds the seconds of each of its waits to `waits`."""
-        return CentralActor(self, group, sources, waits)
-
-    def exchange(self) -> dict[int, Columns]:
+    def send(self) -> None:
+        """Send what its actors have asked, even if that is nothing: the parent waits for every worker of a lane."""
+        self.answers = None
         self.mailbox.send(write_note(self.questions) if self.questions else b"")
-        if self._answerer is not None:
-            self._answerer.answer_own_worker()
-        return self.read(self.mailbox.receive())
 
-    def read(self, note: bytes | int) -> dict[int, Columns]:
+    def receive(self) -> None:
+        if self._answerer is not None:
+            self._answerer.answer_own_worker(self._lane)
+        self.read(self.mailbox.receive())
+
+    def read(self, note: bytes | int) -> None:
         self.answered_at = perf_counter()
         self.questions, self.answers = {}, self._reader.read(note) if note else _NO_ANSWERS
-        return self.answers
 
     def close(self) -> None:
         self.mailbox.close()
 
 
 class CentralActor:
+    """Between its `ask` and its `answer`, its lane must `send` and `receive`."""
+
     def __init__(
-        self, together: CentralActors, group: EnvGroup, sources: tuple[Source, ...], waits: collections.deque[float]
+        self,
+        address: CentralAddress,
+        lanes: dict[int, WorkerLane],
+        runner: int,
+        group: EnvGroup,
+        waits: collections.deque[float],
     ) -> None:
-        self.sources = sources
-        self._together, self._span, self._waits = together, group.span, waits
-        mine = {key: column[group.span] for key, column in together.mailbox.arrays.items()}
+        """`lanes` are all of the worker's. It adds the seconds of each of its waits to `waits`."""
+        self.sources, self.lanes = address.sources, list(lanes.values())
+        self.lane = lanes[address.division.lane_of(runner)]
+        self._span, self._waits = address.division.rows_of(runner), waits
+        mine = {key: column[self._span] for key, column in self.lane.mailbox.arrays.items()}
         self._asking, self._starting = mine[ASKING], mine[STARTING]
         # None stands for a leaf of variable size.
         self._obs = [mine.get(("obs", at)) for at in range(len(group.observations.leaves))]
         self._action: list[Any] = [mine.get(("action", at)) for at in range(len(group.actions.leaves))]
-        self.waits_for_another_process = not together.in_callers_process
         self._asked_at = 0.0
         self._last: tuple[dict[int, Columns], Decision] | None = None  # the decision is made of views
 
     def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
         self._asked_at = perf_counter()
-        self._together.answers = None
         if inputs:
-            self._together.questions[self._span.start] = inputs.copy()
+            self.lane.questions[self._span.start] = inputs.copy()
         for at, rows in enumerate(self._obs):
             if rows is not None:
                 rows[...] = obs[at]
             else:
-                self._together.questions.setdefault(self._span.start, {})["obs", at] = obs[at]
+                self.lane.questions.setdefault(self._span.start, {})["obs", at] = obs[at]
         self._asking.fill(True)
         if type(starting) is np.ndarray:
             self._starting[starting] = True
@@ -174,16 +183,16 @@ class CentralActor:
                 self._starting[at] = True
 
     def answer(self) -> Decision:
-        together = self._together
-        answers = together.exchange() if together.answers is None else together.answers
-        self._waits.append(together.answered_at - self._asked_at)
+        answers = self.lane.answers
+        assert answers is not None
+        self._waits.append(self.lane.answered_at - self._asked_at)
         if self._last is None or self._last[0] is not answers:
             self._last = answers, self._decision(answers)
         return self._last[1]
 
     def plainly_into(self, trajectory: Trajectory) -> Callable[[np.ndarray, int, list[int]], None]:
         """`ask`, `answer` and `add_decision` in one, for `PlainLoop`. It takes the observations, step and starting."""
-        mailbox, (room,), add_wait = self._together.mailbox, self._obs, self._waits.append
+        mailbox, (room,), add_wait = self.lane.mailbox, self._obs, self._waits.append
         asking, flags = self._asking.view(np.uint8).data, self._starting.view(np.uint8).data
         everyone, copies = b"\x01" * len(asking), list[tuple[np.ndarray, np.ndarray]]()
         assert room is not None
@@ -202,7 +211,7 @@ class CentralActor:
                 add_wait(perf_counter() - asked_at)
                 return
             self._asked_at, trajectory.filled = asked_at, step
-            self._together.read(note)
+            self.lane.read(note)
             decision = self.answer()
             trajectory.add_decision(decision, ())
             copies[:] = [(trajectory.optional[key], rows) for key, rows in decision.extras.items()]
@@ -211,7 +220,7 @@ class CentralActor:
         return decide
 
     def _decision(self, answers: dict[int, Columns]) -> Decision:
-        # The parent has made one forward pass for all envs, or one for each runner.
+        # The parent has made one forward pass for the whole lane, or one for each runner.
         first = self._span.start if self._span.start in answers else 0
         rows = slice(self._span.start - first, self._span.stop - first)
         extras = {key: column[rows] for key, column in answers.get(first, {}).items()}

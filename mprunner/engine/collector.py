@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from mprunner import arguments
 from mprunner.engine.blueprint import Blueprint
 from mprunner.engine.central import Central
+from mprunner.engine.cohorts import Division
 from mprunner.engine.delivery import Deliver
 from mprunner.engine.order import Effect, Order, PlainOrder, Report, Stage
 from mprunner.engine.outbox import Move
@@ -91,10 +92,10 @@ class Collector:
         session: Session,
         blueprint: Blueprint,
         max_bytes: int | None,
-        central_batch: bool | None = None,
+        division: Division | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`central_batch` is None for local inference, and otherwise says whether all runners share a forward pass."""
+        """`division` is None for local inference."""
         self.session, self.blueprint = session, blueprint
         self.counts = Counts()
         self._notices = Notices()
@@ -112,12 +113,12 @@ class Collector:
         session.start(Worker.__module__, host)
         try:
             with session as self.pool:
-                self._equip(max_bytes, central_batch)
+                self._equip(max_bytes, division)
         except BaseException:
             session.abort()
             raise
 
-    def _equip(self, max_bytes: int | None, central_batch: bool | None) -> None:
+    def _equip(self, max_bytes: int | None, division: Division | None) -> None:
         blueprint, catalog = self.blueprint, self.session.catalog
         self._messenger = Messenger(self.pool, catalog, blueprint.backend == "process")
         described = [runner for worker in self.ask(Describe()).values() for runner in worker]
@@ -132,8 +133,8 @@ class Collector:
         self.schema = Schema(first.observations, first.actions, blueprint.rules.info_paths)
         self.ring = Ring(catalog, max_bytes)
         self.rooms = {kind: Room(self.schema, kind, blueprint.n_envs) for kind in Kind}
-        if central_batch is not None:
-            self.central = Central(self.pool, catalog, self.schema, blueprint, central_batch, self._notices)
+        if division is not None:
+            self.central = Central(self.pool, catalog, self.schema, blueprint, division, self._notices)
         self.freezer = Freezer(catalog, self.pool.host, blueprint.n_runners, self.central)
 
     def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:

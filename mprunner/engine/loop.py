@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import cast
 
 from gymnasium.vector import AutoresetMode
 
 from mprunner.engine import plain_loop
+from mprunner.engine.central_actor import CentralActor, WorkerLane
 from mprunner.engine.infos import LastValues
 from mprunner.engine.runner import Runner
 from mprunner.engine.schema import Kind
@@ -34,8 +36,8 @@ def advance(
 ) -> None:
     """Fill each runner's trajectory, or as much of it as is needed until all its envs are done.
 
-    The runners move in lock step, and all of them ask before any waits for its answer. So with
-    central inference a worker needs one exchange for each step, however many runners it hosts.
+    The runners move in lock step, and all of a lane ask before any waits for its answer. So with
+    central inference a worker needs one exchange for each step and lane, however many runners it hosts.
     """
     going = list(zip(runners, trajectories, strict=True))
     if after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
@@ -53,41 +55,83 @@ def advance(
         trajectory.show_last_step(runner.group)
 
 
-def _advance(
-    going: list[tuple[Runner, Trajectory]], mode: AutoresetMode, pulse: Pulse, after_step: AfterStep | None
-) -> None:
-    may_end_early, some_are_over = mode is AutoresetMode.DISABLED, False
-    words, call_id = pulse.words, pulse.call_id
-    # Other runners, or a policy in this very process, put their own random streams in place between two steps.
-    shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor | LegalActor)
-    for _ in range(going[0][1].filled, going[0][1].steps):
-        if words[CANCELLED] >= call_id:
-            raise Cancelled
-        clock = perf_counter()
-        for runner, trajectory in going:
+@dataclass(slots=True)
+class _Turn:
+    """Runners that ask together. Only central inference has a lane."""
+
+    lane: WorkerLane | None
+    going: list[tuple[Runner, Trajectory]]
+
+    def ask(self) -> None:
+        for runner, trajectory in self.going:
             if runner.inputs is None:
                 runner.actor.ask(trajectory.latest, runner.group.starting, NO_INPUTS)
             else:
                 _ask_with_inputs(runner, trajectory)
-        for runner, trajectory in going:
-            group, effort = runner.group, runner.effort
-            decision = runner.actor.answer()
-            out = trajectory.add_decision(decision, group.starting)
-            if shares_rng:
-                runner.rng.activate()
-            decided = perf_counter()
-            effort.policy_seconds += decided - clock
-            group.torn = True
-            group.step(decision.action, out, trajectory, mode)
-            trajectory.end_step()
-            clock = perf_counter()
-            effort.env_seconds += clock - decided
-            if may_end_early and False not in group.done:
-                some_are_over = True
+        if self.lane is not None:
+            self.lane.send()
+
+    def drop_finished(self) -> None:
+        self.going = [pair for pair in self.going if False in pair[0].group.done]
+
+
+def _turns(going: list[tuple[Runner, Trajectory]]) -> list[_Turn]:
+    first = going[0][0].actor
+    if not isinstance(first, CentralActor):
+        return [_Turn(None, going)]
+    return [
+        _Turn(lane, [pair for pair in going if cast(CentralActor, pair[0].actor).lane is lane]) for lane in first.lanes
+    ]
+
+
+def _advance(
+    going: list[tuple[Runner, Trajectory]], mode: AutoresetMode, pulse: Pulse, after_step: AfterStep | None
+) -> None:
+    """With several lanes each asks again right after its step, so that the parent answers it while the next steps."""
+    may_end_early, some_are_over = mode is AutoresetMode.DISABLED, False
+    words, call_id, turns = pulse.words, pulse.call_id, _turns(going)
+    # Other runners, or a policy in this very process, put their own random streams in place between two steps.
+    shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor | LegalActor)
+    asks_ahead, has_asked, last = len(turns) > 1 and after_step is None, False, going[0][1].steps - 1
+    for step in range(going[0][1].filled, last + 1):
+        if words[CANCELLED] >= call_id:
+            raise Cancelled
+        clock = perf_counter()
+        for turn in () if has_asked else turns:
+            turn.ask()
+        has_asked = asks_ahead and step != last
+        for turn in turns:
+            if turn.lane is not None:
+                turn.lane.receive()
+            for runner, trajectory in turn.going:
+                group, effort = runner.group, runner.effort
+                decision = runner.actor.answer()
+                out = trajectory.add_decision(decision, group.starting)
+                if shares_rng:
+                    runner.rng.activate()
+                decided = perf_counter()
+                effort.policy_seconds += decided - clock
+                group.torn = True
+                group.step(decision.action, out, trajectory, mode)
+                trajectory.end_step()
+                clock = perf_counter()
+                effort.env_seconds += clock - decided
+                if may_end_early and False not in group.done:
+                    some_are_over = True
+            if has_asked:
+                if some_are_over:
+                    turn.drop_finished()
+                turn.ask()
         if after_step is not None:
-            after_step([runner for runner, _ in going])
-        if some_are_over and not (going := [pair for pair in going if False in pair[0].group.done]):
-            break
+            after_step([runner for turn in turns for runner, _ in turn.going])
+        if some_are_over:
+            for turn in turns:
+                turn.drop_finished()
+            if not any(turn.going for turn in turns):
+                break
+    for turn in turns if has_asked else ():  # they have asked for nothing, but each question gets its answer
+        assert turn.lane is not None
+        turn.lane.receive()
 
 
 def _ask_with_inputs(runner: Runner, trajectory: Trajectory) -> None:

@@ -1,6 +1,6 @@
 """Central inference's forward pass, written out for a stateless policy with one bare array in and out.
 
-It is to `Central` what `plain_loop` is to `loop`, and tests hold the two to the same bits. Extras lie
+It is to `Answering` what `plain_loop` is to `loop`, and tests hold the two to the same bits. Extras lie
 in the mailbox too, so that a steady step needs no note.
 """
 
@@ -24,10 +24,10 @@ def suits(caller: Caller, schema: Schema) -> bool:
 
 
 class PlainAnswers:
-    """Answers all envs at once, for workers that all read every one of its notes."""
+    """Answers all envs of a lane at once, for workers that all read every one of its notes."""
 
-    def __init__(self, caller: Caller, arrays: Columns) -> None:
-        """`arrays` are the mailbox's."""
+    def __init__(self, caller: Caller, arrays: Columns, name: str) -> None:
+        """`arrays` are the mailbox's. `name` says in the policy's exceptions which envs these are."""
         torch = sys.modules["torch"]
         caller.begin()
         self._caller, self._obs, self._action, self._room = (
@@ -37,7 +37,7 @@ class PlainAnswers:
             arrays[EXTRAS],
         )
         self._asking, self._starting = arrays[ASKING].view(np.uint8).data, arrays[STARTING].view(np.uint8).data
-        self._nobody = bytes(len(self._obs))
+        self._name, self._nobody = name, bytes(len(self._obs))
         self._set_gradients, self._had_gradients = torch._C._set_grad_enabled, torch.is_grad_enabled()
         self._slots = NO_SLOTS
         self._described: bytes | None = None  # the note that told the workers what the room holds
@@ -46,6 +46,8 @@ class PlainAnswers:
     def answer(self) -> tuple[bytes | int, int]:
         """Write the actions into the mailbox. Returns the note for the workers, and how many envs had asked."""
         caller, asking = self._caller, self._asking.tobytes().count(1)
+        if not asking:
+            return AS_BEFORE, 0
         self._asking[:] = self._starting[:] = self._nobody
         try:
             self._set_gradients(False)
@@ -54,7 +56,7 @@ class PlainAnswers:
                 return AS_BEFORE, asking
             return self._store(output, caller.read(output, len(self._obs))), asking
         except Exception as error:
-            blame(error, f"envs 0-{len(self._obs) - 1}")
+            blame(error, self._name)
             raise
         finally:
             self._set_gradients(self._had_gradients)

@@ -35,7 +35,7 @@ def suits(runner: Runner, trajectory: Trajectory) -> bool:
     """Ordinary envs with bare arrays in and out, no stored infos or other inputs, and a stateless or central policy."""
     group, actor = runner.group, runner.actor
     if isinstance(actor, CentralActor):
-        has_plain_actor = actor.waits_for_another_process
+        has_plain_actor = len(actor.lanes) == 1 and not actor.lane.in_callers_process
     else:
         has_plain_actor = actor is runner.local and runner.local.plain_caller is not None
     return (

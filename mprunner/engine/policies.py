@@ -58,7 +58,8 @@ class Freezer:
             version = self._central.use(policy)
             if is_named(policy):
                 return Policies((policy,), version, None)
-            return Policies(self._central.addresses(), version, self._central.mailbox.segment, self._central)
+            segments = [lane.segment for lane in self._central.lanes]
+            return Policies(self._central.addresses(), version, segments, self._central)
         if not isinstance(policy, (list, tuple)):
             if is_named(policy):
                 return Policies((policy,), 0, None)

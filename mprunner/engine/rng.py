@@ -1,7 +1,6 @@
 """Each runner's own `numpy.random`, `random` and `torch` streams, and those of its policy's generators.
 
-The global generators hold one runner's state at a time. Swapping is not free, so it happens only
-when the runner changes.
+The global generators hold one runner's state at a time. They are swapped only when the runner changes.
 """
 
 from __future__ import annotations
@@ -17,6 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mprunner import seeds
+from mprunner.engine import global_streams
+from mprunner.envs.casting import as_array
 from mprunner.policy import generators
 from mprunner.workers import imports, interrupts
 
@@ -54,7 +55,11 @@ class RngState:
 
         In the user's own process, call this only inside `borrowing_globals`.
         """
-        if _active is not self:
+        if _active is self:
+            return
+        if interrupts.are_ignored:  # holding them would cost more than the swap
+            self._swap_in()
+        else:
             with interrupts.held():
                 self._swap_in()
 
@@ -94,12 +99,19 @@ class RngState:
                 generators.set_state(generator, state)
 
     def state(self) -> tuple[int, dict[Any, Any]]:
+        """As checkpoints store it."""
         if _active is self:
             self._save()
-        return self._seed, self._states
+        states = self._states.copy()
+        if "numpy" in states:
+            states["numpy"] = global_streams.portable_numpy(states["numpy"])
+            states["random"] = global_streams.portable_python(states["random"])
+        if "torch" in states:
+            states["torch"] = as_array(states["torch"])
+        return self._seed, states
 
     def restore(self, state: tuple[int, dict[Any, Any]]) -> None:
-        self._seed, self._states = state
+        self._seed, self._states = state[0], state[1].copy()
         if _active is self:
             self._load()
 
@@ -113,19 +125,16 @@ class RngState:
             self._load()
 
     def _save(self) -> None:
-        state: Any = np.random.get_state(legacy=False)
-        if "key" in state["state"]:  # `set_state` reads a list many times faster than an array
-            state["state"]["key"] = state["state"]["key"].tolist()
-        self._states["numpy"], self._states["random"] = state, random.getstate()
+        self._states["numpy"], self._states["random"] = global_streams.save_numpy(), global_streams.save_python()
         if (torch := sys.modules.get("torch")) is not None:
-            self._states["torch"] = torch.default_generator.get_state().numpy()
+            self._states["torch"] = torch.default_generator.get_state()
             if torch.cuda.is_initialized():
                 self._states["cuda"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]
 
     def _load(self) -> None:
         if "numpy" in self._states:
-            np.random.set_state(self._states["numpy"])
-            random.setstate(self._states["random"])
+            global_streams.load_numpy(self._states["numpy"])
+            global_streams.load_python(self._states["random"])
         else:
             np.random.seed(seeds.derive(self._seed, "numpy") % 2**32)
             random.seed(seeds.derive(self._seed, "random"))
@@ -134,7 +143,8 @@ class RngState:
 
     def _load_torch(self, torch: Any) -> None:
         if "torch" in self._states:
-            torch.default_generator.set_state(torch.from_numpy(self._states["torch"]))
+            state = self._states["torch"]
+            torch.default_generator.set_state(torch.from_numpy(state) if type(state) is np.ndarray else state)
         else:
             torch.default_generator.manual_seed(seeds.derive(self._seed, "torch"))
         if torch.cuda.is_initialized():

@@ -105,7 +105,8 @@ class Runner:
         group, replica = self.group, self._replicas.find(address.skeleton_id, address.others)
         loaded = replica.renew(attach(address.where) if isinstance(address.where, tuple) else address.where)
         caller = replica.caller(group.observations, group.actions)
-        self._audit = None if replica.is_inert else self._replicas.auditor.begin(loaded.policy, replica.name)
+        is_audited = not replica.is_inert and self._replicas.auditor.is_due(replica.name)
+        self._audit = Audit(loaded.policy) if is_audited else None
         self.rng.lend(loaded.generators)
         self.local.use(caller, group.starting)
         self.actor = self.local
@@ -134,7 +135,7 @@ class Runner:
         self.actor, self.inputs, self.group.copies_infos = self.local, None, False
         if self._audit is not None:
             audit, self._audit = self._audit, None
-            audit.report()
+            audit.report(self._replicas.notices)
 
     def trajectory(self, kind: Kind, columns: Columns) -> Trajectory:
         """One for this runner's envs, on `columns`."""

@@ -11,7 +11,7 @@ from mprunner import pickling
 from mprunner.engine import outbox
 from mprunner.engine.blueprint import Assignment, Setup
 from mprunner.engine.building import Builder
-from mprunner.engine.central_actor import LATENCY_SAMPLES, CentralActors, CentralAddress
+from mprunner.engine.central_actor import LATENCY_SAMPLES, CentralActor, CentralAddress, WorkerLane
 from mprunner.engine.rng import as_in_a_worker
 from mprunner.engine.runner import Runner, SnapshotAddress
 from mprunner.policy.notices import WorkerNotices
@@ -99,20 +99,21 @@ class Worker:
         """Give `runners` their actors, and call `work` on those that must move together. It returns a result for each.
 
         `policies` has one entry for all runners, or one for each. Runners that ask the parent move
-        together. Others take turns, because changing over between their random streams is slow.
+        together. Others finish one after another, each with the policy to itself.
         """
         results: list[Any] = []
         if isinstance(policies[0], CentralAddress):
-            with contextlib.closing(CentralActors(policies[0], self.index, self.pulse)) as actors:
-                try:
-                    for runner in runners:
-                        address = policies[runner.index % len(policies)]
-                        assert isinstance(address, CentralAddress)
-                        runner.act_with(actors.actor_for(runner.group, address.sources, self.waits[runner.index]))
-                    results = work(runners)
-                finally:
-                    for runner in runners:
-                        runner.end_call()
+            with contextlib.ExitStack() as stack:
+                lanes = {
+                    lane: stack.enter_context(contextlib.closing(WorkerLane(policies[0], lane, self.index, self.pulse)))
+                    for lane in policies[0].division.lanes_of([runner.index for runner in self.runners])
+                }
+                for runner in runners:
+                    stack.callback(runner.end_call)
+                    address = policies[runner.index % len(policies)]
+                    assert isinstance(address, CentralAddress)
+                    runner.act_with(CentralActor(address, lanes, runner.index, runner.group, self.waits[runner.index]))
+                results = work(runners)
         else:
             for runner in runners:
                 policy = policies[runner.index % len(policies)]

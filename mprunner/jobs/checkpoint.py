@@ -195,6 +195,7 @@ def _shape_of(collector: Collector) -> dict[str, Any]:
         "envs_per_runner": blueprint.width,
         "native": blueprint.native,
         "max_steps": blueprint.rules.max_steps,
+        "cohorts": 1 if collector.central is None else collector.central.division.lanes,
         "forward_passes": 0 if collector.central is None else len(collector.central.cohorts),
     }
 
@@ -227,7 +228,8 @@ def load(collector: Collector, saved: Mapping[str, Any]) -> None:
         found = f"format {saved.get('format')!r}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
         raise ValueError(f"state: expected what state_dict() returned, in format 1 or {FORMAT}, found {found}")
     with _reading():
-        shape = {name: saved["shape"][name] for name in _shape_of(collector)}
+        stored = {"cohorts": 1} | dict(saved["shape"])  # which older states leave out
+        shape = {name: stored[name] for name in _shape_of(collector)}
         is_intact = saved.get("digest") == _digest(saved) or (saved["format"] == 1 and "digest" not in saved)
     if not is_intact:
         raise ValueError(f"state: expected format {saved['format']} as state_dict() returned it, found it damaged")

@@ -192,7 +192,7 @@ class _InWaves(_InOrder):
     def results(self) -> Iterator[Episode | Score]:
         collector, n_runners = self.collector, self.collector.blueprint.n_runners
         assert collector.central is not None
-        collector.central.blank_observations()
+        collector.central.answering.blank_observations()
         for first in range(self.blocks.start - self.blocks.start % n_runners, self.blocks.stop, n_runners):
             order = _Wave(self.request, range(first, min(first + n_runners, self.blocks.stop)))
             episodes = collections.deque(episode for block in collector.run(order).values() for episode in block)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from mprunner.engine.collector import Collector
+from mprunner.engine.deputy import Deputy
 from mprunner.engine.policies import Policies
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.reset import renew
@@ -23,27 +25,41 @@ class Stream(Iteration[Rollout]):
         super().__init__(collector)
         self._policy, self._steps, self._lag, self._next_obs = policy, steps, lag, next_obs
         self._in_flight: RolloutOrder | None = None
+        self._deputy: Deputy | None = None
         self._ready: collections.deque[Rollout] = collections.deque()
 
     def results(self) -> Iterator[Rollout]:
         freezer = self.collector.freezer
-        # The parent's own policy must not change under a batch, so central inference cannot overlap.
-        overlaps = self._lag > 0 and self.collector.central is None
         policies = freezer.freeze(self._policy)
-        for _ in range(self._lag):
-            self._start(policies)
-            self.finish_work_ahead()
+        with self._first_batches(policies):
+            for _ in range(self._lag):
+                self._start(policies)
+                self.finish_work_ahead()
         while True:
-            self._start(policies)
-            if not overlaps:
+            if not self._goes_on_alone(self._start(policies)):
                 self.finish_work_ahead()
             yield self._ready.popleft()
             policies = freezer.freeze(self._policy)
             self.finish_work_ahead()
 
-    def _start(self, policies: Policies) -> None:
+    def _first_batches(self, policies: Policies) -> contextlib.AbstractContextManager[None]:
+        """Nothing can overlap with these. Under central inference they show whether a deputy can act for the rest."""
+        options = self.collector.session.options
+        if policies.central is None or not self._lag or not options.n_workers:
+            return contextlib.nullcontext()
+        self._deputy = policies.central.new_deputy()
+        return self._deputy.try_out(self._policy, options.start_method)
+
+    def _start(self, policies: Policies) -> RolloutOrder:
         self._in_flight = RolloutOrder(self.collector, policies, self._steps, self._next_obs)
         self.collector.start(self._in_flight)
+        return self._in_flight
+
+    def _goes_on_alone(self, order: RolloutOrder) -> bool:
+        """The parent's own policy must not change under a batch, so it cannot act while the caller has control."""
+        if order.central is None:
+            return self._lag > 0
+        return self._deputy is not None and self._deputy.begin(self._policy, order.sent.calls)
 
     def finish_work_ahead(self) -> None:
         if self._in_flight is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mprunner import arguments
+from mprunner import arguments, devices
 from mprunner.learning.moments import EPSILON, Moments
 from mprunner.learning.signals import as_numpy
 from mprunner.results import Episode, History, Rollout
@@ -44,14 +44,15 @@ class RunningNorm(torch.nn.Module):
         self.register_buffer("shift", torch.zeros(self.shape))
         self.register_buffer("scale", torch.ones(self.shape))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(self.shape, dtype=torch.float64))
-        self.register_buffer("var", torch.ones(self.shape, dtype=torch.float64))
+        for name, value in (("mean", 0), ("var", 1)):
+            precise = torch.full(self.shape, value, dtype=torch.float64, device="cpu")
+            self.register_buffer(name, _moved_if_possible(precise, self.shift.device))
 
     def forward(self, x: Any) -> Any:
         """`x` `[..., *shape]` normalised, in the module's dtype. An array gives an array."""
         shift = self.shift
         if isinstance(x, np.ndarray):
-            return as_numpy(self.forward(torch.tensor(x.copy(), device=shift.device)))
+            return as_numpy(self.forward(devices.to_device(torch.from_numpy(x.copy()), shift.device)))
         if not torch.jit.is_tracing():  # type: ignore[attr-defined]  # which warns of branches on sizes
             self._leading("x", x.shape)
         x = x if x.dtype is shift.dtype else x.to(shift.dtype)
@@ -83,17 +84,23 @@ class RunningNorm(torch.nn.Module):
         if count > before.n:
             values = {"count": count, "mean": mean, "var": var, "shift": mean, "scale": (var + EPSILON) ** -0.5}
             for name, value in values.items():
-                self.get_buffer(name).copy_(torch.as_tensor(value))
+                buffer = self.get_buffer(name)
+                buffer.copy_(torch.as_tensor(value, dtype=buffer.dtype, device="cpu"))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """Casting an agent casts `shift` and `scale`. The statistics only follow them to their device."""
-        statistics = {name: self.get_buffer(name) for name in ("count", "mean", "var")}
-        super()._apply(fn, recurse)
-        for name, before in statistics.items():
-            after = self.get_buffer(name)
-            if after.dtype != before.dtype:
-                setattr(self, name, before.to(after.device))
-        return self
+        """Casting an agent casts `shift` and `scale`. The statistics only follow them to a device that has float64."""
+        statistics = self.count, self.mean, self.var
+
+        def keeping_precision(tensor: torch.Tensor) -> torch.Tensor:
+            if not any(tensor is one for one in statistics):
+                return fn(tensor)  # type: ignore[no-any-return]
+            try:
+                after: torch.Tensor = fn(tensor)
+            except TypeError:  # as in `_moved_if_possible`
+                return tensor.cpu()
+            return after if after.dtype == tensor.dtype else _moved_if_possible(tensor, after.device)
+
+        return super()._apply(keeping_precision, recurse)
 
     def _leading(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
         split = len(shape) - len(self.shape)
@@ -103,3 +110,10 @@ class RunningNorm(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.shape}, clip={self.clip:g}"
+
+
+def _moved_if_possible(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    try:
+        return tensor.to(device)
+    except TypeError:  # how Apple's GPUs refuse float64
+        return tensor.cpu()

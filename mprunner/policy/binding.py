@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mprunner import devices
 from mprunner.envs.agents import MASK
 from mprunner.envs.casting import describe
 from mprunner.envs.inputs import Source
@@ -126,17 +127,19 @@ class Binding:
         every, device, from_numpy = self.kind == "act", sample.device, torch.from_numpy
         dtype = torch.float32 if every else sample.dtype
 
+        move = torch.Tensor.to if device.type == "cpu" else devices.to_device
+
         def to_input(array: Any) -> Any:
-            return from_numpy(array).to(device, dtype if array.dtype.kind == "f" else None)
+            return move(from_numpy(array), device, dtype if array.dtype.kind == "f" else None)
 
         def to_obs(array: Any) -> Any:
             if not isinstance(array, np.ndarray):
                 return array  # text, and scalars of a variable-size item
-            return from_numpy(array).to(device, dtype if every or array.dtype.kind == "f" else None)
+            return move(from_numpy(array), device, dtype if every or array.dtype.kind == "f" else None)
 
         self.takes_tensors, self.is_on_cpu = True, device.type == "cpu"
         self.to_input, self.to_obs = to_input, to_obs
-        self.to_state = from_numpy if self.is_on_cpu else lambda array: from_numpy(array).to(device)
+        self.to_state = from_numpy if self.is_on_cpu else lambda array: move(from_numpy(array), device)
 
     def _accelerate(self, policy: Policy, accelerated: Any, setting: Setting) -> None:
         """From here on `function` takes arrays as they are, and its outputs have their names."""

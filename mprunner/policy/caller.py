@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mprunner import tree
+from mprunner import devices, tree
 from mprunner.envs.casting import as_array, describe, is_tensor
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
 from mprunner.envs.spaces import Codec
@@ -47,6 +47,7 @@ class Caller:
         self.initial_state, self.takes_tensors = binding.initial_state, binding.takes_tensors
         self._keywords, self._to_state, self._to_input = binding.keywords, binding.to_state, binding.to_input
         self._only_reads = binding.accelerator is not None
+        self._fetches: bool | None = None  # whether its outputs lie on a device, as the first one shows
         self.sources: tuple[Source, ...] = tuple({source.name: source for source in self._keywords.values()}.values())
         if Source("prev_action") in self.sources:
             require_fixed(actions)
@@ -63,7 +64,9 @@ class Caller:
         if not self.takes_tensors:
             return np.ndarray.copy
         probe, from_numpy = np.empty(0, plain.dtype), sys.modules["torch"].from_numpy
-        if binding.is_on_cpu and to_obs(probe).dtype == from_numpy(probe).dtype:
+        if not binding.is_on_cpu:
+            return to_obs
+        if to_obs(probe).dtype == from_numpy(probe).dtype:
             return lambda obs: from_numpy(obs.copy())
         return lambda obs: to_obs(obs.copy())
 
@@ -151,6 +154,8 @@ class Caller:
             output = named_outputs(output, self.outputs)
         if type(output) is not dict and isinstance(output, Mapping):  # such as a TensorDict
             output = dict(output.items())
+        if self._fetches is not False:
+            output = self._fetched(output)
         if isinstance(output, dict) and "action" in output and output.keys() != self._action_keys:
             extras: Columns = {}
             for key, value in output.items():
@@ -158,6 +163,15 @@ class Caller:
                     _add_extra(extras, ("extras", key), value, count)
             return Decision(self._fit(output["action"], count), extras, output.get("state"))
         return Decision(self._fit(output, count), {})
+
+    def _fetched(self, output: Any) -> Any:
+        """All but a recurrent state comes from the device in one copy, since each copy waits for the device."""
+        has_state = self.initial_state is not None and isinstance(output, dict) and "state" in output
+        wanted = output | {"state": None} if has_state else output
+        self._fetches = self._fetches or devices.holds_any(wanted)
+        if not self._fetches:
+            return output
+        return devices.fetched(wanted) | {"state": output["state"]} if has_state else devices.fetched(wanted)
 
     def _fit(self, action: Any, count: int) -> list[np.ndarray]:
         plain = self._actions.plain

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import inspect
 import itertools
+import pickle
 import zlib
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from mprunner.envs.casting import is_tensor
 from mprunner.envs.known import loaded_types
-from mprunner.policy import generators, jax_arrays, parts
+from mprunner.policy import generators, jax_arrays, jax_parts, parts
 from mprunner.policy.calling import Policy, is_module
 from mprunner.policy.notices import Notices
 
@@ -36,20 +37,18 @@ _SCRATCH = (
 class Audit:
     """What a policy is like before a call."""
 
-    def __init__(self, policy: Policy, notices: Notices) -> None:
-        self._policy, self._notices = policy, notices
+    def __init__(self, policy: Policy, with_streams: bool = False) -> None:
+        """`with_streams` counts a draw from one of its generators, or a new key, as a change."""
+        self._policy, self._with_streams = policy, with_streams
         self._before: dict[parts.Route, Any] | None = None
         with contextlib.suppress(Exception):  # a warning is not worth a call
-            self._before = fingerprints(policy)
+            self._before = fingerprints(policy, with_streams)
 
-    def report(self) -> None:
+    def report(self, notices: Notices) -> None:
         """Warn if it is different now."""
-        names = []
-        with contextlib.suppress(Exception):
-            names = self._changed() if self._before is not None else []
-        if names:
+        if names := self.changed():
             name = name_of(self._policy)
-            self._notices.tell(
+            notices.tell(
                 f"the policy {name} changes {', '.join(map(repr, names))} while it acts. Each call starts again "
                 "from the policy that you pass, so that change is lost. Keep what must last as recurrent state:\n"
                 "    def initial_state(self, batch_size): return np.zeros((batch_size, ...))\n"
@@ -58,22 +57,25 @@ class Audit:
                 topic=f"{name} changes itself",
             )
 
-    def _changed(self) -> list[str]:
-        assert self._before is not None
-        paths = differing(self._before, fingerprints(self._policy))
+    def changed(self) -> list[str]:
+        """The names of the first few places that are different now."""
+        paths = []
+        with contextlib.suppress(Exception):
+            if self._before is not None:
+                paths = differing(self._before, fingerprints(self._policy, self._with_streams))
         return list(dict.fromkeys(parts.name_of(path) or "itself" for path in paths))
 
 
 class Auditor:
     """Audits the first, second, fourth and so on of a worker's uses of each kind of policy."""
 
-    def __init__(self, notices: Notices) -> None:
-        self._notices = notices
+    def __init__(self) -> None:
         self._uses: dict[str, int] = {}
 
-    def begin(self, policy: Policy, name: str) -> Audit | None:
+    def is_due(self, name: str) -> bool:
+        """Counts a use."""
         uses = self._uses[name] = self._uses.get(name, 0) + 1
-        return None if uses & (uses - 1) else Audit(policy, self._notices)
+        return not uses & (uses - 1)
 
 
 def name_of(policy: Policy) -> str:
@@ -110,7 +112,7 @@ def _root(policy: Policy) -> Any:
     return policy.obj, functools.partial(print, **policy.kwargs)
 
 
-def fingerprints(policy: Policy) -> dict[parts.Route, Any]:
+def fingerprints(policy: Policy, with_streams: bool = False) -> dict[parts.Route, Any]:
     """Something to compare for each place. An empty one, such as an attribute that is None, has one too."""
     scratch, found = loaded_types(*_SCRATCH), {}
 
@@ -122,7 +124,10 @@ def fingerprints(policy: Policy) -> dict[parts.Route, Any]:
     for value, path, holder in parts.walk(_root(policy), enters):
         if path[:-1] in skipped or (path and _is_derived(holder, path[-1][1])):
             skipped.add(path)
-        elif not (issubclass(type(value), scratch) or generators.kind_of(value) or jax_arrays.is_key(value)):
+        elif generators.kind_of(value) or jax_arrays.is_key(value):
+            if with_streams:
+                found[path] = _of_stream(value)
+        elif not issubclass(type(value), scratch):
             found[path] = _fingerprint(value)
     return found
 
@@ -159,6 +164,13 @@ def _fingerprint(value: Any) -> Any:
         is_long = len(value) > parts.MOST_ITEMS and isinstance(value, list | collections.deque)
         return len(value), id(value[-1]) if is_long else None
     return _CALLABLE if callable(value) else value is None
+
+
+def _of_stream(stream: Any) -> bytes:
+    if jax_arrays.is_array(stream):
+        return jax_parts.host_array(stream)[0].tobytes()
+    state = generators.state_if_any(stream)
+    return pickle.dumps(state.numpy() if is_tensor(state) else state)
 
 
 def _of_tensor(tensor: Any) -> Any:

@@ -80,6 +80,10 @@ def _has_usual_state(generator: Any) -> bool:
     return not isinstance(generator, random.SystemRandom)
 
 
+def state_if_any(generator: Any) -> Any:
+    return get_state(generator) if _has_usual_state(generator) else None
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
         return _bits(generator).state

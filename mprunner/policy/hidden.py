@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
 import numpy as np
 
 from mprunner import tree
+from mprunner.devices import is_on_device
 from mprunner.envs.casting import as_array, describe, fit, is_tensor
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.caller import Caller, Decision
@@ -34,6 +36,12 @@ class _Leaf:
         array = as_array(self.value)
         return np.moveaxis(array, self.axis, 0) if self.axis else array
 
+    def rows_of(self, value: Any) -> Any:
+        """`value`, which is like this leaf, with the envs first. It stays on the device if both are on one."""
+        if is_on_device(value) and is_on_device(self.value):
+            return value.movedim(self.axis, 0)
+        return np.moveaxis(as_array(value), self.axis, 0) if self.axis else as_array(value)
+
     def hand_to(self, convert: Convert) -> None:
         self.value, self._convert = convert(as_array(self.value)), convert
 
@@ -48,7 +56,7 @@ class _Leaf:
             or new.shape != given.shape
             or not _is_like(new, given)
         ):
-            self._own(self._convert(np.array(fit(new, self.shape, self.dtype, "the policy's state"), order="C")))
+            self._own(self._made_alike(new))
             return
         self.value = new
         if not self.is_large:
@@ -58,8 +66,20 @@ class _Leaf:
             last, self._last_returned = self._last_returned, new
             self._is_private, self._is_disposable = False, last is not None and _address(last) != _address(new)
 
-    def write(self, rows: Any, new: np.ndarray, is_alone: bool = True) -> None:
+    def _made_alike(self, new: Any) -> Any:
+        given = self.value
+        if is_on_device(given) and is_tensor(new) and new.shape == given.shape:  # noqa: SIM102
+            if new.dtype == given.dtype or (new.is_floating_point() and given.is_floating_point()):
+                return given.new_empty(given.shape).copy_(new.detach())
+        return self._convert(np.array(fit(new, self.shape, self.dtype, "the policy's state"), order="C"))
+
+    def write(self, rows: Any, new: Any, is_alone: bool = True) -> None:
         """`new` has the envs first. `is_alone` says that no other leaf lies in this one's memory."""
+        if is_on_device(self.value):
+            value = self.value.clone()
+            value.movedim(self.axis, 0)[rows] = (new if is_tensor(new) else self._convert(new.copy())).to(value)
+            self._own(value)
+            return
         index, new = (*(slice(None),) * self.axis, rows), np.moveaxis(new, 0, self.axis) if self.axis else new
         if self.is_large and self._is_disposable and is_alone and is_tensor(self.value):
             torch = sys.modules["torch"]
@@ -156,7 +176,7 @@ class HiddenState:
         leaves, form = self._leaves, self._form
         if len(starting):
             self.write(starting, self._initial_rows(caller, starting))
-        kept = [leaf[idle] for leaf in self.leaves()] if len(idle) else None
+        kept = [leaf.rows_of(leaf.value)[idle] for leaf in leaves] if len(idle) else None
         decision = caller(obs, self.count, inputs, (form.join([leaf.value for leaf in leaves]),))
         for leaf, new in zip(leaves, form.split(decision.state), strict=True):
             leaf.take(new)
@@ -164,24 +184,24 @@ class HiddenState:
             self.write(idle, kept)
         return decision
 
-    def write(self, rows: Any, new: list[np.ndarray]) -> None:
+    def write(self, rows: Any, new: list[Any]) -> None:
         """Set the state of the envs `rows`, from arrays with those envs first."""
         addresses = [_address(leaf.value) for leaf in self._leaves if leaf.is_large]
         for leaf, array in zip(self._leaves, new, strict=True):
             leaf.write(rows, array, len(set(addresses)) == len(addresses))
 
-    def _initial_rows(self, caller: Caller, rows: Any) -> list[np.ndarray]:
+    def _initial_rows(self, caller: Caller, rows: Any) -> list[Any]:
         """Making a whole KV cache for the sake of one env would cost as much as a step."""
         count = len(rows) if self._starts_alike else self.count
-        pairs = zip(self._form.arrays(caller.new_state(count)), self._leaves, strict=True)
-        arrays = [np.moveaxis(array, leaf.axis, 0) if leaf.axis else array for array, leaf in pairs]
+        pairs = zip(self._form.split(caller.new_state(count)), self._leaves, strict=True)
+        arrays = [leaf.rows_of(value) for value, leaf in pairs]
         if self._starts_alike:
             return arrays
         for array, leaf in zip(arrays, self._leaves, strict=True):
-            if array.size != np.prod(leaf.shape):
+            if math.prod(array.shape) != math.prod(leaf.shape):
                 raise SpaceMismatch(f"initial_state: expected shape {leaf.shape} as before, found {describe(array)}")
         if self._starts_alike is None:
-            is_large = any(leaf.is_large for leaf in self._leaves)
+            is_large = any(leaf.is_large for leaf in self._leaves) and not any(map(is_on_device, arrays))
             self._starts_alike = is_large and all(np.array_equal(array[1:], array[:-1]) for array in arrays)
         return [array[rows] for array in arrays]
 

@@ -41,6 +41,14 @@ def belongs_to_jax(obj: Any) -> bool:
     return str(name).partition(".")[0] in LIBRARIES
 
 
+def is_held_by(policy: Any) -> bool:
+    return "jax" in sys.modules and any(belongs_to_jax(part.value) for part in parts.walk(policy, lambda _: True))
+
+
+def runs_on_cpu() -> bool:
+    return bool(sys.modules["jax"].default_backend() == "cpu")
+
+
 def settings() -> dict[str, Any]:
     """Those of this process that decide what a policy computes."""
     names = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")

@@ -44,6 +44,7 @@ class Loaded(pickling.Unpickler):
         room = self.memory[-self.memory.ctypes.data % ALIGNMENT :]
         self.data, self._shared = room[: len(data)], room[aligned(len(data)) :]
         self.version = 0  # counts the renewals
+        self._on_devices: list[tuple[Any, Any]] = []  # each flat tensor there, and its values here
         self.renew(data)
         self.arrays: list[Any] = []
         self.generators: list[generators.Found] = []
@@ -52,9 +53,9 @@ class Loaded(pickling.Unpickler):
         self.policy: Any = self.load()
         objects: Any = self.memo.copy().values()
         torch_parts.intern_names(objects)
-        for obj in objects:
-            if issubclass(type(obj), StandIn):
-                obj.is_copy = True
+        self.stand_ins = [obj for obj in objects if issubclass(type(obj), StandIn)]
+        for stand_in in self.stand_ins:
+            stand_in.is_copy = True
         self.memo.clear()
 
     def renew(self, data: np.ndarray) -> None:
@@ -62,6 +63,8 @@ class Loaded(pickling.Unpickler):
         self.version += 1
         for start, (target, size) in self._preface.overlaps.moves.items():
             self._shared[target : target + size] = data[start : start + size]
+        for tensor, values in self._on_devices:
+            tensor.copy_(values)
 
     def holds(self, data: np.ndarray) -> bool:
         """Whether `renew` would change nothing."""
@@ -113,15 +116,20 @@ class Loaded(pickling.Unpickler):
     def _array(self, start: int, shape: tuple[int, ...], dtype: Any, order: Any) -> np.ndarray:
         return np.ndarray(shape, dtype, *self._place(start), order=order)
 
-    def _tensor(self, start: int, size: int, shape: Any, stride: Any, dtype: Any, parameter: bool, grad: bool) -> Any:
+    def _tensor(
+        self, start: int, size: int, shape: Any, stride: Any, dtype: Any, parameter: bool, grad: bool, device: str = ""
+    ) -> Any:
         import torch
 
         if size:
             memory, offset = self._place(start)
             flat = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=offset)
+            if device:
+                flat, values = flat.to(device), flat
+                self._on_devices.append((flat, values))
             tensor = flat.as_strided(shape, stride).detach()
         else:
-            tensor = torch.empty(shape, dtype=dtype)
+            tensor = torch.empty(shape, dtype=dtype, device=device or "cpu")
         return torch.nn.Parameter(tensor, grad) if parameter else tensor.requires_grad_(grad)
 
     def _jax_array(self, start: int, shape: tuple[int, ...], dtype: Any, *more: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments
-from mprunner.policy import tensordicts
+from mprunner.policy import generators, tensordicts
 from mprunner.policy.calling import Policy, eager, is_module
 from mprunner.policy.skeleton import Dumped, same_bytes
 from mprunner.policy.snapshot import DATA, SKELETON, Contents, Header, Snapshot
@@ -31,8 +31,9 @@ class Publisher:
     _contents: Contents  # of the last snapshot
     _data: np.ndarray  # its column `DATA`
 
-    def __init__(self, ring: Ring, versions: Iterator[int]) -> None:
-        self._ring, self._versions = ring, versions
+    def __init__(self, ring: Ring, versions: Iterator[int], as_original: bool = False) -> None:
+        """`as_original` is `Dumped`'s."""
+        self._ring, self._versions, self._as_original = ring, versions, as_original
         self._given: Any = None
         self._dumped: Dumped | None = None
         self._watch: Watch | None = None
@@ -65,6 +66,11 @@ class Publisher:
         is_same = given is self._given or _same_method(given, self._given)
         return is_same and self._watch is not None and self._watch.unchanged()
 
+    def generator_states(self) -> list[Any]:
+        """The present state of each generator of the last policy, or None where there is none."""
+        assert self._dumped is not None
+        return [generators.state_if_any(one) for one in self._dumped.generators]
+
     def _publish_in_new_memory(self, dumped: Dumped) -> Snapshot:
         lease = self._ring.lease(self._layout)
         data = lease.columns[DATA]
@@ -81,7 +87,10 @@ class Publisher:
 
     def _dump(self, given: Any) -> None:
         policy = given if isinstance(given, Policy) else Policy(given)
-        dumped = dumped_or_explained(policy, "for the workers", 'pass only the network, or use inference="central"')
+        if self._as_original:
+            dumped = dumped_or_explained(policy, "to be copied", "or pass only the network", as_original=True)
+        else:
+            dumped = dumped_or_explained(policy, "for the workers", 'pass only the network, or use inference="central"')
         self._watch, before, self._dumped = None, self._dumped, None
         if before is None or before.skeleton != dumped.skeleton:
             self._last = None
@@ -112,9 +121,9 @@ class Publisher:
         )
 
 
-def dumped_or_explained(policy: Policy, purpose: str, other_ways: str) -> Dumped:
+def dumped_or_explained(policy: Policy, purpose: str, other_ways: str, as_original: bool = False) -> Dumped:
     try:
-        return Dumped(policy)
+        return Dumped(policy, as_original=as_original)
     except Exception as error:
         culprit = _culprit(eager(policy).obj, lambda part: _size(part) is None)
         raise TypeError(

@@ -26,16 +26,16 @@ _DEAD_BYTES = 1 << 23  # of weights that only the garbage collector can free, pa
 class Replica:
     """One skeleton, loaded. Runners take turns on it, and none sees what another left behind."""
 
-    def __init__(self, notices: Notices, graveyard: _Graveyard) -> None:
+    def __init__(self, notices: Notices, graveyard: _Graveyard, as_original: bool) -> None:
         self.loaded: Loaded | None = None
         self.name = ""
         self.is_inert = False  # whether it is accelerated, and so known not to change itself
+        self.interaction: str | None = None  # as in `Header`
         self._derives = False
         self._notices, self._graveyard = notices, graveyard
         self._caller: Caller | None = None
         self._watch: Watch | None = None
-        self._interaction: str | None = None
-        self._loads = 0
+        self._as_original, self._loads = as_original, 0
 
     def renew(self, columns: Columns) -> Loaded:
         """The policy exactly as it was frozen."""
@@ -57,7 +57,9 @@ class Replica:
         header = header_of(columns)
         sys.path += [folder for folder in header.path if folder not in sys.path]
         loaded = loading.load(header.skeleton, columns[DATA], earlier)
-        self.loaded, self.name, self._interaction = loaded, changes.name_of(loaded.policy), header.interaction
+        self.loaded, self.name, self.interaction = loaded, changes.name_of(loaded.policy), header.interaction
+        for stand_in in loaded.stand_ins if self._as_original else ():
+            stand_in.is_copy = False
         self._loads += 1
         self.is_inert = is_wholly_accelerated(loaded.policy)
         if self.is_inert:
@@ -70,7 +72,7 @@ class Replica:
     def caller(self, observations: Codec, actions: Codec) -> Caller:
         if self._caller is None:
             assert self.loaded is not None
-            setting = Setting(self._notices, self._interaction, loaded=self.loaded)
+            setting = Setting(self._notices, self.interaction, loaded=self.loaded)
             self._caller = make_caller(self.loaded.policy, observations, actions, setting)
         return self._caller
 
@@ -103,15 +105,16 @@ class _Graveyard:
 class Replicas:
     """A worker's replicas of the skeletons that it met last."""
 
-    def __init__(self, most: int, notices: Notices) -> None:
-        self.notices, self.auditor = notices, changes.Auditor(notices)
-        self._most, self._graveyard = most, _Graveyard()
+    def __init__(self, most: int, notices: Notices, as_originals: bool = False) -> None:
+        """`as_originals` is for copies that must act as the user's own objects do under central inference."""
+        self.notices, self.auditor = notices, changes.Auditor()
+        self._most, self._graveyard, self._as_originals = most, _Graveyard(), as_originals
         self._replicas: dict[int, Replica] = {}
 
     def find(self, skeleton_id: int, others: Collection[int] | None) -> Replica:
         """The replica of this skeleton. `others` are those that may yet be used again, or None if that is unknown."""
         replicas = self._replicas
-        replica = replicas.pop(skeleton_id, None) or Replica(self.notices, self._graveyard)
+        replica = replicas.pop(skeleton_id, None) or Replica(self.notices, self._graveyard, self._as_originals)
         for other in list(replicas) if replicas else ():
             if len(replicas) >= self._most or (others is not None and other not in others):
                 replicas.pop(other).drop()

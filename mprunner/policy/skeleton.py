@@ -64,9 +64,13 @@ class Preface(NamedTuple):
 class Dumped(pickling.Pickler):
     """A policy taken apart. Its `arrays` are the policy's own, so `write` copies their present values."""
 
-    def __init__(self, obj: Any, is_inner: bool = False) -> None:
-        """An inner one is a part that travels within another's skeleton, so that it can outlast that."""
+    def __init__(self, obj: Any, is_inner: bool = False, as_original: bool = False) -> None:
+        """An inner one is a part that travels within another's skeleton, so that it can outlast that.
+
+        `as_original` is for a copy that acts in the original's place, on its devices, and not in a worker.
+        """
         super().__init__()
+        self._as_original = as_original
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
         self.left_out: list[Any] = []
@@ -127,9 +131,9 @@ class Dumped(pickling.Pickler):
             return placeholder, ("generator", kind, subclass), attributes or None, None, None, _set_attributes
         if isinstance(obj, ParentOnly):
             return _LeftOut, ()
-        if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None:
+        if isinstance(obj, gymnasium.Space) and vars(obj).get("_np_random", 0) is None and not self._as_original:
             return copyreg.__newobj__, (type(obj),), vars(obj) | {"_np_random": _Unseeded()}  # type: ignore[attr-defined]
-        if isinstance(obj, BaseLearner) and vars(obj).get("is_cuda"):
+        if isinstance(obj, BaseLearner) and vars(obj).get("is_cuda") and not self._as_original:
             function, args, state, *rest = cast(tuple[Any, ...], obj.__reduce_ex__(5))
             return (function, args, state | {"is_cuda": False} if isinstance(state, dict) else state, *rest)
         if isinstance(obj, functools.partial):
@@ -149,6 +153,8 @@ class Dumped(pickling.Pickler):
     def _reduce_torch(self, torch: Any, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
             return self._reduce_tensor(torch, obj)
+        if isinstance(obj, torch.device):
+            return None if self._as_original else (torch.device, ("cpu",))
         if isinstance(obj, torch.optim.Optimizer) and self._drops_optimisers:
             self.left_out.append(obj)
             return type(None), ()
@@ -160,7 +166,7 @@ class Dumped(pickling.Pickler):
         parameter = type(tensor) is torch.nn.Parameter
         dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         if not (dense and (parameter or type(tensor) is torch.Tensor)):
-            return None if tensor.is_cpu else tensor.detach().cpu().__reduce_ex__(5)
+            return None if tensor.is_cpu or self._as_original else tensor.detach().cpu().__reduce_ex__(5)
         # Strides are kept, since they choose the kernel and with it the last bit of a result.
         reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         count = reach + 1 if tensor.numel() else 0
@@ -178,7 +184,8 @@ class Dumped(pickling.Pickler):
         self.weight_bytes += size * parameter
         grad = tensor.requires_grad and tensor.is_leaf
         spec = ("tensor", start, size, tuple(tensor.shape), tensor.stride(), tensor.dtype, parameter, grad)
-        return placeholder, spec, (vars(tensor) or None), None, None, _set_attributes
+        device = (str(tensor.device),) if self._as_original and not tensor.is_cpu else ()
+        return placeholder, spec + device, (vars(tensor) or None), None, None, _set_attributes
 
     def _reduce_jax(self, obj: Any) -> Any:
         self._uses_jax = self._uses_jax or jax_parts.belongs_to_jax(obj)

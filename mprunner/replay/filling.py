@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,30 @@ from mprunner.engine.trajectory import Trajectory
 from mprunner.errors import SpaceMismatch
 from mprunner.replay.rows import Breaks, Place, Rows, require_shifted, same
 from mprunner.replay.store import Store, views
-from mprunner.shm import Block
+from mprunner.shm import Block, Columns
+
+
+class SentChunk(NamedTuple):
+    """As much of a `Trajectory` as `BufferSink` reads."""
+
+    steps: int
+    width: int
+    obs: list[np.ndarray]
+    latest: list[np.ndarray]
+    finals: list[Any]
+    action: list[np.ndarray]
+    first: np.ndarray
+    terminated: np.ndarray
+    columns: Columns
+
+
+class SendingSink:
+    """For workers that share no memory. The steps travel in their replies, and the parent writes them."""
+
+    def write(self, first_env: int, first_step: int, chunk: Trajectory) -> tuple[int, int, SentChunk]:
+        parts = {name: getattr(chunk, name) for name in SentChunk._fields}
+        parts["columns"] = {key: chunk.columns[key] for key in (REWARD, VALID)}
+        return first_env, first_step, copy.deepcopy(SentChunk(**parts))  # the next chunk reuses this one's memory
 
 
 class BufferSink(NamedTuple):
@@ -24,7 +48,7 @@ class BufferSink(NamedTuple):
     ticket: int
     place: tuple[int, int, int | None, int]  # a `Place`, which would double the cost of pickling
 
-    def write(self, first_env: int, first_step: int, chunk: Trajectory) -> Breaks | None:
+    def write(self, first_env: int, first_step: int, chunk: Trajectory | SentChunk) -> Breaks | None:
         rows, fence = views(self.block, self.stacked)
         place, next_obs, valid = Place(*self.place), _next_obs(chunk), chunk.columns[VALID]
         if self.stacked:
@@ -42,7 +66,7 @@ class BufferSink(NamedTuple):
         return _breaks(rows, place, first_env, first_step, chunk)
 
 
-def _next_obs(chunk: Trajectory) -> list[np.ndarray]:
+def _next_obs(chunk: Trajectory | SentChunk) -> list[np.ndarray]:
     if chunk.steps == 1 and not chunk.finals:
         return [leaf[None] for leaf in chunk.latest]
     next_obs = [np.concatenate([leaf[1:], last[None]]) for leaf, last in zip(chunk.obs, chunk.latest, strict=True)]
@@ -52,7 +76,7 @@ def _next_obs(chunk: Trajectory) -> list[np.ndarray]:
     return next_obs
 
 
-def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, chunk: Trajectory) -> Breaks | None:
+def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, chunk: Trajectory | SentChunk) -> Breaks | None:
     """Every step after an episode's end, a reset or a restart is marked by `first`, or is not valid."""
     valid, resumed = chunk.columns[VALID], True if first_step else _resumed(rows, place, first_env, chunk)
     # Searching a few bytes is several times quicker than `any` and `all`.
@@ -63,7 +87,7 @@ def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, chunk: Tr
     return place.breaks(place.offsets(first_step, first_env, valid.shape), follows, valid, chunk.obs)
 
 
-def _resumed(rows: Rows, place: Place, first_env: int, chunk: Trajectory) -> bool | np.ndarray:
+def _resumed(rows: Rows, place: Place, first_env: int, chunk: Trajectory | SentChunk) -> bool | np.ndarray:
     """Whether each env still shows the frame with which its last `fill` ended."""
     if place.previous is None:
         return False
@@ -123,10 +147,6 @@ def _require_suitable(collector: Collector, store: Store) -> None:
         raise TypeError(
             f"fill: expected envs with one agent, found a multi-agent env with agents {list(collector.schema.agents)}"
         )
-    if not collector.pool.host.shares_memory:
-        raise TypeError(
-            "fill: Ray workers share no memory with the buffer; call buffer.add(runner.rollout(policy, steps))"
-        )
     for mine, theirs in (
         (store.observations, collector.schema.observations),
         (store.actions, collector.schema.actions),
@@ -138,7 +158,7 @@ def _require_suitable(collector: Collector, store: Store) -> None:
 class Filling:
     """One `fill`, as a context. Leaving it without `commit` loses only the rows that made room."""
 
-    __slots__ = ("_collector", "_fillers", "_place", "_steps", "_store", "sink")
+    __slots__ = ("_collector", "_fillers", "_place", "_steps", "_store", "_writer", "sink")
 
     def __init__(self, store: Store, fillers: Fillers, collector: Collector, steps: int) -> None:
         if steps * collector.blueprint.n_envs > store.links.capacity:
@@ -158,17 +178,21 @@ class Filling:
             with store.lock:
                 self._place = store.links.reserve(self._steps, collector.blueprint.n_envs, previous)
             store.lent = True
-            self.sink = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
+            self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
+            self.sink: BufferSink | SendingSink = self._writer if collector.pool.host.shares_memory else SendingSink()
         except BaseException:
             store.turn.release()
             raise
         return self
 
-    def commit(self, breaks: list[Breaks]) -> None:
-        """Call once every worker has answered, with all that `BufferSink.write` returned."""
+    def commit(self, notes: list[Any]) -> None:
+        """Call once every worker has answered, with all that the sink's `write` returned."""
         store, place = self._store, self._place
-        if store.fence.ticket != self.sink.ticket:
+        if store.fence.ticket != self._writer.ticket:
             raise RuntimeError("fill: a policy, env or signal handler wrote to the buffer during this call")
+        breaks = notes
+        if self.sink is not self._writer:
+            breaks = [found for sent in notes if (found := self._writer.write(*sent)) is not None]
         store.lent = False
         with store.lock:
             store.links.commit(place, self._steps, Breaks.joined(breaks) if breaks else None)

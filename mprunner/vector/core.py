@@ -13,7 +13,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from mprunner import arguments
-from mprunner.engine.blueprint import Blueprint
+from mprunner.engine.blueprint import Blueprint, checked_worker_init
 from mprunner.engine.collector import Collector, session_for
 from mprunner.engine.delivery import Delivery, Share
 from mprunner.engine.order import Order, Stage
@@ -79,7 +79,12 @@ class VectorCore:
     """Starts the workers. Each has one runner, which holds its share of the envs."""
 
     def __init__(
-        self, sources: list[make.EnvSource], options: Options, mode: AutoresetMode, max_bytes: int | None
+        self,
+        sources: list[make.EnvSource],
+        options: Options,
+        mode: AutoresetMode,
+        max_bytes: int | None,
+        worker_init: Any,
     ) -> None:
         limit = None if max_bytes is None else arguments.integer("max_bytes", max_bytes)
         self.count, self._mode = len(sources), mode
@@ -92,6 +97,7 @@ class VectorCore:
             rules=Rules(max_steps=sys.maxsize),
             backend="process" if options.n_workers else "caller",
             vector_mode=mode,
+            worker_init=checked_worker_init(worker_init),
         )
         self._session = session_for(blueprint, options)
         self._collector = collector = Collector(self._session, blueprint, limit)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -51,7 +51,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             episode is truncated, with `info["worker_restarted"]`.
         max_bytes: the most shared memory for observations. By default half of what is available.
 
-    `observation_mode` and `autoreset_mode` are Gymnasium's, `daemon` and `start_method` the runner's.
+    `observation_mode` and `autoreset_mode` are Gymnasium's. `daemon`, `start_method` and
+    `worker_init` are the runner's.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         timeout: float | None = None,
         max_restarts: int = 0,
         max_bytes: int | None = None,
+        worker_init: Callable[[int], object] | None = None,
     ) -> None:
         self.closed = True  # until there is something to close
         if worker is not None:
@@ -92,7 +94,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         method = start_method or context
         self.env_fns, options = core.options_for(env_fns, n_workers, method, daemon, timeout, max_restarts)
         self.num_envs = len(self.env_fns)
-        self._core = core.VectorCore(self.env_fns, options, self.autoreset_mode, max_bytes)
+        self._core = core.VectorCore(self.env_fns, options, self.autoreset_mode, max_bytes, worker_init)
         self._pending: _Pending | None = None
         try:
             self._describe()

@@ -25,6 +25,7 @@ def make_vec(
     wrappers: Sequence[Callable[[Any], Any]] | None = None,
     *,
     n_workers: int | None = None,
+    worker_init: Callable[[int], object] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Like `gymnasium.make_vec`: `kwargs` go to `gymnasium.make`, and `vector_kwargs` to `ShmVectorEnv`.
@@ -46,9 +47,11 @@ def make_vec(
     if mode in ("sync", "vector_entry_point") and n_workers:
         raise ValueError(f"n_workers: the mode {mode!r} steps in this process, so expected None, found {n_workers}")
     if mode == "vector_entry_point":
+        if worker_init is not None:
+            raise ValueError(f"worker_init: the mode {mode!r} has no worker, so expected None")
         return gymnasium.make_vec(spec, num_envs, mode, dict(vector_kwargs or {}), wrappers, **kwargs)
     env_fns = [functools.partial(_make_wrapped, spec, kwargs, tuple(wrappers or ()))]
-    options = {"n_workers": 0 if mode == "sync" else n_workers, **(vector_kwargs or {})}
+    options = {"n_workers": 0 if mode == "sync" else n_workers, "worker_init": worker_init, **(vector_kwargs or {})}
     envs = ShmVectorEnv(env_fns * arguments.integer("num_envs", num_envs), **options)
     envs.spec = dataclasses.replace(spec, kwargs=spec.kwargs | kwargs)
     return envs

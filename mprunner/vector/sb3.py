@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,9 +46,10 @@ class ShmVecEnv(VecEnv):
         timeout: float | None = None,
         max_restarts: int = 0,
         max_bytes: int | None = None,
+        worker_init: Callable[[int], object] | None = None,
     ) -> None:
         sources, options = core.options_for(env_fns, n_workers, start_method, True, timeout, max_restarts)
-        self._core = core.VectorCore(sources, options, AutoresetMode.SAME_STEP, max_bytes)
+        self._core = core.VectorCore(sources, options, AutoresetMode.SAME_STEP, max_bytes, worker_init)
         self.closed = False
         self._stepping: StepOrder | None = None
         self._has_nested_actions = self._core.actions.template != 0

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from mprunner import pickling
 from mprunner.shm import Segment
-from mprunner.workers import imports, system
+from mprunner.workers import imports, interrupts, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.pulse import ANSWERED, Pulse, words_of
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
@@ -88,7 +88,7 @@ def _detach(lifeline: int, log: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, not inherited by an env's programs
+    interrupts.ignore()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     faulthandler.enable(log)

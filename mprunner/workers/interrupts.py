@@ -8,6 +8,15 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+are_ignored = False  # as in a worker
+
+
+def ignore() -> None:
+    """Unlike `SIG_IGN`, this is not inherited by the programs that an env starts."""
+    global are_ignored
+    signal.signal(signal.SIGINT, lambda *_: None)
+    are_ignored = True
+
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:

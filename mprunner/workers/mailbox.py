@@ -15,6 +15,7 @@ Nothing here survives an exception. After one, close the mailbox and make anothe
 
 from __future__ import annotations
 
+import abc
 import itertools
 import os
 import time
@@ -44,6 +45,7 @@ _ASKED = 1  # which note the worker should read, plus one, or minus the number t
 _ANSWERED = 2  # the size of the note that the worker has written, plus one. 0 for none
 _RELAY = 3  # 1 until the worker has woken its neighbours
 _CLOSED = 4  # in the shared note's line
+_GONE = 5  # 1 once the parent knows that the worker has died
 _NEIGHBOURS = 8  # including the one that wakes them
 
 
@@ -104,42 +106,21 @@ class _Memory:
             yield at, self._segment.size + (piece * self.n_notes + note) * NOTE_BYTES
 
 
-class Mailbox:
-    """The parent's end. `arrays` are zeroed memory that both sides see, laid out as `specs` says."""
+class AnsweringEnd(abc.ABC):
+    """The end that all workers talk to."""
 
-    def __init__(self, pool: Pool, catalog: Catalog, specs: Specs, rings: bool = False) -> None:
-        count = len(pool)
-        own: Specs = {
-            ("semaphores",): ((2 * count + 1, system.SEMAPHORE_BYTES), np.uint8),
-            ("words",): ((count + 1, _WORDS), np.int64),
-            ("core of worker",): ((count,), np.int32),
-            ("worker on core",): ((MAX_CORES,), np.int32),
-            ("notes",): ((count + 1, NOTE_BYTES), np.uint8),
-        }
-        layout = Layout(own | specs)
-        self.segment = Segment.create(layout.nbytes)  # a call that uses the mailbox must keep this
-        catalog.add(self.segment)
-        spins = count <= pool.cores
-        self.address = MailboxAddress((self.segment.id, 0, layout.wire), system.has_semaphores(), spins, rings)
-        self.calls: dict[int, Call[Any]] = {}  # the call in which each worker uses its end
-        self._pool, self._memory = pool, _Memory(self.address)
+    def __init__(self, address: MailboxAddress, pool: Pool | None) -> None:
+        """`pool` is the workers', if it is in this process."""
+        self._pool, self._memory = pool, _Memory(address)
         self.arrays: Columns = self._memory.arrays
+        count = self._memory.n_notes - 1
         self._words, self._shared_note = self._memory.words, count
-        self._spinner = Spinner() if spins else None
+        self._spinner = Spinner() if address.spins else None
         self._supervised_at = 0.0
         self._beside = -1  # the worker that was last seen on this process's core
         self._bell = self._memory.semaphore(0)
         self._go = [self._memory.semaphore(2 * worker + 1) for worker in range(count)]
         self._done = [self._memory.semaphore(2 * worker + 2) for worker in range(count)]
-        self._bell.clear()
-        for worker in range(count):
-            self.clear(worker)
-
-    def clear(self, worker: int) -> None:
-        """Forget what was said to and by `worker`, which must not be using its end."""
-        self._go[worker].clear()
-        self._done[worker].clear()
-        self.arrays["words",][worker] = 0
 
     def broadcast(self, workers: list[int], note: bytes | int) -> None:
         """Give `workers`, which ascend, one note or a positive number. None may still have to read the last note."""
@@ -179,7 +160,7 @@ class Mailbox:
 
         A worker that has left its call gives None. If that call failed, its error is raised.
         """
-        if self._pool.closing:
+        if self._pool is not None and self._pool.closing:
             raise ClosedError("stopped while this call was waiting")
         spinner, words = self._spinner, self._words
         while awaited:
@@ -217,6 +198,66 @@ class Mailbox:
             if self._spinner is None or not self._spinner.spin(self._bell.poll):
                 self._bell.wait(TICK)
 
+    def _take(self, worker: int) -> bytes | None:
+        word = worker * _WORDS + _ANSWERED
+        if answered := self._words[word]:
+            self._words[word] = 0
+            return self._memory.read(worker) if answered > 1 else b""
+        self._on_leaving(worker)
+        return None
+
+    def _supervise(self, awaited: list[int]) -> dict[int, bytes | None]:
+        """The last word of the workers whose calls have ended."""
+        self._supervised_at = time.monotonic()
+        ended = self._ended(awaited)
+        for worker in ended:
+            self._memory.relay(worker, self._go[worker + 1 : worker + _NEIGHBOURS])  # in case it died before that
+        return {worker: self._take(worker) if self._done[worker].poll() else None for worker in ended}
+
+    @abc.abstractmethod
+    def _ended(self, awaited: list[int]) -> list[int]:
+        """Those whose calls have ended. Called now and then during a wait, which it may end by raising."""
+
+    @abc.abstractmethod
+    def _on_leaving(self, worker: int) -> None:
+        """The worker has said that it leaves its call."""
+
+
+class Mailbox(AnsweringEnd):
+    """The parent's end. `arrays` are zeroed memory that both sides see, laid out as `specs` says."""
+
+    _pool: Pool
+
+    def __init__(self, pool: Pool, catalog: Catalog, specs: Specs, rings: bool = False) -> None:
+        count = len(pool)
+        own: Specs = {
+            ("semaphores",): ((2 * count + 1, system.SEMAPHORE_BYTES), np.uint8),
+            ("words",): ((count + 1, _WORDS), np.int64),
+            ("core of worker",): ((count,), np.int32),
+            ("worker on core",): ((MAX_CORES,), np.int32),
+            ("notes",): ((count + 1, NOTE_BYTES), np.uint8),
+        }
+        layout = Layout(own | specs)
+        self.segment = Segment.create(layout.nbytes)  # a call that uses the mailbox must keep this
+        catalog.add(self.segment)
+        spins = count <= pool.cores
+        self.address = MailboxAddress((self.segment.id, 0, layout.wire), system.has_semaphores(), spins, rings)
+        self.calls: dict[int, Call[Any]] = {}  # the call in which each worker uses its end
+        super().__init__(self.address, pool)
+        self._bell.clear()
+        for worker in range(count):
+            self.clear(worker)
+
+    def clear(self, worker: int) -> None:
+        """Forget what was said to and by `worker`, which must not be using its end."""
+        self._go[worker].clear()
+        self._done[worker].clear()
+        self.arrays["words",][worker] = 0
+
+    def report_gone(self, worker: int) -> None:
+        """Tell a `BorrowedMailbox` that `worker` has died. `clear` takes that back."""
+        self._words[worker * _WORDS + _GONE] = 1
+
     def close(self) -> None:
         """Ask every worker to leave, after the note that it has been given. May be called twice."""
         self._words[self._shared_note * _WORDS + _CLOSED] = 1
@@ -224,24 +265,29 @@ class Mailbox:
             go.post()
             go.post()  # an interrupt may have come between a note and its post
 
-    def _take(self, worker: int) -> bytes | None:
-        word = worker * _WORDS + _ANSWERED
-        if answered := self._words[word]:
-            self._words[word] = 0
-            return self._memory.read(worker) if answered > 1 else b""
-        self._pool.results([self.calls[worker]])
-        return None
-
-    def _supervise(self, awaited: list[int]) -> dict[int, bytes | None]:
-        """Let the pool look at the workers. Returns the last word of those whose calls have ended."""
-        self._supervised_at = time.monotonic()
+    def _ended(self, awaited: list[int]) -> list[int]:
         self._pool.poll()
         calls = [self.calls[worker] for worker in awaited]
         raise_first(calls)
-        ended = [call.worker for call in calls if call.done]
-        for worker in ended:
-            self._memory.relay(worker, self._go[worker + 1 : worker + _NEIGHBOURS])  # in case it died before that
-        return {worker: self._take(worker) if self._done[worker].poll() else None for worker in ended}
+        return [call.worker for call in calls if call.done]
+
+    def _on_leaving(self, worker: int) -> None:
+        self._pool.results([self.calls[worker]])
+
+
+class BorrowedMailbox(AnsweringEnd):
+    """The parent's end, in a process that answers in its place. The parent must `report_gone` workers that die."""
+
+    def __init__(self, address: MailboxAddress, pulse: Pulse) -> None:
+        super().__init__(address, None)
+        self._pulse = pulse
+
+    def _ended(self, awaited: list[int]) -> list[int]:
+        self._pulse.check()
+        return [worker for worker in awaited if self._words[worker * _WORDS + _GONE]]
+
+    def _on_leaving(self, worker: int) -> None:
+        pass
 
 
 class WorkerMailbox:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import site
 import socket
 import sys
 import tempfile
@@ -34,6 +35,7 @@ def loopback_only() -> Iterator[Mapping[str, str]]:
         nowhere.bind(("127.0.0.1", 0))  # it never listens, so a report is refused
         variables = {
             "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),  # where `pip install --user` puts packages, by default under HOME
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{nowhere.getsockname()[1]}/",
@@ -70,6 +72,11 @@ def joined() -> Iterator[None]:
     ray = arguments.require("ray", "ray")
     with _lock:
         if not ray.is_initialized():
+            if (address := os.environ.get("RAY_ADDRESS", "").strip()) not in ("", "local"):
+                arguments.warn(
+                    f"RAY_ADDRESS is {address!r}, but this program has joined no cluster, so all workers run on this "
+                    "machine. To use that cluster, call ray.init() before you make the runner."
+                )
             with contextlib.ExitStack() as stack:
                 variables = stack.enter_context(loopback_only())
                 stack.callback(ray.shutdown)

@@ -1,5 +1,6 @@
 """Each example runs as a user would run it. Random play earns about 22 on CartPole and 6 on InvertedPendulum."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -73,3 +74,11 @@ def test_masked_ppo_learns_to_deliver_taxis_passengers(tmp_path):
 def test_ppo_in_jax_learns(tmp_path):
     _, returns = train(tmp_path, "jax_ppo")
     assert returns[-20:].mean() > 200
+
+
+def test_ppo_on_atari_overlaps_and_repeats_itself(tmp_path):
+    options = ["--envs", "4", "--runners", "4", "--steps", "8", "--minibatch", "16", "--total-steps", "128"]
+    losses = [
+        re.search(r"128 steps.*loss (-?\d\S+),", run(tmp_path, "ppo_atari", *options).stdout)[1] for _ in range(2)
+    ]
+    assert losses[0] == losses[1]

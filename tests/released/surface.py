@@ -24,6 +24,8 @@ APPENDED = {
     **{
         f"{owner}.{name}": ["keyword_only wrapper=None"] for owner in _WITH_WRAPPER for name in ("get_attr", "set_attr")
     },
+    **{f"{owner}.__init__": ["keyword_only worker_init=None"] for owner in _WITH_WRAPPER[1:]},
+    "mprunner.MultiEpisodeRunner.__init__": ["keyword_only cohorts=1", "keyword_only worker_init=None"],
     "mprunner.Episode.__init__": _LATER_FIELDS,
     "mprunner.Rollout.__init__": [
         *_LATER_FIELDS,
@@ -43,6 +45,7 @@ WIDENED = {
         "positional_or_keyword vector_kwargs=None",
         "positional_or_keyword wrappers=None",
         "keyword_only n_workers=None",
+        "keyword_only worker_init=None",
         "var_keyword **kwargs",
     ]
 }

@@ -10,9 +10,11 @@ import psutil
 import pytest
 import ray
 from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation
 from ray.cluster_utils import Cluster
 
 from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
+from mprunner.replay import ReplayBuffer
 from mprunner.workers import ray_cluster
 from tests.envs import Counting, check_rollout, cycle
 from tests.policy import test_inputs
@@ -88,6 +90,20 @@ def test_every_call_gives_the_bits_of_local_workers(cluster, tmp_path):
         ) as runner:
             found[backend] = everything(runner, tmp_path / backend)
     assert_same(found["ray"], found["process"])
+
+
+@pytest.mark.parametrize("frame_stack", [None, 3])
+def test_fill_stores_what_local_workers_store(cluster, frame_stack):
+    def make():
+        return FrameStackObservation(Counting(), 3)
+
+    found = []
+    for backend in ("process", "ray"):
+        with MultiEpisodeRunner(make, envs_per_runner=2, backend=backend, start_method="spawn") as runner:
+            buffer = ReplayBuffer(500, runner.observation_space, runner.action_space, frame_stack=frame_stack, n_step=3)
+            ended = [runner.fill(buffer, "random", steps).episode_returns for steps in (1, 1, 100, 70)]
+            found.append([ended, len(buffer), tuple(buffer.sample(2000))])
+    assert_same(*found)
 
 
 @pytest.mark.parametrize("policy", [test_inputs.ECHO, "legal"])

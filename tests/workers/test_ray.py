@@ -1,5 +1,8 @@
 """Ray leaves threads and handlers behind, so its cases run in an interpreter of their own."""
 
+import os
+import select
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,3 +28,25 @@ def test_the_example_starts_and_ends_a_local_cluster():
     result = subprocess.run([sys.executable, "-c", script, example], capture_output=True, text=True)
     assert "the same bits as local workers: True" in result.stdout, result.stderr
     assert "left: 0" in result.stdout
+
+
+def test_the_private_cluster_sees_user_packages_and_says_that_it_ignores_an_address(tmp_path):
+    """`RAY_ADDRESS` names a port of this test's, so that it would notice a connection."""
+    script = (
+        "import site, gymnasium, mprunner\n"
+        "def make():\n"
+        "    env = gymnasium.make('CartPole-v1')\n"
+        "    env.packages = site.getusersitepackages()\n"
+        "    return env\n"
+        "with mprunner.MultiEpisodeRunner(make, n_runners=1, backend='ray') as runner:\n"
+        "    print(runner.get_attr('packages')[0])"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        variables = {"HOME": str(tmp_path), "RAY_ADDRESS": f"127.0.0.1:{server.getsockname()[1]}"}
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONUSERBASE"}
+        result = subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True, env=inherited | variables
+        )
+        assert not select.select([server], [], [], 0)[0]
+    assert result.stdout.startswith(str(tmp_path / ".local")), result.stdout + result.stderr
+    assert result.stderr.count("call ray.init()") == 1

@@ -8,8 +8,8 @@ from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy, accelerate, tree
 from mprunner.policy.graphs import program
-from tests.accelerate import zoo
 from tests.envs import Counting
+from tests.policy.graphs import zoo
 from tests.policy.test_shipping import Agent
 from tests.reference import assert_same, fields
 

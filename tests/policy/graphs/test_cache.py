@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mprunner import accelerate
-from tests.accelerate.zoo import module
+from tests.policy.graphs.zoo import module
 
 SCRIPT = """
 import sys, zlib, gymnasium, torch, mprunner

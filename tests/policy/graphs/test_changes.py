@@ -7,7 +7,7 @@ from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy, accelerate
 from mprunner.policy.graphs import accelerator, program
-from tests.accelerate.zoo import Weather, mlp, module
+from tests.policy.graphs.zoo import Weather, mlp, module
 
 
 class Changing(nn.Module):

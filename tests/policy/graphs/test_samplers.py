@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import distributions as D
 
 from mprunner import accelerate
-from tests.accelerate.zoo import module
+from tests.policy.graphs.zoo import module
 
 ROWS = 20_000
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mprunner import MultiEpisodeRunner, Policy, accelerate, tree
-from tests.accelerate import zoo
+from tests.policy.graphs import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore:the policy .* changes")
 

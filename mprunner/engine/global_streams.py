@@ -1,0 +1,142 @@
+"""Saves and loads the global generators of `random` and `numpy.random`, quickly enough for every step.
+
+Their own methods make a Python integer of each of 624 words. Copying the memory is some twenty times
+quicker. Where the state lies is tried out on private generators, and if that fails the methods are used.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import random
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_TWISTER_BYTES = 625 * 4  # the words, and the position among them
+_global_bits: Callable[[], Any] = np.random.get_bit_generator  # type: ignore[attr-defined]
+_SPARE = struct.Struct("id")  # whether numpy has a normal number left over from a pair, and that number
+
+
+class Copied(NamedTuple):
+    """A generator's state as it lies in memory. It means nothing to another process."""
+
+    twister: bytes
+    spare: Any
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+class _PythonMemory:
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._twister = _memory(id(generator) + object.__basicsize__, _TWISTER_BYTES)
+
+    def read(self) -> Copied:
+        return Copied(self._twister.tobytes(), self._generator.gauss_next)
+
+    def write(self, state: Copied) -> None:
+        self._twister[:], self._generator.gauss_next = state
+
+
+class _NumpyMemory:
+    def __init__(self, generator: Any, spare_offset: int) -> None:
+        self._generator, self.bits = generator, generator._bit_generator
+        self._twister = _memory(self.bits.ctypes.state_address, _TWISTER_BYTES)
+        self._spare, self._lock = _memory(id(generator) + spare_offset, _SPARE.size), self.bits.lock
+
+    def read(self) -> Copied:
+        return Copied(self._twister.tobytes(), self._spare.tobytes())
+
+    def write(self, state: Copied) -> None:
+        with self._lock:  # another thread may be drawing without the GIL
+            self._twister[:], self._spare[:] = state
+
+
+@functools.cache
+def _python_memory() -> _PythonMemory | None:
+    probe = random.Random(1)
+    probe.random()
+    *words, position = probe.getstate()[1]
+    is_large_enough = random.Random.__basicsize__ >= object.__basicsize__ + _TWISTER_BYTES
+    if is_large_enough and _PythonMemory(probe).read().twister == struct.pack("i624I", position, *words):
+        return _PythonMemory(random.random.__self__)  # type: ignore[attr-defined]
+    return None
+
+
+@functools.cache
+def _spare_offset() -> int | None:
+    """Where a `RandomState` keeps `_SPARE`. None unless all of its state is as `_NumpyMemory` expects."""
+    probe = np.random.RandomState(1)
+    probe.standard_normal()
+    _, words, position, _, spare = probe.get_state()
+    whole = _memory(id(probe), np.random.RandomState.__basicsize__).tobytes()
+    offset = whole.find(struct.pack("d", spare)) - struct.calcsize("i0d")
+    if offset < 0 or _SPARE.unpack_from(whole, offset) != (1, spare) or not hasattr(probe, "_bit_generator"):
+        return None
+    return offset if _NumpyMemory(probe, offset).read().twister == struct.pack("624Ii", *words, position) else None
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_memory(bits: Any) -> _NumpyMemory | None:
+    """`bits` is the global bit generator, which users can replace."""
+    offset = _spare_offset() if type(bits) is np.random.MT19937 else None
+    return None if offset is None else _NumpyMemory(np.random.random.__self__, offset)  # type: ignore[attr-defined]
+
+
+def save_python() -> Any:
+    memory = _python_memory()
+    return random.getstate() if memory is None else memory.read()
+
+
+def load_python(state: Any) -> None:
+    """`state` comes from `save_python` or from `random.getstate`."""
+    memory = _python_memory()
+    if memory is not None and type(state) is Copied:
+        memory.write(state)
+    else:
+        random.setstate(portable_python(state))
+
+
+def portable_python(state: Any) -> Any:
+    """As `random.getstate` gives it."""
+    if type(state) is not Copied:
+        return state
+    scratch = random.Random(0)
+    _PythonMemory(scratch).write(state)
+    return scratch.getstate()
+
+
+def save_numpy() -> Any:
+    memory = _numpy_memory(_global_bits())
+    return _listed(np.random.get_state) if memory is None else memory.read()
+
+
+def load_numpy(state: Any) -> None:
+    """`state` comes from `save_numpy` or from `numpy.random.get_state`."""
+    memory = _numpy_memory(_global_bits())
+    if memory is not None and type(state) is Copied:
+        memory.write(state)
+    else:
+        np.random.set_state(portable_numpy(state))
+
+
+def portable_numpy(state: Any) -> Any:
+    """As `numpy.random.get_state` gives it."""
+    offset = _spare_offset()
+    if type(state) is not Copied or offset is None:
+        return state
+    scratch = np.random.RandomState(0)
+    _NumpyMemory(scratch, offset).write(state)
+    return _listed(scratch.get_state)
+
+
+def _listed(get_state: Callable[..., Any]) -> Any:
+    state = get_state(legacy=False)
+    if "key" in state["state"]:  # `set_state` reads a list many times faster than an array
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state

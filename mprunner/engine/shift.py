@@ -1,0 +1,118 @@
+"""What the deputy does. `deputy` has the parent's side."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mprunner.engine.answering import Answering
+from mprunner.engine.cohorts import CohortState, Division
+from mprunner.engine.schema import Schema
+from mprunner.policy import changes, generators, torch_settings
+from mprunner.policy.notices import WorkerNotices
+from mprunner.policy.replica import Replicas
+from mprunner.shm import Block, attach
+from mprunner.workers.mailbox import BorrowedMailbox, MailboxAddress
+from mprunner.workers.pulse import Pulse
+from mprunner.workers.service import Job
+
+R = TypeVar("R")
+
+
+class Copy(NamedTuple):
+    """A snapshot of a policy."""
+
+    skeleton_id: int
+    block: Block
+    generator_states: list[Any]
+
+
+class Duty(NamedTuple):
+    """What to act with."""
+
+    policy: Copy | list[Copy]
+    torch: torch_settings.TorchSettings | None
+
+
+class Office:
+    """The deputy's service."""
+
+    def __init__(self, schema: Schema, division: Division, shares: list[range], pulse: Pulse) -> None:
+        self.pulse, self.notices = pulse, WorkerNotices()
+        self.answering = Answering(schema, division, shares, self.notices)
+        self._replicas = Replicas(division.n_runners, self.notices, as_originals=True)
+        self._lanes: list[BorrowedMailbox] = []
+        # After a fork, OpenMP would wait for ever for the helpers of the main thread. Another thread gets new ones.
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
+
+    def run(self, job: Job[Office, R]) -> R:
+        return self._thread.submit(job.run, self).result()
+
+    def stop(self) -> None:
+        pass
+
+    def open(self, lanes: list[MailboxAddress]) -> None:
+        if not self._lanes:
+            self._lanes = [BorrowedMailbox(address, self.pulse) for address in lanes]
+            self.answering.open(self._lanes)
+
+    @contextlib.contextmanager
+    def acting(self, duty: Duty, states: list[CohortState]) -> Iterator[list[changes.Audit]]:
+        """Be as the parent was. Gives the audits that are due."""
+        copies = duty.policy if isinstance(duty.policy, list) else [duty.policy]
+        distinct, policies, audits = {copy.skeleton_id: copy for copy in copies}, {}, []
+        for skeleton_id, copy in distinct.items():
+            replica = self._replicas.find(skeleton_id, distinct)
+            loaded = replica.renew(attach(copy.block))
+            for (_, generator), state in zip(loaded.generators, copy.generator_states, strict=True):
+                if state is not None:
+                    generators.set_state(generator, state)
+            policies[skeleton_id] = loaded.policy
+            if self._replicas.auditor.is_due(replica.name):
+                audits.append(changes.Audit(loaded.policy, with_streams=True))
+        chosen = [policies[copy.skeleton_id] for copy in copies]
+        with torch_settings.applied(duty.torch):
+            self.answering.use(chosen if isinstance(duty.policy, list) else chosen[0], replica.interaction)
+            for cohort, state in zip(self.answering.cohorts, states, strict=True):
+                cohort.restore(state)
+                cohort.inputs.clear()
+            yield audits
+
+
+class Rehearsal(NamedTuple):
+    duty: Duty
+    states: list[CohortState]
+    questions: Any  # one `Asked` for each cohort
+
+    def run(self, office: Office) -> list[np.ndarray]:
+        with office.acting(self.duty, self.states):
+            return office.answering.rehearse(self.questions)
+
+
+class ShiftReport(NamedTuple):
+    states: list[CohortState]
+    passes: list[tuple[float, int]]
+    notices: dict[str, str]
+    changed: list[str]  # what the copy has changed in itself
+
+
+class Shift(NamedTuple):
+    """Answers `workers` until they have left."""
+
+    duty: Duty
+    states: list[CohortState]
+    lanes: list[MailboxAddress]
+    workers: list[int]
+
+    def run(self, office: Office) -> ShiftReport:
+        answering = office.answering
+        office.open(self.lanes)
+        answering.passes.clear()
+        with office.acting(self.duty, self.states) as audits:
+            answering.serve(self.workers)
+        states, changed = [cohort.state() for cohort in answering.cohorts], [n for a in audits for n in a.changed()]
+        return ShiftReport(states, list(answering.passes), office.notices.pending, changed)
