@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mprunner.policy.graphs.refusal import refusal
+from mprunner.policy.graphs.shortening import shortened
 from mprunner.policy.graphs.tape import Operation, Tape, Value, mapped, written_by
 
 aten = torch.ops.aten
@@ -31,8 +32,8 @@ class Graph:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.outputs = tape.outputs if tape.alarm is None else [*tape.outputs, tape.alarm]
-        needed = _needed(tape, _with_short_views(tape), self.outputs)
+        operations, self.outputs = shortened(tape, tape.outputs if tape.alarm is None else [*tape.outputs, tape.alarm])
+        needed = _needed(tape, operations, self.outputs)
         self.used = {at for operation in needed for at in operation.reads} | {*self.outputs, *tape.read_in_python}
         self._require_no_memory()
         moving = _moving(tape, needed)
@@ -77,21 +78,6 @@ class Graph:
         ]
         described = (inputs, steps, [numbers[at] for at in self.outputs], torch.get_default_dtype())
         return hashlib.sha256(repr(described).encode()).hexdigest()
-
-
-def _with_short_views(tape: Tape) -> list[Operation]:
-    """Each chain of views that only changes a shape becomes one, since the runtime pays for every node."""
-    operations, sources = [], dict[int, int]()
-    for operation in tape.operations:
-        if operation.function.is_view and len(operation.results) == 1:
-            (result,), source = operation.results, sources.get(operation.reads[0], operation.reads[0])
-            old, new = tape.tensors[source], tape.tensors[result]
-            is_same_memory = (old.data_ptr(), old.numel(), old.dtype) == (new.data_ptr(), new.numel(), new.dtype)
-            if is_same_memory and old.is_contiguous() and new.is_contiguous():
-                sources[result], args = source, (Value(source), list(new.shape))
-                operation = operation._replace(function=aten.view.default, args=args, kwargs={}, reads=(source,))
-        operations.append(operation)
-    return operations
 
 
 def _needed(tape: Tape, operations: list[Operation], outputs: Sequence[int]) -> list[Operation]:

@@ -97,8 +97,8 @@ class Program:
         wanted = {node.name for node in self._session.get_inputs()}
         for name in wanted:
             sessions.bind(self._binding.bind_input, name, arrays[name])
-        for node, array in zip(self._session.get_outputs(), self._outputs, strict=True):
-            sessions.bind(self._binding.bind_output, node.name, array)
+        for node, at, array in zip(self._session.get_outputs(), graph.outputs, self._outputs, strict=True):
+            sessions.bind(self._binding.bind_output, node.name, array.reshape(graph.tape.tensors[at].shape))
         used = [(number, at) for number, at in enumerate(graph.tape.inputs) if self._names.get(at) in wanted]
         self._small = [(n, self._arrays[at]) for n, at in used if self._arrays[at].nbytes < _READ_IN_PLACE_BYTES]
         self._large = [(n, at) for n, at in used if self._arrays[at].nbytes >= _READ_IN_PLACE_BYTES]

@@ -23,7 +23,7 @@ from mprunner.envs.casting import describe
 from mprunner.policy.graphs import rewrites
 from mprunner.policy.graphs.refusal import Line, Obstacle, present_line
 from mprunner.policy.graphs.samplers import Samplers
-from mprunner.policy.graphs.tape import Noise, Operation, Tape, Value, mapped, tensors_in
+from mprunner.policy.graphs.tape import Noise, Operation, Tape, Value, mapped, tensors_in, written_by
 
 aten = torch.ops.aten
 
@@ -113,7 +113,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.tape, self._rng, self._frame = Tape(), rng, sys._getframe(1)
         self._own_generators = {getattr(one, "_cdata", None) for one in (*generators, torch.default_generator)}
-        self._samplers = Samplers(self._draw)
+        self._samplers = Samplers(self._draw, self._is_softmax)
         self._values: dict[tuple[Any, ...], int] = {}  # the latest at each place
         self._origins: dict[int, int] = {}  # by storage: a bit for each value without an operation that it depends on
         self._varying = 0  # the bits of inputs and noise
@@ -175,6 +175,16 @@ class _Recorder(TorchDispatchMode):
             tensor = torch.from_numpy(array.copy())
         self.tape.noise.append(Noise(self._add_origin(tensor, varies=True), kind, array))
         return tensor
+
+    def _is_softmax(self, tensor: torch.Tensor) -> bool:
+        tape = self.tape
+        storage = tape.storages[self._value(tensor).number]
+        maker = next((one for one in tape.operations if storage in (tape.storages[at] for at in one.results)), None)
+        if maker is None or maker.function is not aten._softmax.default or storage in written_by(tape.operations):
+            return False
+        whole = tape.tensors[maker.results[0]]
+        is_all_of_it = whole.is_contiguous() and tensor.is_contiguous() and whole.numel() == tensor.numel()
+        return is_all_of_it and maker.args[1] in (-1, whole.ndim - 1) and whole.shape[-1:] == tensor.shape[-1:]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

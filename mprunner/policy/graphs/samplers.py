@@ -20,9 +20,11 @@ _GAMMA_ROUNDS = 6  # each is accepted with a chance of over 95%, so all fail les
 class Samplers:
     """`replacement` gives the method that takes an operation's place, with the same arguments."""
 
-    def __init__(self, draw: Callable[[str, Sequence[int], Any], torch.Tensor]) -> None:
-        """`draw` gives noise of a kind, a shape and a numpy dtype."""
-        self._draw = draw
+    def __init__(
+        self, draw: Callable[[str, Sequence[int], Any], torch.Tensor], is_softmax: Callable[[torch.Tensor], bool]
+    ) -> None:
+        """`draw` gives noise of a kind, a shape and a numpy dtype. `is_softmax` is about a tensor's last axis."""
+        self._draw, self._is_softmax = draw, is_softmax
         self.alarms: list[torch.Tensor] = []  # NaN wherever torch would have refused a parameter
 
     def replacement(self, function: Any) -> Callable[..., Any] | None:
@@ -86,10 +88,13 @@ class Samplers:
 
     def _multinomial(self, weights: torch.Tensor, count: int, replacement: bool = False, **_: Any) -> torch.Tensor:
         """The largest weight over an exponential draw wins, so a zero never does."""
-        sums = weights.sqrt().sum(-1)
-        self.alarms.append(sums / sums)
-        if count == 1:
-            return (weights / self._waits(weights.shape)).argmax(-1, keepdim=True)
+        if self._is_softmax(weights):  # which are valid unless they are NaN
+            self.alarms.append(weights)
+        else:
+            sums = weights.sqrt().sum(-1)
+            self.alarms.append(sums / sums)
+        if count == 1:  # the same as with `_waits`, in fewer operations
+            return (weights / (self._uniform(weights.shape) + 1e-30).log()).argmin(-1, keepdim=True)
         if replacement:
             return (weights.unsqueeze(-2) / self._waits((*weights.shape[:-1], count, weights.shape[-1]))).argmax(-1)
         return (weights / self._waits(weights.shape)).topk(count).indices

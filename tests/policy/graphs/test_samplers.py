@@ -77,3 +77,23 @@ def test_weights_that_have_diverged_raise_as_in_torch(sample):
     policy.net.bias.data[1] = torch.nan
     with pytest.raises(ValueError, match="to satisfy the constraint"):
         fast(obs)
+
+
+@pytest.mark.parametrize("choices", [3, 40])
+@pytest.mark.parametrize("wrong", [[torch.nan], [torch.inf], [-torch.inf] * 40])
+@pytest.mark.parametrize(
+    "sample", [lambda out: D.Categorical(logits=out).sample(), lambda out: torch.multinomial(out.softmax(1), 1)]
+)
+def test_logits_that_give_no_distribution_raise_as_in_torch(sample, wrong, choices):
+    fast, logits = accelerate(module(lambda self, x: sample(x))), np.zeros((4, choices), np.float32)
+    fast(logits)
+    logits[2, : len(wrong)] = wrong[:choices]
+    with pytest.raises((ValueError, RuntimeError), match=r"to satisfy the constraint|probability tensor contains"):
+        fast(logits)
+
+
+def test_part_of_a_softmax_may_sum_to_nothing():
+    fast = accelerate(module(lambda self, x: torch.multinomial(x.softmax(1)[:, :2], 1)))
+    fast(np.zeros((1, 3), np.float32))
+    with pytest.raises(RuntimeError, match="invalid multinomial"):
+        fast(np.array([[0, 0, 1e4]], np.float32))
