@@ -1,14 +1,14 @@
 """The floor for `accelerate`, on ordinary and on native envs.
 
-The network is written for export, with its noise as an input, and nothing compares it with torch. A process steps, and
-stores what a `Rollout` holds. For a CNN it makes a session for each batch, with the new weights as constants. A small
-network reads its weights from shared memory, since a session would cost it more than constants gain.
+The network is written for export, with its noise as an input, and nothing compares it with torch. A process steps,
+makes the checks of `floors.py`, and stores what a `Rollout` holds. For a CNN it makes a session for each batch, with
+the new weights as constants. A small network reads its weights from shared memory, since a session would cost it more
+than constants gain.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,12 +73,12 @@ def _bound(session: Any, inputs: dict[str, np.ndarray], outputs: list[np.ndarray
         sessions.bind(binding.bind_input, one.name, inputs[one.name])
     for one, array in zip(session.get_outputs(), outputs, strict=True):
         sessions.bind(binding.bind_output, one.name, array)
-    return functools.partial(session._sess.run_with_iobinding, binding._iobinding, None)
+    return sessions.runner_of(session, binding)
 
 
 def _stepping(task: Task, native: bool, core: int, columns: list[np.ndarray]) -> tuple[np.ndarray, Step]:
     """The array that always holds a process's latest observations, and what steps its envs."""
-    action, next_obs, reward, terminated, truncated = columns
+    action, next_obs, reward, terminated, truncated, episodes = columns
     if native:
         assert task.workload.make_native is not None
         vector = task.workload.make_native(task.width)
@@ -91,15 +91,24 @@ def _stepping(task: Task, native: bool, core: int, columns: list[np.ndarray]) ->
         return latest, step_natively
     envs = [task.workload.make_env() for _ in range(task.width)]
     latest = np.stack([env.reset(seed=core * task.width + at)[0] for at, env in enumerate(envs)])
+    slots, dtype, shape = [(at, env.step) for at, env in enumerate(envs)], latest.dtype, latest.shape[1:]
+    returns, lengths = [0.0] * len(envs), [0] * len(envs)
 
     def step(t: int) -> None:
-        actions, rewards, ends = action[t], reward[t], []
-        for at, env in enumerate(envs):
-            latest[at], rewards[at], ended, cut, _ = env.step(actions[at])
+        actions, rewards, ends = action[t], [], []
+        for at, env_step in slots:
+            seen, gain, ended, cut, _ = env_step(actions[at])
+            assert type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape
+            assert type(gain) is float or type(gain) is np.float64
+            latest[at] = seen
+            rewards.append(gain)
+            returns[at] += gain
+            lengths[at] += 1
             if ended or cut:
-                terminated[t, at], truncated[t, at] = ended, cut
+                terminated[t, at], truncated[t, at], episodes[t, at] = ended, cut, (returns[at], lengths[at])
+                returns[at], lengths[at] = 0.0, 0
                 ends.append(at)
-        next_obs[t] = latest
+        next_obs[t], reward[t] = latest, rewards
         for at in ends:
             latest[at] = envs[at].reset()[0]
 
@@ -117,13 +126,13 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
     parameters = {name: tensor.detach().numpy() for name, tensor in network.named_parameters()}
     weights = {name: shared(array.shape, array.dtype) for name, array in parameters.items()}
     columns = [shared(rows + space.shape, space.dtype) for _ in ("obs", "next_obs")]
-    columns += [shared(rows, dtype) for dtype in (np.float32, bool, bool)]
+    columns += [shared(rows, dtype) for dtype in (np.float32, bool, bool)] + [shared((*rows, 2), np.float64)]
     columns += [shared(rows + one.shape[1:], one.dtype) for one in answer]
 
     def prepare(core: int) -> Callable[[], None]:
         own = [column[:, core * task.width : (core + 1) * task.width] for column in columns]
-        obs, next_obs, reward, terminated, truncated, *decided = own
-        latest, step = _stepping(task, native, core, [decided[0], next_obs, reward, terminated, truncated])
+        obs, next_obs, reward, terminated, truncated, episodes, *decided = own
+        latest, step = _stepping(task, native, core, [decided[0], next_obs, reward, terminated, truncated, episodes])
         rng, noise, pairs = np.random.default_rng(core), example[1].numpy(), list(zip(decided, answer, strict=True))
         draw, inputs = rng.gumbel if is_discrete else rng.standard_normal, weights | {"obs": latest, "noise": noise}
         lasting = None if bakes else sessions.session_of(model, {})
@@ -149,7 +158,9 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
         for name, array in parameters.items():
             weights[name][...] = array
         crew.run()
-        return task.steps * task.n_envs
+        done = columns[3] | columns[4]
+        result = {"done": done, "first": np.roll(done, 1, 0), "episodes": columns[5][done]}
+        return result["done"].size
 
     with contextlib.closing(Crew(prepare)) as crew:
         yield work

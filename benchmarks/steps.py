@@ -167,6 +167,7 @@ class Cached(torch.nn.Module):
 
 
 def kv_cache(quick: bool) -> Table:
+    torch.manual_seed(0)
     policy, width, steps = Cached(), N_ENVS // CORES, 4 if quick else 128
     envs = gym.vector.SyncVectorEnv([CARTPOLE.make_env] * width, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -24,13 +25,14 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def apply_with_lists(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """`apply` for a recurrent state, in which a list is a container too."""
+    return apply(functools.partial(_on_node, function), tree, *others)
 
-    def on_node(node: Any, *same: Any) -> Any:
-        if type(node) is list:
-            return [apply(on_node, *items) for items in zip(node, *same, strict=True)]
-        return function(node, *same)
 
-    return apply(on_node, tree, *others)
+def _on_node(function: Callable[..., Any], node: Any, *same: Any) -> Any:
+    """An inner function that called itself would be a cycle, and keep what `function` holds until a collection."""
+    if type(node) is list:
+        return [apply_with_lists(function, *items) for items in zip(node, *same, strict=True)]
+    return function(node, *same)
 
 
 def leaves(tree: Any) -> list[Any]:

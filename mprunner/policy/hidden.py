@@ -81,12 +81,12 @@ class _Leaf:
             self._own(value)
             return
         index, new = (*(slice(None),) * self.axis, rows), np.moveaxis(new, 0, self.axis) if self.axis else new
-        if self.is_large and self._is_disposable and is_alone and is_tensor(self.value):
-            torch = sys.modules["torch"]
-            with torch.inference_mode():  # which the policy may have used
-                self.value[index] = self._convert(np.ascontiguousarray(new))
-        elif self.is_large and self._is_disposable and is_alone and type(self.value) is np.ndarray:
-            self.value[index] = new
+        in_place, value = self.is_large and self._is_disposable and is_alone, self.value
+        if in_place and is_tensor(value) and value.dtype is sys.modules["torch"].bfloat16:
+            with sys.modules["torch"].inference_mode():  # which the policy may have used
+                value[index] = self._convert(np.ascontiguousarray(new))
+        elif in_place and (is_tensor(value) or type(value) is np.ndarray):
+            as_array(value)[index] = new  # several times quicker than torch's indexing
         else:
             array = as_array(self.value).copy()
             array[index] = new

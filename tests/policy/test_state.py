@@ -1,5 +1,6 @@
 """Recurrent state: its forms, and that keeping it in the policy's own arrays changes no value."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from mprunner import MultiEpisodeRunner, SpaceMismatch, pickling
 from mprunner.jobs import checkpoint
+from mprunner.multi import collector_of
 from tests.envs import Counting
 from tests.reference import assert_same
 
@@ -163,3 +165,22 @@ def test_a_state_that_does_not_fit_is_refused(initial, new, message):
     policy.initial_state = initial
     with MultiEpisodeRunner(Counting) as runner, pytest.raises(SpaceMismatch, match=message):
         runner.rollout(policy, 1)
+
+
+@pytest.mark.parametrize("inference", ["local", "central"])
+def test_a_dropped_result_with_a_large_state_is_freed_without_the_collector(inference):
+    class Large:
+        def initial_state(self, count):
+            return [np.zeros((count, 1 << 15), np.float32)]
+
+        def __call__(self, obs, state):
+            return {"action": np.zeros(len(obs), int), "state": state}
+
+    with MultiEpisodeRunner("CartPole-v1", inference=inference) as runner:
+        gc.disable()
+        try:
+            for _ in range(6):
+                runner.rollout(Large(), 3).torch()
+                assert not collector_of(runner).ring.owners()
+        finally:
+            gc.enable()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -91,9 +90,11 @@ class Program:
         graph, arrays = self.graph, {name: self._arrays[at] for at, name in self._names.items()}
         if graph.baked:
             self._session = None
-            self._binding: Any = None  # first, since they hold a copy of the weights
+            self._binding: Any = None
+            self._run: Any = None  # first, since they hold a copy of the weights
             self._session = sessions.session_of(self._model, {self._names[at]: self._arrays[at] for at in graph.baked})
         self._binding = self._session.io_binding()
+        self._run = sessions.runner_of(self._session, self._binding)
         wanted = {node.name for node in self._session.get_inputs()}
         for name in wanted:
             sessions.bind(self._binding.bind_input, name, arrays[name])
@@ -119,13 +120,13 @@ class Program:
             array[...] = inputs[number]
         for number, at in self._large:
             self._bind_large(at, inputs[number])
-        self._session.run_with_iobinding(self._binding)
+        self._run()
 
     def taken_apart(self) -> tuple[np.ndarray, Callable[[], None]] | None:
         """`run` for one small input, until the next `refresh`: the array to copy it into, and what to call then."""
         if len(self._small) != 1 or self._large:
             return None
-        return self._small[0][1], functools.partial(self._session.run_with_iobinding, self._binding)
+        return self._small[0][1], self._run
 
     def _bind_large(self, at: int, given: np.ndarray) -> None:
         own = self._arrays[at]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or the runtime reports to
 import onnxruntime
 
 VERSION: str = onnxruntime.__version__
+_RUN_OPTIONS = onnxruntime.RunOptions()  # without any, each run would make its own
 
 
 def input_name(number: int) -> str:
@@ -33,3 +35,8 @@ def session_of(model: bytes, baked: Mapping[str, np.ndarray]) -> Any:
 def bind(bind_one: Any, name: str, array: np.ndarray) -> None:
     """`bind_one` is an IO binding's `bind_input` or `bind_output`. The caller keeps the contiguous `array` alive."""
     bind_one(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+
+def runner_of(session: Any, binding: Any) -> Callable[[], None]:
+    """`run_with_iobinding` without its Python wrapper, whose checks for GPUs take a tenth of a small network's time."""
+    return functools.partial(session._sess.run_with_iobinding, binding._iobinding, _RUN_OPTIONS)
