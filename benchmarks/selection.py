@@ -10,7 +10,7 @@ T = TypeVar("T")
 KINDS = {
     "workloads": "throughput or accelerating",
     "contenders": "throughput or scaling",
-    "measures": "accelerating, overheads, pipelining, steps or training",
+    "measures": "accelerating, overheads, pipelining, ray_backend, steps or training",
 }
 
 

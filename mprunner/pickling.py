@@ -286,19 +286,19 @@ def dumps(obj: Any) -> bytes:
     return Pickler().dumps(obj)
 
 
-def dumps_reply(obj: Any) -> bytes:
-    """Pickle anything for the parent, quickly where plain pickle can."""
+def dumps_reply(obj: Any, buffer_callback: Any = None) -> bytes:
+    """Pickle anything for the parent, quickly where plain pickle can. Only that uses `buffer_callback`."""
     try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL, buffer_callback=buffer_callback)
     except (pickle.PicklingError, AttributeError, TypeError):
         return _HomewardPickler().dumps(obj)
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, buffers: Any = None) -> Any:
     """Load what `dumps` or `dumps_reply` wrote."""
     if b"_class_setstate" in data:
-        return Unpickler(io.BytesIO(data)).load()
-    return pickle.loads(data)
+        return Unpickler(io.BytesIO(data), buffers=buffers).load()
+    return pickle.loads(data, buffers=buffers)
 
 
 class ByValue:

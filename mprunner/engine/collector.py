@@ -108,8 +108,8 @@ class Collector:
         host = None
         if blueprint.backend == "ray" and not session.stopped:
             arguments.require("ray", "ray")
-            timed = session.options.timeout is not None
-            host = importlib.import_module("mprunner.workers.ray").RayHost(ray_options or {}, timed)
+            ray_host = importlib.import_module("mprunner.workers.ray").RayHost
+            host = ray_host(ray_options or {}, session.options.timeout, session.options.n_workers)
         session.start(Worker.__module__, host)
         try:
             with session as self.pool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from mprunner.errors import SpaceMismatch
 from mprunner.shm import Block, Columns, Key, attach
 
 SMALL_BYTES = 1 << 16  # up to here for each job, a longer reply costs less than a second exchange
+_COPIED_BYTES = 1 << 13  # from here on, a column that crosses the network is read where it arrives
 
 
 class Column(NamedTuple):
@@ -27,7 +29,9 @@ class Column(NamedTuple):
     rows: tuple[int, ...]
     row_shape: tuple[int, ...]
     dtype: str
-    data: bytes | np.ndarray | None  # None if the worker holds it. An array only for Python objects
+    data: (
+        bytes | pickle.PickleBuffer | np.ndarray | None
+    )  # None if the worker holds it. An array only for Python objects
     placed: bool  # whether it lies in the room that the parent leased in advance
 
     def array(self) -> np.ndarray:
@@ -35,7 +39,7 @@ class Column(NamedTuple):
         assert self.data is not None
         if isinstance(self.data, np.ndarray):
             return self.data
-        return np.ndarray(self.rows + self.row_shape, self.dtype, self.data)
+        return np.ndarray(self.rows + self.row_shape, self.dtype, self.data)  # type: ignore[arg-type]
 
 
 class Manifest(NamedTuple):
@@ -87,6 +91,8 @@ class Outbox:
             # The parent needs all lengths to plan the room, and objects cannot lie in shared memory.
             travels = key not in placed and (small or key[-1] == SIZES or arrays[0].dtype == object)
             columns[key] = _column(arrays, 1 if _is_nested(key) else lead, travels, key in placed)
+            if not self._shares_memory and type(data := columns[key].data) is bytes and len(data) >= _COPIED_BYTES:
+                columns[key] = columns[key]._replace(data=pickle.PickleBuffer(data))
         if small and not placed:
             return Manifest(columns, 0)
         handle = next(self._handles)

@@ -24,7 +24,7 @@ class Link:
         """Hand over a request, or raise `BlockingIOError`. A link that ran it returns the outcome."""
         raise NotImplementedError
 
-    def receive(self) -> bytes | None:
+    def receive(self) -> bytes | memoryview | None:
         """The next reply. None if there is none yet, and empty if the worker has hung up."""
         return None
 
@@ -68,6 +68,10 @@ class Host:
 
     def launch(self, index: int, recipe: Recipe) -> Link:
         raise NotImplementedError
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Held around requests that go to several workers at once. They may leave only at its end."""
+        return contextlib.nullcontext()
 
     def broadcast(self, data: Any) -> Any:
         """Without shared memory: what to put in requests so that `data` arrives, sent only once."""

@@ -151,7 +151,8 @@ class Messenger:
             replies = self._renew_mailbox(alone)
             if replies is None:
                 each = jobs if isinstance(jobs, Mapping) else dict.fromkeys(self._everyone, jobs)
-                return Replies(pool, [pool.submit(worker, job, keep) for worker, job in each.items()])
+                with pool.host.together():
+                    return Replies(pool, [pool.submit(worker, job, keep) for worker, job in each.items()])
         replies.lent.append(keep)
         try:
             note: bytes | int | None = self._numbers.get((type(jobs), jobs))

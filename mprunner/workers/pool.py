@@ -282,7 +282,7 @@ class Pool:
         if self._backed_up:
             self._send_unsent()
             patience = min(patience, 0.002)
-        elif patience and self._has_free_core():
+        elif patience and self.host.shares_memory and self._has_free_core():
             events = self._spinner.spin(functools.partial(self._poller.poll, 0))
         for fd, _ in events or self._poller.poll(patience * 1000):
             if fd in self._by_fd:

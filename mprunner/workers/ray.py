@@ -7,25 +7,29 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import math
 import os
 import socket
 import sys
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import ray
 
 from mprunner.workers import child, imports, interrupts, ray_cluster
 from mprunner.workers.link import Host, Link
 from mprunner.workers.pulse import BEATS, CANCELLED, Pulse
+from mprunner.workers.ray_relays import FEWEST, GROUP, Errand, Relay, Request
 from mprunner.workers.service import Dispatcher, Recipe
 
 PLACEMENT_PATIENCE = 120.0
 _PLACEMENTS = 5
 _STACK_PATIENCE = 0.5
+_RELAY_PATIENCE = 0.5  # seconds for which a reply may wait for the others of its group
 
 _arrived: dict[bytes, Any] = {}  # in an actor: what was broadcast for the request at hand
 
@@ -45,7 +49,8 @@ class _Actor:
         self._shared: dict[bytes, Any] = {}
         self._turns: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
-    async def answer(self, number: int, request: bytes, shared: dict[bytes, Any], cancelled: int) -> bytes:
+    async def answer(self, number: int, request: bytes, shared: dict[bytes, Any], cancelled: int) -> np.ndarray:
+        """Ray hands over an array without a copy, unlike bytes."""
         await self.cancel(cancelled)
         if number:  # Ray does not keep the order of an asynchronous actor's calls
             await self._turns[number].wait()
@@ -58,7 +63,7 @@ class _Actor:
             reply = self._thread.submit(self._answer, request, self._shared)
         finally:
             self._turns[number + 1].set()
-        return await asyncio.wrap_future(reply)
+        return np.frombuffer(await asyncio.wrap_future(reply), np.uint8)
 
     def _answer(self, request: bytes, shared: dict[bytes, Any]) -> bytes:
         global _arrived
@@ -98,11 +103,14 @@ class _Broadcast:
 class RayHost(Host):
     shares_memory = False
 
-    def __init__(self, options: Mapping[str, Any], timed: bool) -> None:
+    def __init__(self, options: Mapping[str, Any], timeout: float | None, n_workers: int) -> None:
         # Reserving no CPU by default, workers never wait for one, however many there are.
         self._actors: Any = ray.remote(_Actor).options(**{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options})
-        self._timed = timed
-        self._broadcasts: weakref.WeakSet[_Broadcast] = weakref.WeakSet()
+        self.timeout, self._n_workers = timeout, n_workers
+        self.broadcasts: weakref.WeakSet[_Broadcast] = weakref.WeakSet()
+        self.gathered: dict[int, list[Errand]] | None = None  # by group, inside `together`
+        self._relays: dict[int, Relay] = {}
+        self._connected_until = 0.0
         self._cluster = contextlib.ExitStack()
         local = not ray.is_initialized()
         self._cluster.enter_context(ray_cluster.joined())
@@ -110,14 +118,40 @@ class RayHost(Host):
 
     def launch(self, index: int, recipe: Recipe) -> Link:
         path = [os.path.abspath(folder) for folder in sys.path]
-        return RayLink(functools.partial(self._actors.remote, path, self._timed, self._home), self._broadcasts)
+        if index % GROUP == 0 and self._n_workers - index >= FEWEST and index // GROUP not in self._relays:
+            self._relays[index // GROUP] = Relay(min(_RELAY_PATIENCE, (self.timeout or math.inf) / 4))
+        place = functools.partial(self._actors.remote, path, self.timeout is not None, self._home)
+        return RayLink(self, index // GROUP, place)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with interrupts.held():  # a request that went missing would stall its actor
+            self.gathered = gathered = dict[int, list[Errand]]()
+            try:
+                yield
+            finally:
+                self.gathered = None
+                for group, errands in gathered.items():
+                    if group in self._relays and self._relays[group].is_ready and len(errands) >= FEWEST:
+                        self._relays[group].send(errands)
+                    else:
+                        for errand in errands:
+                            errand.reply.set_result(errand.actor.answer.remote(*errand.request))
+
+    def is_connected(self) -> bool:
+        """Ray's answer is slow to come, and every link asks at once."""
+        if (now := time.monotonic()) > self._connected_until and ray.is_initialized():
+            self._connected_until = now + 0.01
+        return now <= self._connected_until
 
     def broadcast(self, data: Any) -> Any:
         shared = _Broadcast(data)
-        self._broadcasts.add(shared)
+        self.broadcasts.add(shared)
         return shared
 
     def close(self) -> None:
+        for relay in self._relays.values():
+            relay.close()
         self._cluster.close()
 
 
@@ -128,15 +162,16 @@ class RayLink(Link):
     is placed again, so that one loss costs one restart.
     """
 
-    def __init__(self, place: Callable[[], Any], broadcasts: weakref.WeakSet[_Broadcast]) -> None:
-        self._place, self._placements, self._broadcasts = place, 1, broadcasts
-        self._actor = place()
+    def __init__(self, host: RayHost, group: int, place: Callable[[], Any]) -> None:
+        self._host, self._group, self._place, self._placements = host, group, place, 1
+        self._actor, self._key = place(), os.urandom(16)
+        self._ask_at = 0.0
         self._wake, self._waker = socket.socketpair()  # a byte for each reply that has arrived
         self._wake.setblocking(False)
-        self._replies: collections.deque[concurrent.futures.Future[bytes]] = collections.deque()
+        self._replies: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
         self._sent, self._beats, self._cancelled, self._launched = 0, 0, 0, time.monotonic()
         self._cause: str | None = None
-        self._asked = self._actor.beats.remote().future()
+        self._asked: concurrent.futures.Future[int] | None = self._actor.beats.remote().future()
 
     def fileno(self) -> int:
         return self._wake.fileno()
@@ -144,9 +179,14 @@ class RayLink(Link):
     def send(self, request: bytes) -> None:
         if not (self._beats or self.beats()):
             raise BlockingIOError
-        shared = {one.key: one.ref for one in self._broadcasts if one.key in request}
-        with interrupts.held():  # a number that went missing would stall the actor
-            reply = self._actor.answer.remote(self._sent, request, shared, self._cancelled).future()
+        shared = {one.key: one.ref for one in self._host.broadcasts if one.key in request}
+        numbered, gathered = Request(self._sent, request, shared, self._cancelled), self._host.gathered
+        with interrupts.held() if gathered is None else contextlib.nullcontext():  # as in `together`
+            if gathered is None:
+                reply = self._actor.answer.remote(*numbered).future()
+            else:
+                reply = concurrent.futures.Future()
+                gathered.setdefault(self._group, []).append(Errand(self._actor, self._key, numbered, reply))
             self._sent += 1
             self._replies.append(reply)
             reply.add_done_callback(self._on_reply)
@@ -155,10 +195,16 @@ class RayLink(Link):
         with contextlib.suppress(OSError):
             self._waker.send(b"!")
 
-    def receive(self) -> bytes | None:
+    def receive(self) -> memoryview | None:
         reply = None
         if self._replies and self._replies[0].done():
-            reply = self._result(self._replies.popleft()) or b""
+            result = self._result(self._replies[0])
+            if isinstance(result, ray.ObjectRef):  # no relay has waited for it
+                self._replies[0] = result.future()
+                self._replies[0].add_done_callback(self._on_reply)
+            else:
+                self._replies.popleft()
+                reply = memoryview(b"" if result is None else result)
         if not (self._replies and self._replies[0].done()):
             with contextlib.suppress(BlockingIOError):
                 self._wake.recv(4096)
@@ -174,10 +220,16 @@ class RayLink(Link):
             return None
 
     def beats(self) -> int:
-        if self._cause is None and self._actor is not None and self._asked.done():
-            self._beats = self._result(self._asked) or self._beats
+        """Asking costs as much as a request, so a worker that has made progress is left alone for a while."""
+        if self._cause is not None or self._actor is None:
+            return self._beats
+        if self._asked is not None and self._asked.done():
+            before, self._beats, self._asked = self._beats, self._result(self._asked) or self._beats, None
             if not self._beats and self._placements < _PLACEMENTS:
                 self._actor, self._cause, self._placements = self._place(), None, self._placements + 1
+            if self._beats != before:
+                self._ask_at = time.monotonic() + (self._host.timeout or 0) / 4
+        if self._asked is None and time.monotonic() >= self._ask_at:
             self._asked = self._actor.beats.remote().future()
         return self._beats
 
@@ -187,7 +239,7 @@ class RayLink(Link):
             self._actor.cancel.remote(call_id)
 
     def end(self, patience: float = 0) -> str | None:
-        if not ray.is_initialized():
+        if not self._host.is_connected():
             return "was lost when Ray shut down"
         if not (self._beats or self.beats()) and time.monotonic() - self._launched > PLACEMENT_PATIENCE:
             return self._cause or f"found no node with its resources in {PLACEMENT_PATIENCE:g} s"

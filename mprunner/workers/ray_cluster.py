@@ -44,9 +44,13 @@ def loopback_only() -> Iterator[Mapping[str, str]]:
         arguments.require("ray", "ray")
         constants: Any = sys.modules["ray._private.ray_constants"]  # read from the environment on import
         enabled, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+        # Ray keeps a cluster's token in the home folder, and remembers the first that it has read.
+        tokens = sys.modules["ray._raylet"].AuthenticationTokenLoader.instance()
+        tokens.reset_cache()
         try:
             yield variables
         finally:
+            tokens.reset_cache()
             constants.ENABLE_RAY_CLUSTER = enabled
 
 

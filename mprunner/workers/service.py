@@ -2,13 +2,16 @@
 
 Each message starts with a call id in eight bytes. A request goes on with the pickle of a `Job`,
 which runs on the worker's one `Service`. A reply goes on with the pickle of what the job returned,
-or with a mark and the pickle of a `Failure`.
+or with a mark and the pickle of a `Failure`. Bytes that a job wraps in a `PickleBuffer` follow the
+pickle as they are, so that the parent reads them where they arrive.
 """
 
 from __future__ import annotations
 
 import enum
+import itertools
 import pickle
+import struct
 from collections.abc import Callable
 from typing import Any, Final, Protocol, TypeVar
 
@@ -21,7 +24,7 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 S_contra = TypeVar("S_contra", contravariant=True)
 
-_BUILD, _STOP, _FAILED = b"!", b"$", b"?"  # no pickle starts with any of these
+_BUILD, _STOP, _FAILED, _IN_PARTS = b"!", b"$", b"?", b"+"  # no pickle starts with any of these
 
 
 class Job(Protocol[S_contra, R_co]):
@@ -67,26 +70,51 @@ def encode_stop(call_id: int) -> bytes:
     return call_id.to_bytes(8) + _STOP
 
 
-def encode_result(value: object) -> bytes:
+def encode_result(value: object, buffer_callback: Any = None) -> bytes:
     try:
-        return pickling.dumps_reply(value)
+        return pickling.dumps_reply(value, buffer_callback)
     except Exception as error:
         raise TypeError(f"the result, a {type(value).__name__}, cannot be pickled for the parent: {error}") from error
 
 
-def decode_result(data: bytes, worker: str) -> Any:
+def decode_result(data: bytes, worker: str, buffers: Any = None) -> Any:
     try:
-        return pickling.loads(data)
+        return pickling.loads(data, buffers)
     except Exception as error:
         raise WorkerError(f"the reply of {worker} cannot be unpickled here: {error!r}") from error
 
 
-def decode_reply(message: bytes, worker: str) -> tuple[Any, BaseException | None]:
+def encode_reply(request: bytes, value: object) -> bytes:
+    apart: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        """An array does, for it must be the parent's own."""
+        if type((view := buffer.raw()).obj) is bytes:
+            apart.append(view)
+        return type(view.obj) is not bytes
+
+    pickled = encode_result(value, stays_inside)
+    if not apart:
+        return request[:8] + pickled
+    sizes = struct.pack(f"<{len(apart) + 2}q", len(apart) + 1, len(pickled), *map(len, apart))
+    return b"".join([request[:8], _IN_PARTS, sizes, pickled, *apart])
+
+
+def _parts_of(data: memoryview) -> list[memoryview]:
+    (count,) = struct.unpack_from("<q", data)
+    ends = itertools.accumulate(struct.unpack_from(f"<{count}q", data, 8), initial=8 * (count + 1))
+    return [data[start:stop] for start, stop in itertools.pairwise(ends)]
+
+
+def decode_reply(message: bytes | memoryview, worker: str) -> tuple[Any, BaseException | None]:
     """The value, or the exception to raise."""
     try:
         if message[8:9] == _FAILED:
-            return None, decode_result(message[9:], worker).rebuild(worker)
-        return decode_result(message[8:], worker), None
+            return None, decode_result(bytes(message[9:]), worker).rebuild(worker)
+        if message[8:9] == _IN_PARTS:
+            pickled, *buffers = _parts_of(memoryview(message)[9:])
+            return decode_result(bytes(pickled), worker, buffers), None
+        return decode_result(bytes(message[8:]), worker), None
     except WorkerError as error:
         return None, error.with_traceback(None)
 
@@ -129,7 +157,7 @@ class Dispatcher:
     def answer(self, request: bytes) -> bytes:
         """The reply to a request. Only `SystemExit` propagates: it ends the worker."""
         try:
-            return request[:8] + encode_result(self.run(request))
+            return encode_reply(request, self.run(request))
         except SystemExit:
             raise
         except Cancelled:

@@ -4,8 +4,11 @@ import contextlib
 import ipaddress
 import itertools
 import os
+import signal
 import time
+import warnings
 
+import numpy as np
 import psutil
 import pytest
 import ray
@@ -15,7 +18,7 @@ from ray.cluster_utils import Cluster
 
 from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
 from mprunner.replay import ReplayBuffer
-from mprunner.workers import ray_cluster
+from mprunner.workers import ray_cluster, ray_relays
 from tests.envs import Counting, check_rollout, cycle
 from tests.policy import test_inputs
 from tests.reference import assert_same, fields
@@ -50,6 +53,9 @@ class Located(Counting):
 
     def pid(self):
         return os.getpid()
+
+    def hang(self):
+        self.length = -1
 
     def step(self, action):
         if self.length == -1:
@@ -146,6 +152,57 @@ def test_errors_and_timeouts_reach_the_caller(cluster):
         runner.set_attr("length", -1)
         with pytest.raises(WorkerTimeout, match=r"time\.sleep"):
             runner.rollout(cycle, 1)
+
+
+@contextlib.contextmanager
+def relayed(monkeypatch, **options):
+    """A runner whose relay has carried a call, and the list of all that it carries."""
+    sent, send = [], ray_relays.Relay.send
+    monkeypatch.setattr(ray_relays.Relay, "send", lambda self, errands: sent.append(self) or send(self, errands))
+    with MultiEpisodeRunner(Located, n_runners=4, envs_per_runner=2, backend="ray", **options) as runner:
+        deadline = time.monotonic() + 60
+        while not sent:
+            assert runner.get_attr("t") and time.monotonic() < deadline
+        yield runner, sent
+
+
+def test_a_relay_brings_the_same_bits_and_outlasts_no_runner(cluster, monkeypatch):
+    with (
+        relayed(monkeypatch) as (runner, sent),
+        MultiEpisodeRunner(Located, n_runners=4, envs_per_runner=2, n_workers=0) as local,
+    ):
+        for steps in (1, 600):
+            before, batch = len(sent), runner.rollout(cycle, steps)
+            assert_same(fields(batch), fields(local.rollout(cycle, steps)))
+            assert len(sent) == before + 1
+        runner.set_attr("table", np.zeros(50_000))
+        assert all(table.flags.writeable for table in runner.get_attr("table"))
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(sent[0]._actor.ready.remote())
+    check_rollout(batch)
+
+
+def test_a_relay_holds_back_no_failure_and_blames_no_other_worker(cluster, monkeypatch):
+    def failing(obs):
+        return cycle(obs) if obs[0, 0] == 1 else 1 // 0
+
+    with relayed(monkeypatch, timeout=3, max_restarts=2) as (runner, _):
+        os.kill(runner.call("pid", envs=2)[0], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match=r"restart 1 .*worker 1 "):
+            check_rollout(runner.rollout(cycle, 5))
+        runner.reset(seed=0)
+        runner.call("hang", envs=0)
+        with pytest.raises(ZeroDivisionError):
+            runner.rollout(failing, 1)
+        with pytest.warns(RuntimeWarning, match=r"restart 2 .*worker 0 .*no progress"):
+            check_rollout(runner.rollout(cycle, 5))
+
+
+def test_a_lost_relay_is_done_without(cluster, monkeypatch):
+    with relayed(monkeypatch, max_restarts=4) as (runner, sent), warnings.catch_warnings(action="ignore"):
+        ray.kill(sent[0]._actor)
+        for _ in range(3):
+            check_rollout(runner.rollout(cycle, 5))
 
 
 def test_the_cluster_talks_to_loopback_alone(cluster):

@@ -38,8 +38,9 @@ def test_the_private_cluster_sees_user_packages_and_says_that_it_ignores_an_addr
         "    env = gymnasium.make('CartPole-v1')\n"
         "    env.packages = site.getusersitepackages()\n"
         "    return env\n"
-        "with mprunner.MultiEpisodeRunner(make, n_runners=1, backend='ray') as runner:\n"
-        "    print(runner.get_attr('packages')[0])"
+        "for _ in range(2):  # the second cluster has another home, and so another token\n"
+        "    with mprunner.MultiEpisodeRunner(make, n_runners=1, backend='ray') as runner:\n"
+        "        print(runner.get_attr('packages')[0])"
     )
     with socket.create_server(("127.0.0.1", 0)) as server:
         variables = {"HOME": str(tmp_path), "RAY_ADDRESS": f"127.0.0.1:{server.getsockname()[1]}"}
@@ -48,5 +49,5 @@ def test_the_private_cluster_sees_user_packages_and_says_that_it_ignores_an_addr
             [sys.executable, "-c", script], capture_output=True, text=True, env=inherited | variables
         )
         assert not select.select([server], [], [], 0)[0]
-    assert result.stdout.startswith(str(tmp_path / ".local")), result.stdout + result.stderr
-    assert result.stderr.count("call ray.init()") == 1
+    assert result.stdout.count(str(tmp_path / ".local")) == 2, result.stdout + result.stderr
+    assert "call ray.init()" in result.stderr
