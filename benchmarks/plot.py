@@ -31,7 +31,7 @@ def draw(tables: list[Table], path: Path) -> None:
         speeds, names = zip(*sorted(bars), strict=True)
         colours = ["#1f6fb2" if "mprunner" in name else "#b8b8b8" for name in names]
         axes.bar_label(axes.barh(range(len(names)), speeds, tick_label=names, color=colours), fmt="{:,.0f}", padding=3)
-        axes.set_title(textwrap.fill(title.replace("`", ""), 52), loc="left", fontsize=10)
+        axes.set_title(textwrap.fill(title.replace("`", ""), 38), loc="left", fontsize=10)
         axes.set(xlabel="env steps per second", xlim=(0, 1.2 * speeds[-1]), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -2,7 +2,8 @@
 
 Each collects batches of 16 envs x 128 steps with a PPO agent, and stores the transitions with their
 log-probabilities and values. mprunner and TorchRL run the policy in one worker per core and get new weights for each
-batch. The vector envs have the policy in the parent, on one batch of 16. The bare loop stores
+batch. The vector envs have the policy in the parent, on one batch of 16, eagerly or accelerated.
+The bare loop stores
 nothing and its processes never wait for each other; its second form meets after each batch, as a
 synchronous collector must. EnvPool and `native=True` step C++ or numpy ports of the envs, and
 EnvPool cannot host the frames env.
