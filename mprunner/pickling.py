@@ -1,4 +1,4 @@
-"""Pickling between a parent and its workers: cloudpickle, with four corrections.
+"""Pickling between a parent and its workers: cloudpickle, with five corrections.
 
 1. Code from a module that a fresh interpreter could not import (a test file under
    `--import-mode=importlib`) travels by value.
@@ -8,6 +8,7 @@
    `except MyError` works. So does a policy's copy of a class.
 4. A script's function under `lru_cache` travels by value, with an empty cache. By its name it would
    be the worker's own, which sees the script's globals as they were.
+5. Code keeps the name of its file, for tracebacks and messages.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ import importlib.machinery
 import io
 import os
 import pickle
-import pkgutil
 import sys
 import threading
 import types
@@ -29,7 +29,10 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from mprunner import own_modules
+
 CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")  # cloudpickle's
+_NO_FILE = "<dynamic-code>"  # cloudpickle's
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -61,31 +64,9 @@ def class_for_policy(tracker_id: str) -> type | None:
     return found if found is not None and found in _home_classes else tracked.get(POLICYS + tracker_id)  # type: ignore[no-any-return]
 
 
-_own_modules_by_value = contextvars.ContextVar("own modules by value", default=False)
-
-
-@contextlib.contextmanager
-def own_modules_by_value() -> Iterator[None]:
-    """Treat the user's own modules as the script is treated, so that their code brings its present globals along."""
-    token = _own_modules_by_value.set(True)
-    try:
-        yield
-    finally:
-        _own_modules_by_value.reset(token)
-
-
 def importable(name: str) -> bool:
     """Whether the code of the loaded module `name` travels as names."""
-    return _can_be_found(name) and not (_own_modules_by_value.get() and _is_users(name))
-
-
-@functools.cache
-def _is_users(name: str) -> bool:
-    """Whether it is neither installed, nor Python's, nor ours."""
-    file = getattr(sys.modules[name], "__file__", None) or ""
-    if not file.endswith(".py") or name.partition(".")[0] in (__package__, *sys.stdlib_module_names):
-        return False
-    return not {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    return _can_be_found(name) and not (own_modules.travel_by_value() and own_modules.is_one(name))
 
 
 @functools.cache
@@ -188,46 +169,29 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _home_classes.add(obj)
         elif isinstance(obj, types.ModuleType):
             self._register(obj.__name__)
+            if own_modules.travel_by_value() and obj.__name__ in cloudpickle.list_registry_pickle_by_value():
+                make, (name, namespace) = self.dispatch_table[types.ModuleType](obj)
+                own_modules.replace_the_unpicklable(name, namespace, _can_be_pickled)
+                return make, (name, {}), namespace  # as its state, since a package and its modules hold each other
+        elif type(obj) is types.CodeType:
+            make, args = self.dispatch_table[types.CodeType](obj)
+            return make, tuple(obj.co_filename if type(arg) is str and arg == _NO_FILE else arg for arg in args)
         elif type(obj) is functools._lru_cache_wrapper and not by_reference(obj):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         elif type(obj) is functools.cached_property:  # which has a lock in Python 3.11
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented and _own_modules_by_value.get():
-            if isinstance(obj, types.FunctionType):
-                _name_the_unpicklable(obj.__globals__.get("__name__", ""), reduced[2][1]["__globals__"])
-            elif isinstance(obj, types.ModuleType):
-                _name_the_unpicklable(obj.__name__, reduced[1][1])
+        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented and own_modules.travel_by_value():
+            module, used = obj.__globals__.get("__name__", ""), reduced[2][1]["__globals__"]
+            own_modules.replace_the_unpicklable(module, used, _can_be_pickled)
         return reduced
 
     def _register(self, name: str) -> None:
         if name == "__main__" or name not in sys.modules or importable(name):
             return
-        if name not in cloudpickle.list_registry_pickle_by_value():
+        if sys.modules[name].__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self._registered.append(sys.modules[name])
-
-
-class _GlobalByName(NamedTuple):
-    module: str
-    name: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
-
-
-_picklable: dict[tuple[str, str], tuple[int, bool]] = {}  # by module and name, with the `id` of what was tried
-
-
-def _name_the_unpicklable(module: str, namespace: dict[str, Any]) -> None:
-    """A global such as a lock or a log file is left to the other process's own import of `module`."""
-    for name, value in namespace.items() if _can_be_found(module) else ():
-        if isinstance(value, type | types.FunctionType | types.ModuleType):
-            continue
-        if _picklable.get((module, name), (None,))[0] != id(value):
-            _picklable[module, name] = id(value), contextvars.Context().run(_can_be_pickled, value)
-        if not _picklable[module, name][1]:
-            namespace[name] = _GlobalByName(module, name)
 
 
 def _can_be_pickled(value: Any) -> bool:

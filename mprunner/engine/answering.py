@@ -193,7 +193,8 @@ class Answering:
         return left if self.division.batch else {key: column.copy() for key, column in left.items()}
 
     def last_questions(self) -> list[Asked]:
-        return [Asked(rows.obs, cohort.inputs.columns) for cohort, rows in zip(self.cohorts, self._rows, strict=True)]
+        pairs = zip(self.cohorts, self._rows, strict=True)
+        return [Asked([leaf.copy() for leaf in rows.obs], cohort.inputs.columns) for cohort, rows in pairs]
 
     def rehearse(self, questions: list[Asked]) -> list[np.ndarray]:
         """The actions, states and floats that the cohorts would give at the start of a call.

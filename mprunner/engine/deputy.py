@@ -12,16 +12,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mprunner import pickling
+from mprunner import own_modules, pickling
 from mprunner.engine import shift
-from mprunner.engine.answering import Answering
+from mprunner.engine.answering import Answering, Asked
 from mprunner.engine.rng import borrowing_globals
-from mprunner.errors import ClosedError
+from mprunner.errors import ClosedError, WorkerDied
 from mprunner.policy import changes, jax_parts, torch_settings
 from mprunner.policy.calling import Policy
 from mprunner.policy.publish import Publisher
@@ -34,6 +35,7 @@ from mprunner.workers.service import LOST
 from mprunner.workers.session import Options, Session
 
 _NAME = "the process that acts for stream()"
+_STEPS_BETWEEN_CHECKS = 32  # each costs as much as one
 
 
 class Deputy:
@@ -46,6 +48,9 @@ class Deputy:
         self._publishers: dict[int, Publisher] = {}  # by place in a list of policies
         self._duty: tuple[shift.Duty, object] | None = None  # of the batch in flight, and the memory that it names
         self._call: Call[shift.ShiftReport] | None = None
+        self._questions: list[Asked] = []
+        self._skeletons: set[int] = set()  # of the last duty
+        self._unchecked_steps = 0
 
     @property
     def is_on_duty(self) -> bool:
@@ -54,30 +59,46 @@ class Deputy:
     @contextlib.contextmanager
     def try_out(self, policy: Any, start_method: str) -> Iterator[None]:
         """Around batches that the parent answers. Unless a copy would have done the same, it warns and never acts."""
-        with pickling.own_modules_by_value():
+        with own_modules.by_value():
             audits = [changes.Audit(Policy(one), with_streams=True) for one in _distinct(policy).values()]
         yield
-        with pickling.own_modules_by_value():
+        with own_modules.by_value():
             changed = [name for audit in audits for name in audit.changed()]
         if changed:
             self._give_up(_changes_itself(changed))
             return
+        self._questions = self._answering.last_questions()
+        self._check(policy, functools.partial(self._start, policy, start_method))
+
+    def _check(self, policy: Any, prepare: Callable[[], None] | None = None) -> tuple[shift.Duty, object] | None:
+        """The duty for `policy` as it is now, unless a copy cannot be trusted with it."""
         try:
-            self._start(policy, start_method)
-            problem = self._rehearse(policy)
+            if prepare is not None:
+                prepare()
+            duty, keep = self._duty_for(policy)
+            skeletons = {copy.skeleton_id for copy in shift.copies_of(duty)}
+            is_new, self._skeletons = skeletons != self._skeletons, skeletons
+            problem = None
+            if is_new or self._unchecked_steps >= _STEPS_BETWEEN_CHECKS:
+                problem, self._unchecked_steps = self._rehearse(duty, keep, is_new), 0
         except ClosedError:
             raise
         except Exception as error:
+            if prepare is None and isinstance(error, WorkerDied):
+                raise
             problem = f"a copy of the policy cannot act in another process ({type(error).__name__}: {error})"
-        if problem is not None:
-            self._give_up(problem)
+        if problem is None:
+            return duty, keep
+        self._give_up(problem)
+        return None
 
     def _start(self, policy: Any, start_method: str) -> None:
-        if jax_parts.is_held_by(policy) and not jax_parts.runs_on_cpu():
+        with own_modules.by_value():
+            uses_jax, uses_device = jax_parts.is_held_by(policy), torch_settings.is_on_device(policy)
+        if uses_jax and not jax_parts.runs_on_cpu():
             raise TypeError("JAX keeps its device for one process")
         # A fork of a process that has used a device, or JAX, cannot use it.
-        must_spawn = jax_parts.is_held_by(policy) or torch_settings.is_on_device(policy)
-        options = Options.checked(1, 1, "spawn" if must_spawn else start_method, True, None)
+        options = Options.checked(1, 1, "spawn" if uses_jax or uses_device else start_method, True, None)
         answering = self._answering
         recipe = functools.partial(shift.Office, answering.schema, answering.division, answering.shares)
         self._session = Session(options, [_NAME], lambda *_: recipe)
@@ -86,19 +107,31 @@ class Deputy:
         for lane in self._lanes:
             self._session.catalog.add(lane.segment)
 
-    def _rehearse(self, policy: Any) -> str | None:
-        """Put the last questions to both. Returns what is amiss."""
-        answering, (duty, keep) = self._answering, self._duty_for(policy)
-        questions, states = answering.last_questions(), [cohort.state() for cohort in answering.cohorts]
-        call = self._pool.submit(0, shift.Rehearsal(duty, states, pickling.ByValue(questions, "observations")), keep)
-        first, second = (borrowing_globals(answering.rehearse, questions) for _ in range(2))
+    def _rehearse(self, duty: shift.Duty, keep: object, is_new: bool) -> str | None:
+        """Put the same questions to both. Returns what is amiss. `is_new` says that more than weights have changed."""
+        answering, questions = self._answering, self._questions
+        states = [cohort.state() for cohort in answering.cohorts]
+        job = shift.Rehearsal(duty, states, pickling.ByValue(questions, "observations"), is_new)
+        call = self._pool.submit(0, job, keep)
+        # A policy that may have begun to change itself is not asked before its copy has been.
+        own = None if is_new else borrowing_globals(answering.rehearse, questions)
         self._wait(call, ())
         assert call.value is not LOST
-        # What the policy itself does not repeat, such as a time among its extras, says nothing about the copy.
-        columns = itertools.zip_longest(*(map(_bits, answer) for answer in (first, second, call.value)))
-        if all(own != again or own == copied for own, again, copied in columns):
+        copied, changed = call.value
+        if changed:
+            return _changes_itself(changed)
+        first = list(map(_bits, own or borrowing_globals(answering.rehearse, questions)))
+        if first == list(map(_bits, copied)):
             return None
-        return "a copy of the policy in another process does not give the very same numbers"
+        # What the policy itself does not repeat, such as a time among its extras, says nothing about the copy.
+        second = borrowing_globals(answering.rehearse, questions)
+        columns = itertools.zip_longest(first, map(_bits, second), map(_bits, copied))
+        if all(one != again or one == other for one, again, other in columns):
+            return None
+        return (
+            "a copy of the policy in another process does not give the very same numbers. If it reads something that "
+            "is neither an attribute nor a global of its own module, the last batches may have missed a change to that"
+        )
 
     @property
     def _pool(self) -> Pool:
@@ -108,7 +141,7 @@ class Deputy:
     def _duty_for(self, policy: Any) -> tuple[shift.Duty, object]:
         assert self._ring is not None
         distinct, copies, snapshots = _distinct(policy), {}, []
-        with pickling.own_modules_by_value():
+        with own_modules.by_value():
             for place, one in distinct.items():
                 if place not in self._publishers:
                     self._publishers[place] = Publisher(self._ring, itertools.count(), as_original=True)
@@ -116,18 +149,15 @@ class Deputy:
                 skeleton_id, lease, _ = contents_of(snapshots[-1])
                 copies[id(one)] = shift.Copy(skeleton_id, lease.block, self._publishers[place].generator_states())
         chosen = [copies[id(one)] for one in policy] if isinstance(policy, list | tuple) else copies[id(policy)]
-        return shift.Duty(chosen, torch_settings.present()), snapshots
+        return shift.Duty(chosen, torch_settings.present(), dict(os.environ)), snapshots
 
-    def begin(self, policy: Any, calls: Sequence[Call[Any]]) -> bool:
-        """Have a copy of `policy` as it is now answer `calls`. False if the parent must do that."""
-        self._duty = None
-        if self._session is None:
+    def begin(self, policy: Any, calls: Sequence[Call[Any]], steps: int) -> bool:
+        """Have a copy of `policy` as it is now answer `calls` for `steps`. False if the parent must do that."""
+        self._duty = None  # first, so that its memory can serve again
+        self._duty = None if self._session is None else self._check(policy)
+        if self._duty is None:
             return False
-        try:
-            self._duty = self._duty_for(policy)
-        except TypeError as error:
-            self._give_up(f"the policy can no longer be copied ({error})")
-            return False
+        self._unchecked_steps += steps
         self._send(calls)
         return True
 
@@ -168,7 +198,7 @@ class Deputy:
         self.dismiss()
         self._answering.notices.tell(
             f'stream: nothing overlaps, because {reason}. With inference="central" each batch is therefore collected '
-            "before the one before it is handed out. The data is the same, and lag=0 would give fresher data as fast."
+            "before the one before it is handed out. lag=0 would give fresher data as fast."
         )
 
     def dismiss(self) -> None:

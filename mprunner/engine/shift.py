@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,6 +37,11 @@ class Duty(NamedTuple):
 
     policy: Copy | list[Copy]
     torch: torch_settings.TorchSettings | None
+    environment: dict[str, str]
+
+
+def copies_of(duty: Duty) -> list[Copy]:
+    return duty.policy if isinstance(duty.policy, list) else [duty.policy]
 
 
 class Office:
@@ -61,9 +67,12 @@ class Office:
             self.answering.open(self._lanes)
 
     @contextlib.contextmanager
-    def acting(self, duty: Duty, states: list[CohortState]) -> Iterator[list[changes.Audit]]:
+    def acting(self, duty: Duty, states: list[CohortState], must_audit: bool = False) -> Iterator[list[changes.Audit]]:
         """Be as the parent was. Gives the audits that are due."""
-        copies = duty.policy if isinstance(duty.policy, list) else [duty.policy]
+        for name in os.environ.keys() - duty.environment.keys():
+            del os.environ[name]
+        os.environ.update(duty.environment.items() - os.environ.items())
+        copies = copies_of(duty)
         distinct, policies, audits = {copy.skeleton_id: copy for copy in copies}, {}, []
         for skeleton_id, copy in distinct.items():
             replica = self._replicas.find(skeleton_id, distinct)
@@ -72,7 +81,7 @@ class Office:
                 if state is not None:
                     generators.set_state(generator, state)
             policies[skeleton_id] = loaded.policy
-            if self._replicas.auditor.is_due(replica.name):
+            if must_audit or self._replicas.auditor.is_due(replica.name):
                 audits.append(changes.Audit(loaded.policy, with_streams=True))
         chosen = [policies[copy.skeleton_id] for copy in copies]
         with torch_settings.applied(duty.torch):
@@ -87,10 +96,13 @@ class Rehearsal(NamedTuple):
     duty: Duty
     states: list[CohortState]
     questions: Any  # one `Asked` for each cohort
+    must_audit: bool
 
-    def run(self, office: Office) -> list[np.ndarray]:
-        with office.acting(self.duty, self.states):
-            return office.answering.rehearse(self.questions)
+    def run(self, office: Office) -> tuple[list[np.ndarray], list[str]]:
+        """The answers, and what the copy has changed in itself."""
+        with office.acting(self.duty, self.states, self.must_audit) as audits:
+            answers = office.answering.rehearse(self.questions)
+        return answers, [name for audit in audits for name in audit.changed()]
 
 
 class ShiftReport(NamedTuple):

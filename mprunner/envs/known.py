@@ -35,6 +35,16 @@ def remembering(env: Any, with_lives: bool) -> str | None:
     return None
 
 
+def cutting_scores(env: Any) -> list[str]:
+    """The settings by which an EnvPool reports single lives or clipped rewards."""
+    core = getattr(env, "unwrapped", env)
+    return [name for name in ("episodic_life", "reward_clip") if is_envpool(core) and core.config.get(name)]
+
+
+def is_envpool(env: Any) -> bool:
+    return isinstance(env, loaded_types(("envpool.python.envpool", "EnvPoolMixin")))
+
+
 def mind_spare_resets(envs: list[Any]) -> bool:
     """Whether a layer makes a film of each reset, or refuses one before its episode has ended."""
     filming, monitor = loaded_types(*_FILMING), loaded_types(SB3_MONITOR)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs.known import loaded_types
+from mprunner.envs.known import is_envpool
 
 _SEEDS = 1 << 31  # as many as C's int has
 
@@ -28,10 +28,6 @@ def keywords_for(factory: Any, seed: int) -> dict[str, int]:
     return {"seed": seed % _SEEDS} if parameter is not None and parameter.default is parameter.empty else {}
 
 
-def _is_envpool(env: Any) -> bool:
-    return isinstance(env, loaded_types(("envpool.python.envpool", "EnvPoolMixin")))
-
-
 class Remake:
     """Gives an EnvPool another seed by making it anew. Not one inside wrappers, whose statistics would be lost."""
 
@@ -42,9 +38,9 @@ class Remake:
     def __call__(self, env: Any, seed: int) -> Any:
         """An env with this seed, or None if only `reset` can pass it."""
         unused, self._unused = self._unused, -1
-        if _is_envpool(getattr(env, "unwrapped", env)) and seed == unused:
+        if is_envpool(getattr(env, "unwrapped", env)) and seed == unused:
             return env
-        if not _is_envpool(env):
+        if not is_envpool(env):
             return None
         new = self._make(seed)
         env.close()
@@ -54,7 +50,7 @@ class Remake:
 def start_of(env: Any, obs: Sequence[np.ndarray]) -> Hashable:
     """Something that only a clone shares with a native env that has just been reset. None if nothing tells."""
     core = getattr(env, "unwrapped", env)
-    if _is_envpool(core):
+    if is_envpool(core):
         return repr(sorted(core.config.items()))
     columns = [column for column in obs if column.dtype != object]
     if all((column == column[:1]).all() for column in columns):  # it may always start so

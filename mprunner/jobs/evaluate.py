@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mprunner import arguments, pickling
 from mprunner.engine.collector import Collector
 from mprunner.engine.policies import Policies
+from mprunner.engine.worker import Worker
+from mprunner.envs import known
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import episodes
 from mprunner.jobs.blocks import Request, Score
@@ -22,6 +24,11 @@ _MOST_FROZEN = 64  # policies that are queued together, which spares the waits b
 _MOST_FROZEN_BYTES = 1 << 26
 
 
+class FindCuts(NamedTuple):
+    def run(self, worker: Worker) -> list[str]:
+        return known.cutting_scores(worker.runners[0].group.envs[0])
+
+
 def evaluate(
     collector: Collector, policy: Any, plan: Plan, deterministic: bool | None, info_paths: tuple[Key, ...]
 ) -> Evaluation | Comparison:
@@ -29,6 +36,8 @@ def evaluate(
     policies = dict(policy) if compares else {None: policy}
     if deterministic is not None:
         policies = with_deterministic(policies, deterministic)
+    if collector.blueprint.native and (cuts := collector.ask({0: FindCuts()})[0]):
+        arguments.warn(f"evaluate: with {' and '.join(cuts)} these are not whole games' scores. Use a runner without")
     waiting, played = collections.deque(policies.values()), list[Score]()
     while waiting:
         collector.end_iteration()

@@ -59,7 +59,7 @@ class Stream(Iteration[Rollout]):
         """The parent's own policy must not change under a batch, so it cannot act while the caller has control."""
         if order.central is None:
             return self._lag > 0
-        return self._deputy is not None and self._deputy.begin(self._policy, order.sent.calls)
+        return self._deputy is not None and self._deputy.begin(self._policy, order.sent.calls, self._steps)
 
     def finish_work_ahead(self) -> None:
         if self._in_flight is not None:

@@ -86,6 +86,8 @@ class Binding:
                 interaction = tensordicts.GREEDY if kwargs.pop(DETERMINISTIC) else tensordicts.EXPLORING
             if self.outputs is None and self.initial_state is None and "action" in owner.out_keys:
                 self.function = tensordicts.on_tensordicts(self.function)
+                if interaction == tensordicts.EXPLORING and tensordicts.forgets_its_noise(owner):
+                    setting.notices.tell(tensordicts.FORGOTTEN_NOISE)
         if kwargs:
             self.function = functools.partial(self.function, **kwargs)
         self.function = jax_arrays.with_fresh_keys(self.function, setting.keeps_own_streams, setting.notices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
 from collections.abc import Callable
@@ -48,7 +49,10 @@ def with_fresh_keys(function: Any, only_arguments: bool, notices: Notices) -> Ca
                     f"the key {parts.name_of(part.path)!r} is compiled into a jitted function, which therefore draws "
                     "the same numbers on every step. Pass it as an argument: Policy(act, params=params, key=key)"
                 )
-    return _Rekeyed(function, paths) if paths else function
+    if paths:
+        return _Rekeyed(function, paths)
+    own = [part.path for part in found if is_key(part.value)]
+    return _UsingOwnKeys(function, own, notices) if own else function
 
 
 def _may_hold_keys(obj: Any) -> bool:
@@ -59,6 +63,26 @@ def _is_argument(path: parts.Route) -> bool:
     while path[0] == (parts.Way.ATTRIBUTE, "func"):
         path = path[1:]
     return path[0] in ((parts.Way.ATTRIBUTE, "args"), (parts.Way.ATTRIBUTE, "keywords"))
+
+
+class _UsingOwnKeys:
+    """Warns if a call leaves all of the policy's keys as they were."""
+
+    def __init__(self, function: Any, paths: list[parts.Route], notices: Notices) -> None:
+        self._function, self._paths, self._notices = function, paths, notices
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        paths, self._paths = self._paths, []
+        before = [parts.get(self._function, path) for path in paths]
+        output = self._function(*args, **kwargs)
+        with contextlib.suppress(LookupError):
+            if paths and all(parts.get(self._function, path) is key for path, key in zip(paths, before, strict=True)):
+                self._notices.tell(
+                    f'with inference="central" the key {parts.name_of(paths[0])!r} is used as it is, and the policy '
+                    "does not renew it. If it samples with that key, it draws the same numbers on every step. Pass it "
+                    "as an argument: Policy(act, params=params, key=key)"
+                )
+        return output
 
 
 class _Rekeyed:

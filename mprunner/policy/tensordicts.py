@@ -11,6 +11,11 @@ from mprunner.envs.known import loaded_types
 
 EXPLORING, GREEDY = "random", "deterministic"
 _MODULE = "tensordict.nn"
+FORGOTTEN_NOISE = (
+    "policy: OrnsteinUhlenbeckProcessModule keeps its noise in the TensorDict, which is new on every step here, so it "
+    "explores far less than in TorchRL. Use AdditiveGaussianModule, or call the actor from a policy with initial_state "
+    "that hands back the noise and the step count"
+)
 
 
 def chosen_interaction() -> str | None:
@@ -29,6 +34,12 @@ def may_use_one(owner: Any) -> bool:
     if _MODULE not in sys.modules:
         return False
     return not isinstance(owner, sys.modules["torch"].nn.Module) or any(map(is_module, owner.modules()))
+
+
+def forgets_its_noise(module: Any) -> bool:
+    """Whether it has a part whose state TorchRL's collectors carry from one step's TensorDict to the next."""
+    kinds = loaded_types(("torchrl.modules", "OrnsteinUhlenbeckProcessModule"))
+    return any(isinstance(part, kinds) for part in module.modules())
 
 
 def interacting(function: Callable[..., Any], interaction: str) -> Callable[..., Any]:

@@ -1,13 +1,17 @@
 """`stream` under central inference: a copy acts while the user learns, and gives the policy's own bits."""
 
 import collections
+import contextlib
+import importlib
 import itertools
 import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import time
+import types
 import warnings
 
 import numpy as np
@@ -25,7 +29,7 @@ from tests.workers.watching import children
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 SCHEDULE = {"epsilon": 0.0}
-LOCK, PASSES = threading.Lock(), multiprocessing.RawValue("q")
+LOCK, PASSES = threading.Lock(), multiprocessing.Value("q")
 
 
 def central(env=Counting, **options):
@@ -161,6 +165,60 @@ def test_a_policy_that_no_copy_can_stand_for_acts_itself_after_a_warning(make, r
     assert_same(streamed, trained(make, as_it_is, False))
 
 
+PROJECT = """
+import os, types
+import numpy as np
+import space.config
+
+def plain(obs):
+    return np.full(len(obs), space.config.CHOICE)
+
+def by_environment(obs):
+    return np.full(len(obs), int(os.environ["CHOICE"]))
+
+def held(obs):
+    return np.full(len(obs), space.config.run.choice)
+
+def logging_later(obs):
+    if space.config.CHOICE:
+        space.config.run.log.write("")
+    return plain(obs)
+
+def importing_late(obs):
+    from space import config
+    return np.full(len(obs), config.CHOICE)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("plain", None),
+        ("by_environment", None),
+        ("held", "space.config.run"),
+        ("logging_later", "space.config.run"),
+        ("importing_late", "same numbers"),
+    ],
+)
+def test_a_schedule_in_the_users_own_package_takes_effect(name, reason, tmp_path, monkeypatch):
+    (tmp_path / "space").mkdir()
+    (tmp_path / "space/config.py").write_text("CHOICE = 0")
+    (tmp_path / "space/acting.py").write_text(PROJECT)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CHOICE", "0")
+    for module in ("space", "space.config", "space.acting"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    policy, config, choices = getattr(importlib.import_module("space.acting"), name), sys.modules["space.config"], []
+    expecting = pytest.warns(RuntimeWarning, match=reason) if reason else contextlib.nullcontext()
+    with central() as runner, (tmp_path / "log").open("w") as log, expecting:
+        config.run = types.SimpleNamespace(choice=0, log=log)
+        for batch in itertools.islice(runner.stream(policy, 32), 4):
+            choices.append(np.unique(batch.action).item())
+            os.environ["CHOICE"] = "1"
+            config.CHOICE = config.run.choice = 1
+    assert choices == [0, 0, 1, 1]
+
+
 def counted(obs):
     PASSES.value += 1
     return cycle(obs)
@@ -185,9 +243,9 @@ class Switched:
     def __call__(self, obs):
         if self.does == "count":
             self.count += 1
-        elif self.does == "raise":
+        elif self.does == "raise" and obs[0, 2] == 10:
             raise Refusal("no")
-        elif self.does == "die":
+        elif self.does == "die" and obs[0, 2] == 10:
             os.kill(os.getpid(), signal.SIGKILL)
         return {"action": cycle(obs), "pid": np.full(len(obs), os.getpid()), "time": np.full(len(obs), time.time())}
 
@@ -202,15 +260,15 @@ def test_a_policy_that_begins_to_change_itself_goes_back_to_the_parent():
         stream = runner.stream(policy, 4)
         pids = [next(stream).extras["pid"][0, 0] for _ in range(3)]
         policy.does = "count"
-        with pytest.warns(RuntimeWarning, match="nothing overlaps.*'count'.*lost"):
+        with pytest.warns(RuntimeWarning, match="nothing overlaps.*'count'"):
             pids += [batch.extras["pid"][0, 0] for batch in itertools.islice(stream, 6)]
-    assert pids[0] == pids[-1] == os.getpid() != pids[1] and policy.count
+    assert pids[0] == pids[-1] == os.getpid() != pids[1] and policy.count == 6 * 4
 
 
 @pytest.mark.parametrize(("does", "error"), [("raise", Refusal), ("die", WorkerDied)])
 def test_the_copys_failure_reaches_the_caller(does, error):
     policy = Switched()
-    with central(cohorts=2) as runner:
+    with central(lambda: Counting(100), cohorts=2) as runner:
         workers, stream = children(), runner.stream(policy, 4)
         next(stream)
         policy.does = does

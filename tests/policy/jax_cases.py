@@ -239,6 +239,13 @@ def test_central_keys_do_not_repeat_either(form, batch):
         assert bool(policy.key == jax.random.key(0)) != batch
 
 
+def test_a_central_key_that_nothing_renews_gets_a_warning():
+    key = jax.random.key(0)
+    warned = pytest.warns(RuntimeWarning, match="the key 'key' is used as it is")
+    with MultiEpisodeRunner("CartPole-v1", inference="central", n_workers=0) as runner, warned:
+        runner.rollout(lambda obs: jax.random.randint(key, (len(obs),), 0, 2), 2)
+
+
 def test_a_key_that_is_compiled_in_gets_a_warning(runner):
     key = jax.random.key(0)
     with pytest.warns(RuntimeWarning, match="the key 'key' is compiled into a jitted function"):

@@ -161,3 +161,14 @@ def test_a_torchrl_module_gets_its_other_keys_from_inputs_or_says_which_it_lacks
             runner.rollout(module, 1)
         batch = runner.rollout(Policy(module).with_inputs(is_init="first"), 30)
     assert_same(batch.action, batch.first.astype(np.int64))
+
+
+def test_noise_that_torchrl_carries_between_steps_gets_a_warning():
+    from tensordict.nn import TensorDictModule, TensorDictSequential
+    from torchrl.data import Bounded
+    from torchrl.modules import OrnsteinUhlenbeckProcessModule
+
+    network = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+    actor = TensorDictSequential(network, OrnsteinUhlenbeckProcessModule(spec=Bounded(-2, 2, (1,))))
+    with MultiEpisodeRunner("Pendulum-v1") as runner, pytest.warns(RuntimeWarning, match="explores far less"):
+        runner.rollout(Policy(actor).with_inputs(is_init="first"), 2)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeAlias
 
+from mprunner import own_modules
+
 Line: TypeAlias = tuple[str, int] | None
 """A file's name and a number in it."""
 
@@ -46,15 +48,20 @@ def line_of(error: BaseException) -> Line:
 
 
 def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> Line:
-    """One of torch's own only if there is no other."""
-    in_torch = None
+    """The user's own if there is one, and one of torch's only if there is no other."""
+    in_torch = in_library = None
     for frame, number in innermost_first:
         module = str(frame.f_globals.get("__name__"))
+        line = frame.f_code.co_filename, number
         if module.startswith("torch."):
-            in_torch = in_torch or (frame.f_code.co_filename, number)
-        elif not module.startswith(_AROUND):
-            return frame.f_code.co_filename, number
-    return in_torch
+            in_torch = in_torch or line
+        elif module.startswith(_AROUND):
+            continue
+        elif own_modules.is_installed(line[0]):
+            in_library = in_library or line
+        else:
+            return line
+    return in_library or in_torch
 
 
 def line_that_changes(observe: Callable[[], Any], run: Callable[[], Any]) -> Line:
@@ -64,7 +71,9 @@ def line_that_changes(observe: Callable[[], Any], run: Callable[[], Any]) -> Lin
     has_changed = False
 
     def is_followed(frame: FrameType) -> bool:
-        return not str(frame.f_globals.get("__name__")).startswith(("torch.", "numpy.", "random", *_AROUND))
+        return not str(frame.f_globals.get("__name__")).startswith(
+            ("torch.", "numpy.", "gymnasium.spaces.", "random", *_AROUND)
+        )
 
     def follow(frame: FrameType, event: str, _: Any) -> Any:
         nonlocal last, has_changed

@@ -60,3 +60,13 @@ def test_the_rest_say_which_line_is_in_the_way(forward):
         with pytest.raises(TypeError, match=rf"cannot be accelerated, since .*{reason}.*zoo.py:\d+.*\n.*{line}"):
             runner.rollout(accelerate(zoo.in_the_way(forward)), 1)
         assert runner.rollout(zoo.in_the_way(forward), 2).action.shape == (2, 4)
+
+
+def test_a_refusal_in_a_worker_names_the_users_line_and_not_a_librarys():
+    class Clipping(torch.nn.Linear):
+        def forward(self, obs):
+            return np.clip(super().forward(obs), -1, 1)
+
+    refused = pytest.raises(TypeError, match=r"test_zoo.py:\d+.*\n.*np.clip")
+    with MultiEpisodeRunner("Pendulum-v1", n_runners=1) as runner, refused:
+        runner.rollout(accelerate(Clipping(3, 1)), 1)
