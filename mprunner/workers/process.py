@@ -50,7 +50,7 @@ class ProcessLink(Link):
     def __init__(self, host: ProcessHost, settings: child.ChildOptions, recipe: Recipe) -> None:
         self._starter, self._catalog, self.inherits = host.starter, host.catalog, host.starter.inherits
         self._words = pulse.words_of(host.control.memory, settings.index)
-        self._words[pulse.BEATS] = self._words[pulse.ANSWERED] = 0
+        self._words[pulse.BEATS] = self._words[pulse.ANSWERED] = self._words[pulse.EXCUSED] = 0
         self._sent: set[int] = set()
         self._sent_version = -1
         self._status: int | None = None
@@ -115,7 +115,7 @@ class ProcessLink(Link):
             return failure_reply(error.head, OSError(*error.args))
 
     def beats(self) -> int:
-        return self._words[pulse.BEATS]
+        return pulse.progress(self._words)
 
     def answered(self) -> int:
         return self._words[pulse.ANSWERED]

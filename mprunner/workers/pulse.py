@@ -6,15 +6,13 @@ They are advisory, so they need no ordering: a late read only delays a timeout o
 from __future__ import annotations
 
 import contextlib
-import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 STRIDE = 64  # bytes for each worker: a cache line
-BEATS, CANCELLED, ANSWERED = 0, 1, 2
-
-_BEAT_SECONDS = 0.02
+BEATS, CANCELLED, ANSWERED, EXCUSED = range(4)
 
 _timed: weakref.WeakSet[Pulse] = weakref.WeakSet()  # this process's
 
@@ -59,20 +57,20 @@ class Pulse:
 @contextlib.contextmanager
 def kept_beating() -> Iterator[None]:
     """Around long work of mprunner's own, which a timeout for the user's code must not cut off."""
-    pulses, over = list(_timed), threading.Event()
-
-    def beat() -> None:
-        while pulses and not over.wait(_BEAT_SECONDS):
-            for pulse in pulses:
-                pulse.beat()
-
-    thread = threading.Thread(target=beat, name="mprunner-pulse", daemon=True)
-    thread.start()
+    pulses = list(_timed)
     try:
+        for pulse in pulses:
+            pulse.words[EXCUSED] += 1
         yield
     finally:
-        over.set()
-        thread.join()
+        for pulse in pulses:
+            pulse.words[EXCUSED] -= 1
+            pulse.beat()
+
+
+def progress(words: memoryview) -> int:
+    """A count that moves with each beat, and all the time inside `kept_beating`, even while that holds the GIL."""
+    return words[BEATS] + (time.monotonic_ns() if words[EXCUSED] else 0)
 
 
 def words_of(memory: Any, worker: int) -> memoryview:

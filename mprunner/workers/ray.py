@@ -22,8 +22,8 @@ import ray
 
 from mprunner.workers import child, imports, interrupts, ray_cluster
 from mprunner.workers.link import Host, Link
-from mprunner.workers.pulse import BEATS, CANCELLED, Pulse
-from mprunner.workers.ray_relays import FEWEST, GROUP, Errand, Relay, Request
+from mprunner.workers.pulse import CANCELLED, Pulse, progress
+from mprunner.workers.ray_relays import FEWEST, GROUP, Errand, Numbered, Relay
 from mprunner.workers.service import Dispatcher, Recipe
 
 PLACEMENT_PATIENCE = 120.0
@@ -74,7 +74,7 @@ class _Actor:
             os._exit(1)
 
     async def beats(self) -> int:
-        return self._pulse.words[BEATS]
+        return progress(self._pulse.words)
 
     async def cancel(self, call_id: int) -> None:
         self._pulse.words[CANCELLED] = max(call_id, self._pulse.words[CANCELLED])
@@ -180,7 +180,7 @@ class RayLink(Link):
         if not (self._beats or self.beats()):
             raise BlockingIOError
         shared = {one.key: one.ref for one in self._host.broadcasts if one.key in request}
-        numbered, gathered = Request(self._sent, request, shared, self._cancelled), self._host.gathered
+        numbered, gathered = Numbered(self._sent, request, shared, self._cancelled), self._host.gathered
         with interrupts.held() if gathered is None else contextlib.nullcontext():  # as in `together`
             if gathered is None:
                 reply = self._actor.answer.remote(*numbered).future()

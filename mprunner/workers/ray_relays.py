@@ -18,7 +18,7 @@ GROUP = 16  # workers for each relay
 FEWEST = 4  # requests that are worth the detour
 
 
-class Request(NamedTuple):
+class Numbered(NamedTuple):
     """The arguments of a worker's `answer`."""
 
     number: int
@@ -30,7 +30,7 @@ class Request(NamedTuple):
 class Errand(NamedTuple):
     actor: Any
     key: bytes  # which stands for the actor
-    request: Request
+    request: Numbered
     reply: concurrent.futures.Future[Any]  # gets the reply, or else Ray's reference to it
 
 

@@ -8,10 +8,14 @@ import pytest
 
 from mprunner import MultiEpisodeRunner
 from mprunner.vector import ShmVectorEnv, make_vec
-from mprunner.vector.sb3 import ShmVecEnv
-from tests.engine.test_cohorts import Noisy
 from tests.envs import Counting, cycle
 from tests.reference import assert_same
+
+
+class Noisy(Counting):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, np.random.normal(), *rest
 
 
 def mark(index):
@@ -22,6 +26,12 @@ def marked(env=None):
     env = env or Counting()
     env.marks, env.draw = os.environ.get("MARKS"), np.random.rand()
     return env
+
+
+def for_sb3(**options):
+    from mprunner.vector.sb3 import ShmVecEnv  # or each spawned worker would import torch with this module
+
+    return ShmVecEnv([marked] * 4, **options)
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
@@ -39,7 +49,7 @@ def test_a_runners_workers_call_it_also_after_a_restart(start_method):
     "make",
     [
         lambda **options: ShmVectorEnv([marked] * 4, **options),
-        lambda **options: ShmVecEnv([marked] * 4, **options),
+        for_sb3,
         lambda **options: make_vec("CartPole-v1", 4, wrappers=[marked], **options),
     ],
 )

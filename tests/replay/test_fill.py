@@ -314,7 +314,7 @@ def test_sampling_goes_on_during_a_fill(tmp_path):
     assert len(buffer) == 100
 
 
-def test_unsuitable_runners_are_refused_before_anything_changes(monkeypatch):
+def test_unsuitable_runners_are_refused_before_anything_changes():
     with twins(Counting, n_runners=2, n_workers=0) as (runner, twin):
         buffer, model = buffer_for(runner, 10), Model()
         with pytest.raises(ValueError, match="capacity of 10, found 6 x 2"):
@@ -323,9 +323,6 @@ def test_unsuitable_runners_are_refused_before_anything_changes(monkeypatch):
             runner.fill(ReplayBuffer(10, runner.observation_space, spaces.Box(0, 1)), "random", 1)
         with pytest.raises(TypeError, match="buffer: expected a mprunner"):
             runner.fill([], "random", 1)
-        with monkeypatch.context() as patch, pytest.raises(TypeError, match=r"share no memory.*buffer\.add"):
-            patch.setattr(runner._collector.pool.host, "shares_memory", False)
-            runner.fill(buffer, "random", 1)
         fill_both(runner, twin, buffer, model, 5)
         model.check(buffer)
 

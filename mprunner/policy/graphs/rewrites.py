@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +69,8 @@ def _solve_triangular(matrix: torch.Tensor, other: torch.Tensor, *, left: bool =
     """As for a `MultivariateNormal`. If the matrix is made of weights, its inverse is worked out outside the graph."""
     size = matrix.shape[-1]
     identity = torch.eye(size, dtype=matrix.dtype).expand(matrix.shape)
-    inverse = torch.triangular_solve(identity, matrix, **how).solution
+    with warnings.catch_warnings(action="ignore"):  # its successor is the very operation that this replaces
+        inverse = torch.triangular_solve(identity, matrix, **how).solution
     return inverse @ other if left else other @ inverse
 
 
