@@ -35,7 +35,7 @@ from mprunner.workers.service import LOST
 from mprunner.workers.session import Options, Session
 
 _NAME = "the process that acts for stream()"
-_STEPS_BETWEEN_CHECKS = 32  # each costs as much as one
+_STEPS_BETWEEN_CHECKS = 64  # each costs as much as one
 
 
 class Deputy:

@@ -212,7 +212,7 @@ def test_a_schedule_in_the_users_own_package_takes_effect(name, reason, tmp_path
     expecting = pytest.warns(RuntimeWarning, match=reason) if reason else contextlib.nullcontext()
     with central() as runner, (tmp_path / "log").open("w") as log, expecting:
         config.run = types.SimpleNamespace(choice=0, log=log)
-        for batch in itertools.islice(runner.stream(policy, 32), 4):
+        for batch in itertools.islice(runner.stream(policy, 64), 4):
             choices.append(np.unique(batch.action).item())
             os.environ["CHOICE"] = "1"
             config.CHOICE = config.run.choice = 1
