@@ -96,6 +96,7 @@ class Interrupt:
 
 def interrupts(stride=1, within=PACKAGE):
     """One `Interrupt` for each point, until a block has run through."""
+    gc.collect()  # or an interrupt may land in the finaliser of an earlier test's generator, where Python discards it
     for n in itertools.count(0, stride):
         yield (interrupt := Interrupt(n, within))
         if not interrupt.sent:
