@@ -43,12 +43,14 @@ def is_installed(file: str) -> bool:
     return bool({"site-packages", "dist-packages"} & set(file.split(os.sep)))
 
 
-class _GlobalByName(NamedTuple):
-    module: str
-    name: str
+class _MadeThere(NamedTuple):
+    """It is loaded as `make(*args)`."""
+
+    make: Callable[..., Any]
+    args: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
+        return self.make, self.args
 
 
 class _LeftBehind:
@@ -75,13 +77,6 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _picklable: dict[tuple[str, str], tuple[int, bool]] = {}  # by module and name, with the `id` of what was tried
 
 
-class _NewLock(NamedTuple):
-    make: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.make, ()
-
-
 def replace_the_unpicklable(module: str, namespace: dict[str, Any], can_be_pickled: Callable[[Any], bool]) -> None:
     """`namespace` has the globals of `module` that are about to travel."""
     for name in ("__spec__", "__loader__", "__path__"):
@@ -94,8 +89,8 @@ def replace_the_unpicklable(module: str, namespace: dict[str, Any], can_be_pickl
         if _picklable[module, name][1]:
             continue
         if type(value) in _LOCKS:
-            namespace[name] = _NewLock(_LOCKS[type(value)])
+            namespace[name] = _MadeThere(_LOCKS[type(value)], ())
         elif type(value).__module__.startswith("multiprocessing.") and module != "__main__":  # a fork shares it
-            namespace[name] = _GlobalByName(module, name)
+            namespace[name] = _MadeThere(pkgutil.resolve_name, (f"{module}:{name}",))
         else:
             namespace[name] = _LeftBehind(f"{module}.{name}")

@@ -90,7 +90,10 @@ class Answering:
     def serve(self, workers: list[int]) -> None:
         """Answer until each of `workers` has left. It activates random streams."""
         try:
-            self._serve_in_turns(workers) if self.division.batch else self._serve_each(workers.copy())
+            if self.division.batch:
+                self._serve_in_turns(workers)
+            else:
+                self._serve_each(workers.copy())
         finally:
             for cohort in self.cohorts:
                 cohort.actor.hidden.settle()

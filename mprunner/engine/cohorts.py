@@ -44,7 +44,7 @@ class Division(NamedTuple):
         return len(range(lane, self.n_runners, self.lanes)) * self.width
 
     def lanes_of(self, runners: Sequence[int]) -> list[int]:
-        return sorted({runner % self.lanes for runner in runners})
+        return sorted(set(map(self.lane_of, runners)))
 
 
 class CohortState(NamedTuple):

@@ -63,7 +63,7 @@ class Deputy:
             audits = [changes.Audit(Policy(one), with_streams=True) for one in _distinct(policy).values()]
         yield
         with own_modules.by_value():
-            changed = [name for audit in audits for name in audit.changed()]
+            changed = changes.changed_in(audits)
         if changed:
             self._give_up(_changes_itself(changed))
             return

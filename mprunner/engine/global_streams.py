@@ -1,6 +1,6 @@
 """Saves and loads the global generators of `random` and `numpy.random`, quickly enough for every step.
 
-Their own methods make a Python integer of each of 624 words. Copying the memory is some twenty times
+Their own methods make a Python integer of each of 624 words. Copying the memory is much
 quicker. Where the state lies is tried out on private generators, and if that fails the methods are used.
 """
 
@@ -45,9 +45,9 @@ class _PythonMemory:
 
 class _NumpyMemory:
     def __init__(self, generator: Any, spare_offset: int) -> None:
-        self._generator, self.bits = generator, generator._bit_generator
-        self._twister = _memory(self.bits.ctypes.state_address, _TWISTER_BYTES)
-        self._spare, self._lock = _memory(id(generator) + spare_offset, _SPARE.size), self.bits.lock
+        self._generator, bits = generator, generator._bit_generator
+        self._twister = _memory(bits.ctypes.state_address, _TWISTER_BYTES)
+        self._spare, self._lock = _memory(id(generator) + spare_offset, _SPARE.size), bits.lock
 
     def read(self) -> Copied:
         return Copied(self._twister.tobytes(), self._spare.tobytes())

@@ -29,9 +29,8 @@ class Column(NamedTuple):
     rows: tuple[int, ...]
     row_shape: tuple[int, ...]
     dtype: str
-    data: (
-        bytes | pickle.PickleBuffer | np.ndarray | None
-    )  # None if the worker holds it. An array only for Python objects
+    # None if the worker holds it. An array only for Python objects.
+    data: bytes | pickle.PickleBuffer | np.ndarray | None
     placed: bool  # whether it lies in the room that the parent leased in advance
 
     def array(self) -> np.ndarray:

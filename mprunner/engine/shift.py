@@ -102,7 +102,7 @@ class Rehearsal(NamedTuple):
         """The answers, and what the copy has changed in itself."""
         with office.acting(self.duty, self.states, self.must_audit) as audits:
             answers = office.answering.rehearse(self.questions)
-        return answers, [name for audit in audits for name in audit.changed()]
+        return answers, changes.changed_in(audits)
 
 
 class ShiftReport(NamedTuple):
@@ -126,5 +126,5 @@ class Shift(NamedTuple):
         answering.passes.clear()
         with office.acting(self.duty, self.states) as audits:
             answering.serve(self.workers)
-        states, changed = [cohort.state() for cohort in answering.cohorts], [n for a in audits for n in a.changed()]
-        return ShiftReport(states, list(answering.passes), office.notices.pending, changed)
+        states = [cohort.state() for cohort in answering.cohorts]
+        return ShiftReport(states, list(answering.passes), office.notices.pending, changes.changed_in(audits))

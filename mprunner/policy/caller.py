@@ -63,9 +63,9 @@ class Caller:
             return np.asarray
         if not self.takes_tensors:
             return np.ndarray.copy
-        probe, from_numpy = np.empty(0, plain.dtype), sys.modules["torch"].from_numpy
         if not binding.is_on_cpu:
             return to_obs
+        probe, from_numpy = np.empty(0, plain.dtype), sys.modules["torch"].from_numpy
         if to_obs(probe).dtype == from_numpy(probe).dtype:
             return lambda obs: from_numpy(obs.copy())
         return lambda obs: to_obs(obs.copy())
@@ -171,7 +171,8 @@ class Caller:
         self._fetches = self._fetches or devices.holds_any(wanted)
         if not self._fetches:
             return output
-        return devices.fetched(wanted) | {"state": output["state"]} if has_state else devices.fetched(wanted)
+        fetched = devices.fetched(wanted)
+        return fetched | {"state": output["state"]} if has_state else fetched
 
     def _fit(self, action: Any, count: int) -> list[np.ndarray]:
         plain = self._actions.plain

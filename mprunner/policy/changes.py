@@ -66,6 +66,10 @@ class Audit:
         return list(dict.fromkeys(parts.name_of(path) or "itself" for path in paths))
 
 
+def changed_in(audits: list[Audit]) -> list[str]:
+    return [name for audit in audits for name in audit.changed()]
+
+
 class Auditor:
     """Audits the first, second, fourth and so on of a worker's uses of each kind of policy."""
 

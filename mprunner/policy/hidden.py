@@ -33,14 +33,16 @@ class _Leaf:
         self._last_returned: Any = None
 
     def envs_first(self) -> np.ndarray:
-        array = as_array(self.value)
+        return self._turned(as_array(self.value))
+
+    def _turned(self, array: np.ndarray) -> np.ndarray:
         return np.moveaxis(array, self.axis, 0) if self.axis else array
 
     def rows_of(self, value: Any) -> Any:
         """`value`, which is like this leaf, with the envs first. It stays on the device if both are on one."""
         if is_on_device(value) and is_on_device(self.value):
             return value.movedim(self.axis, 0)
-        return np.moveaxis(as_array(value), self.axis, 0) if self.axis else as_array(value)
+        return self._turned(as_array(value))
 
     def hand_to(self, convert: Convert) -> None:
         self.value, self._convert = convert(as_array(self.value)), convert

@@ -38,5 +38,5 @@ def bind(bind_one: Any, name: str, array: np.ndarray) -> None:
 
 
 def runner_of(session: Any, binding: Any) -> Callable[[], None]:
-    """`run_with_iobinding` without its Python wrapper, whose checks for GPUs take a tenth of a small network's time."""
+    """`run_with_iobinding` without its Python wrapper, which makes checks for GPUs on every step."""
     return functools.partial(session._sess.run_with_iobinding, binding._iobinding, _RUN_OPTIONS)
