@@ -1,9 +1,9 @@
 """The floor for `accelerate`, on ordinary and on native envs.
 
-The network is written for export, with its noise as an input, and nothing compares it with torch. A process steps,
-makes the checks of `floors.py`, and stores what a `Rollout` holds. For a CNN it makes a session for each batch, with
-the new weights as constants. A small network reads its weights from shared memory, since a session would cost it more
-than constants gain.
+The network is written for export, with its noise as an input. The parent looks whether more than its weights has
+changed, with mprunner's own watch. A process compares a batch's first answer with torch's, steps, makes the checks of
+`floors.py`, and stores what a `Rollout` holds. For a CNN it makes a session for each batch, with the new weights as
+constants. A small network reads its weights from shared memory, since a session would cost it more than constants gain.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
 from benchmarks.workloads import Greedy, nudge
 from mprunner.policy.graphs import sessions
+from mprunner.policy.skeleton import Dumped
+from mprunner.policy.watch import Watch
 
 Step = Callable[[int], None]
 """Steps a process's envs with the actions of a row, and stores the rest of that row."""
@@ -74,6 +76,13 @@ def _bound(session: Any, inputs: dict[str, np.ndarray], outputs: list[np.ndarray
     for one, array in zip(session.get_outputs(), outputs, strict=True):
         sessions.bind(binding.bind_output, one.name, array)
     return sessions.runner_of(session, binding)
+
+
+@torch.no_grad()
+def _compare(network: nn.Module, obs: np.ndarray, noise: np.ndarray, answer: list[np.ndarray]) -> None:
+    """Only the last output, of which a tie may turn one action."""
+    expected = network(torch.from_numpy(obs), torch.from_numpy(noise))[-1].numpy()
+    assert np.count_nonzero(np.abs(answer[-1] - expected) > 1e-2) <= 1
 
 
 def _stepping(task: Task, native: bool, core: int, columns: list[np.ndarray]) -> tuple[np.ndarray, Step]:
@@ -129,12 +138,16 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
     columns += [shared(rows, dtype) for dtype in (np.float32, bool, bool)] + [shared((*rows, 2), np.float64)]
     columns += [shared(rows + one.shape[1:], one.dtype) for one in answer]
 
+    watch = Watch(task.policy, Dumped(task.policy).arrays)
+
     def prepare(core: int) -> Callable[[], None]:
         own = [column[:, core * task.width : (core + 1) * task.width] for column in columns]
         obs, next_obs, reward, terminated, truncated, episodes, *decided = own
         latest, step = _stepping(task, native, core, [decided[0], next_obs, reward, terminated, truncated, episodes])
         rng, noise, pairs = np.random.default_rng(core), example[1].numpy(), list(zip(decided, answer, strict=True))
         draw, inputs = rng.gumbel if is_discrete else rng.standard_normal, weights | {"obs": latest, "noise": noise}
+        for name, parameter in network.named_parameters():
+            parameter.data = torch.from_numpy(weights[name])
         lasting = None if bakes else sessions.session_of(model, {})
         lasting_run = lasting and _bound(lasting, inputs, answer)
 
@@ -147,6 +160,8 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
                 if noises is not None:
                     noise[...] = noises[t]
                 run()
+                if t == 0:
+                    _compare(network, latest, noise, answer)
                 for column, array in pairs:
                     column[t] = array
                 step(t)
@@ -155,6 +170,7 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
 
     def work() -> float:
         nudge(task.policy)
+        assert watch.unchanged()
         for name, array in parameters.items():
             weights[name][...] = array
         crew.run()

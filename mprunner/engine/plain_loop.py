@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.engine.central_actor import CentralActor
 from mprunner.engine.runner import Runner
-from mprunner.engine.trajectory import EpisodeEnd, Trajectory
+from mprunner.engine.trajectory import Ends, Trajectory
 from mprunner.envs.casting import as_flag, as_reward, blame
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.caller import Caller
@@ -27,8 +27,6 @@ from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
 if TYPE_CHECKING:
     from mprunner.policy.graphs.accelerator import Accelerator
-
-_FEW_ENDS = 8  # up to here, a loop is quicker than indexing by arrays
 
 
 def suits(runner: Runner, trajectory: Trajectory) -> bool:
@@ -49,8 +47,11 @@ def suits(runner: Runner, trajectory: Trajectory) -> bool:
     )
 
 
-PlainDecide: TypeAlias = Callable[[np.ndarray, int, list[int]], None]
-"""Stores the decision for some observations at a step. It also gets the envs that begin an episode there."""
+PlainDecide: TypeAlias = Callable[[np.ndarray, int, list[int]], Any]
+"""Stores the decision for some observations at a step. It also gets the envs that begin an episode there.
+
+It may return a quicker one for the rest of the call.
+"""
 
 
 def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
@@ -82,25 +83,17 @@ def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
 def _deciding_by_graph(caller: Caller, accelerator: Accelerator, trajectory: Trajectory) -> PlainDecide:
     """A graph's answer always lies in the same arrays, so only the first of a call needs looking at."""
     (action,) = trajectory.action
-    repeat: Callable[[np.ndarray], None] | None = None
-    pairs: list[tuple[np.ndarray, np.ndarray]] = []
     bare = Slots.for_actions(caller, action)
 
-    def decide(obs: np.ndarray, step: int, starting: list[int]) -> None:
-        nonlocal repeat, pairs
-        if step and repeat is not None:
-            repeat(obs)
-            for column, array in pairs:
-                column[step] = array
-            return
+    def decide(obs: np.ndarray, step: int, starting: list[int]) -> PlainDecide | None:
         output, slots = accelerator(obs), bare
         if not slots.store(output, step):
             trajectory.filled = step
             trajectory.add_decision(caller.read(output, trajectory.width), ())
             slots = NO_SLOTS if step else Slots.like(output, caller, action, trajectory.optional)
-        if not step and trajectory.steps > 1:
-            repeat = accelerator.repeating(obs) if slots.store(output, step) else None
-            pairs = slots.sources(output)
+        if step or trajectory.steps == 1 or not slots.store(output, step):
+            return None
+        return accelerator.repeating(obs, slots.sources(output))
 
     return decide
 
@@ -139,7 +132,8 @@ class PlainLoop:
         words, call_id, last = self._pulse.words, self._pulse.call_id, trajectory.steps - 1
         trajectory.begin(group.obs, group.offset, first_step)
         add_reward, first = trajectory.rewards.append, trajectory.first
-        ends: list[EpisodeEnd] = []
+        ends, restart = Ends([], bytearray(), []), group.restart
+        flags, finals, scores = ends
         row, starting, at, policy_seconds, done = group.obs[0], group.starting, -1, 0.0, group.done
         last_infos, terminated, truncated = group.last_infos, False, False
         began = clock = perf_counter()
@@ -148,7 +142,7 @@ class PlainLoop:
                 if words[CANCELLED] >= call_id:
                     raise Cancelled
                 at = -1
-                decide(row, step, starting)
+                decide = decide(row, step, starting) or decide
                 while starting:
                     first[step, starting.pop()] = True
                 actions: Any = action_column[step] if action_rows is None else action_rows(action_column[step])
@@ -178,10 +172,12 @@ class PlainLoop:
                             terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
                             if not (terminated or truncated or length >= max_steps):
                                 continue
-                        group.note_end(at, info, terminated)
-                        final = row[at : at + 1].copy()
-                        group.restart(at, [row])
-                        ends.append((step, at, terminated, truncated or length >= max_steps, final, keepers[at].score))
+                        keeper = keepers[at]
+                        keeper.ended(info, (returns[at], length), terminated)
+                        finals += row[at].tobytes()
+                        restart(at, [row])
+                        flags += step, at, terminated, truncated or length >= max_steps
+                        scores.append(keeper.score)
                         starting.append(at)
                 clock = perf_counter()
                 if not resets and True in done:
@@ -196,18 +192,11 @@ class PlainLoop:
         if resets:
             self._close(ends)
 
-    def _close(self, ends: list[EpisodeEnd]) -> None:
+    def _close(self, ends: Ends) -> None:
         """Recording the ends of episodes all at once is quicker than between the envs' steps."""
         trajectory = self.trajectory
-        if len(ends) > _FEW_ENDS:
+        if ends.scores:
             trajectory.add_ends(ends)
-        else:
-            for step, at, terminated, truncated, final, score in ends:
-                trajectory.filled = step
-                trajectory.add_end(at, terminated, truncated)
-                trajectory.finals.append((step, slice(at, at + 1), [final]))
-                if score is not None:
-                    trajectory.add_episode(at, *score)
         trajectory.filled = trajectory.steps
         trajectory.close()
         trajectory.show_last_step(self._group)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import struct
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +21,17 @@ from mprunner.policy.caller import Decision
 from mprunner.shm import Columns
 
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
+_FEW_ENDS = 8  # up to here, a loop is quicker than indexing by arrays
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _EPISODE = struct.Struct("qqqd")  # the step on which it ended, its env, its length and its return
 
-EpisodeEnd: TypeAlias = tuple[int, int, bool, bool, np.ndarray, tuple[float, int] | None]
-"""An episode that was reset: the step, the env, `terminated`, `truncated`, a row of its last `obs`, its score."""
+
+class Ends(NamedTuple):
+    """Episodes of bare observations that have ended and were reset, one after another."""
+
+    flags: list[int]  # four for each: the step, the env, `terminated` and `truncated`
+    finals: bytearray  # their last observations
+    scores: list[tuple[float, int] | None]
 
 
 class Trajectory:
@@ -164,15 +171,24 @@ class Trajectory:
                 column[self.filled] = rows
         self.filled += 1
 
-    def add_ends(self, ends: list[EpisodeEnd]) -> None:
+    def add_ends(self, ends: Ends) -> None:
         """For a loop that has filled the other columns by itself."""
-        steps, envs, terminated, truncated, finals, scores = zip(*ends, strict=True)
-        index = np.array(steps), np.array(envs)
-        self.terminated[index], self.truncated[index], self.done[index] = terminated, truncated, True
-        self.finals.append((*index, [np.concatenate(finals)]))
-        for step, at, score in zip(steps, envs, scores, strict=True):
+        flags, (obs,) = ends.flags, self.obs
+        finals = np.ndarray((len(ends.scores), *obs.shape[2:]), obs.dtype, ends.finals)
+        if len(finals) <= _FEW_ENDS:
+            for row, (step, at) in enumerate(zip(flags[::4], flags[1::4], strict=True)):
+                self.filled = step
+                self.add_end(at, bool(flags[4 * row + 2]), bool(flags[4 * row + 3]))
+                self.finals.append((step, slice(at, at + 1), [finals[row : row + 1]]))
+        else:
+            steps, envs, terminated, truncated = np.frombuffer(array.array("q", flags), _INT64).reshape(-1, 4).T
+            self.terminated[steps, envs], self.truncated[steps, envs] = terminated, truncated
+            self.done[steps, envs] = True
+            self.finals.append((steps, envs, [finals]))
+        pack, first_step, first_env = _EPISODE.pack, self._first_step, self._first_env
+        for step, at, score in zip(flags[::4], flags[1::4], ends.scores, strict=True):
             if score is not None:
-                self.episodes += _EPISODE.pack(self._first_step + step, self._first_env + at, score[1], score[0])
+                self.episodes += pack(first_step + step, first_env + at, score[1], score[0])
 
     def close(self) -> None:
         """Complete the filled rows."""

@@ -80,10 +80,12 @@ class Accelerator:
         self._ended = perf_counter()
         return runnable.answer
 
-    def repeating(self, like: np.ndarray) -> Callable[[np.ndarray], None] | None:
+    def repeating(
+        self, like: np.ndarray, stores: list[tuple[np.ndarray, np.ndarray]]
+    ) -> Callable[[np.ndarray, int, object], None] | None:
         """A short cut for more calls like the last, which had only `like`, for as long as the weights stay.
 
-        Each overwrites the answer of that call.
+        `stores` has columns, each with an array of that call's answer. It is told which of their rows to write.
         """
         entry = self._entries[like.shape, like.dtype]
         program, draws = entry.runnable, entry.draws
@@ -92,7 +94,7 @@ class Accelerator:
             return None
         (room, run), alarm = parts, program.alarm
 
-        def step(obs: np.ndarray) -> None:
+        def step(obs: np.ndarray, row: int, _: object) -> None:
             room[...] = obs
             for draw in draws:
                 draw()
@@ -103,6 +105,8 @@ class Accelerator:
                 raise
             if alarm[0] != alarm[0]:
                 self._subject.call_in_torch(_question(obs, (), {}))
+            for column, array in stores:
+                column[row] = array
             self._ended = perf_counter()
 
         return step
