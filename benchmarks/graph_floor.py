@@ -9,6 +9,7 @@ constants. A small network reads its weights from shared memory, since a session
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -138,7 +139,7 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
     columns += [shared(rows, dtype) for dtype in (np.float32, bool, bool)] + [shared((*rows, 2), np.float64)]
     columns += [shared(rows + one.shape[1:], one.dtype) for one in answer]
 
-    watch = Watch(task.policy, Dumped(task.policy).arrays)
+    watch = functools.cache(lambda: Watch(task.policy, Dumped(task.policy).arrays))  # after every export
 
     def prepare(core: int) -> Callable[[], None]:
         own = [column[:, core * task.width : (core + 1) * task.width] for column in columns]
@@ -170,7 +171,7 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
 
     def work() -> float:
         nudge(task.policy)
-        assert watch.unchanged()
+        assert watch().unchanged()
         for name, array in parameters.items():
             weights[name][...] = array
         crew.run()

@@ -19,6 +19,7 @@ from gymnasium.vector import AutoresetMode
 from mprunner.engine.central_actor import CentralActor
 from mprunner.engine.runner import Runner
 from mprunner.engine.trajectory import Ends, Trajectory
+from mprunner.envs import usual_wrappers
 from mprunner.envs.casting import as_flag, as_reward, blame
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.caller import Caller
@@ -27,6 +28,9 @@ from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
 if TYPE_CHECKING:
     from mprunner.policy.graphs.accelerator import Accelerator
+
+
+_STEPS_TO_SHORTEN = 16  # fewer do not repay a look at the wrappers
 
 
 def suits(runner: Runner, trajectory: Trajectory) -> bool:
@@ -127,6 +131,8 @@ class PlainLoop:
     def advance(self, first_step: int, resets: bool = True) -> None:
         """Unless it `resets` envs, it stops after the step that ends an episode, and leaves the trajectory open."""
         group, trajectory, decide, envs, ndarray = self._group, self.trajectory, self._decider(), self._envs, np.ndarray
+        if resets and trajectory.steps >= _STEPS_TO_SHORTEN and usual_wrappers.are_unchanged():
+            envs = [(at, usual_wrappers.shortened(env_step)) for at, env_step in envs]
         obs_column, dtype, shape, action_column, action_rows = self._columns
         returns, lengths, keepers, max_steps = group.returns, group.lengths, group.keepers, group.rules.max_steps
         words, call_id, last = self._pulse.words, self._pulse.call_id, trajectory.steps - 1
