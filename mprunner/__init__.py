@@ -1,7 +1,14 @@
 """Collects reinforcement-learning experience on every core, through shared memory."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "mprunner does not run on Windows itself, since it needs POSIX processes and shared memory. "
+        "Run it in WSL 2, which `wsl --install` sets up"
+    )
 
 if TYPE_CHECKING:
     from mprunner.envs.thread import ThreadEnvironment, TimeStep

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import numbers
 import sys
 import warnings
+from collections.abc import Iterable, Sized
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 MAX_ENVS = 1 << 20
 
@@ -57,6 +61,15 @@ def choice(name: str, value: Any, allowed: tuple[str, ...]) -> str:
     if value not in allowed:
         raise ValueError(f"{name}: expected one of {', '.join(map(repr, allowed))}, found {value!r}")
     return str(value)
+
+
+def listed(name: str, values: Iterable[T]) -> list[T]:
+    """At most `MAX_ENVS` of them. No more than that are read, should there be no end to them."""
+    found = list(itertools.islice(values, MAX_ENVS + 1))
+    if len(found) > MAX_ENVS:
+        count = len(values) if isinstance(values, Sized) else "more"
+        raise ValueError(f"{name}: expected at most {MAX_ENVS}, found {count}")
+    return found
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -99,12 +99,12 @@ class MultiEpisodeRunner(MultiProcWrapper):
         if getattr(self, "_started", None) is not None:  # an open stream would keep the workers until a collection
             self._collector.release()
 
-    def stop(self) -> None:
-        """Close every env once and end the workers, within about five seconds. Results stay valid."""
+    def stop(self, timeout: float | None = None) -> None:
+        """Close every env once and end the workers. Each has `timeout` seconds, by default five. Results stay valid."""
         try:
-            self._session.stop()
+            self._session.stop(timeout)
         finally:
-            if self._started is not None:
+            if self._started is not None and self._session.stopped:
                 self._started.release()
 
     @property

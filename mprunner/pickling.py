@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from mprunner import own_modules
+from mprunner import handlers, own_modules
 
 CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")  # cloudpickle's
 _NO_FILE = "<dynamic-code>"  # cloudpickle's
@@ -197,7 +197,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _can_be_pickled(value: Any) -> bool:
     try:
         dumps(value)
-    except Exception:
+    except Exception as error:
+        handlers.pass_on(error)
         return False
     return True
 
@@ -272,6 +273,7 @@ class ByValue:
         try:
             self.data = dumps(obj)
         except Exception as error:
+            handlers.pass_on(error)
             raise TypeError(f"{name}: expected something that can be pickled for the workers: {error}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from minari.serialization import serialize_space
 
-from mprunner import __version__, arguments, pickling
+from mprunner import __version__, arguments, handlers, pickling
 from mprunner.datasets import encoding, hdf5
 from mprunner.engine.blueprint import Blueprint
 from mprunner.envs import adapters, forms
@@ -129,6 +129,7 @@ def describe(dataset_id: str, origin: Origin, given: Any, compression: str | Non
     try:
         metadata["env_spec"] = _spec_json(origin)
     except Exception as error:  # whatever the env raises when it is rebuilt
+        handlers.pass_on(error)
         arguments.warn(
             f"dataset {dataset_id!r}: this env cannot be rebuilt from its spec, so recover_environment() will not "
             f"work: {error}"

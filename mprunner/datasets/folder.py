@@ -19,6 +19,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from mprunner import handlers
 from mprunner.datasets import hdf5
 
 INDEX, METADATA = "main_data.hdf5", "metadata.json"
@@ -78,7 +79,7 @@ class Folder:
     def close(self) -> None:
         try:
             (self.path / _LOCK).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
+            with handlers.suppress(OSError):
                 self.path.rmdir()  # only if nothing was stored
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # for the processes that were forked meanwhile, too

@@ -11,7 +11,7 @@ import hashlib
 import json
 from typing import Any
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.datasets import description, encoding, objects
 from mprunner.datasets.comparing import first_difference
 from mprunner.jobs.plan import Plan
@@ -64,7 +64,8 @@ def _weights(policy: Any) -> Any:
     policy = Policy(policy)
     try:
         dumped = Dumped(policy)
-    except Exception:  # central inference needs no pickle, and local inference explains the failure itself
+    except Exception as error:  # central inference needs no pickle, and local inference explains the failure itself
+        handlers.pass_on(error)
         return None
     return _digest(dumped.data()[: dumped.jax_start])
 

@@ -13,6 +13,7 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
+from mprunner import handlers
 from mprunner.datasets import encoding, hdf5
 from mprunner.datasets.folder import Folder
 from mprunner.results import Episode
@@ -70,7 +71,7 @@ class Writer:
             except KeyboardInterrupt as again:
                 interrupt = again
         if self._shard is not None:  # opened after a commit had failed
-            with contextlib.suppress(Exception):
+            with handlers.suppress(Exception):
                 self._shard.close()
         self._folder.tidy()
         if not (kept := (self._folder.stored() or {})["total_episodes"]):

@@ -51,7 +51,6 @@ class Setup:
     vector_mode: AutoresetMode | None
     is_replacement: bool
     worker_init: WorkerInit | None
-    registry: make.Registry = field(default_factory=make.Registry)
 
 
 @dataclass

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mprunner import seeds
+from mprunner import handlers, seeds
 from mprunner.engine.blueprint import Setup, WorkerInit
 from mprunner.engine.rng import CallersRng, RngState, rng_seed
 from mprunner.engine.runner import Runner
@@ -19,6 +19,7 @@ from mprunner.envs.native import NativeGroup
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.notices import Notices
 from mprunner.policy.replica import Replicas
+from mprunner.workers import reporting
 from mprunner.workers.pulse import Pulse
 
 DEFAULT_MAX_STEPS = 1_000_000
@@ -80,8 +81,9 @@ class Builder:
         return NativeGroup(env, span.start, rules, self._pulse.beating, remake)
 
     def _env(self, number: int, make_env: Callable[[], Any]) -> Any:
+        name = f"env {number}"
         try:
-            env = make_env()
+            env = reporting.call_as(name, make_env)
             self._require_new(number, env)
             self._on_error.callback(_close_quietly, env)
             env = env if self._setup.native else adapters.adapt(env)
@@ -90,8 +92,10 @@ class Builder:
                     "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"
                 )
         except Exception as error:
-            blame(error, f"env {number}")
+            blame(error, name)
             raise
+        if reporting.is_on() and not self._setup.native:
+            reporting.name(adapters.layers(env), name)
         self._pulse.beat()
         return env
 
@@ -118,5 +122,5 @@ class Builder:
 
 
 def _close_quietly(env: Any) -> None:
-    with contextlib.suppress(Exception):
+    with handlers.suppress(Exception):
         env.close()

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import own_modules, pickling
+from mprunner import handlers, own_modules, pickling
 from mprunner.engine import shift
 from mprunner.engine.answering import Answering, Asked
 from mprunner.engine.rng import borrowing_globals
@@ -84,6 +84,7 @@ class Deputy:
         except ClosedError:
             raise
         except Exception as error:
+            handlers.pass_on(error)
             if prepare is None and isinstance(error, WorkerDied):
                 raise
             problem = f"a copy of the policy cannot act in another process ({type(error).__name__}: {error})"

@@ -63,7 +63,7 @@ class Worker:
         """Close every env once, also when some of them raise."""
         with contextlib.ExitStack() as stack:
             for runner in reversed(self.runners):
-                stack.callback(runner.group.close)
+                stack.callback(runner.group.close, self.pulse.closed_one)
 
     def runner(self, index: int) -> Runner:
         """By its number among all workers' runners."""

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from mprunner import arguments, pickling
+from mprunner import arguments, handlers, pickling
 from mprunner.envs.agents import Joint
 
 _INTERFACE = ("reset", "step", "observation_space", "action_space")
@@ -214,5 +214,6 @@ def spec_of(env: Any) -> bytes | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return pickling.dumps_reply(env.spec) if isinstance(env.spec, EnvSpec) else None
-    except Exception:
+    except Exception as error:
+        handlers.pass_on(error)
         return None

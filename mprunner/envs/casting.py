@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mprunner import handlers
 from mprunner.errors import SpaceMismatch
 
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
@@ -28,7 +29,8 @@ def as_array(value: Any) -> np.ndarray:
         return array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name == "bfloat16" else array
     try:
         return value.numpy()  # type: ignore[no-any-return]
-    except (RuntimeError, TypeError):  # it has gradients, lies on a device, or is bfloat16
+    except (RuntimeError, TypeError) as error:  # it has gradients, lies on a device, or is bfloat16
+        handlers.pass_on(error)
         value = value.detach().cpu()
     return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()  # type: ignore[no-any-return]
 

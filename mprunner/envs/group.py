@@ -177,11 +177,12 @@ class EnvGroup(abc.ABC):
             setattr(self, name, state[name])
         self.torn = False
 
-    def close(self) -> None:
+    def close(self, after_each: Callable[[], None] = lambda: None) -> None:
         """Close every env once, also when some of them raise."""
         envs, self.envs = self.envs, []
         with contextlib.ExitStack() as stack:
             for at in reversed(range(len(envs))):
+                stack.callback(after_each)
                 stack.callback(self.on_env, at, getattr(envs[at], "close", lambda: None))
 
     def on_env(self, at: int, function: Callable[..., T], /, *args: Any) -> T:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import difflib
-import functools
 import importlib
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +13,7 @@ import gymnasium
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
-from mprunner import arguments, pickling
+from mprunner import arguments
 from mprunner.envs import adapters, native_seeds
 from mprunner.errors import of_both_types
 
@@ -83,39 +80,3 @@ def check_native(source: EnvSource, max_steps: int | None) -> None:
         raise ValueError(f"native=True: {source.id} has no vector entry point; pass a function num_envs -> VectorEnv")
     if max_steps is not None and not getattr(source, "max_episode_steps", None):
         raise ValueError("max_steps: a native env resets itself, so give it a time limit of its own instead")
-
-
-class Registry:
-    """Carries the parent's registered ids to a worker that does not inherit them.
-
-    A user's function may call `gymnasium.make` on any of them. Each is pickled apart and loaded on
-    use, so that an entry which needs torch, or cannot be pickled, troubles no other.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        entries = {}
-        for env_id, spec in gymnasium.registry.items():
-            with contextlib.suppress(Exception):
-                entries[env_id] = pickling.dumps(_deferred(spec))
-        return _register, (entries,)
-
-
-def _deferred(spec: EnvSpec) -> EnvSpec:
-    if not callable(spec.entry_point):
-        return spec
-    maker: Any = functools.partial(_make_later, pickling.dumps(spec.entry_point))
-    if hasattr(spec.entry_point, "metadata"):
-        maker.metadata = spec.entry_point.metadata
-    return dataclasses.replace(spec, entry_point=maker)
-
-
-def _make_later(entry_point: bytes, /, **kwargs: Any) -> Any:
-    return pickling.loads(entry_point)(**kwargs)
-
-
-def _register(entries: dict[str, bytes]) -> None:
-    warnings.filterwarnings("ignore", ".*Overriding environment")  # when their package is imported after all
-    for env_id, entry in entries.items():
-        if env_id not in gymnasium.registry:
-            with contextlib.suppress(Exception):
-                gymnasium.registry[env_id] = pickling.loads(entry)

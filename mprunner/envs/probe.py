@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
 
+from mprunner import handlers
 from mprunner.envs import adapters
 from mprunner.envs.casting import as_reward
 from mprunner.envs.spaces import Codec
@@ -33,7 +33,7 @@ def remembering(env: Any, seed: int, restart_rng: Callable[[], None], beat: Call
 
 def finish_episode(env: Any, seed: int, max_steps: int, beat: Callable[[], None]) -> None:
     """Try to play on until the episode ends, for an env that refuses to be reset before that."""
-    with contextlib.suppress(Exception):
+    with handlers.suppress(Exception):
         sample = _sampler(env, seed)
         for _ in range(min(max_steps, _MOST_STEPS_TO_FINISH)):
             beat()

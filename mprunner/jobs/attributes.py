@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import pickling
+from mprunner import handlers, pickling
 from mprunner.engine.blueprint import Assignment, Blueprint
 from mprunner.engine.collector import Collector
 from mprunner.engine.order import Order
@@ -84,6 +84,7 @@ def _call_envs(
                 else:
                     others[position] = value if type(value) in _PLAIN else [encode_result(value)]
             except Exception as error:
+                handlers.pass_on(error)
                 blame(error, f"env {number}")
                 errors.append(error)
             position += 1
@@ -164,6 +165,7 @@ class Assign(NamedTuple):
                 worker.assign(assignment)
                 failures.append(None)
             except Exception as error:
+                handlers.pass_on(error)
                 failures.append(Failure.of(error))
         return failures
 

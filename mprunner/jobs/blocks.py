@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mprunner import handlers
 from mprunner.engine import loop, outbox, pieces
 from mprunner.engine.collector import Collector
 from mprunner.engine.delivery import Delivery, Share
@@ -73,6 +74,7 @@ class BlocksJob(NamedTuple):
             try:
                 finished += self._run_together(worker, blocks)
             except Exception as error:
+                handlers.pass_on(error)
                 if not finished:
                     raise
                 # Timing decides which blocks share a job, so it must not decide which reach the caller.

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mprunner import arguments, pickling, seeds
+from mprunner import arguments, handlers, pickling, seeds
 from mprunner.engine.blueprint import Assignment
 from mprunner.engine.collector import Collector, Counts
 from mprunner.engine.order import Effect, Order, Report
@@ -90,6 +90,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        handlers.pass_on(error)
         raise ValueError(f"state: it is damaged, or needs code that is missing here ({error!r:.200})") from error
 
 

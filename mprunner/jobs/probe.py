@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.engine.collector import Collector
 from mprunner.engine.order import Effect
 from mprunner.engine.worker import Worker
@@ -33,6 +33,7 @@ class Probe(NamedTuple):
                 layer=probe.remembering(env, self.seed, functools.partial(runner.rng.reseed, self.seed), beat)
             )
         except Exception as error:
+            handlers.pass_on(error)
             probe.finish_episode(env, self.seed, runner.group.rules.max_steps, beat)
             return Finding(obstacle=repr(error))
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mprunner import devices, tree
+from mprunner import devices, handlers, tree
 from mprunner.envs.casting import as_array, describe, is_tensor
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
 from mprunner.envs.spaces import Codec
@@ -183,8 +183,8 @@ class Caller:
                     return [array]
                 if array.dtype is plain.dtype and array.shape == (count, 1, *plain.shape) and self._kind == "act":
                     return [array[:, 0]]
-            except (AttributeError, RuntimeError, TypeError):
-                pass  # not a plain CPU tensor
+            except (AttributeError, RuntimeError, TypeError) as error:
+                handlers.pass_on(error)  # not a plain CPU tensor
         try:
             parts = zip(self._actions.leaves, self._actions.split(action), strict=True)
             return [leaf.fit(self._squeezed(part, (count, 1, *leaf.shape)), count) for leaf, part in parts]
@@ -209,7 +209,8 @@ def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) ->
     elif value is not None:
         try:
             array = as_array(value)
-        except (ValueError, TypeError, RuntimeError):
+        except (ValueError, TypeError, RuntimeError) as error:
+            handlers.pass_on(error)
             array = np.empty(0)
         if array.shape[:1] != (count,) or array.dtype.kind not in "biufc":
             raise SpaceMismatch(

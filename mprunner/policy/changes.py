@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
 import functools
 import inspect
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from mprunner import handlers
 from mprunner.envs.casting import is_tensor
 from mprunner.envs.known import loaded_types
 from mprunner.policy import generators, jax_arrays, jax_parts, parts
@@ -41,7 +41,7 @@ class Audit:
         """`with_streams` counts a draw from one of its generators, or a new key, as a change."""
         self._policy, self._with_streams = policy, with_streams
         self._before: dict[parts.Route, Any] | None = None
-        with contextlib.suppress(Exception):  # a warning is not worth a call
+        with handlers.suppress(Exception):  # a warning is not worth a call
             self._before = fingerprints(policy, with_streams)
 
     def report(self, notices: Notices) -> None:
@@ -60,7 +60,7 @@ class Audit:
     def changed(self) -> list[str]:
         """The names of the first few places that are different now."""
         paths = []
-        with contextlib.suppress(Exception):
+        with handlers.suppress(Exception):
             if self._before is not None:
                 paths = differing(self._before, fingerprints(self._policy, self._with_streams))
         return list(dict.fromkeys(parts.name_of(path) or "itself" for path in paths))
@@ -183,5 +183,6 @@ def _of_tensor(tensor: Any) -> Any:
         return tuple(plain.shape), plain.nbytes and zlib.crc32(
             (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
         )
-    except (RuntimeError, ValueError):  # sparse, or not yet initialised
+    except (RuntimeError, ValueError) as error:  # sparse, or not yet initialised
+        handlers.pass_on(error)
         return None

@@ -21,6 +21,7 @@ import numpy as np
 from mprunner import pickling
 from mprunner.policy import parts, script_code
 from mprunner.policy.jax_arrays import is_jitted, is_typed_key
+from mprunner.workers import deadlocks
 
 LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
@@ -29,7 +30,7 @@ _was_forked_too_late = False
 
 def _after_fork() -> None:
     global _was_forked_too_late
-    _was_forked_too_late = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+    _was_forked_too_late = deadlocks.has_jax_run()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -58,10 +59,7 @@ def settings() -> dict[str, Any]:
 def prepare(wanted: dict[str, Any]) -> None:
     """Before a JAX policy is loaded. `wanted` are the `settings` of the process that it comes from."""
     if _was_forked_too_late:
-        raise TypeError(
-            "policy: this worker was forked after JAX had run, and JAX would hang without its threads. "
-            'Pass start_method="spawn" to the runner'
-        )
+        raise TypeError(f"policy: {deadlocks.JAX_WOULD_HANG}")
     jax = importlib.import_module("jax")
     if wanted["pid"] != os.getpid():
         # Each worker would otherwise claim most of a GPU's memory. This has no effect once JAX has run.

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.policy import generators, tensordicts
 from mprunner.policy.calling import Policy, eager, is_module
 from mprunner.policy.skeleton import Dumped, same_bytes
@@ -125,6 +125,7 @@ def dumped_or_explained(policy: Policy, purpose: str, other_ways: str, as_origin
     try:
         return Dumped(policy, as_original=as_original)
     except Exception as error:
+        handlers.pass_on(error)
         culprit = _culprit(eager(policy).obj, lambda part: _size(part) is None)
         raise TypeError(
             f"policy: expected something that can be pickled {purpose}, but {culprit} cannot be: {error}. "
@@ -141,7 +142,8 @@ def _size(obj: Any) -> int | None:
     """The bytes other than weights that `obj` would ship, or None if it cannot be pickled."""
     try:
         dumped = Dumped(obj)
-    except Exception:
+    except Exception as error:
+        handlers.pass_on(error)
         return None
     return dumped.nbytes + len(dumped.skeleton) - dumped.weight_bytes
 
@@ -150,7 +152,8 @@ def _attributes(obj: Any) -> dict[str, Any]:
     """Only for the wording of a message, which is not worth an exception."""
     try:
         return {str(name): part for name, part in _parts_of(obj).items()}
-    except Exception:
+    except Exception as error:
+        handlers.pass_on(error)
         return {}
 
 

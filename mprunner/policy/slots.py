@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mprunner import handlers
 from mprunner.policy.caller import Caller
 from mprunner.shm import Columns
 
@@ -62,7 +63,8 @@ class Slots:
                 if type(values) is not np.ndarray or values.dtype is not dtype or values.shape != shape:
                     return False
                 column[row] = values
-        except (AttributeError, KeyError, RuntimeError, TypeError):  # no plain tensor on the CPU
+        except (AttributeError, KeyError, RuntimeError, TypeError) as error:  # no plain tensor on the CPU
+            handlers.pass_on(error)
             return False
         return True
 

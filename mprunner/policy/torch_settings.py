@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mprunner import devices
+from mprunner import devices, handlers
 from mprunner.policy import parts
 
 _SETTERS = {
@@ -46,7 +46,7 @@ def present() -> TorchSettings | None:
 def _values(torch: Any) -> dict[str, Any]:
     values = {}
     for name in (*_SETTERS, *_FLAGS):
-        with contextlib.suppress(RuntimeError):  # torch refuses to tell once its two ways to set a precision are mixed
+        with handlers.suppress(RuntimeError):  # torch refuses to tell once its two ways to set a precision are mixed
             values[name] = getattr(torch, name)() if name in _SETTERS else operator.attrgetter(name)(torch.backends)
     return values
 

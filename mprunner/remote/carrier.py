@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from mprunner import handlers
 from mprunner.envs.spaces import SIZES, Codec, VariableLeaf
 from mprunner.ragged import offsets_of
 from mprunner.remote import descriptions, wire
@@ -61,6 +62,7 @@ class Carrier:
         except RefusedError:
             raise
         except (ValueError, TypeError, IndexError, RuntimeError, StopIteration) as error:
+            handlers.pass_on(error)
             raise RefusedError(f"{codec.name}: expected parts that make up a value: {error!s:.200}") from None
 
 

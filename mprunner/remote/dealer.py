@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket as plain_socket
 import time
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from mprunner import handlers
 from mprunner.remote import sockets
 from mprunner.remote.errors import RefusedError
 
-_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH)
+_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSALS[0] | _REFUSALS[1]
+_GREETING_SECONDS = 1.0
 _BRISK_MS = 20
 
 
@@ -23,7 +25,7 @@ class Dealer:
         self._endpoint, self._context = sockets.endpoint(host, port), zmq.Context()
         self._socket = socket = sockets.make(self._context, zmq.DEALER, host, heartbeat)
         socket.rcvtimeo = _BRISK_MS
-        self._keys = keys
+        self._address, self._keys = (host, port), keys
         self._monitor = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED)
         self._bell, self._rope = plain_socket.socketpair()
         self._poller = zmq.Poller()
@@ -43,19 +45,38 @@ class Dealer:
             raise ValueError(
                 f"cannot dial {self._endpoint} with this hostname and these credentials: {error}"
             ) from None
-        deadline = time.monotonic() + timeout
-        while not (ready := dict(self._poller.poll(sockets.milliseconds(deadline - time.monotonic())))):
+        deadline, was_answered = time.monotonic() + timeout, False
+        while self._bell.fileno() not in dict(self._poller.poll(sockets.milliseconds(deadline - time.monotonic()))):
+            events = self._events_so_far()
+            if events and zmq.EVENT_HANDSHAKE_SUCCEEDED not in events and not was_answered:
+                was_answered = self._is_answered(deadline)
+                events += self._events_so_far()  # whose hang-ups may be from before the server was there
+            elif events and zmq.EVENT_HANDSHAKE_SUCCEEDED not in events:
+                events.append(_REFUSALS[0])
+            if events[-1:] == [zmq.EVENT_HANDSHAKE_SUCCEEDED]:
+                self.heard = True
+                return True
+            if any(event in _REFUSALS for event in events):
+                raise RefusedError(
+                    f"the handshake with {self._endpoint} failed. Expected a RemoteEnvServer there, and on both ends "
+                    "either no credentials or those of the same `mprunner keygen`"
+                )
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"found no server at {self._endpoint} within {timeout:g} s")
-        if self._bell.fileno() in ready:
-            return False
-        if recv_monitor_message(self._monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            raise RefusedError(
-                f"the handshake with {self._endpoint} failed. Expected a RemoteEnvServer there, and on both ends "
-                "either no credentials or those of the same `mprunner keygen`"
-            )
-        self.heard = True
-        return True
+        return False
+
+    def _is_answered(self, deadline: float) -> bool:
+        """A server hangs up on wrong credentials, as does a tunnel that leads nowhere yet. But it speaks first."""
+        patience = max(0.01, min(_GREETING_SECONDS, deadline - time.monotonic()))
+        with handlers.suppress(OSError), plain_socket.create_connection(self._address, patience) as probe:
+            return bool(probe.recv(1))
+        return False
+
+    def _events_so_far(self) -> list[int]:
+        events = []
+        while sockets.readable(self._monitor):
+            events.append(int(recv_monitor_message(self._monitor)["event"]))
+        return events
 
     def send(self, frames: list[bytes]) -> None:
         sockets.send(self._socket, frames)
@@ -78,7 +99,7 @@ class Dealer:
         return message
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):  # closed meanwhile
+        with handlers.suppress(OSError):  # closed meanwhile
             self._rope.send(b"!")
 
     def close(self) -> None:

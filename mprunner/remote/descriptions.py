@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from mprunner import handlers
 from mprunner.envs import forms
 from mprunner.remote import wire
 from mprunner.remote.errors import RefusedError
@@ -58,6 +59,7 @@ def build(description: Any, name: str) -> spaces.Space[Any]:
         with warnings.catch_warnings(action="ignore"):
             return _build(description)
     except Exception as error:  # Gymnasium checks its arguments, with errors of many types
+        handlers.pass_on(error)
         raise RefusedError(
             f"{name}: expected the description of a space, found one that fails: {error!s:.200}"
         ) from None

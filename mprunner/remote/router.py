@@ -19,6 +19,7 @@ from mprunner.remote import env_protocol, sockets, wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.env_protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.remote.errors import RefusedError
+from mprunner.workers import ports
 
 _log = logging.getLogger("mprunner.remote")
 _PING, _END, _RESET = wire.pack(["ping"]), wire.pack(["end"]), wire.pack(["reset", None, None])
@@ -64,6 +65,7 @@ class Router:
             self.close()
             raise OSError(error.errno, f"cannot listen on {host} port {port}: {error}") from None
         self.address = host, int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        ports.of_servers[self] = self.address[1]
 
     def check_open(self) -> None:
         if self._closed:
@@ -108,6 +110,7 @@ class Router:
 
     def close(self) -> None:
         self._closed = True
+        ports.of_servers.pop(self, None)
         with self._busy:
             if self._socket.closed:
                 return

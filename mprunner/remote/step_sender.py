@@ -7,7 +7,7 @@ import os
 import threading
 from typing import Any, Self
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.envs.casting import as_reward
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses
@@ -89,6 +89,7 @@ class StepSender:
             while steps := self._queue.oldest(uplink.most_steps):
                 self._queue.confirm(uplink.deliver(steps))
         except Exception as error:
+            handlers.pass_on(error)
             self._failure = error
         finally:
             self._queue.close()

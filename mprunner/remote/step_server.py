@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -10,10 +9,12 @@ from typing import Any, Self
 
 import grpc
 
+from mprunner import handlers
 from mprunner.remote import addresses
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.step_service import StepService
 from mprunner.replay import ReplayBuffer
+from mprunner.workers import ports
 
 MAX_SENDERS = 1024
 
@@ -67,6 +68,7 @@ class StepServer:
             if not self._started:
                 self._server.start()  # gRPC frees only the port of a server that has run
             self._server.stop(0).wait()
+            ports.of_servers.pop(self, None)
             self._threads.join()
             self._server, self._started = None, False
 
@@ -90,7 +92,7 @@ class StepServer:
         self._threads = _Threads()
         server = grpc.server(self._threads, [self._service], None, list(options.items()), MAX_SENDERS)
         address, port = addresses.joined(self.host, self.port), 0
-        with contextlib.suppress(RuntimeError):
+        with handlers.suppress(RuntimeError):
             if self._keys is None:
                 port = server.add_insecure_port(address)
             else:
@@ -102,6 +104,7 @@ class StepServer:
                 + ", or the credentials are damaged" * (self._keys is not None)
             )
         self._server, self.port = server, port
+        ports.of_servers[self] = port
 
 
 class _Threads:

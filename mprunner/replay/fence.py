@@ -19,7 +19,7 @@ _PATIENCE = 10.0
 
 class Fence:
     def __init__(self, fd: int, cell: np.ndarray) -> None:
-        """`cell` is one shared integer in the file `fd`."""
+        """`cell` is one shared integer in the segment whose file is `fd`."""
         self._fd, self._cell = fd, cell.data
 
     @property

@@ -26,7 +26,7 @@ def views(block: Block, stacked: bool) -> tuple[rows.Rows, Fence]:
     found: tuple[rows.Rows, Fence] | None = segment.views.get(__name__)
     if found is None:
         columns = attach(block)
-        found = segment.views[__name__] = rows.Rows(columns, stacked), Fence(segment.fd, columns[_TICKET])
+        found = segment.views[__name__] = rows.Rows(columns, stacked), Fence(segment.file, columns[_TICKET])
     return found
 
 

@@ -1,7 +1,7 @@
-"""Keeps the leases that a user's forked child (a `DataLoader` worker, say) may still read.
+"""Keeps the leases that a forked child may still read: a `DataLoader`'s worker, say, or an env that was given a result.
 
-The child inherits the only write end of a pipe. Until the parent sees that pipe close, it holds
-a reference to every lease that was alive at the fork.
+The child inherits the only write end of a pipe. Until the parent sees that pipe close, it reuses the memory of no
+lease that was alive at the fork.
 """
 
 from __future__ import annotations
@@ -11,35 +11,43 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from mprunner import handlers
+from mprunner.shm import system
 
 if TYPE_CHECKING:
     from mprunner.shm.ring import Ring
 
 rings: weakref.WeakSet[Ring] = weakref.WeakSet()
-_forking = threading.local()
+count = 0  # of forks
+_forking, _asking = threading.local(), threading.RLock()
 
 
 class Child:
     """A forked process, as far as the parent can tell whether it has gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_worker: bool) -> None:
+        self.is_worker, self._has_gone = is_worker, False
         self._read_end: int | None = None
-        with contextlib.suppress(OSError):  # without a pipe it counts as alive for ever
+        with handlers.suppress(OSError):  # without a pipe it counts as alive for ever
+            system.occupy_standard_descriptors()
             self._read_end, _forking.write_end = os.pipe()
             os.set_blocking(self._read_end, False)
-            weakref.finalize(self, os.close, self._read_end).atexit = False
+            self._close = weakref.finalize(self, os.close, self._read_end)
+            self._close.atexit = False
 
     def has_gone(self) -> bool:
-        try:
-            return self._read_end is not None and os.read(self._read_end, 1) == b""
-        except BlockingIOError:
-            return False
+        with _asking, contextlib.suppress(BlockingIOError):
+            if not self._has_gone and self._read_end is not None and os.read(self._read_end, 1) == b"":
+                self._has_gone = True
+                self._close()
+        return self._has_gone
 
 
 @contextlib.contextmanager
 def own_fork() -> Iterator[None]:
-    """Marks a fork by mprunner, whose child reads no result that the parent might drop."""
+    """Marks forks by mprunner."""
     _forking.own = True
     try:
         yield
@@ -48,14 +56,13 @@ def own_fork() -> Iterator[None]:
 
 
 def _before_fork() -> None:
+    global count
+    count += 1
     _forking.write_end = None
-    if getattr(_forking, "own", False):
-        return
-    held: list[tuple[Ring, Any]] = [(ring, owners) for ring in list(rings) if (owners := ring.owners())]
-    if held:
-        child = Child()
-        for ring, owners in held:
-            ring.pin(child, owners)
+    if holding := [ring for ring in list(rings) if ring.owners()]:
+        child = Child(getattr(_forking, "own", False))
+        for ring in holding:
+            ring.keep_for(child)
 
 
 def _after_fork_in_parent() -> None:
@@ -64,9 +71,10 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    _forking.own = False
+    global _asking
+    _forking.own, _asking = False, threading.RLock()
     for ring in list(rings):
-        ring.close()
+        ring.forget()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

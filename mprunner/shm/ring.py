@@ -9,20 +9,22 @@ a garbage collection or a Ctrl-C at any point leaves it sound.
 from __future__ import annotations
 
 import collections
-import contextlib
 import weakref
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from mprunner import handlers
 from mprunner.errors import RingFull
 from mprunner.shm import forks, system
+from mprunner.shm.lanes import Lane, Slot
 from mprunner.shm.layout import ALIGNMENT, Block, Columns, Layout
 from mprunner.shm.segment import Catalog, Segment
 
 _SMALLEST_SEGMENT = 1 << 18
 _RECENT = 8
+_FIRST_PERIOD = 64  # leases between two looks at whether the ring is too large
+_ROOMY, _ALWAYS_KEPT = 4, 1 << 24  # it is with more than this multiple of its need, and these bytes
 _BYTE = np.dtype(np.uint8)
 
 
@@ -34,49 +36,6 @@ class Lease(NamedTuple):
     owner: np.ndarray
 
 
-@dataclass(slots=True)
-class _Slot:
-    segment: Segment
-    start: int
-    size: int
-    owner: weakref.ref[np.ndarray] | None = None
-    listed: bool = True  # False once the sweep has given its room back
-
-    def holder(self) -> np.ndarray | None:
-        return None if self.owner is None else self.owner()
-
-
-@dataclass(slots=True)
-class _Lane:
-    """A segment and its slots, in order of address."""
-
-    segment: Segment
-    slots: list[_Slot] = field(default_factory=list)
-    cursor: int = 0  # the sweep goes on before this slot
-
-    def sweep(self, size: int) -> _Slot | None:
-        """The next gap of `size` bytes, stepping over held leases. None at the segment's end."""
-        slots = self.slots
-        while True:
-            at = min(self.cursor, len(slots))
-            start = slots[at - 1].start + slots[at - 1].size if at else 0
-            end = slots[at].start if at < len(slots) else self.segment.size
-            if end - start >= size:
-                slots.insert(at, _Slot(self.segment, start, size))
-                self.cursor = at + 1
-                return slots[at]
-            if at == len(slots):
-                return None
-            if slots[at].holder() is None:
-                slots[at].listed = False
-                del slots[at]
-            else:
-                self.cursor = at + 1
-
-    def held(self) -> list[_Slot]:
-        return [slot for slot in self.slots if slot.holder() is not None]
-
-
 class Ring:
     """Leases shared memory, growing geometrically up to `max_bytes`. Not thread-safe."""
 
@@ -84,25 +43,31 @@ class Ring:
         """New segments go into `catalog`. `max_bytes=None` is half of the memory available."""
         self.max_bytes = system.available_memory() // 2 if max_bytes is None else max_bytes
         self._catalog = catalog
-        self._lanes: list[_Lane] = []
+        self._lanes: list[Lane] = []
+        self._retired: list[Lane] = []  # which keep only the pages of their leases, and take no new ones
         self._lane = 0
-        self._recent: collections.deque[_Slot] = collections.deque(maxlen=_RECENT)
-        self._pins: list[tuple[forks.Child, list[np.ndarray]]] = []
+        self._recent: collections.deque[Slot] = collections.deque(maxlen=_RECENT)
+        self._period = self._leases_to_review = _FIRST_PERIOD
+        self._largest = 0  # lease since the last review
         forks.rings.add(self)
 
     @property
     def capacity(self) -> int:
-        return sum(lane.segment.size for lane in self._lanes)
+        """The bytes that count towards `max_bytes`."""
+        return sum(lane.segment.size for lane in self._lanes) + sum(lane.held_bytes() for lane in self._retired)
 
     def lease(self, layout: Layout) -> Lease:
         """Arrays of `layout` with arbitrary contents. Raises `RingFull` if there is no room."""
         size = layout.nbytes or ALIGNMENT
-        if self._pins:
-            self._unpin()
+        if size > self._largest:
+            self._largest = size
+        self._leases_to_review -= 1
+        if self._leases_to_review < 0:
+            self._review()
         # A steady loop drops what it just had. That slot is still in the caches, and workers
         # have their views of it.
         for slot in self._recent:
-            if slot.size == size and slot.listed and (slot.owner is None or slot.owner() is None):
+            if slot.size == size and slot.listed and (slot.owner is None or slot.owner() is None) and not slot.children:
                 break
         else:
             slot = self._find_room(size)
@@ -113,26 +78,52 @@ class Ring:
 
     def owners(self) -> list[np.ndarray]:
         """The owner of every live lease."""
-        slots = [slot for lane in list(self._lanes) for slot in list(lane.slots)]
-        return [owner for slot in slots if (owner := slot.holder()) is not None]
+        return [owner for slot in self._slots() if (owner := slot.holder()) is not None]
 
-    def pin(self, child: forks.Child, owners: list[np.ndarray]) -> None:
-        """Keep these leases until `child` has gone."""
-        self._unpin()
-        self._pins.append((child, owners))
+    def _slots(self) -> list[Slot]:
+        return [slot for lane in (*self._lanes, *self._retired) for slot in list(lane.slots)]
+
+    def keep_for(self, child: forks.Child) -> None:
+        """Leave the memory of every live lease as it is until `child` has gone. Any thread may call this."""
+        for slot in self._slots():
+            if slot.holder() is not None:
+                slot.children = (*(other for other in slot.children if not other.has_gone()), child)
 
     def close(self) -> None:
-        """Let go of the memory. A segment with live leases lasts until the last of them ends."""
+        """Let go of the memory. A live lease keeps its own until it ends."""
+        lanes = self._lanes + self._retired
+        self.forget()
+        for lane in lanes:
+            lane.trim_as_leases_end()
+
+    def forget(self) -> None:
+        """`close` for a forked child, whose parent goes on using the memory."""
         self._recent.clear()
-        self._lanes, self._pins = [], []
+        self._lanes, self._retired = [], []
 
-    def _unpin(self) -> None:
-        for pin in list(self._pins):
-            if pin[0].has_gone():
-                with contextlib.suppress(ValueError):  # another thread forked, and was here first
-                    self._pins.remove(pin)
+    def _review(self) -> None:
+        """Give back what a burst has left. Ever more rarely, since bursts may well recur."""
+        self._trim_retired()
+        if self.capacity > _ROOMY * (self._held_bytes() + self._largest) + _ALWAYS_KEPT:
+            self._retire()
+            self._period *= 2
+        self._leases_to_review, self._largest = max(self._period, len(self._slots())), 0
 
-    def _find_room(self, size: int) -> _Slot:
+    def _retire(self) -> None:
+        """Afterwards the capacity is what leases hold, however they lie."""
+        self._recent.clear()
+        spent = [lane for lane in self._lanes if lane.held_bytes() < lane.segment.size]
+        # In one statement, so that another thread's fork finds every lane.
+        self._lanes, self._retired = [one for one in self._lanes if one not in spent], self._retired + spent
+        self._lane = 0
+        self._trim_retired()
+
+    def _trim_retired(self) -> None:
+        for lane in self._retired:
+            lane.trim()
+        self._retired = [lane for lane in self._retired if lane.slots]
+
+    def _find_room(self, size: int) -> Slot:
         if size > self.max_bytes:
             raise RingFull(
                 f"this result needs {_readable(size)}, more than max_bytes ({_readable(self.max_bytes)}). "
@@ -151,7 +142,7 @@ class Ring:
         assert slot is not None
         return slot
 
-    def _sweep(self, size: int) -> _Slot | None:
+    def _sweep(self, size: int) -> Slot | None:
         while self._lane < len(self._lanes):
             if (slot := self._lanes[self._lane].sweep(size)) is not None:
                 return slot
@@ -161,19 +152,21 @@ class Ring:
     def _try_to_grow(self, size: int) -> bool:
         try:
             self._add_lane(size)
-        except (OSError, MemoryError):
+        except (OSError, MemoryError) as error:
+            handlers.pass_on(error)
             return False
         return True
 
     def _grow(self, size: int) -> None:
         if self._try_to_grow(size):
             return
-        self._recent.clear()  # Segments that hold nothing are too small for this lease: drop them.
-        self._lanes = [lane for lane in self._lanes if lane.held()]
+        if self._held_bytes() + size <= self.max_bytes:  # but no gap is large enough
+            self._retire()
         try:
             self._add_lane(size)
         except (OSError, MemoryError) as error:
-            count = sum(len(lane.held()) for lane in self._lanes)
+            handlers.pass_on(error)
+            count = sum(slot.is_held() for slot in self._slots())
             raise RingFull(
                 f"no room for a result of {_readable(size)}: {error}. {count} earlier results hold "
                 f"{_readable(self._held_bytes())}. Drop them, or keep a .copy() instead: any array, "
@@ -182,6 +175,7 @@ class Ring:
 
     def _add_lane(self, size: int) -> None:
         """Add a segment of at least `size` bytes, and move the sweep there."""
+        self._trim_retired()
         allowed, available = self.max_bytes - self.capacity, system.available_memory()
         if size > allowed:
             raise MemoryError(f"max_bytes is {_readable(self.max_bytes)}")
@@ -191,16 +185,17 @@ class Ring:
         wanted = max(size, wanted - wanted % size)
         try:
             segment = Segment.create(wanted)
-        except OSError:
+        except OSError as error:
+            handlers.pass_on(error)
             if wanted == size:
                 raise
             segment = Segment.create(size)
         self._catalog.add(segment)
-        self._lanes.append(_Lane(segment))
+        self._lanes.append(Lane(segment))
         self._lane = len(self._lanes) - 1
 
     def _held_bytes(self) -> int:
-        return sum(slot.size for lane in self._lanes for slot in lane.held())
+        return sum(lane.held_bytes() for lane in (*self._lanes, *self._retired))
 
 
 def _readable(size: float) -> str:

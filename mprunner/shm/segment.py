@@ -19,10 +19,10 @@ class Segment:
     array on it, however those processes end.
     """
 
-    def __init__(self, segment_id: int, size: int, fd: int) -> None:
-        """Take over `fd`. The memory is mapped on first use."""
-        weakref.finalize(self, os.close, fd).atexit = False
-        self.id, self.size, self.fd = segment_id, size, fd
+    def __init__(self, segment_id: int, size: int, fds: list[int]) -> None:
+        """Take over `fds`, of which the first is mapped on first use."""
+        self.id, self.size, self.fds = segment_id, size, fds
+        weakref.finalize(self, _close_all, fds).atexit = False
         self.views: dict[Any, Any] = {}  # a cache for `attach`, which must end with the segment
         self._memory: mmap.mmap | None = None
         _segments[segment_id] = self
@@ -30,8 +30,10 @@ class Segment:
     @classmethod
     def create(cls, size: int) -> Segment:
         """New zeroed memory, reserved and mapped. Raises `OSError` if it cannot be had."""
-        segment = cls(int.from_bytes(os.urandom(7)), size, system.anonymous_file())
+        segment = cls(int.from_bytes(os.urandom(7)), size, [system.anonymous_memory()])
         try:
+            if not system.is_linux():
+                segment.fds.append(system.anonymous_file())
             system.reserve(segment.fd, size)
             segment._memory = mmap.mmap(segment.fd, size)
         except BaseException:
@@ -48,10 +50,24 @@ class Segment:
             raise OSError("shared memory did not reach this worker: too many open files (ulimit -n)") from None
 
     @property
+    def fd(self) -> int:
+        return self.fds[0]
+
+    @property
+    def file(self) -> int:
+        """A descriptor for locks, and for bytes at offsets from `size` on."""
+        return self.fds[-1]
+
+    @property
     def memory(self) -> mmap.mmap:
         if self._memory is None:
             self._memory = mmap.mmap(self.fd, self.size)
         return self._memory
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 class Catalog:

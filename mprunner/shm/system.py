@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
+import mmap
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+from mprunner import handlers
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 _RESERVED_AT_ONCE = 1 << 26
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+_REMOVE = 9  # MADV_REMOVE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,8 +27,16 @@ def is_linux() -> bool:
     return sys.platform == "linux" and os.environ.get("MPRUNNER_PORTABLE") != "1"
 
 
+def occupy_standard_descriptors() -> None:
+    """Call this before making a descriptor. One with the number of a closed stdout would get what C code prints."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
 def anonymous_file() -> int:
     """A descriptor of an empty file without a name, which goes away with its last user."""
+    occupy_standard_descriptors()
     if is_linux():
         # Through libc, because conda-forge builds its Pythons without `os.memfd_create`.
         fd: int = _libc.memfd_create(b"mprunner", _CLOSE_ON_EXEC)
@@ -34,21 +47,40 @@ def anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def reserve(fd: int, size: int) -> None:
-    """Give the file real pages now, so that shortage is an `OSError` here and no SIGBUS later."""
+def anonymous_memory() -> int:
+    """The same for mapping. macOS would flush a mapped file to the disk, and can neither write to this nor lock it."""
     if is_linux():
-        for start in range(0, size, _RESERVED_AT_ONCE):  # Ctrl-C is heard in between
-            os.posix_fallocate(fd, start, min(_RESERVED_AT_ONCE, size - start))
+        return anonymous_file()
+    occupy_standard_descriptors()
+    posix, name = importlib.import_module("_posixshmem"), f"/mprunner-{os.urandom(10).hex()}"  # at most 31 characters
+    try:
+        return int(posix.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600))
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            posix.shm_unlink(name)
+
+
+def reserve(fd: int, size: int) -> None:
+    """Give the memory its size, and where possible real pages, so that shortage is an `OSError` and no SIGBUS later."""
+    if not is_linux():
+        os.ftruncate(fd, size)
         return
-    zeros, done = bytes(min(size, 1 << 20)), 0
-    while done < size:
-        done += os.pwrite(fd, zeros[: size - done], done)
+    for start in range(0, size, _RESERVED_AT_ONCE):  # Ctrl-C is heard in between
+        os.posix_fallocate(fd, start, min(_RESERVED_AT_ONCE, size - start))
+
+
+def give_back(memory: mmap.mmap, start: int, stop: int) -> None:
+    """Free the whole pages between `start` and `stop`, in every process. Only Linux can."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if is_linux() and start < stop:
+        with handlers.suppress(OSError):
+            memory.madvise(_REMOVE, start, stop - start)
 
 
 def cgroup_folders(controller: str) -> list[Path]:
     """The folders, innermost first, whose limits on `controller` bind this process."""
     folders = []
-    with contextlib.suppress(OSError):
+    with handlers.suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
@@ -58,19 +90,20 @@ def cgroup_folders(controller: str) -> list[Path]:
 
 
 def available_memory() -> int:
-    """Bytes that this process could still take, within its cgroup's limit."""
+    """Bytes that this process could still take, within its cgroup's limit. Cached files give way."""
     if not is_linux():
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     room = [_counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024]
     versions = [
-        ("memory.max", "memory.current", "inactive_file"),
-        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
     ]
     for folder in cgroup_folders("memory"):
         for limit, used, reclaimable in versions:
-            with contextlib.suppress(OSError, ValueError):  # ValueError: the limit is "max"
+            with handlers.suppress(OSError, ValueError):  # ValueError: the limit is "max"
                 free = int((folder / limit).read_text()) - int((folder / used).read_text())
-                room.append(free + _counters(folder / "memory.stat").get(reclaimable, 0))
+                counters = _counters(folder / "memory.stat")
+                room.append(free + sum(counters.get(name, 0) for name in reclaimable))
     return max(0, min(room))
 
 

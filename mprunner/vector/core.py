@@ -65,11 +65,11 @@ def options_for(
     max_restarts: int,
 ) -> tuple[list[make.EnvSource], Options]:
     """Check a vector env's arguments. `n_workers=None` is one worker for each available core."""
-    listed = list(env_fns) if isinstance(env_fns, Iterable) and not isinstance(env_fns, str) else []
+    listed = (
+        arguments.listed("env_fns", env_fns) if isinstance(env_fns, Iterable) and not isinstance(env_fns, str) else []
+    )
     if not listed:
         raise TypeError(f"env_fns: expected a list of functions such as [lambda: MyEnv()], found {env_fns!r:.80}")
-    if len(listed) > arguments.MAX_ENVS:
-        raise ValueError(f"env_fns: expected at most {arguments.MAX_ENVS}, found {len(listed)}")
     sources = [make.resolve(one, f"env_fns[{at}]") for at, one in enumerate(listed)]
     workers = system.available_cores() if n_workers is None else n_workers
     return sources, Options.checked(len(listed), workers, start_method, daemon, timeout, max_restarts)
@@ -124,9 +124,9 @@ class VectorCore:
         observations, actions = zip(*self.call(None, lookups.spaces_of, ""), strict=True)
         return observations, actions
 
-    def close(self, quickly: bool = False) -> None:
+    def close(self, quickly: bool = False, timeout: float | None = None) -> None:
         try:
-            self._session.abort() if quickly else self._session.stop()
+            self._session.abort() if quickly else self._session.stop(timeout)
         finally:
             self.sent = {}
             self._last_step = self._last_actions = self._last_call = None

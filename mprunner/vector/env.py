@@ -14,13 +14,13 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.envs import adapters
 from mprunner.envs.casting import describe
 from mprunner.errors import of_both_types
 from mprunner.vector import batching, core, infos, lookups
 from mprunner.workers import system
-from mprunner.workers.session import STOP_PATIENCE
+from mprunner.workers.session import ABORT_PATIENCE
 
 StepTuple = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
@@ -232,9 +232,9 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Close every env, within five seconds. With `terminate`, or a `timeout` below that, within half a second."""
+        """Close every env. Each has `timeout` seconds, by default five, and with `terminate` all have half a second."""
         self.closed, pending, self._pending = True, self._pending, None
-        self._core.close(quickly=terminate or (timeout is not None and timeout < STOP_PATIENCE))
+        self._core.close(terminate or (timeout is not None and timeout <= ABORT_PATIENCE), timeout)
         if pending is not None and not pending.overdue:
             warnings.warn(f"close: a {pending.name} was pending, and its result is lost", stacklevel=3)
 
@@ -244,7 +244,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     def __exit__(self, kind: object, *_: object) -> None:
         try:
             self.close()
-        except Exception:
+        except Exception as error:
+            handlers.pass_on(error)
             if kind is None:
                 raise
 

@@ -42,6 +42,8 @@ def make_vec(
     num_envs, mode = own.pop("num_envs", num_envs), own.pop("vectorization_mode", vectorization_mode)
     vector_kwargs, wrappers = own.pop("vector_kwargs", vector_kwargs), own.pop("wrappers", wrappers)
     spec, mode = dataclasses.replace(spec, kwargs=own), mode.value if isinstance(mode, VectorizeMode) else mode
+    if arguments.integer("num_envs", num_envs) > arguments.MAX_ENVS:
+        raise ValueError(f"num_envs: expected at most {arguments.MAX_ENVS}, found {num_envs}")
     if mode is not None:
         arguments.choice("vectorization_mode", mode, tuple(one.value for one in VectorizeMode))
     if mode in ("sync", "vector_entry_point") and n_workers:
@@ -52,7 +54,7 @@ def make_vec(
         return gymnasium.make_vec(spec, num_envs, mode, dict(vector_kwargs or {}), wrappers, **kwargs)
     env_fns = [functools.partial(_make_wrapped, spec, kwargs, tuple(wrappers or ()))]
     options = {"n_workers": 0 if mode == "sync" else n_workers, "worker_init": worker_init, **(vector_kwargs or {})}
-    envs = ShmVectorEnv(env_fns * arguments.integer("num_envs", num_envs), **options)
+    envs = ShmVectorEnv(env_fns * num_envs, **options)
     envs.spec = dataclasses.replace(spec, kwargs=spec.kwargs | kwargs)
     return envs
 

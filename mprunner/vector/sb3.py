@@ -134,10 +134,10 @@ class ShmVecEnv(VecEnv):
             found[env] = last_info
         return steps.obs, steps.reward.astype(_FLOAT32), steps.done.copy(), found
 
-    def close(self) -> None:
-        """Close every env and end the workers. May be called twice."""
+    def close(self, timeout: float | None = None) -> None:
+        """Close every env and end the workers. Each env has `timeout` seconds, by default five."""
         self.closed, self._stepping = True, None
-        self._core.close()
+        self._core.close(timeout=timeout)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":

@@ -10,8 +10,10 @@ import array
 import errno
 import os
 import socket
+import time
 from collections.abc import Sequence
 
+from mprunner import handlers
 from mprunner.shm.system import anonymous_file
 
 _INLINE_BYTES = 1 << 15
@@ -21,6 +23,9 @@ _HEAD = 8  # bytes of a large message that are sent inline too: its call id
 _IN_FILE = b"@"  # follows them. No pickle ends with it
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_FULL = (errno.ENOBUFS, errno.ETOOMANYREFS)
+"""macOS never waits for room. Linux limits the descriptors that are under way for any user but root."""
+_PAUSE = 0.001
 
 
 class Unreadable(OSError):
@@ -35,7 +40,7 @@ class Channel:
     """One end of a `system.message_pair`."""
 
     def __init__(self, end: socket.socket, blocking: bool) -> None:
-        self.socket = end
+        self.socket, self._waits = end, blocking
         end.setblocking(blocking)
 
     def send(self, message: bytes, fds: Sequence[int] = ()) -> None:
@@ -45,11 +50,22 @@ class Channel:
                 file.write(message)
                 file.flush()
                 self.send(message[:_HEAD] + _IN_FILE, [*fds, file.fileno()])
-        elif fds:
-            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
-            self.socket.sendmsg([message], [rights], _NO_SIGPIPE)
-        else:
-            self.socket.send(message, _NO_SIGPIPE)
+            return
+        while True:
+            try:
+                if fds:
+                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+                    self.socket.sendmsg([message], [rights], _NO_SIGPIPE)
+                else:
+                    self.socket.send(message, _NO_SIGPIPE)
+                return
+            except OSError as error:
+                handlers.pass_on(error)
+                if error.errno not in _FULL:
+                    raise
+                if not self._waits:
+                    raise BlockingIOError from error
+            time.sleep(_PAUSE)
 
     def receive(self) -> tuple[bytes, list[int]]:
         """The next message and its descriptors, which the caller must close. Empty at the end."""

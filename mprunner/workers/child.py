@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import bdb
 import faulthandler
 import functools
 import gc
-import io
 import os
 import pickle
 import select
@@ -19,13 +18,16 @@ from typing import Any, NoReturn
 
 from mprunner import pickling
 from mprunner.shm import Segment
-from mprunner.workers import imports, interrupts, system
+from mprunner.workers import deadlocks, family, imports, interrupts, output, ports, reporting, system
 from mprunner.workers.channel import Channel, Unreadable
-from mprunner.workers.pulse import ANSWERED, Pulse, words_of
+from mprunner.workers.failure import NO_DEBUGGER
+from mprunner.workers.pulse import ANSWERED, Pulse, bell_of, words_of
+from mprunner.workers.reports import ReportFile
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
 from mprunner.workers.spinner import Spinner
 
-STACK_SIGNAL = signal.SIGUSR2
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)  # one that no scheduler sends
+LONGEST_LOG = 1 << 14
 SEGMENTS = bytes(8)  # starts a message about shared memory, where a request has its call id
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMEXPR")} | {
     "VECLIB_MAXIMUM_THREADS": "1"
@@ -38,48 +40,62 @@ class ChildOptions:
     control_size: int
     timed: bool
     spins: bool
+    parent: int
+    handled_signals: list[int]  # by the parent
 
 
 def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoReturn:
-    """Serve requests until told to stop. `fds`: socket, lifeline, stack log, control memory."""
-    code = 1
+    """Serve requests until told to stop. `fds`: socket, lifeline, log, control memory. A fork has its `recipe`."""
+    code, pid = 1, os.getpid()
+    end, lifeline, log, control = fds
+
+    def work() -> None:
+        nonlocal code
+        try:
+            _serve(channel, Dispatcher(pulse, recipe), pulse, settings.spins)
+            code = 0
+        except ConnectionError:
+            code = 0  # the parent has gone
+        except BaseException as error:
+            if isinstance(error, SystemExit):
+                code = error.code if isinstance(error.code, int) else int(error.code is not None)
+            _log(log)
+            _exit(code)  # its threads must not keep the parent from hearing of it
+        if os.getpid() != pid:
+            _exit(code)  # user code forked, and its child came back here
+
     try:
         gc.freeze()  # inherited garbage must not run its finalizers here
-        end, lifeline, log, control = fds
         for fd in fds:
             os.set_inheritable(fd, False)
-        _detach(lifeline, log)
-        memory = Segment(-1, settings.control_size, control).memory
+        _detach(settings, lifeline, log)
+        memory = Segment(-1, settings.control_size, [control]).memory
         pulse = Pulse(words_of(memory, settings.index), settings.timed)
+        reporting.begin(ReportFile(log, pulse.words, bell_of(memory)).write, is_forked=recipe is not None)
+        ports.close_inherited()
+        deadlocks.guard_jax()
+        output.renew()
         imports.on_every_import(pulse.beat)
         pulse.beat()
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
-        _serve(channel, Dispatcher(pulse, recipe), pulse, settings.spins)
-        code = 0
-    except SystemExit as request:
-        code = request.code if isinstance(request.code, int) else int(request.code is not None)
-        _log(fds[2])
-    except ConnectionError:
-        code = 0  # the parent has gone
+        family.live_as_child(settings.index, settings.parent, lifeline, work)
     except BaseException:
-        _log(fds[2])
+        _log(log)
     finally:
-        flush_output()
-        os._exit(code)  # the stack below and the exit handlers belong to the parent
+        _exit(code)
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+def _exit(code: int) -> NoReturn:
+    output.flush()
+    os._exit(code)  # the stack below belongs to the parent
 
 
 def _log(log: int) -> None:
-    os.write(log, traceback.format_exc().encode(errors="replace"))
+    os.write(log, traceback.format_exc().encode(errors="replace")[-LONGEST_LOG:])
 
 
-def _detach(lifeline: int, log: int) -> None:
-    """Leave behind what belongs to the parent, and tie this process's life to it."""
+def _detach(settings: ChildOptions, lifeline: int, log: int) -> None:
+    """Set this process apart from its parent, and tie its life to that."""
     # In a group of its own the worker misses the terminal's Ctrl-C, and one signal ends it
     # together with the processes that its envs start.
     os.setpgid(0, 0)
@@ -88,7 +104,7 @@ def _detach(lifeline: int, log: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    interrupts.ignore()
+    interrupts.leave_to(settings.parent, settings.handled_signals)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     faulthandler.enable(log)
@@ -96,26 +112,17 @@ def _detach(lifeline: int, log: int) -> None:
     with open(os.devnull, "rb") as null:
         if null.fileno() != 0:
             os.dup2(null.fileno(), 0)
-    _renew_output()
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse_breakpoint
     pickling.become_worker()
-    if (process := sys.modules.get("multiprocessing.process")) is not None:
-        process.current_process()._config.pop("daemon", None)  # or envs could start no process
-        process._children = set()  # type: ignore[attr-defined]
     os.environ.update(ONE_THREAD)
     if "torch" in sys.modules:
         _one_torch_thread(sys.modules["torch"])
     imports.when_torch_loads(_one_torch_thread)
 
 
-def _renew_output() -> None:
-    """A thread that was printing at the fork has left the stream locked, and part of its text in it."""
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            buffer: Any = stream.buffer  # type: ignore[union-attr]
-            if type(buffer) in (io.BufferedWriter, io.BufferedRandom):
-                buffer.__init__(buffer.raw)  # in place, since logging handlers refer to it
-    with contextlib.suppress(Exception):
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    raise bdb.BdbQuit(f"breakpoint(): {NO_DEBUGGER}")
 
 
 def _one_torch_thread(torch: Any) -> None:
@@ -141,11 +148,11 @@ def _serve(channel: Channel, dispatcher: Dispatcher, pulse: Pulse, spins: bool) 
         if message.startswith(SEGMENTS):
             wanted, new = pickle.loads(message[8:])
             segments = {key: segment for key, segment in segments.items() if key in wanted}
-            for fd in fds:
-                if new[0] in segments:
+            if new is not None and new[0] not in segments and len(fds) == new[2]:
+                segments[new[0]] = Segment(new[0], new[1], fds)
+            else:
+                for fd in fds:
                     os.close(fd)
-                else:
-                    segments[new[0]] = Segment(new[0], new[1], fd)
             continue
         reply = dispatcher.answer(message)
         if os.getpid() != pid:

@@ -7,8 +7,10 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from mprunner import pickling
+from mprunner import handlers, pickling
 from mprunner.errors import MPRunnerError, WorkerError
+
+NO_DEBUGGER = "a worker has no terminal for a debugger. With n_workers=0 this code runs in your own process"
 
 
 class RemoteTraceback(Exception):
@@ -27,13 +29,15 @@ class Failure:
         report = traceback.TracebackException.from_exception(error)
         summary = f"{type(error).__qualname__}: {report}"
         notes = tuple(map(str, getattr(error, "__notes__", ())))
+        if type(error).__name__ == "BdbQuit" and not error.args:
+            notes += (NO_DEBUGGER,)
         return cls(summary, "".join(report.format()), notes, _pickle(error))
 
     def rebuild(self, worker: str) -> BaseException:
         """The exception itself if it loads here, and otherwise a `WorkerError`."""
         error = None
         if self.pickled is not None:
-            with contextlib.suppress(Exception):
+            with handlers.suppress(Exception):
                 error = pickling.loads(self.pickled)
         if not isinstance(error, BaseException):
             error = WorkerError(f"{worker} raised {self.summary}\n\n{self.traceback}")
@@ -83,7 +87,7 @@ def _assemble(kind: type[BaseException], args: tuple[Any, ...], attributes: dict
 
 def _pickle(error: BaseException) -> bytes | None:
     for form in (error, _Parts(error)):
-        with contextlib.suppress(Exception):
+        with handlers.suppress(Exception):
             data = pickling.dumps_reply(form)
             copy = pickling.loads(data)
             if form is not error or (type(copy) is type(error) and str(copy) == str(error)):

@@ -1,39 +1,88 @@
-"""Putting off Ctrl-C while a process is started or reaped, which cannot be left half done."""
+"""Signals: putting them off in the parent, and leaving them to the parent in a worker."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
+
+from mprunner.workers import system
+
+_ENDING_JOBS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_HELD = (signal.SIGINT, *_ENDING_JOBS, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+_plain = importlib.import_module("_signal")  # `signal` makes an enum of each result, which takes ten times as long
 
 are_ignored = False  # as in a worker
 
 
-def ignore() -> None:
-    """Unlike `SIG_IGN`, this is not inherited by the programs that an env starts."""
+def handled_here() -> list[int]:
+    """The signals by which a job is ended, and for which this process has a handler."""
+    return [int(number) for number in _ENDING_JOBS if callable(_plain.getsignal(number))]
+
+
+def leave_to(parent: int, handled: list[int]) -> None:
+    """Ignore Ctrl-C, and any such signal that the parent had `handled` at the start or handles when it comes.
+
+    Slurm and systemd signal every process of a job. Unlike `SIG_IGN`, a handler does not pass to the programs that an
+    env starts.
+    """
     global are_ignored
+    pid = os.getpid()
+
+    def unless_handled(number: int, _: FrameType | None) -> None:
+        if os.getpid() != pid or not (number in handled or system.catches(parent, number)):
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
     signal.signal(signal.SIGINT, lambda *_: None)
+    for number in _ENDING_JOBS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, unless_handled)
     are_ignored = True
 
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Run the SIGINT handler after this block instead of inside it. For short, rare blocks.
+    """Run signal handlers after this block instead of inside it. For short blocks that cannot be left half done.
 
-    Blocking the signal would not do: any other thread takes it, and Python then raises it here.
+    Blocking the signals would not do: any other thread takes them, and Python then runs the handlers here.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    frames: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    own: dict[int, Any] = {number: handler for number in _HELD if callable(handler := _plain.getsignal(number))}
+    arrived: dict[int, None] = {}
+    is_holding = True
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if is_holding:
+            arrived[number] = None
+        else:  # another handler has raised before this one's was put back
+            own[number](number, frame)
+
+    def run_arrived() -> None:
+        while arrived:
+            del arrived[number := next(iter(arrived))]
+            try:
+                own[number](number, sys._getframe())
+            finally:
+                run_arrived()
+
     try:
+        for number in own:
+            _plain.signal(number, note)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            del frames[1:]
-            handler(signal.SIGINT, frames.pop())
+        try:
+            for number, handler in own.items():
+                _plain.signal(number, handler)
+        finally:
+            is_holding = False
+            if arrived:
+                run_arrived()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from mprunner import pickling
+from mprunner import handlers, pickling
 from mprunner.workers.pulse import Pulse
 from mprunner.workers.service import Dispatcher, Recipe
 
@@ -35,6 +35,18 @@ class Link:
         """A count that moves whenever the worker makes progress. 0 until it has booted."""
         return 0
 
+    def closings(self) -> int:
+        """A count that moves whenever the worker has closed an env."""
+        return self.beats()
+
+    def reports(self) -> bytes:
+        """What the worker has logged, warned of or printed since this was last asked."""
+        return b""
+
+    def standstill(self) -> object:
+        """None unless the worker may be deadlocked. It is, if this gives the same twice."""
+        return None
+
     def answered(self) -> int:
         """The id of a call whose reply `receive` can give or has given, or 0. Shows up lost replies."""
         return 0
@@ -47,7 +59,7 @@ class Link:
         return None
 
     def stack(self) -> str:
-        """Where the worker is now. It may be resumed to find out, so kill it afterwards."""
+        """Where the worker is now. A stopped one is resumed to find out."""
         return ""
 
     def kill(self) -> None:
@@ -61,6 +73,8 @@ class Host:
     """Makes the links of one pool."""
 
     shares_memory = True
+    is_apart = True  # whether its workers are other processes
+    bell: Any = (0,)  # its first item is set while any link may have `reports`
 
     def starting(self) -> contextlib.AbstractContextManager[None]:
         """Held around any number of calls of `launch`."""
@@ -94,9 +108,12 @@ class InlineLink(Link):
             # The copy keeps the result apart from the service's state, as a process would.
             return pickling.loads(pickling.dumps_reply(self._dispatcher.run(request))), None
         except Exception as error:
+            handlers.pass_on(error)
             return None, error
 
 
 class InlineHost(Host):
+    is_apart = False
+
     def launch(self, index: int, recipe: Recipe) -> Link:
         return InlineLink(recipe)

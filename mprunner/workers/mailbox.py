@@ -73,7 +73,7 @@ class _Memory:
         memory = self.arrays["semaphores",][number]
         if self._posix:
             return system.PosixSemaphore(memory)
-        return system.PolledSemaphore(memory, self._segment.fd, number)
+        return system.PolledSemaphore(memory, self._segment.file, number)
 
     def relay(self, worker: int, neighbours: list[system.Semaphore]) -> None:
         """Post the `go` of a worker's neighbours, if the parent has left that to the worker."""
@@ -90,14 +90,14 @@ class _Memory:
             return
         for at, offset in self._overflow(note, size):
             piece = data[at : at + NOTE_BYTES]
-            if os.pwrite(self._segment.fd, piece, offset) < len(piece):
+            if os.pwrite(self._segment.file, piece, offset) < len(piece):
                 raise MemoryError(f"no room for a message of {size} bytes")
 
     def read(self, note: int) -> bytes:
         size, start = self.words[note * _WORDS + _SIZE], note * NOTE_BYTES
         if size <= NOTE_BYTES:
             return self._notes[start : start + size].tobytes()
-        fd = self._segment.fd
+        fd = self._segment.file
         return b"".join([os.pread(fd, min(NOTE_BYTES, size - at), offset) for at, offset in self._overflow(note, size)])
 
     def _overflow(self, note: int, size: int) -> Iterator[tuple[int, int]]:

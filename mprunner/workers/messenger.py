@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from mprunner import handlers
 from mprunner.errors import WorkerError
 from mprunner.shm import Catalog
 from mprunner.workers import system
@@ -66,6 +67,7 @@ class Serve(NamedTuple):
                 try:
                     note = mailbox.receive()
                 except Exception as error:  # from a signal handler. No call is there to report it
+                    handlers.pass_on(error)
                     raise SystemExit(1) from error
                 if isinstance(note, bytes):
                     note, job = pickle.loads(note)
@@ -121,6 +123,7 @@ class _MailboxReplies(Replies[R]):
                 kind, value = decode_result(note, self.pool.names[worker])
                 notes[worker] = value if kind is None else tuple.__new__(_record_named(kind), value)
         self.lent.clear()
+        self.pool.echo()
         return notes
 
 
@@ -145,6 +148,7 @@ class Messenger:
         mailbox needs to be of use.
         """
         replies, pool = self._open, self._pool
+        pool.attune()
         # New shared memory reaches a worker only between two calls of the pool.
         up_to_date = self._opened_at == (self._catalog.version, pool.restarts)
         if not (alone and replies is not None and pool.recall_workers is not None and up_to_date and not replies.lent):
@@ -186,7 +190,8 @@ class Messenger:
         pool = self._pool
         try:
             mailbox = Mailbox(pool, self._catalog, {})
-        except OSError:  # the pool needs neither memory nor a descriptor
+        except OSError as error:  # the pool needs neither memory nor a descriptor
+            handlers.pass_on(error)
             return None
         replies: _MailboxReplies[Any] = _MailboxReplies(pool, mailbox)
         try:

@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from mprunner import arguments, pickling
+from mprunner import arguments, handlers, pickling
+from mprunner.workers import reporting
 from mprunner.workers.pulse import Pulse
 from mprunner.workers.service import Job
 
@@ -23,7 +24,7 @@ class Objects:
             for index, function in functions.items():
                 self.objects[index] = self.call_for(index, function)
         except BaseException:
-            with contextlib.suppress(Exception):
+            with handlers.suppress(Exception):
                 self.stop()
             raise
 
@@ -39,12 +40,15 @@ class Objects:
     def _stop(self, index: int) -> None:
         stop = getattr(self.objects[index], "stop", None)
         if callable(stop):
-            self.call_for(index, stop)
+            try:
+                self.call_for(index, stop)
+            finally:
+                self.pulse.closed_one()
 
     def call_for(self, index: int, function: Callable[[], R]) -> R:
         """Call `function`. If it raises, the exception gets a note that names object `index`."""
         try:
-            result = function()
+            result = reporting.call_as(f"object {index}", function)
         except Exception as error:
             with contextlib.suppress(AttributeError):  # a frozen dataclass takes no notes
                 error.add_note(f"in object {index}")

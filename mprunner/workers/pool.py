@@ -9,7 +9,7 @@ A worker answers in order, and each reply bears its call's id, so an old reply i
 a new one. A call keeps the memory that it lends to the worker until it is answered or the worker
 is reaped. The pool never sends a job twice. It is not thread-safe: `Session` serialises its callers.
 
-Ctrl-C may strike anywhere. Starting and reaping put it off. Sending and receiving, which must be
+Ctrl-C or another signal may strike anywhere. Starting and reaping put it off. Sending and receiving, which must be
 quick, are ordered so that it costs at most one call, which is then failed.
 """
 
@@ -25,12 +25,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.pickling import ByValue
-from mprunner.workers import interrupts, service, system
+from mprunner.workers import deadlocks, interrupts, service, system
 from mprunner.workers.call import Call, raise_first
+from mprunner.workers.echo import Echo
 from mprunner.workers.failure import WorkerLoss
+from mprunner.workers.heritage import Heritage
 from mprunner.workers.link import Host, Link
 from mprunner.workers.service import LOST, Job, Lost
 from mprunner.workers.spinner import Spinner
@@ -39,6 +41,8 @@ R = TypeVar("R")
 
 TICK = 0.05  # seconds between two looks at the workers' health
 _BOOT_PATIENCE = 60.0  # starting an interpreter does not count towards `timeout`
+START_PATIENCE = 20.0  # after which a silent start is reported
+_DEADLOCK_PERIOD = 1.0
 _EXIT_PATIENCE = 0.5  # between hanging up and exiting
 
 
@@ -54,6 +58,10 @@ class _Member:
     generation: int = 0
     beats: int = 0
     silence: float | None = None  # seconds since `beats` moved, while someone waits for it
+    looked_at: float = 0.0  # the `silence` at the last look for a deadlock
+    standstill: object = None  # what that found
+    closings: int = 0
+    closed_at: float = 0.0  # when those were last seen to move
     loss: WorkerLoss | None = None  # why it is gone for good
 
 
@@ -77,6 +85,7 @@ class Pool:
         self._workers = [_Member(name) for name in names]
         self._recipes, self._timeout, self._max_restarts = recipes, timeout, max_restarts
         self._poller, self._spinner = select.poll(), Spinner()
+        self._echo, self._last_words = Echo(), list[bytes]()  # of workers that have been reaped
         self._by_fd: dict[int, int] = {}
         self._last_id = 0
         self._checked_at = 0.0
@@ -127,11 +136,40 @@ class Pool:
                     if failures != self._failures:
                         failures = self._failures
                         raise_first(calls)
+            self.echo()
         except BaseException:
+            self._echo.error = None
             for call in calls:
                 call.wanted = False
             raise
         return [call.value for call in calls]
+
+    def attune(self) -> None:
+        """Call this before a call's jobs are sent, so that workers report what this process wants to hear."""
+        if (settings := self._echo.news()) is not None and self.host.is_apart:
+            self._make_way()
+            for worker in range(len(self)):
+                self._last_id += 1
+                call: Call[None] = Call(worker, self._last_id, service.encode_attune(self._last_id, settings), None)
+                self._send(call).wanted = False
+
+    def echo(self) -> None:
+        """Repeat what workers have reported. Raises a warning of theirs that the filters here make an error."""
+        if self.host.bell[0]:
+            self._repeat_reports()
+        if self._echo.error is not None:
+            error, self._echo.error = self._echo.error, None
+            try:
+                raise error
+            finally:
+                del error
+
+    def _repeat_reports(self) -> None:
+        if self.host.bell[0]:
+            self.host.bell[0] = 0
+            self._last_words += [worker.link.reports() for worker in self._workers]
+        while self._last_words:
+            self._echo.repeat(self._last_words.pop(0))
 
     def wait(self, calls: Sequence[Call[Any]], count: int, timeout: float | None = None) -> bool:
         """Wait until `count` of `calls` are done or one has failed. False if `timeout` passes first."""
@@ -153,6 +191,7 @@ class Pool:
 
     def cancel(self) -> None:
         """Give up on every call in flight. Workers drop them at their next step."""
+        self._echo.error = None
         for worker in self._workers:
             worker.link.cancel(self._last_id)
             for call in worker.pending:
@@ -170,7 +209,7 @@ class Pool:
             worker.link.kill()
 
     def close(self, patience: float) -> list[BaseException]:
-        """Stop the services, kill what is left after `patience` seconds, and return what went wrong.
+        """Stop the services, and return what went wrong. A worker has `patience` seconds for each env, and to exit.
 
         A second call only finishes what an interrupt left undone.
         """
@@ -193,7 +232,7 @@ class Pool:
                 self.host.close()
 
     def _stop_services(self, patience: float) -> list[BaseException]:
-        deadline = time.monotonic() + patience
+        began = time.monotonic()
         self._poller = select.poll()  # a signal handler may be calling from inside the old one's wait
         for fd in self._by_fd:
             self._poller.register(fd, select.POLLIN)
@@ -204,18 +243,23 @@ class Pool:
         calls: list[Call[None]] = [Call(at, self._last_id, service.encode_stop(self._last_id), None) for at in running]
         for call in calls:
             self._send(call)
-        while not all(call.done for call in calls) and time.monotonic() < deadline:
-            self._pump(TICK)
-        problems, deadline = [], min(deadline, time.monotonic() + _EXIT_PATIENCE)
-        for call in calls:
-            worker = self._workers[call.worker]
-            if not call.done:
-                call.error = WorkerTimeout(f"{worker.name} did not stop within {patience:g} s and was killed")
-            elif worker.loss is None:
-                worker.link.end(max(0.0, deadline - time.monotonic()))  # it is still flushing its output
-            if call.error is not None:
-                problems.append(call.error)
-        return problems
+        problems = [self._await_exit(call, patience, began) for call in calls]
+        self._repeat_reports()
+        return [problem for problem in (*problems, self._echo.error) if problem is not None]
+
+    def _await_exit(self, stop: Call[None], patience: float, since: float) -> BaseException | None:
+        """After its reply a worker still joins its threads, and flushes its output."""
+        worker = self._workers[stop.worker]
+        while not stop.done or (worker.loss is None and worker.link.pid is not None and not worker.link.end(TICK)):
+            for other in self._workers:
+                if other.closings != (count := other.link.closings()):
+                    other.closings, other.closed_at = count, time.monotonic()
+            if time.monotonic() - max(since, worker.closed_at) > patience:
+                why = ", since threads or processes that it had started were still running" * stop.done
+                late = WorkerTimeout(f"{worker.name} did not stop within {patience:g} s and was killed{why}")
+                return stop.error or late
+            self._pump(0 if stop.done else TICK)
+        return stop.error
 
     def _launch(self, index: int) -> Call[None]:
         """Start a worker. Returns the build request, which must be the first that it gets."""
@@ -226,9 +270,11 @@ class Pool:
         if (fd := worker.link.fileno()) is not None:
             self._by_fd[fd] = index
             self._poller.register(fd, select.POLLIN)
-        shipped = None if worker.link.inherits else ByValue(recipe, "the functions that workers call to start")
+        inherits = worker.link.inherits
+        shipped = None if inherits else ByValue(recipe, "the functions that workers call to start").data
+        heritage = Heritage.of_this_process(worker.name, inherits) if self.host.is_apart else None
         self._last_id += 1
-        worker.build = Call(index, self._last_id, service.encode_build(self._last_id, shipped), None)
+        worker.build = Call(index, self._last_id, service.encode_build(self._last_id, heritage, shipped), None)
         return worker.build
 
     def _send(self, call: Call[R]) -> Call[R]:
@@ -265,6 +311,7 @@ class Pool:
                     except BlockingIOError:
                         break
                     except Exception as error:
+                        handlers.pass_on(error)
                         worker.pending.remove(worker.unsent[0])
                         self._settle(worker.unsent[0], None, error)
                     worker.unsent.popleft()
@@ -289,6 +336,8 @@ class Pool:
                 self._receive(self._by_fd[fd])
         if time.monotonic() - self._checked_at >= TICK:
             self._check()
+        if self.host.bell[0] or self._last_words:
+            self._repeat_reports()
 
     def _has_free_core(self) -> bool:
         if len(self._workers) != self.cores:
@@ -343,10 +392,26 @@ class Pool:
                 self._lose(index, WorkerDied, cause)
             elif self._skip_to(worker, answered):  # that reply was sent, and is no longer on its way
                 self._drop_oldest(worker)
-            elif self._timeout is not None and _is_stuck(worker, elapsed, self._timeout):
-                with interrupts.held():  # once it has been resumed, it must be killed
-                    cause = f"made no progress for {self._timeout:g} s and was killed\n{link.stack()}"
-                    self._lose(index, WorkerTimeout, cause.rstrip())
+            elif not self._stopping:
+                self._check_progress(index, elapsed)
+
+    def _check_progress(self, index: int, elapsed: float) -> None:
+        worker, timeout = self._workers[index], self._timeout
+        if timeout is None and not self.host.shares_memory:  # asking would cost as much as a request
+            return
+        before, silence = worker.silence or 0.0, _silence_of(worker, elapsed, timeout)
+        if timeout is not None and silence > (timeout if worker.beats else max(timeout, _BOOT_PATIENCE)):
+            verdict = f"made no progress for {timeout:g} s and was killed"
+        elif _is_deadlocked(worker, silence):
+            verdict = f"was deadlocked and was killed. {deadlocks.ADVICE}"
+        else:
+            is_starting = worker.build is not None and not worker.build.done and worker.beats
+            if is_starting and before <= START_PATIENCE < silence:
+                where = worker.link.stack()
+                arguments.warn(f"the start of {worker.name} has made no progress for {START_PATIENCE:g} s\n{where}")
+            return
+        with interrupts.held():  # once it has been resumed, it must be killed
+            self._lose(index, WorkerTimeout, f"{verdict}\n{worker.link.stack()}".rstrip())
 
     def _retire(self, index: int) -> list[Call[Any]]:
         """Reap a worker, and return the calls that it has not answered."""
@@ -355,6 +420,7 @@ class Pool:
             del self._by_fd[fd]
             with contextlib.suppress(KeyError):  # an interrupt left the poller of `close` half filled
                 self._poller.unregister(fd)
+        self._last_words.append(worker.link.reports())
         worker.link.close()
         calls = [call for call in worker.pending if not call.done]
         worker.link, worker.pending, worker.unsent = Link(), collections.deque(), collections.deque()
@@ -372,10 +438,12 @@ class Pool:
                 try:
                     self._restart(index)
                 except Exception as error:
+                    handlers.pass_on(error)
                     worker.loss = WorkerLoss(kind, f"{story}\nIt could not be replaced: {error!r}")
                     self._retire(index)
             for call in calls:
                 self._settle(call, LOST, None if worker.loss is None else worker.loss.error())
+        self._repeat_reports()
         if worker.loss is None:
             arguments.warn(f"restart {self.restarts} of {self._max_restarts}: {story}")
 
@@ -392,15 +460,21 @@ class Pool:
 _pending_of = operator.attrgetter("pending")
 
 
-def _is_stuck(worker: _Member, elapsed: float, timeout: float) -> bool:
+def _silence_of(worker: _Member, elapsed: float, timeout: float | None) -> float:
     """Add `elapsed` seconds to the worker's silence, unless it has made progress or has nothing to do."""
     beats, before = worker.link.beats(), worker.beats
     if not any(call.wanted for call in worker.pending):
         worker.silence = None
     elif worker.silence is None or beats != before:
-        worker.beats, worker.silence = beats, 0.0
+        worker.beats, worker.silence, worker.looked_at, worker.standstill = beats, 0.0, 0.0, None
     else:
         # A long gap means that this process was away or suspended, perhaps with the worker.
-        worker.silence += min(elapsed, max(timeout / 4, 2 * TICK))
-        return worker.silence > (timeout if beats else max(timeout, _BOOT_PATIENCE))
-    return False
+        worker.silence += min(elapsed, max((timeout or 0) / 4, 2 * TICK))
+    return worker.silence or 0.0
+
+
+def _is_deadlocked(worker: _Member, silence: float) -> bool:
+    if silence - worker.looked_at < _DEADLOCK_PERIOD:
+        return False
+    before, worker.standstill, worker.looked_at = worker.standstill, worker.link.standstill(), silence
+    return before is not None and before == worker.standstill

@@ -10,17 +10,18 @@ import signal
 import time
 import weakref
 
+from mprunner import handlers
 from mprunner.shm import Catalog, Segment
 from mprunner.shm.system import anonymous_file
-from mprunner.workers import child, pulse, start, system
+from mprunner.workers import child, deadlocks, interrupts, pulse, start, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.link import Host, Link
+from mprunner.workers.reports import ReportFile
 from mprunner.workers.service import Recipe, failure_reply
 
 START_METHODS = ("fork", "spawn", "forkserver")
 _STACK_PATIENCE = 0.6
 _REAP_PATIENCE = 5.0  # even SIGKILL waits for a process that is inside a driver
-_LONGEST_LOG = 1 << 14
 
 _links: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
 
@@ -28,7 +29,8 @@ _links: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
 class ProcessHost(Host):
     def __init__(self, method: str, n_workers: int, catalog: Catalog, timed: bool, preload: str) -> None:
         self.catalog = catalog
-        self.control = Segment.create(n_workers * pulse.STRIDE)
+        self.control = Segment.create((n_workers + 1) * pulse.STRIDE)
+        self.bell = pulse.bell_of(self.control.memory)
         self._timed, self._spins = timed, n_workers <= system.available_cores()
         if method == "forkserver":
             self.starter: start.Starter = start.ForkServer(preload)
@@ -39,10 +41,14 @@ class ProcessHost(Host):
         return self.starter.starting()
 
     def launch(self, index: int, recipe: Recipe) -> Link:
-        return ProcessLink(self, child.ChildOptions(index, self.control.size, self._timed, self._spins), recipe)
+        parent = os.getpid(), interrupts.handled_here()
+        return ProcessLink(
+            self, child.ChildOptions(index, self.control.size, self._timed, self._spins, *parent), recipe
+        )
 
     def close(self) -> None:
         self.starter.close()
+        self.bell = bytearray(1)
         del self.control
 
 
@@ -50,7 +56,9 @@ class ProcessLink(Link):
     def __init__(self, host: ProcessHost, settings: child.ChildOptions, recipe: Recipe) -> None:
         self._starter, self._catalog, self.inherits = host.starter, host.catalog, host.starter.inherits
         self._words = pulse.words_of(host.control.memory, settings.index)
-        self._words[pulse.BEATS] = self._words[pulse.ANSWERED] = self._words[pulse.EXCUSED] = 0
+        for word in (pulse.BEATS, pulse.ANSWERED, pulse.EXCUSED, pulse.WRITTEN, pulse.READ):
+            self._words[word] = 0
+        self._log_start = 0
         self._sent: set[int] = set()
         self._sent_version = -1
         self._status: int | None = None
@@ -87,8 +95,7 @@ class ProcessLink(Link):
                 self._send_memory()
             self._channel.send(request)
         except OSError as error:
-            if error.errno == errno.ENOBUFS:  # how the BSDs say that the socket is full
-                raise BlockingIOError from error
+            handlers.pass_on(error)
             # The pool finds a death, and its cause, while it waits for the reply.
             if not isinstance(error, ConnectionError) and error.errno not in (errno.ENOTCONN, errno.EDESTADDRREQ):
                 raise
@@ -99,7 +106,8 @@ class ProcessLink(Link):
         self._channel.send(child.SEGMENTS + pickle.dumps((wanted, None)))
         for segment in segments:
             if segment.id not in self._sent:
-                self._channel.send(child.SEGMENTS + pickle.dumps((wanted, (segment.id, segment.size))), [segment.fd])
+                new = segment.id, segment.size, len(segment.fds)
+                self._channel.send(child.SEGMENTS + pickle.dumps((wanted, new)), segment.fds)
                 self._sent.add(segment.id)
         self._sent, self._sent_version = wanted, version
 
@@ -116,6 +124,15 @@ class ProcessLink(Link):
 
     def beats(self) -> int:
         return pulse.progress(self._words)
+
+    def closings(self) -> int:
+        return self._words[pulse.CLOSED]
+
+    def reports(self) -> bytes:
+        return ReportFile(self._log, self._words, self._words).read()
+
+    def standstill(self) -> object:
+        return deadlocks.standstill(self.pid) if self.inherits and self.pid is not None else None
 
     def answered(self) -> int:
         return self._words[pulse.ANSWERED]
@@ -161,10 +178,14 @@ class ProcessLink(Link):
             before, text = text, self._read_log()
             if text and text == before:
                 break
+        self._log_start += len(self._raw_log())  # it may go on, and end otherwise
         return text
 
+    def _raw_log(self) -> bytes:
+        return os.pread(self._log, child.LONGEST_LOG, self._log_start).rstrip(b"\0")
+
     def _read_log(self) -> str:
-        text = os.pread(self._log, _LONGEST_LOG, 0).decode(errors="replace")
+        text = self._raw_log().decode(errors="replace")
         # Below `main` a forked worker still has the frames of its parent, which only mislead.
         lines = text.partition("\nExtension modules:")[0].splitlines()
         ends = [at for at, line in enumerate(lines) if child.__file__ in line and line.endswith(" in _serve")]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 STRIDE = 64  # bytes for each worker: a cache line
-BEATS, CANCELLED, ANSWERED, EXCUSED = range(4)
+BEATS, CANCELLED, ANSWERED, EXCUSED, CLOSED, WRITTEN, READ = range(7)  # the last two are for `reports`
 
 _timed: weakref.WeakSet[Pulse] = weakref.WeakSet()  # this process's
 
@@ -36,6 +36,11 @@ class Pulse:
     def beat(self) -> None:
         """Say that something has finished: a step, a reset, a method call or an import."""
         self.words[BEATS] += 1
+
+    def closed_one(self) -> None:
+        """Say that an env or another object is closed, so that the next one gets the whole time for that."""
+        self.words[CLOSED] += 1
+        self.beat()
 
     def check(self) -> None:
         if self.words[CANCELLED] >= self.call_id:
@@ -76,3 +81,8 @@ def progress(words: memoryview) -> int:
 def words_of(memory: Any, worker: int) -> memoryview:
     """One worker's words in the pool's control memory."""
     return memoryview(memory)[worker * STRIDE : (worker + 1) * STRIDE].cast("q")
+
+
+def bell_of(memory: Any) -> memoryview:
+    """The words that follow the last worker's, and that all of them share."""
+    return words_of(memory, len(memory) // STRIDE - 1)

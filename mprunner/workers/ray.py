@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from mprunner.workers import child, imports, interrupts, ray_cluster
+from mprunner.workers import child, imports, interrupts, ray_cluster, reporting, reports
 from mprunner.workers.link import Host, Link
 from mprunner.workers.pulse import CANCELLED, Pulse, progress
 from mprunner.workers.ray_relays import FEWEST, GROUP, Errand, Numbered, Relay
@@ -45,6 +45,8 @@ class _Actor:
         imports.when_torch_loads(lambda torch: torch.set_num_threads(1))
         self._pulse.beat()
         self._dispatcher = Dispatcher(self._pulse, None)
+        self._reports = bytearray()
+        reporting.begin(self._report, is_forked=False)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
         self._shared: dict[bytes, Any] = {}
         self._turns: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
@@ -69,9 +71,18 @@ class _Actor:
         global _arrived
         _arrived = shared
         try:
-            return self._dispatcher.answer(request)
+            reply = self._dispatcher.answer(request)
         except SystemExit:
             os._exit(1)
+        reported = bytes(self._reports)
+        del self._reports[: len(reported)]
+        return b"".join([reply, reported, len(reported).to_bytes(8)])
+
+    def _report(self, data: bytes, spare: int) -> bool:
+        """It goes with the next reply."""
+        has_room = len(self._reports) + len(data) + spare <= reports.RING_BYTES
+        self._reports += data * has_room
+        return has_room
 
     async def beats(self) -> int:
         return progress(self._pulse.words)
@@ -110,7 +121,7 @@ class RayHost(Host):
         self.broadcasts: weakref.WeakSet[_Broadcast] = weakref.WeakSet()
         self.gathered: dict[int, list[Errand]] | None = None  # by group, inside `together`
         self._relays: dict[int, Relay] = {}
-        self._connected_until = 0.0
+        self._connected_until, self.bell = 0.0, bytearray(1)
         self._cluster = contextlib.ExitStack()
         local = not ray.is_initialized()
         self._cluster.enter_context(ray_cluster.joined())
@@ -171,6 +182,7 @@ class RayLink(Link):
         self._replies: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
         self._sent, self._beats, self._cancelled, self._launched = 0, 0, 0, time.monotonic()
         self._cause: str | None = None
+        self._reports = b""
         self._asked: concurrent.futures.Future[int] | None = self._actor.beats.remote().future()
 
     def fileno(self) -> int:
@@ -204,13 +216,24 @@ class RayLink(Link):
                 self._replies[0].add_done_callback(self._on_reply)
             else:
                 self._replies.popleft()
-                reply = memoryview(b"" if result is None else result)
+                reply = memoryview(b"") if result is None else self._without_reports(memoryview(result))
         if not (self._replies and self._replies[0].done()):
             with contextlib.suppress(BlockingIOError):
                 self._wake.recv(4096)
         if self._replies and self._replies[0].done():  # also one that arrived just now
             self._on_reply(None)
         return reply
+
+    def _without_reports(self, message: memoryview) -> memoryview:
+        end = len(message) - 8 - int.from_bytes(message[-8:])
+        if reported := bytes(message[end:-8]):
+            self._reports += reported
+            self._host.bell[0] = 1
+        return message[:end]
+
+    def reports(self) -> bytes:
+        reported, self._reports = self._reports, b""
+        return reported
 
     def _result(self, future: concurrent.futures.Future[Any]) -> Any:
         try:

@@ -15,16 +15,19 @@ import struct
 from collections.abc import Callable
 from typing import Any, Final, Protocol, TypeVar
 
-from mprunner import pickling
+from mprunner import handlers, pickling
 from mprunner.errors import WorkerError
+from mprunner.workers import reporting
 from mprunner.workers.failure import Failure
+from mprunner.workers.heritage import Heritage
+from mprunner.workers.log_settings import LogSettings
 from mprunner.workers.pulse import Cancelled, Pulse
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 S_contra = TypeVar("S_contra", contravariant=True)
 
-_BUILD, _STOP, _FAILED, _IN_PARTS = b"!", b"$", b"?", b"+"  # no pickle starts with any of these
+_BUILD, _ATTUNE, _STOP, _FAILED, _IN_PARTS = b"!", b"~", b"$", b"?", b"+"  # no pickle starts with any of these
 
 
 class Job(Protocol[S_contra, R_co]):
@@ -61,9 +64,13 @@ def encode_job(call_id: int, job: Job[Any, Any]) -> bytes:
     return call_id.to_bytes(8) + pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
 
 
-def encode_build(call_id: int, recipe: pickling.ByValue | None) -> bytes:
-    """A worker's first request. It brings the recipe, unless the worker inherited it."""
-    return call_id.to_bytes(8) + _BUILD + pickle.dumps(recipe, pickle.HIGHEST_PROTOCOL)
+def encode_build(call_id: int, heritage: Heritage | None, recipe: bytes | None) -> bytes:
+    """A worker's first request. It brings the pickled recipe, unless the worker inherited it."""
+    return call_id.to_bytes(8) + _BUILD + pickle.dumps((heritage, recipe), pickle.HIGHEST_PROTOCOL)
+
+
+def encode_attune(call_id: int, settings: LogSettings) -> bytes:
+    return call_id.to_bytes(8) + _ATTUNE + pickle.dumps(settings, pickle.HIGHEST_PROTOCOL)
 
 
 def encode_stop(call_id: int) -> bytes:
@@ -74,6 +81,7 @@ def encode_result(value: object, buffer_callback: Any = None) -> bytes:
     try:
         return pickling.dumps_reply(value, buffer_callback)
     except Exception as error:
+        handlers.pass_on(error)
         raise TypeError(f"the result, a {type(value).__name__}, cannot be pickled for the parent: {error}") from error
 
 
@@ -81,6 +89,7 @@ def decode_result(data: bytes, worker: str, buffers: Any = None) -> Any:
     try:
         return pickling.loads(data, buffers)
     except Exception as error:
+        handlers.pass_on(error)
         raise WorkerError(f"the reply of {worker} cannot be unpickled here: {error!r}") from error
 
 
@@ -139,6 +148,8 @@ class Dispatcher:
         kind = request[8:9]
         if kind == _BUILD:
             return self._build(request)
+        if kind == _ATTUNE:
+            return reporting.attune(pickle.loads(request[9:]))
         if kind == _STOP:
             self.stopped = True
             return None if self._service is None else self._service.stop()
@@ -148,7 +159,10 @@ class Dispatcher:
 
     def _build(self, request: bytes) -> None:
         try:
-            recipe, self._recipe = self._recipe or pickle.loads(request[9:]), None
+            heritage, pickled = pickle.loads(request[9:])
+            if heritage is not None:
+                heritage.take_up()
+            recipe, self._recipe = self._recipe or pickling.loads(pickled), None
             self._service = recipe(self._pulse)
         except BaseException as error:
             self._why_unbuilt = error

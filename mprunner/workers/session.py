@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mprunner import arguments
+from mprunner import arguments, handlers
 from mprunner.errors import ClosedError, WorkerDied, WorkerTimeout
 from mprunner.shm import Catalog
 from mprunner.workers import interrupts, system
@@ -22,8 +22,13 @@ from mprunner.workers.service import Recipe
 
 STOP_PATIENCE = 5.0
 DROP_PATIENCE = 1.0
+ABORT_PATIENCE = 0.5
 MAX_WORKERS = 1024
 _NOT_STARTED = "this has not been started; call start() first"
+_IN_HANDLER = (
+    "a signal handler cannot use these workers while it interrupts another call of theirs, which goes on unharmed. "
+    "Set a flag in the handler, and act on it once that call has returned"
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,7 @@ class Session:
         self.stopped = False
         self._names, self._recipes = names, recipes
         self._lock, self._pid = threading.RLock(), os.getpid()
+        self._is_own: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
 
     def start(self, preload: str = "mprunner.workers.objects", host: Host | None = None) -> None:
         """Start the workers, unless they are running. A failure leaves no process behind.
@@ -140,6 +146,8 @@ class Session:
             raise ClosedError(f"these workers belong to process {self._pid}; make new ones in this process")
         if self.pool is None or self.stopped:
             raise ClosedError("this was stopped" if self.stopped else _NOT_STARTED)
+        if self._is_own() and handlers.one_interrupted_mprunner():
+            raise RuntimeError(_IN_HANDLER)
         return self._lock
 
     def __enter__(self) -> Pool:
@@ -163,9 +171,9 @@ class Session:
     else:  # A method written in Python could be interrupted before it has released the lock.
         __exit__ = _Forwarded(operator.attrgetter("_lock.__exit__"))
 
-    def stop(self) -> None:
-        """Stop every service, within `STOP_PATIENCE`. Raises what a service's `stop` raised."""
-        problems = self._close(STOP_PATIENCE)
+    def stop(self, timeout: float | None = None) -> None:
+        """Stop every service, with `timeout` seconds for each env. Raises what a service's `stop` raised."""
+        problems = self._close(STOP_PATIENCE if timeout is None else arguments.positive("timeout", timeout))
         for problem in problems:
             if isinstance(problem, WorkerDied | WorkerTimeout):
                 arguments.warn(f"while stopping: {problem}")
@@ -175,14 +183,16 @@ class Session:
 
     def abort(self) -> None:
         """Stop quickly and quietly, since another error is on its way to the caller."""
-        self._close(DROP_PATIENCE / 2)
+        self._close(ABORT_PATIENCE)
 
     def _close(self, patience: float) -> list[BaseException]:
         if os.getpid() != self._pid:
             return []
         if self.pool is not None:
             self.pool.closing = True  # ends another thread's wait, which has the lock
-            if not self._is_free_within(max(patience, DROP_PATIENCE)):  # it is stuck in the user's code
+            if not self._is_free_within(
+                min(max(patience, DROP_PATIENCE), STOP_PATIENCE)
+            ):  # it is stuck in the user's code
                 self.stopped = True
                 self.pool.kill()
                 return [WorkerTimeout("another thread did not leave its call, so the workers were killed")]

@@ -1,11 +1,12 @@
 """The three ways to start a worker process.
 
-None uses `multiprocessing`, which runs an unguarded script again under `spawn`, refuses to start
-children from a daemonic process, and leaves its fork server running.
+None uses `multiprocessing` for that, which runs an unguarded script again under `spawn`, refuses to
+start children from a daemonic process, and leaves its fork server running.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
 import os
@@ -20,9 +21,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from mprunner import handlers
 from mprunner.errors import WorkerDied
 from mprunner.shm import forks
-from mprunner.workers import child, interrupts, system
+from mprunner.workers import child, interrupts, output, system
 from mprunner.workers.channel import Channel
 from mprunner.workers.service import Recipe
 
@@ -81,14 +83,15 @@ class Fork(Starter):
             yield
 
     def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe | None) -> int:
-        child.flush_output()  # or the child would print the buffered text again
-        # A Ctrl-C that reached the child before `main` would make it run the parent's code.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        output.flush()  # or the child would print the buffered text again
+        # A signal that reached the child before `main` would make it run the parent's code.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
                 pid = os.fork()
             if pid == 0:
+                atexit._clear()  # they are the parent's
                 child.main(settings, fds, recipe)
             return pid
         finally:
@@ -133,7 +136,8 @@ class ForkServer(Starter):
             on_error.callback(ours.close)
             self._channel = Channel(ours, blocking=True)
             ours.settimeout(0.2)
-            self._server = _launch("run_server", (theirs.fileno(), self._preload, os.getpid()), [theirs.fileno()])
+            args = theirs.fileno(), self._preload, os.getpid(), interrupts.handled_here()
+            self._server = _launch("run_server", args, [theirs.fileno()])
             on_error.pop_all()
 
     def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
@@ -158,7 +162,8 @@ class ForkServer(Starter):
             while time.monotonic() < deadline:
                 try:
                     message = self._channel.receive()[0]
-                except TimeoutError:
+                except TimeoutError as error:
+                    handlers.pass_on(error)
                     if super().reap(pid) is None:  # a datagram socket does not tell that its peer has gone
                         continue
                     break
@@ -199,7 +204,8 @@ def run_worker(settings: dict[str, Any], fds: list[int]) -> None:
     child.main(child.ChildOptions(**settings), fds, None)
 
 
-def run_server(fd: int, preload: str, parent: int) -> None:
+def run_server(fd: int, preload: str, parent: int, handled_signals: list[int]) -> None:
+    interrupts.leave_to(parent, handled_signals)
     __import__(preload)
     channel, fork = Channel(socket.socket(fileno=fd), blocking=True), Fork()
     channel.socket.settimeout(0.5)  # a child that the user forked may keep the socket open
@@ -207,7 +213,8 @@ def run_server(fd: int, preload: str, parent: int) -> None:
     while os.getppid() == parent:
         try:
             message, fds = channel.receive()
-        except TimeoutError:
+        except TimeoutError as error:
+            handlers.pass_on(error)
             continue
         if not message:
             break
@@ -221,6 +228,7 @@ def run_server(fd: int, preload: str, parent: int) -> None:
             elif question is not None:
                 answer = fork.reap(question)
         except OSError as error:
+            handlers.pass_on(error)
             answer = error
         for received in fds:
             os.close(received)

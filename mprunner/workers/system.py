@@ -14,27 +14,20 @@ import signal
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from mprunner.shm.system import cgroup_folders, is_linux
+from mprunner import handlers
+from mprunner.shm.system import cgroup_folders, is_linux, occupy_standard_descriptors
 
 SEMAPHORE_BYTES = 64  # a cache line, of which a sem_t takes half
 _SOCKET_BUFFER = 1 << 18
 _SHORTEST_NAP = 2e-5
 _COUNTING = 1  # the kind of `SemLock` that is no lock
-_THREAD_CALLS = {  # what a library's file name contains -> its (get, set) functions
-    "openblas": [
-        (f"{prefix}openblas_get_num_threads{suffix}", f"{prefix}openblas_set_num_threads{suffix}")
-        for prefix in ("", "scipy_")
-        for suffix in ("", "64_")
-    ],
-    "mkl_rt": [("MKL_Get_Max_Threads", "MKL_Set_Num_Threads")],
-    "omp": [("omp_get_max_threads", "omp_set_num_threads")],
-}
 
 
 def default_start_method() -> str:
@@ -43,6 +36,7 @@ def default_start_method() -> str:
 
 def message_pair() -> tuple[socket.socket, socket.socket]:
     """Two connected sockets that deliver whole messages or nothing."""
+    occupy_standard_descriptors()
     pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET if is_linux() else socket.SOCK_DGRAM)
     for end in pair:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
@@ -75,12 +69,21 @@ def is_running(pid: int) -> bool | None:
     """Whether a process that is not our child has yet to exit. None if that cannot be told."""
     try:
         os.kill(pid, 0)
-    except OSError:
+    except (ProcessLookupError, PermissionError):
         return False
-    with contextlib.suppress(OSError):
+    with handlers.suppress(OSError):
         if is_linux():
             return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"ZX"
     return None
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a process has a handler for this signal, or ignores it. False if that cannot be told."""
+    with handlers.suppress(OSError):
+        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines() if is_linux() else []
+        masks = (int(line.split()[1], 16) for line in lines if line.startswith((b"SigCgt:", b"SigIgn:")))
+        return any(mask >> (number - 1) & 1 for mask in masks)
+    return False
 
 
 def core_getter() -> Callable[[], int]:
@@ -92,7 +95,7 @@ def move_away_from(cores: set[int]) -> None:
     """Move this thread to another of the cores that it may use, if there is one. Its affinity stays as it was."""
     allowed = os.sched_getaffinity(0)
     if allowed - cores:
-        with contextlib.suppress(OSError):
+        with handlers.suppress(OSError):
             try:
                 os.sched_setaffinity(0, allowed - cores)
             finally:
@@ -106,7 +109,7 @@ def available_cores() -> int:
     limits = [len(os.sched_getaffinity(0))]
     for folder in cgroup_folders("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # ValueError: the quota is "max"
+            with handlers.suppress(OSError, ValueError):  # ValueError: the quota is "max"
                 quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
                 if quota > 0:
                     limits.append(math.ceil(quota / period))
@@ -118,32 +121,13 @@ def one_blas_thread() -> Iterator[None]:
     """Hold the loaded BLAS and OpenMP libraries to one thread, which a forked child inherits.
 
     Setting this in the child instead would make OpenBLAS start a pool of threads in each worker.
-    Without `/proc` it does nothing: `spawn`, the default there, uses environment variables.
     """
-    lines = Path("/proc/self/maps").read_text().splitlines() if is_linux() else []
-    paths = {line[line.index("/") :] for line in lines if ".so" in line and "/" in line}
-    counts = [(put, get()) for path in paths for get, put in _thread_calls(path)]
-    for put, _ in counts:
-        put(1)
-    pid = os.getpid()
-    try:
+    import threadpoolctl
+
+    with warnings.catch_warnings(action="ignore"):  # of libraries that should not be mixed, which is not our doing
+        limits = threadpoolctl.threadpool_limits(1)
+    with limits:
         yield
-    finally:
-        for put, count in counts if os.getpid() == pid else ():
-            put(count)
-
-
-@functools.cache
-def _thread_calls(path: str) -> list[tuple[Any, Any]]:
-    file = os.path.basename(path)
-    names = [pair for part, pairs in _THREAD_CALLS.items() if part in file for pair in pairs]
-    if not names or not file.startswith("lib"):
-        return []
-    try:
-        library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
-    except OSError:
-        return []
-    return [(getattr(library, get), getattr(library, put)) for get, put in names if hasattr(library, get)]
 
 
 class Semaphore(Protocol):

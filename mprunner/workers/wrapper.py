@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from mprunner import arguments, handlers
 from mprunner.workers.objects import Objects, method_calls
 from mprunner.workers.service import Recipe
 from mprunner.workers.session import Options, Session, worker_names
@@ -34,7 +35,7 @@ class MultiProcWrapper:
         start_method: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        functions = list(obj_fns) if isinstance(obj_fns, Iterable) else []
+        functions = arguments.listed("obj_fns", obj_fns) if isinstance(obj_fns, Iterable) else []
         if not functions or not all(map(callable, functions)):
             raise TypeError(f"obj_fns: expected a list of functions such as [lambda: Thing()], found {obj_fns!r}")
         options = Options.checked(len(functions), n_workers, start_method, daemon, timeout)
@@ -58,16 +59,19 @@ class MultiProcWrapper:
         """Start the workers and build the objects. Does nothing if they are running."""
         self._session.start()
 
-    def stop(self) -> None:
+    def stop(self, timeout: float | None = None) -> None:
         """Call each object's `stop()`, if it has one, and end the workers. May be called twice.
 
-        A worker that has not stopped after five seconds is killed, with a warning.
+        Each object has `timeout` seconds, by default five. Then its worker is killed, with a warning.
         """
-        self._session.stop()
+        self._session.stop(timeout)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Another name for `stop()`."""
-        self.stop()
+        if timeout is None:  # a subclass's `stop` may take none
+            self.stop()
+        else:
+            self.stop(timeout)
 
     def exec_remote(
         self,
@@ -84,6 +88,7 @@ class MultiProcWrapper:
         jobs = method_calls(fn_string, args, kwargs, proc, self.n_procs)
         homes = [worker for worker, share in enumerate(self._shares) for _ in share]
         with self._session as pool:
+            pool.attune()
             results = pool.results([pool.submit(homes[job.target], job) for job in jobs])
         return results if proc is None else results[0]
 
@@ -95,6 +100,7 @@ class MultiProcWrapper:
         try:
             self.stop()
         except Exception as problem:
+            handlers.pass_on(problem)
             if error is None:
                 raise
             error.add_note(f"stopping the workers failed too: {problem!r}")

@@ -9,7 +9,6 @@ import pytest
 from mprunner import MultiEpisodeRunner
 from mprunner.engine import global_streams
 from mprunner.engine.rng import RngState, borrowing_globals
-from tests.engine.test_cohorts import Noisy
 from tests.envs import cycle
 from tests.reference import assert_same
 
@@ -57,7 +56,10 @@ def test_a_stored_state_is_what_the_libraries_give(way):
     borrowing_globals(stored)
 
 
+@pytest.mark.needs_extras
 def test_envs_may_replace_numpys_bit_generator():
+    from tests.engine.test_cohorts import Noisy
+
     def make():
         np.random.set_bit_generator(np.random.MT19937(5))
         return Noisy()

@@ -35,6 +35,12 @@ def test_tightest_memory_limit_of_any_ancestor_counts(cgroup):
     assert Ring(Catalog()).max_bytes == 20 * MIB
 
 
+def test_cached_files_are_no_memory_in_use_but_shared_memory_is(cgroup):
+    stat = f"file {90 * MIB}\nshmem {10 * MIB}\nactive_file {78 * MIB}\ninactive_file {2 * MIB}"
+    cgroup("0::/", version_2(".", 100 * MIB, 99 * MIB) | {"memory.stat": stat})
+    assert system.available_memory() == 81 * MIB
+
+
 def test_container_sees_its_limit_at_the_root(cgroup):
     cgroup("0::/outer/name", version_2(".", 64 * MIB, 4 * MIB))
     assert system.available_memory() == 60 * MIB

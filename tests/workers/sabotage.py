@@ -6,9 +6,11 @@ Processes agree through files in a folder. Workers import this module, so it mus
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
 import time
@@ -221,3 +223,19 @@ class Thing:
 
     def run(self, function, *args):
         return function(*args)
+
+
+def with_full_sockets(monkeypatch, number):
+    """Every third send fails with this errno, in this process and in those that it forks."""
+    turns = itertools.count()
+
+    def failing(send):
+        def call(*args):
+            if next(turns) % 3 == 0:
+                raise OSError(number, os.strerror(number))
+            return send(*args)
+
+        return call
+
+    for name in ("send", "sendmsg"):
+        monkeypatch.setattr(socket.socket, name, failing(getattr(socket.socket, name)), raising=False)

@@ -113,6 +113,7 @@ def kernel(tmp_path, monkeypatch):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.needs_extras
 def test_jupyter_kernel(kernel):
     manager, client = kernel
 

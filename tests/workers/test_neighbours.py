@@ -147,5 +147,6 @@ finally:
 """
 
 
+@pytest.mark.needs_extras
 def test_fork_after_and_during_large_torch_operations():
     assert output_of("-c", TORCH) == "1 4\n" * 3

@@ -1,5 +1,7 @@
 """Workers compute on one thread, and the parent keeps its own."""
 
+import pytest
+
 from tests.workers.watching import environment, output_of
 
 SCRIPT = """
@@ -28,5 +30,6 @@ assert os.environ["OMP_NUM_THREADS"] == "4" and "torch" not in sys.modules
 """
 
 
+@pytest.mark.needs_extras
 def test_blas_openmp_and_torch_have_one_thread_in_workers():
     assert output_of("-c", SCRIPT, env=environment(OMP_NUM_THREADS="4", OPENBLAS_NUM_THREADS="4")) == ""

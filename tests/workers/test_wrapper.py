@@ -1,6 +1,7 @@
 """`MultiProcWrapper`."""
 
 import dataclasses
+import errno
 import functools
 import os
 import pickle
@@ -13,8 +14,8 @@ import numpy as np
 import pytest
 
 from mprunner import ClosedError, MultiProcWrapper, WorkerError
-from tests.workers.sabotage import Thing, throw
-from tests.workers.watching import is_gone, wait_until
+from tests.workers.sabotage import Thing, throw, with_full_sockets
+from tests.workers.watching import is_gone, output_of, wait_until
 
 
 def things(count):
@@ -200,3 +201,26 @@ def test_class_that_only_the_worker_can_import_gives_a_worker_error(raised, tmp_
 def test_child_that_an_object_forks_never_answers():
     with MultiProcWrapper([Thing]) as wrapper:
         assert wrapper.exec_remote("run", (lambda: (pid := os.fork()) and os.waitpid(pid, 0)[1] + 7,)) == [7]
+
+
+def test_too_many_descriptors_under_way_are_a_full_socket(monkeypatch):
+    with_full_sockets(monkeypatch, errno.ETOOMANYREFS)
+    with MultiProcWrapper([Thing] * 20, n_workers=2) as wrapper:
+        assert wrapper.exec_remote("run", (bytes, bytes(100_000))) == [bytes(100_000)] * 20
+
+
+MANY_DESCRIPTORS = """
+import resource, time, mprunner
+from tests.workers.sabotage import Thing
+resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+def slowly(data):
+    time.sleep(0.002)
+    return data
+with mprunner.MultiProcWrapper([Thing] * 200, n_workers=2) as wrapper:
+    print(wrapper.exec_remote("run", (slowly, bytes(40_000))) == [bytes(40_000)] * 200)
+"""
+
+
+def test_more_large_messages_than_a_user_may_have_descriptors_under_way():
+    """The limit binds only users other than root."""
+    assert output_of("-c", MANY_DESCRIPTORS) == "True\n"

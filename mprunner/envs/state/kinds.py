@@ -11,7 +11,7 @@ import types
 import weakref
 from typing import Any, TypeAlias
 
-from mprunner import pickling
+from mprunner import handlers, pickling
 from mprunner.envs.state import objects
 from mprunner.envs.state.loading import FUNCTIONS
 from mprunner.envs.state.objects import attributes_of
@@ -38,7 +38,8 @@ def is_plain_data(value: Any, depth: int = 0) -> bool:
 def dumps_if_possible(obj: Any) -> bytes | None:
     try:
         return pickling.dumps(obj)
-    except Exception:
+    except Exception as error:
+        handlers.pass_on(error)
         return None
 
 
@@ -66,7 +67,8 @@ def is_singleton(obj: Any) -> bool:
     """Whether it pickles as the name of a global."""
     try:
         return isinstance(obj.__reduce__(), str)
-    except Exception:
+    except Exception as error:
+        handlers.pass_on(error)
         return False
 
 

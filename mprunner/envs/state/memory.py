@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mprunner import handlers
 from mprunner.envs.state.objects import Unsaveable
 
 _ALIGNMENT = 16
@@ -124,7 +125,8 @@ def as_array(values: Any) -> np.ndarray | None:
     torch = sys.modules["torch"]
     try:
         return values.detach().numpy() if type(values) in (torch.Tensor, torch.nn.Parameter) else None
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        handlers.pass_on(error)
         return None
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import pickling
+from mprunner import handlers, pickling
 from mprunner.envs import adapters
 from mprunner.envs.known import loaded_types
 from mprunner.envs.state import atari, kinds, loading, memory, mujoco, names, objects, paths, scenery
@@ -214,7 +214,8 @@ class _Shallow(_Saver):
     def can_save(self, value: Any) -> bool:
         try:
             self.dumps(value)
-        except Exception:
+        except Exception as error:
+            handlers.pass_on(error)
             return False
         return True
 
@@ -343,6 +344,7 @@ def save(env: Any) -> bytes:
     except Unsaveable:
         raise
     except Exception as error:
+        handlers.pass_on(error)
         raise Unsaveable(f"{type(graph.layers[-1]).__name__} could not be saved and loaded ({error!r})") from None
     return data
 
@@ -370,4 +372,5 @@ def _dumped(saver: _Saver) -> bytes:
     except Unsaveable:
         raise
     except Exception as error:
+        handlers.pass_on(error)
         raise Unsaveable(f"{saver.graph.describe(saver.last)} cannot be pickled ({error})") from None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mprunner import handlers
 from mprunner.envs.casting import as_array
 from mprunner.policy.graphs import arguments, comparing
 from mprunner.policy.graphs.arguments import Shapes
@@ -170,6 +171,7 @@ class Accelerator:
                 try:
                     later = self._subject.graph(other, seed)
                 except Exception as error:
+                    handlers.pass_on(error)
                     if str(error).startswith("accelerate:") and error.__cause__ is None:
                         raise
                     continue  # the policy does not take these values

@@ -16,6 +16,7 @@ from pathlib import Path
 import platformdirs
 import torch
 
+from mprunner import handlers
 from mprunner.policy.graphs import sessions
 from mprunner.policy.graphs.graph import Graph
 from mprunner.policy.notices import Notices
@@ -44,7 +45,7 @@ def model_of(graph: Graph, notices: Notices) -> bytes:
     with pulse.kept_beating(), _exporting, contextlib.ExitStack() as stack:
         import filelock
 
-        with contextlib.suppress(OSError, NotImplementedError):  # a folder without locks only costs time
+        with handlers.suppress(OSError, NotImplementedError):  # a folder without locks only costs time
             folder.mkdir(0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(file.with_suffix(".lock")))
         if (model := _read(file)) is not None:
@@ -55,6 +56,7 @@ def model_of(graph: Graph, notices: Notices) -> bytes:
         try:
             file.write_bytes(_digest(file, model) + model)
         except OSError as error:
+            handlers.pass_on(error)
             notices.tell(
                 f"accelerate: each process and each run exports the policy anew, since {folder} cannot be written "
                 f"({error.strerror}). Set XDG_CACHE_HOME to a folder that can."
@@ -65,7 +67,8 @@ def model_of(graph: Graph, notices: Notices) -> bytes:
 def _read(file: Path) -> bytes | None:
     try:
         content = file.read_bytes()
-    except OSError:
+    except OSError as error:
+        handlers.pass_on(error)
         return None
     model = content[_DIGEST_BYTES:]
     return model if content[:_DIGEST_BYTES] == _digest(file, model) else None

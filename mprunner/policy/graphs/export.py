@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import torch
 
+from mprunner import handlers
 from mprunner.policy.graphs import sessions
 from mprunner.policy.graphs.graph import Graph
 from mprunner.policy.graphs.refusal import refusal
@@ -41,6 +42,7 @@ def export(graph: Graph) -> bytes:
         try:
             model = _model(graph, graph.steps, graph.outputs)
         except Exception as error:
+            handlers.pass_on(error)
             culprit = _first_failing(graph)
             name = culprit.function.overloadpacket.__name__
             dtypes = " and ".join(sorted({str(graph.tape.tensors[at].dtype) for at in culprit.reads}))
@@ -85,7 +87,8 @@ def _first_failing(graph: Graph) -> Operation:
         try:
             _model(graph, steps, [at for at in made if at not in read and graph.tape.tensors[at].numel()])
             works = len(steps)
-        except Exception:
+        except Exception as error:
+            handlers.pass_on(error)
             fails = len(steps)
     return graph.steps[fails - 1]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
+from mprunner import handlers
 from mprunner.envs.casting import as_array
 from mprunner.policy import changes, generators, parts
 from mprunner.policy.calling import Policy
@@ -90,6 +91,7 @@ class Subject:
         except Obstacle as obstacle:
             raise refusal(obstacle.reason, obstacle.line or line_of(obstacle)) from None
         except Exception as error:
+            handlers.pass_on(error)
             failure = error
         self.call_in_torch(question)
         raise refusal(f"recording it gives a {type(failure).__name__}: {failure}", line_of(failure)) from failure

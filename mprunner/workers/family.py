@@ -1,0 +1,44 @@
+"""Makes a worker what `multiprocessing` takes for a child of its own, on which managers, queues and pools rely."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.process
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_parents: list[object] = []  # inherited objects that must not be finalised here
+
+
+class _Worker(multiprocessing.process.BaseProcess):
+    _start_method = None
+    _config: dict[str, Any]
+
+    def __init__(self, index: int, parent: int, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name=f"mprunner-worker-{index}")
+        self._parent_pid, self._identity = parent, (index + 1,)
+        self._config.pop("daemon", None)  # or envs could start no process
+
+
+def live_as_child(index: int, parent: int, lifeline: int, work: Callable[[], None]) -> None:
+    """Run the hooks for after a fork, then `work`, then the finalizers and exit handlers. Threads are joined."""
+    _forget_fork_server()
+    _parents.append(sys.stdin)
+    sys.stdin = open(os.devnull)  # noqa: SIM115  # closing the parent's would wait for a thread that was reading it
+    process: Any = _Worker(index, parent, work)
+    process._bootstrap(lifeline)
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]  # some Pythons leave this to `atexit`
+    atexit._run_exitfuncs()
+
+
+def _forget_fork_server() -> None:
+    """Only the process that has started it can use it. It is the default from Python 3.14 on."""
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if server is not None and server._forkserver_pid is not None:
+        os.close(server._forkserver_alive_fd)
+        preload = server._preload_modules
+        server.__init__()
+        server.set_forkserver_preload(preload)

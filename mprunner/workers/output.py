@@ -1,0 +1,76 @@
+"""A worker's `sys.stdout` and `sys.stderr`, which must not wait for a lock that a thread of its parent held."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import os
+import sys
+from typing import Any
+
+from mprunner.workers import reporting
+
+_BUFFERS = (io.BufferedWriter, io.BufferedRandom)
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+_parents: list[object] = []  # inherited objects that must not be finalised here
+
+
+class _ToParent(io.RawIOBase):
+    """What the parent cannot take now goes straight to the descriptor."""
+
+    def __init__(self, stream: str) -> None:
+        self.name, self._stream = f"<{stream}>", stream
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return _DESCRIPTORS[self._stream]
+
+    def write(self, data: Any) -> int:
+        piece = bytes(data[: reporting.LONGEST_TEXT])
+        is_sent = reporting.send_output(self._stream, self._decoder.decode(piece))
+        return len(piece) if is_sent else os.write(self.fileno(), piece)
+
+
+def renew() -> None:
+    """A file is written to directly. Anything else, such as a progress bar's stand-in, is the parent's to write to."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        if isinstance(stream, io.TextIOWrapper):
+            with contextlib.suppress(OSError, ValueError):
+                buffer: Any = stream.buffer
+                if type(buffer) in _BUFFERS:
+                    buffer.__init__(buffer.raw)  # in place, since logging handlers refer to it
+    for name in _DESCRIPTORS:
+        if (stream := getattr(sys, name)) is not None and not _is_file(stream):
+            _parents.append(stream)
+            buffered = io.BufferedWriter(_ToParent(name))
+            setattr(sys, name, io.TextIOWrapper(buffered, "utf-8", "backslashreplace", line_buffering=True))
+    with contextlib.suppress(Exception):
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _renew_libraries()
+
+
+def _is_file(stream: Any) -> bool:
+    if getattr(type(stream), "write", None) is not io.TextIOWrapper.write or "write" in vars(stream):
+        return False
+    return isinstance(getattr(stream.buffer, "raw", stream.buffer), io.FileIO)
+
+
+def _renew_libraries() -> None:
+    """Those whose own thread draws a progress bar, under a lock that their `print` or `write` takes too."""
+    if (rich := sys.modules.get("rich")) is not None:
+        _parents.append(vars(rich).get("_console"))
+        vars(rich)["_console"] = None
+    lock = getattr(getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None), "th_lock", None)
+    if lock is not None:
+        lock._at_fork_reinit()
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

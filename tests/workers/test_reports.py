@@ -1,0 +1,271 @@
+"""Workers' logs, warnings and output in the parent."""
+
+import contextlib
+import io
+import logging
+import os
+import pdb
+import traceback
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied
+from mprunner.vector import ShmVectorEnv
+from mprunner.workers import reporting
+from tests.envs import Counting, cycle
+from tests.workers.sabotage import Thing
+from tests.workers.watching import START_METHODS, output_of, python
+
+log = logging.getLogger("simulator.physics")
+
+
+class Slipping(UserWarning):
+    pass
+
+
+class Talking(gym.Wrapper):
+    """Calls `talk` on each step."""
+
+    def __init__(self):
+        super().__init__(Counting(10**6))
+        self.talk = None
+
+    def step(self, action):
+        if self.talk is not None:
+            self.talk()
+        return super().step(action)
+
+
+def slip():
+    warnings.warn("the wheel slips", Slipping, stacklevel=1)
+
+
+def talking(talk, envs=None, **options):
+    runner = MultiEpisodeRunner(Talking, **{"n_runners": 2, "envs_per_runner": 2} | options)
+    runner.set_attr("talk", talk, envs)
+    return runner
+
+
+@pytest.mark.parametrize("options", [*({"start_method": m} for m in START_METHODS), {"inference": "central"}], ids=str)
+def test_logs_and_warnings_arrive_with_their_env_by_the_end_of_each_call(options, caplog):
+    def talk():
+        log.debug("speed %d", 3, extra={"joint": ("knee", 2), "odd": lambda: None})
+        log.error("jammed")
+        slip()
+
+    with talking(talk, 3, **options) as runner:
+        for turn in range(12):  # enough for the calls to go through a mailbox
+            caplog.clear()
+            with caplog.at_level(logging.DEBUG if turn == 9 else logging.INFO, "simulator"):  # noqa: SIM117
+                with pytest.warns(Slipping) as caught:
+                    runner.rollout(cycle, 1)
+            assert [(str(one.message), one.filename) for one in caught] == [("the wheel slips (in env 3)", __file__)]
+            assert caplog.messages == ["speed 3 (in env 3)"] * (turn == 9) + ["jammed (in env 3)"]
+            assert (caplog.records[0].name, caplog.records[0].process) == (log.name, runner.pids[1])
+            assert turn != 9 or caplog.records[0].joint == ("knee", 2)
+
+
+def test_a_steady_loop_hears_of_each_step(caplog):
+    with ShmVectorEnv([Talking] * 2, n_workers=2) as envs:
+        envs.reset()
+        envs.set_attr("talk", [None, lambda: log.warning("late")])
+        for count in range(1, 30):
+            envs.step(np.zeros(2, int))
+            assert caplog.messages == ["late (in env 1)"] * count
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_the_parents_filters_decide_at_the_time_of_each_call(method):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.resetwarnings()
+        warnings.filterwarnings("ignore", "the wheel", module=__name__)
+        with talking(slip, start_method=method) as runner:
+            runner.rollout(cycle, 3)
+            assert not caught
+            warnings.resetwarnings()
+            for _ in range(8):
+                runner.rollout(cycle, 3)
+            assert len(caught) == 1
+            warnings.simplefilter("error", Slipping)
+            for _ in range(2):
+                with pytest.raises(Slipping, match=r"slips \(in env \d\)"):
+                    runner.rollout(cycle, 3)
+            runner.set_attr("talk", None)
+            assert runner.rollout(cycle, 3).first[0].all()
+
+
+def test_making_and_closing_and_the_policy_report_too(caplog):
+    class Wordy(Counting):
+        def close(self):
+            log.warning("closing")
+
+    def make():
+        log.warning("making")
+        return Wordy()
+
+    with MultiEpisodeRunner(make, n_runners=1, envs_per_runner=2) as runner:
+        runner.rollout(lambda obs: log.warning("acting") or cycle(obs), 1)
+    making, closing = ([f"{verb} (in env {env})" for env in (0, 1)] for verb in ("making", "closing"))
+    assert caplog.messages == [*making, "acting (in worker 0 (envs 0-1))", *closing]
+
+
+def test_last_words_come_before_an_exception_or_a_death(caplog):
+    def fail(dies):
+        try:
+            {}["gear"]
+        except KeyError:
+            log.exception("giving up")
+            os._exit(3) if dies else int("x")
+
+    with MultiProcWrapper([Thing]) as wrapper:
+        for dies, error in ((False, ValueError), (True, WorkerDied)):
+            caplog.clear()
+            with pytest.raises(error):
+                wrapper.exec_remote("run", (fail, dies))
+            assert caplog.messages == ["giving up (in object 0)"] and "KeyError: 'gear'" in caplog.text
+
+
+def test_a_flood_is_cut_off_and_hides_no_error(caplog):
+    def flood():
+        for number in range(10 * reporting.MOST_LOGS):
+            log.info("step %d", number)
+        for number in range(50 * reporting.MOST_WARNINGS):
+            warnings.warn(f"number {number}", stacklevel=1)
+        log.error("x" * 10**7)
+
+    caplog.set_level(logging.INFO)
+    with MultiProcWrapper([Thing]) as wrapper, pytest.warns(UserWarning, match="number") as caught:
+        wrapper.exec_remote("run", (flood,))
+    assert reporting.MOST_LOGS <= len(caplog.records) < 8 * reporting.MOST_LOGS
+    assert reporting.MOST_WARNINGS <= len(caught) < 10 * reporting.MOST_WARNINGS
+    assert sum("is dropped" in message for message in caplog.messages) == 1
+    assert caplog.messages[-1] == "x" * reporting.LONGEST_TEXT + " (in object 0)"
+
+
+def test_long_reports_go_round_the_ring(caplog):
+    with MultiProcWrapper([Thing]) as wrapper:
+        for letter in "abcdefghijkl":
+            caplog.clear()
+            wrapper.exec_remote("run", (lambda text: [log.error(text) for _ in range(30)], letter * 50_000))
+            assert caplog.messages == [f"{letter * 50_000} (in object 0)"] * 30
+
+
+CONFIGURED = """
+import logging, warnings
+logging.basicConfig(level="INFO", format="%(message)s", handlers=[logging.StreamHandler(), logging.FileHandler("all")])
+class Sim:
+    def __init__(self):
+        self.private, self.own = logging.getLogger("private"), logging.getLogger("own")
+        for logger, handler in ((self.private, logging.FileHandler("private")), (self.own, logging.StreamHandler())):
+            logger.propagate = False
+            logger.addHandler(handler)
+    def talk(self):
+        logging.info("shared")
+        self.private.warning("secret")
+        self.own.warning("apart")
+        warnings.warn("careful")
+"""
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_nothing_appears_twice_and_a_workers_own_handlers_work(method, tmp_path):
+    (tmp_path / "sim.py").write_text(CONFIGURED)
+    script = f"import sim, mprunner; mprunner.MultiProcWrapper([sim.Sim], start_method={method!r}).exec_remote('talk')"
+    with python("-c", script, cwd=tmp_path) as process:
+        err = process.communicate(timeout=100)[1]
+    assert [err.count(word) for word in ("shared", "secret", "apart", "UserWarning: careful")] == [1, 0, 1, 1]
+    assert [(tmp_path / name).read_text() for name in ("all", "private")] == ["shared (in object 0)\n", "secret\n"]
+
+
+def test_a_workers_worker_reports_through_it(caplog):
+    def nest():
+        with talking(lambda: log.error("deep") or slip(), 1) as runner:
+            runner.rollout(cycle, 1)
+
+    with MultiProcWrapper([Thing]) as wrapper, pytest.warns(Slipping, match=r"\(in env 1\) \(in object 0\)"):
+        wrapper.exec_remote("run", (nest,))
+    assert caplog.messages == ["deep (in env 1) (in object 0)"]
+
+
+def test_printing_reaches_what_the_parent_has_put_in_place_of_stdout():
+    with contextlib.redirect_stdout(io.StringIO()) as out, talking(lambda: print("größer"), 0) as runner:
+        runner.rollout(cycle, 2)
+        assert out.getvalue() == "größer\n" * 2
+
+
+BAR = """
+import io, threading, time
+import rich, rich.progress, tqdm, mprunner
+from tests.workers.sabotage import Thing
+
+class Slow(rich.progress.Progress):
+    def get_renderables(self):
+        if threading.current_thread() is not threading.main_thread() and not drawing.is_set():
+            with tqdm.tqdm.get_lock().locks[-1]:
+                drawing.set(), forked.wait()
+        return super().get_renderables()
+
+def talk():
+    print("plain"), rich.print("rich"), tqdm.tqdm.write("tqdm")
+
+drawing, forked, screen = threading.Event(), threading.Event(), io.StringIO()
+rich.reconfigure(force_terminal=True)
+with __import__("contextlib").redirect_stdout(screen), Slow():
+    drawing.wait()
+    __import__("os").register_at_fork(after_in_parent=forked.set)
+    with mprunner.MultiProcWrapper([Thing], timeout=20) as wrapper:
+        wrapper.exec_remote("run", (talk,))
+print([screen.getvalue().count(word) for word in ("plain", "rich", "tqdm")])
+"""
+
+
+@pytest.mark.needs_extras
+def test_printing_under_a_progress_bar_that_was_drawing_at_the_fork():
+    assert output_of("-c", BAR) == "[1, 1, 1]\n"
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_traceback_has_the_scripts_line_and_a_breakpoint_names_the_way(method, tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"import mprunner\nrunner = mprunner.MultiEpisodeRunner('CartPole-v1', start_method={method!r})\n"
+        "def policy(obs):\n    breakpoint()  # here\nrunner.rollout(policy, 1)"
+    )
+    with python("train.py", cwd=tmp_path) as process:
+        err = process.communicate(timeout=100)[1]
+    assert 'train.py", line 4, in policy\n    breakpoint()  # here' in err and "n_workers=0" in err
+
+
+def test_the_end_of_a_debuggers_input_names_the_way_too():
+    def leave():
+        raise pdb.bdb.BdbQuit
+
+    with MultiProcWrapper([Thing]) as wrapper, pytest.raises(pdb.bdb.BdbQuit) as caught:
+        wrapper.exec_remote("run", (leave,))
+    assert "n_workers=0" in "".join(traceback.format_exception(caught.value))
+
+
+COVERED = """
+import gymnasium as gym, mprunner
+class Env(gym.Wrapper):
+    def step(self, action):
+        return super().step(action)
+for method in [__import__("sys").argv[1]]:
+    with mprunner.MultiEpisodeRunner(lambda: Env(gym.make("CartPole-v1")), start_method=method) as runner:
+        runner.rollout("random", 1)
+"""
+
+
+@pytest.mark.needs_extras
+@pytest.mark.parametrize("method", START_METHODS)
+def test_coverage_counts_lines_in_workers_as_the_docs_say(method, tmp_path):
+    from tests.workers.watching import ROOT
+
+    settings = (ROOT / "docs/testing.md").read_text().partition("```toml\n")[2].partition("```")[0]
+    (tmp_path / "pyproject.toml").write_text(settings)
+    (tmp_path / "train.py").write_text(COVERED)
+    output_of("-m", "coverage", "run", "--include=train.py", "train.py", method, cwd=tmp_path)
+    output_of("-m", "coverage", "combine", "-q", cwd=tmp_path)
+    assert output_of("-m", "coverage", "report", "--include=train.py", "--format=total", cwd=tmp_path) == "100\n"
