@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench clean
+.PHONY: run test test-others lint bench clean
 
 run: .venv/has-examples
 	$(BIN)/python examples/ppo.py
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 -q
+
+test-others:
+	PYTHON=$(PYTHON) .ci/other-pythons
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
