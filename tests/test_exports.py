@@ -19,7 +19,7 @@ CALLS = """
         n_workers=None, native=False, start_method=None, timeout=None, max_restarts=0, max_bytes=None, info_keys=(),
         inference='local', batch=True, backend='process', resources=None, cohorts=1, worker_init=None)
     call(name, /, *args, envs=None, **kwargs)
-    close()
+    close(timeout=None)
     collect(learner, steps=None, render=False, fps=30, store=False)
     episodes(policy, n, *, seed=None, options=None)
     evaluate(policy, n, *, seed=None, deterministic=None, info=())
@@ -36,7 +36,7 @@ CALLS = """
     set_attr(name, values, envs=None, *, wrapper=None)
     start()
     state_dict()
-    stop()
+    stop(timeout=None)
     stream(policy, steps, lag=1, *, next_obs=True)
 """
 

@@ -48,14 +48,10 @@ def program(**layout):
     return copy.deepcopy(results)
 
 
-@pytest.fixture(scope="module")
-def in_this_process():
-    return program(n_workers=0)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_every_layout_gives_the_same_data(layout, in_this_process):
-    assert_same(program(**layout), in_this_process)
+def test_every_layout_gives_the_same_data(layout):
+    inference = {key: layout[key] for key in layout.keys() & {"inference", "batch"}}
+    assert_same(program(**layout), program(n_workers=0, **inference))
 
 
 @pytest.mark.parametrize("limit", [5, 500])

@@ -30,7 +30,8 @@ from mprunner.policy.snapshot import contents_of
 from mprunner.shm import Ring
 from mprunner.workers.call import Call, raise_first
 from mprunner.workers.mailbox import Mailbox
-from mprunner.workers.pool import TICK, Pool
+from mprunner.workers.pool import Pool
+from mprunner.workers.progress import TICK
 from mprunner.workers.service import LOST
 from mprunner.workers.session import Options, Session
 

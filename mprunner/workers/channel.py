@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from mprunner import handlers
 from mprunner.shm.system import anonymous_file
 
-_INLINE_BYTES = 1 << 15
+INLINE_BYTES = 1 << 15
 _MOST_FDS = 8
 _FD_SPACE = socket.CMSG_SPACE(_MOST_FDS * 4)
 _HEAD = 8  # bytes of a large message that are sent inline too: its call id
@@ -45,7 +45,7 @@ class Channel:
 
     def send(self, message: bytes, fds: Sequence[int] = ()) -> None:
         """Raises `BlockingIOError` if the socket is full, `ConnectionError` if the peer has gone."""
-        if len(message) > _INLINE_BYTES:
+        if len(message) > INLINE_BYTES:
             with open(anonymous_file(), "wb") as file:
                 file.write(message)
                 file.flush()
@@ -70,7 +70,7 @@ class Channel:
     def receive(self) -> tuple[bytes, list[int]]:
         """The next message and its descriptors, which the caller must close. Empty at the end."""
         try:
-            message, extra, flags, _ = self.socket.recvmsg(_INLINE_BYTES, _FD_SPACE)
+            message, extra, flags, _ = self.socket.recvmsg(INLINE_BYTES, _FD_SPACE)
         except ConnectionResetError:  # reported once, ahead of what the peer sent before it went
             return self.receive()
         except ConnectionError:

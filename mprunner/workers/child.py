@@ -60,9 +60,9 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
             if isinstance(error, SystemExit):
                 code = error.code if isinstance(error.code, int) else int(error.code is not None)
             _log(log)
-            _exit(code)  # its threads must not keep the parent from hearing of it
+            _leave(code)  # its threads must not keep the parent from hearing of it
         if os.getpid() != pid:
-            _exit(code)  # user code forked, and its child came back here
+            _leave(code)  # user code forked, and its child came back here
 
     try:
         gc.freeze()  # inherited garbage must not run its finalizers here
@@ -82,10 +82,10 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
     except BaseException:
         _log(log)
     finally:
-        _exit(code)
+        _leave(code)
 
 
-def _exit(code: int) -> NoReturn:
+def _leave(code: int) -> NoReturn:
     output.flush()
     os._exit(code)  # the stack below belongs to the parent
 

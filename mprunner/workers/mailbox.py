@@ -30,7 +30,8 @@ from mprunner.shm.layout import Specs
 from mprunner.workers import system
 from mprunner.workers.call import Call, raise_first
 from mprunner.workers.placement import MAX_CORES, Placement, worker_on_this_core
-from mprunner.workers.pool import TICK, Pool
+from mprunner.workers.pool import Pool
+from mprunner.workers.progress import TICK
 from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
 

@@ -28,21 +28,18 @@ from typing import Any, TypeVar
 from mprunner import arguments, handlers
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.pickling import ByValue
-from mprunner.workers import deadlocks, interrupts, service, system
+from mprunner.workers import interrupts, service, system
 from mprunner.workers.call import Call, raise_first
 from mprunner.workers.echo import Echo
 from mprunner.workers.failure import WorkerLoss
 from mprunner.workers.heritage import Heritage
 from mprunner.workers.link import Host, Link
+from mprunner.workers.progress import TICK, Progress
 from mprunner.workers.service import LOST, Job, Lost
 from mprunner.workers.spinner import Spinner
 
 R = TypeVar("R")
 
-TICK = 0.05  # seconds between two looks at the workers' health
-_BOOT_PATIENCE = 60.0  # starting an interpreter does not count towards `timeout`
-START_PATIENCE = 20.0  # after which a silent start is reported
-_DEADLOCK_PERIOD = 1.0
 _EXIT_PATIENCE = 0.5  # between hanging up and exiting
 
 
@@ -56,10 +53,7 @@ class _Member:
     unsent: collections.deque[Call[Any]] = field(default_factory=collections.deque)  # the tail of `pending`
     build: Call[None] | None = None
     generation: int = 0
-    beats: int = 0
-    silence: float | None = None  # seconds since `beats` moved, while someone waits for it
-    looked_at: float = 0.0  # the `silence` at the last look for a deadlock
-    standstill: object = None  # what that found
+    progress: Progress = field(default_factory=Progress)
     closings: int = 0
     closed_at: float = 0.0  # when those were last seen to move
     loss: WorkerLoss | None = None  # why it is gone for good
@@ -266,7 +260,7 @@ class Pool:
         worker = self._workers[index]
         recipe = self._recipes(index, worker.generation)
         worker.link = self.host.launch(index, recipe)
-        worker.beats, worker.silence = 0, None
+        worker.progress = Progress()
         if (fd := worker.link.fileno()) is not None:
             self._by_fd[fd] = index
             self._poller.register(fd, select.POLLIN)
@@ -284,7 +278,7 @@ class Pool:
             self._settle(call, None, worker.loss.error())
             return call
         if not worker.pending:
-            worker.silence = None
+            worker.progress.silence = None
         try:
             worker.pending.append(call)  # before sending, so that no interrupt can free lent memory
             if worker.unsent:
@@ -399,19 +393,13 @@ class Pool:
         worker, timeout = self._workers[index], self._timeout
         if timeout is None and not self.host.shares_memory:  # asking would cost as much as a request
             return
-        before, silence = worker.silence or 0.0, _silence_of(worker, elapsed, timeout)
-        if timeout is not None and silence > (timeout if worker.beats else max(timeout, _BOOT_PATIENCE)):
-            verdict = f"made no progress for {timeout:g} s and was killed"
-        elif _is_deadlocked(worker, silence):
-            verdict = f"was deadlocked and was killed. {deadlocks.ADVICE}"
-        else:
-            is_starting = worker.build is not None and not worker.build.done and worker.beats
-            if is_starting and before <= START_PATIENCE < silence:
-                where = worker.link.stack()
-                arguments.warn(f"the start of {worker.name} has made no progress for {START_PATIENCE:g} s\n{where}")
-            return
-        with interrupts.held():  # once it has been resumed, it must be killed
-            self._lose(index, WorkerTimeout, f"{verdict}\n{worker.link.stack()}".rstrip())
+        if not any(call.wanted for call in worker.pending):
+            worker.progress.silence = None
+        elif (verdict := worker.progress.update(worker.link, elapsed, timeout)) is not None:
+            with interrupts.held():  # once it has been resumed, it must be killed
+                self._lose(index, WorkerTimeout, f"{verdict}\n{worker.link.stack()}".rstrip())
+        elif worker.build is not None and not worker.build.done:
+            worker.progress.warn_of_stuck_start(worker.link, worker.name)
 
     def _retire(self, index: int) -> list[Call[Any]]:
         """Reap a worker, and return the calls that it has not answered."""
@@ -458,23 +446,3 @@ class Pool:
 
 
 _pending_of = operator.attrgetter("pending")
-
-
-def _silence_of(worker: _Member, elapsed: float, timeout: float | None) -> float:
-    """Add `elapsed` seconds to the worker's silence, unless it has made progress or has nothing to do."""
-    beats, before = worker.link.beats(), worker.beats
-    if not any(call.wanted for call in worker.pending):
-        worker.silence = None
-    elif worker.silence is None or beats != before:
-        worker.beats, worker.silence, worker.looked_at, worker.standstill = beats, 0.0, 0.0, None
-    else:
-        # A long gap means that this process was away or suspended, perhaps with the worker.
-        worker.silence += min(elapsed, max((timeout or 0) / 4, 2 * TICK))
-    return worker.silence or 0.0
-
-
-def _is_deadlocked(worker: _Member, silence: float) -> bool:
-    if silence - worker.looked_at < _DEADLOCK_PERIOD:
-        return False
-    before, worker.standstill, worker.looked_at = worker.standstill, worker.link.standstill(), silence
-    return before is not None and before == worker.standstill

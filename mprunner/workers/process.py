@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
 import os
@@ -14,7 +15,7 @@ from mprunner import handlers
 from mprunner.shm import Catalog, Segment
 from mprunner.shm.system import anonymous_file
 from mprunner.workers import child, deadlocks, interrupts, pulse, start, system
-from mprunner.workers.channel import Channel, Unreadable
+from mprunner.workers.channel import INLINE_BYTES, Channel, Unreadable
 from mprunner.workers.link import Host, Link
 from mprunner.workers.reports import ReportFile
 from mprunner.workers.service import Recipe, failure_reply
@@ -31,6 +32,8 @@ class ProcessHost(Host):
         self.catalog = catalog
         self.control = Segment.create((n_workers + 1) * pulse.STRIDE)
         self.bell = pulse.bell_of(self.control.memory)
+        # Linux lets a user have as many descriptors under way as a process may open. Replies need some of them.
+        self.most_large_requests = max(1, os.sysconf("SC_OPEN_MAX") // (4 * n_workers))
         self._timed, self._spins = timed, n_workers <= system.available_cores()
         if method == "forkserver":
             self.starter: start.Starter = start.ForkServer(preload)
@@ -61,6 +64,7 @@ class ProcessLink(Link):
         self._log_start = 0
         self._sent: set[int] = set()
         self._sent_version = -1
+        self._large_requests: collections.deque[int] = collections.deque(maxlen=host.most_large_requests)  # their ids
         self._status: int | None = None
         self._ours = contextlib.ExitStack()
         _links.add(self)
@@ -90,10 +94,15 @@ class ProcessLink(Link):
         return self._channel.socket.fileno()
 
     def send(self, request: bytes) -> None:
+        is_large, earlier = len(request) > INLINE_BYTES, self._large_requests
+        if is_large and len(earlier) == earlier.maxlen and earlier[0] > self.answered():
+            raise BlockingIOError
         try:
             if self._sent_version != self._catalog.version:
                 self._send_memory()
             self._channel.send(request)
+            if is_large:
+                earlier.append(int.from_bytes(request[:8]))
         except OSError as error:
             handlers.pass_on(error)
             # The pool finds a death, and its cause, while it waits for the reply.

@@ -26,6 +26,16 @@ APPENDED = {
     },
     **{f"{owner}.__init__": ["keyword_only worker_init=None"] for owner in _WITH_WRAPPER[1:]},
     "mprunner.MultiEpisodeRunner.__init__": ["keyword_only cohorts=1", "keyword_only worker_init=None"],
+    **{
+        f"mprunner.{name}": ["positional_or_keyword timeout=None"]
+        for name in (
+            "MultiProcWrapper.stop",
+            "MultiProcWrapper.close",
+            "MultiEpisodeRunner.stop",
+            "MultiEpisodeRunner.close",
+            "vector.sb3.ShmVecEnv.close",
+        )
+    },
     "mprunner.Episode.__init__": _LATER_FIELDS,
     "mprunner.Rollout.__init__": [
         *_LATER_FIELDS,

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import itertools
+import logging
 import os
 import signal
 import time
@@ -234,3 +235,20 @@ def test_a_lost_node_is_covered_by_restarts(cluster):
         assert runner.restarts == sum(lost)
     check_rollout(batch)
     assert batch.first[0].tolist() == lost
+
+
+class Talking(Counting):
+    def step(self, action):
+        logging.getLogger("simulator").info("took %s", "a step")
+        warnings.warn("worn", FutureWarning, stacklevel=1)
+        return super().step(action)
+
+
+def test_logs_and_warnings_reach_the_parent_once(cluster, caplog):
+    with MultiEpisodeRunner(lambda: Talking(0), n_runners=2, backend="ray") as runner:
+        with caplog.at_level(logging.INFO, "simulator"), pytest.warns(FutureWarning, match=r"worn \(in env 1\)"):
+            runner.rollout("random", 3)
+        said = [record.getMessage() for record in caplog.records if record.name == "simulator"]
+        assert sorted(said) == ["took a step (in env 0)"] * 3 + ["took a step (in env 1)"] * 3
+        with warnings.catch_warnings(action="error"), pytest.raises(FutureWarning, match="worn"):
+            runner.rollout("random", 1)

@@ -1,26 +1,34 @@
 """What a fork leaves behind that would make a worker wait for ever."""
 
+import re
 import threading
 import time
 
 import pytest
 
-from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerTimeout
-from mprunner.workers import pool
+from mprunner import MultiEpisodeRunner, MultiProcWrapper
+from mprunner.workers import progress
 from tests.envs import Counting
 from tests.workers.sabotage import Thing
 from tests.workers.watching import output_of
 
+HELD_LOCK = """
+import threading, gymnasium, mprunner
+lock = threading.Lock()
+def make_under_lock():
+    with lock:
+        return gymnasium.make("CartPole-v1")
+try:
+    with lock:
+        mprunner.MultiEpisodeRunner(make_under_lock, n_runners=1)
+except mprunner.WorkerTimeout as error:
+    print(error)
+"""
+
 
 def test_a_lock_that_was_held_at_the_fork_is_found_without_a_timeout():
-    lock = threading.Lock()
-
-    def make_under_lock():
-        with lock:
-            return Counting()
-
-    with lock, pytest.raises(WorkerTimeout, match=r"(?s)deadlocked.*start_method.*in make_under_lock"):
-        MultiEpisodeRunner(make_under_lock, n_runners=1)
+    """In a new interpreter, since gRPC, once another test has used it, keeps threads running in every fork."""
+    assert re.search(r"(?s)deadlocked.*start_method.*in make_under_lock", output_of("-c", HELD_LOCK))
 
 
 def test_waiting_for_a_thread_that_will_come_is_no_deadlock(monkeypatch):
@@ -29,7 +37,7 @@ def test_waiting_for_a_thread_that_will_come_is_no_deadlock(monkeypatch):
         threading.Timer(0.7, event.set).start()
         return event.wait()
 
-    monkeypatch.setattr(pool, "_DEADLOCK_PERIOD", 0.05)
+    monkeypatch.setattr(progress, "_DEADLOCK_PERIOD", 0.05)
     with MultiProcWrapper([Thing]) as wrapper:
         assert wrapper.exec_remote("run", (wait,)) == [True]
 
@@ -45,8 +53,8 @@ def test_a_slow_start_says_where_it_is_and_goes_on(method, monkeypatch, tmp_path
         if "in download" in message:
             (tmp_path / "done").write_text(message)
 
-    monkeypatch.setattr(pool, "START_PATIENCE", 0.5)
-    monkeypatch.setattr(pool.arguments, "warn", note)
+    monkeypatch.setattr(progress, "START_PATIENCE", 0.5)
+    monkeypatch.setattr(progress.arguments, "warn", note)
     with MultiEpisodeRunner(download, n_runners=1, start_method=method) as runner:
         assert runner.rollout("random", 2).done.shape == (2, 1)
     assert "the start of worker 0 (env 0) has made no progress" in (tmp_path / "done").read_text()

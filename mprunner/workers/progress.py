@@ -1,0 +1,47 @@
+"""Tells a worker that is busy from one that will never answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mprunner import arguments
+from mprunner.workers import deadlocks
+from mprunner.workers.link import Link
+
+TICK = 0.05  # seconds between two looks at the workers' health
+START_PATIENCE = 20.0  # after which a silent start is reported
+_BOOT_PATIENCE = 60.0  # starting an interpreter does not count towards `timeout`
+_DEADLOCK_PERIOD = 1.0
+
+
+@dataclass
+class Progress:
+    """What has been seen of one worker's pulse."""
+
+    beats: int = 0
+    silence: float | None = None  # seconds since `beats` moved, while someone waits for the worker
+    looked_at: float = 0.0  # the `silence` at the last look for a deadlock
+    standstill: object = None  # what that found
+    has_warned: bool = False  # of this silence
+
+    def update(self, link: Link, elapsed: float, timeout: float | None) -> str | None:
+        """Call this for a worker that someone has waited for since `elapsed` seconds ago. Gives why it must go."""
+        beats = link.beats()
+        if self.silence is None or beats != self.beats:
+            self.beats, self.silence, self.looked_at = beats, 0.0, 0.0
+            self.standstill, self.has_warned = None, False
+            return None
+        # A long gap means that this process was away or suspended, perhaps with the worker.
+        self.silence += min(elapsed, max((timeout or 0) / 4, 2 * TICK))
+        if timeout is not None and self.silence > (timeout if beats else max(timeout, _BOOT_PATIENCE)):
+            return f"made no progress for {timeout:g} s and was killed"
+        if self.silence - self.looked_at >= _DEADLOCK_PERIOD:
+            before, self.standstill, self.looked_at = self.standstill, link.standstill(), self.silence
+            if before is not None and before == self.standstill:
+                return f"was deadlocked and was killed. {deadlocks.ADVICE}"
+        return None
+
+    def warn_of_stuck_start(self, link: Link, name: str) -> None:
+        if self.beats and (self.silence or 0.0) > START_PATIENCE and not self.has_warned:
+            self.has_warned = True
+            arguments.warn(f"the start of {name} has made no progress for {START_PATIENCE:g} s\n{link.stack()}")
