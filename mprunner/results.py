@@ -32,12 +32,15 @@ class Result:
         """The same data in private memory, which holds no part of the ring."""
         return self._map(lambda array: array.clone() if hasattr(array, "clone") else array.copy())
 
-    def torch(self, device: Any = None) -> Self:
+    def torch(self, device: Any = None, dtype: Any = None) -> Self:
         """The same result with tensors for arrays. On the CPU they share its memory.
 
-        On a device without float64, such as "mps", that becomes float32.
+        With `dtype` all floats are cast to that. On a device without float64, such as "mps", that becomes float32.
         """
         import torch
+
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype: expected one of torch's floating types, such as torch.float32, found {dtype!r}")
 
         def convert(array: Any) -> Any:
             if isinstance(array, Ragged):
@@ -45,6 +48,8 @@ class Result:
             if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
                 return array
             tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+            if dtype is not None and tensor.is_floating_point():
+                return tensor.to(dtype) if device is None else devices.to_device(tensor, device, dtype)
             return tensor if device is None else devices.to_device(tensor, device)
 
         return self._map(convert)
@@ -239,9 +244,9 @@ class Rollout(Result):
             setattr(mapped, name, tree.apply_with_lists(function, getattr(self, name)))
         return mapped
 
-    def torch(self, device: Any = None) -> Self:
-        tensors = super().torch(device)
-        for name in _STATES if self._is_bfloat16 is not None else ():
+    def torch(self, device: Any = None, dtype: Any = None) -> Self:
+        tensors = super().torch(device, dtype)
+        for name in _STATES if self._is_bfloat16 is not None and dtype is None else ():
             setattr(tensors, name, tree.apply_with_lists(_narrowed, getattr(tensors, name), self._is_bfloat16))
         return tensors
 
@@ -266,10 +271,27 @@ def stores_next_obs(rollout: Rollout) -> bool:
 class EpisodeStats:
     """The episodes that ended during a `fill`, with the same meaning as in a `Rollout`."""
 
+    __slots__ = ("__dict__", "__weakref__", "_index")  # so that `vars` and `astuple` give just the four fields
+
     episode_returns: np.ndarray
     episode_lengths: np.ndarray
     episode_envs: np.ndarray
     episode_steps: np.ndarray
+
+    @property
+    def index(self) -> np.ndarray:
+        """The places in the buffer of the transitions that were written, flat, by step and then by env."""
+        return self._index if hasattr(self, "_index") else np.zeros(0, np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return of_fill, (self.index, *vars(self).values())
+
+
+def of_fill(index: np.ndarray, *episodes: np.ndarray) -> EpisodeStats:
+    """Pickles name this function."""
+    stats = EpisodeStats(*episodes)
+    object.__setattr__(stats, "_index", index)
+    return stats
 
 
 @dataclass(eq=False, repr=False)

@@ -19,7 +19,7 @@ from mprunner.policy.actor import Actor, LegalActor, LocalActor, RandomActor
 from mprunner.policy.calling import LEGAL
 from mprunner.policy.changes import Audit
 from mprunner.policy.replica import Replicas
-from mprunner.shm import Block, Columns, attach
+from mprunner.shm import Block, Columns, Key, attach
 
 
 class SnapshotAddress(NamedTuple):
@@ -144,11 +144,13 @@ class Runner:
     def private_trajectory(self, kind: Kind, steps: int) -> Trajectory:
         return Trajectory.private(self.schema, kind, steps, self.group.width)
 
-    def scratch_trajectory(self, kind: Kind, steps: int, last_values: LastValues | None = None) -> Trajectory:
-        """A private one that the next such request overwrites. It stores no infos."""
+    def scratch_trajectory(
+        self, kind: Kind, steps: int, last_values: LastValues | None = None, info_paths: tuple[Key, ...] = ()
+    ) -> Trajectory:
+        """A private one that the next such request overwrites. Of the infos it stores only `info_paths`."""
         if (kind, steps) not in self._scratch:
             self._scratch = {(kind, steps): self.private_trajectory(kind, steps)}
-        self._scratch[kind, steps].drop_infos(last_values)
+        self._scratch[kind, steps].choose_infos(info_paths, last_values)
         return self._scratch[kind, steps]
 
     def stats(self, duration: float) -> list[dict[str, Any]]:

@@ -99,13 +99,15 @@ class Schema:
         fields["action"] = self.actions.view(("action",), columns, lead)
         if kind in WITH_NEXT_OBS:
             fields["next_obs"] = self.observations.view(("next_obs",), columns, lead)
-        fields["extras"] = tree.from_paths(_below("extras", columns))
-        fields["inputs"] = self._inputs(columns)
-        fields["info"], fields["reset_info"], fields["alive"] = {}, {}, None
-        if self.info_paths:
-            for name, rows in zip(INFOS, (lead, (1,) if kind == Kind.EPISODE else lead), strict=True):
-                fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows)
+        fields |= self.optional_fields(columns, lead, (1,) if kind == Kind.EPISODE else lead)
         return fields if self.agents is None else by_agent(fields, self.agents)
+
+    def optional_fields(self, columns: Columns, lead: tuple[int, ...], resets: tuple[int, ...]) -> dict[str, Any]:
+        """`resets` are the rows of `reset_info`."""
+        fields = {"extras": tree.from_paths(_below("extras", columns)), "inputs": self._inputs(columns), "alive": None}
+        for name, rows in zip(INFOS, (lead, resets), strict=True):
+            fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows) if self.info_paths else {}
+        return fields
 
     def _inputs(self, columns: Columns) -> dict[Any, Any]:
         if self.agents is None:

@@ -18,7 +18,7 @@ from mprunner.envs.infos import Picked
 from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.caller import Decision
-from mprunner.shm import Columns
+from mprunner.shm import Columns, Key
 
 _COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
 _FEW_ENDS = 8  # up to here, a loop is quicker than indexing by arrays
@@ -48,7 +48,7 @@ class Trajectory:
 
     def __init__(self, schema: Schema, kind: Kind, columns: Columns) -> None:
         """`columns` are those of `schema.specs`, wherever they lie."""
-        self.columns = columns
+        self.schema, self.columns = schema, columns
         self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
         self.steps, self.width = self.first.shape
         self.reward, self.valid = columns[REWARD], columns.get(VALID)
@@ -56,9 +56,9 @@ class Trajectory:
         self.obs = self._leaves("obs", schema.observations)
         self.action = self._leaves("action", schema.actions)
         self.next_obs = self._leaves("next_obs", schema.observations) if kind in WITH_NEXT_OBS else []
-        self._info_paths = schema.info_paths
+        self.info_paths = schema.info_paths
         self._last_values: LastValues | None = None
-        self.wants_infos = bool(self._info_paths)
+        self.wants_infos = bool(self.info_paths)
         self._sparse_extras = schema.agents is not None  # a policy is not called while its agents are absent
         self.shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
 
@@ -68,9 +68,10 @@ class Trajectory:
         specs = schema.specs(kind, (steps, width))
         return cls(schema, kind, {key: np.empty(shape, dtype) for key, (shape, dtype) in specs.items()})
 
-    def drop_infos(self, last_values: LastValues | None) -> None:
-        """For steps that are not stored. It shows their infos only to `last_values`."""
-        self._info_paths, self._last_values, self.wants_infos = (), last_values, last_values is not None
+    def choose_infos(self, paths: tuple[Key, ...], last_values: LastValues | None) -> None:
+        """Store these in place of the schema's, or else only show the infos to `last_values`."""
+        self.info_paths, self._last_values = paths, last_values
+        self.wants_infos = bool(paths) or last_values is not None
 
     def _leaves(self, name: str, codec: Codec) -> list[np.ndarray]:
         found = [self.columns.get((name, at)) for at in range(len(codec.leaves))]
@@ -92,7 +93,7 @@ class Trajectory:
         self.finals: list[tuple[Any, Any, list[np.ndarray]]] = []  # steps, envs, and their last observations
         self.episodes = bytearray()  # those that have ended, for `episode_stats`
         self._first_env, self._first_step = first_env, first_step
-        self._logs = (InfoLog("info"), InfoLog("reset_info")) if self._info_paths else None
+        self._logs = (InfoLog("info"), InfoLog("reset_info")) if self.info_paths else None
         self._reset_infos = reset_infos
         for at, column in enumerate(self.obs):
             column[0] = obs[at]
@@ -221,7 +222,7 @@ class Trajectory:
         if self._last_values is not None:
             self._last_values.add(at, info)
         else:
-            self.add_picked(at, infos.pick(info, self._info_paths))
+            self.add_picked(at, infos.pick(info, self.info_paths))
 
     def add_picked(self, envs: np.ndarray | int, picked: Picked) -> None:
         if self._logs is not None:

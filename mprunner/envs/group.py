@@ -58,6 +58,8 @@ class Recorder(Protocol):
 class BatchRecorder(Recorder, Protocol):
     """Also takes the steps of a native env, which come as arrays with a row for each env."""
 
+    info_paths: tuple[Key, ...]  # the entries that `add_picked` wants
+
     def add_batch(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
         """`idle` lists the envs that spent this step on a reset."""
 

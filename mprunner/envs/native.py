@@ -112,8 +112,9 @@ class NativeGroup(EnvGroup):
             ended = self._record(recorder, as_array(reward), terminated, truncated)
             if mode is AutoresetMode.DISABLED:
                 self._follow_first_episodes(recorder, ended, as_array(terminated) != 0, out, info)
-            if self.rules.info_paths:
+            if recorder.info_paths:
                 self._record_infos(recorder, info)
+            if self.rules.info_paths:
                 self._keep_reset_infos(self.resetting, info)
             self.starting, self.resetting = self.resetting, ended[:0]
             if len(ended):
@@ -167,7 +168,7 @@ class NativeGroup(EnvGroup):
     def _record_infos(self, recorder: BatchRecorder, info: dict[str, Any]) -> None:
         final = info.get("final_info", {})
         live = ~info["_final_info"] if "_final_info" in info else np.ones(self.width, bool)
-        for path in self.rules.info_paths:
+        for path in recorder.info_paths:
             for source, rows in ((info, live), (final, ~live)):
                 _record_info(recorder, source, (), path, rows)
 

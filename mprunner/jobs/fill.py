@@ -6,6 +6,7 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mprunner.engine import loop
@@ -17,7 +18,8 @@ from mprunner.engine.schema import Kind
 from mprunner.engine.trajectory import Trajectory, episode_stats
 from mprunner.engine.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
-from mprunner.results import EpisodeStats
+from mprunner.results import EpisodeStats, of_fill
+from mprunner.shm import Key
 
 N = TypeVar("N")
 N_co = TypeVar("N_co", covariant=True)
@@ -25,6 +27,10 @@ N_co = TypeVar("N_co", covariant=True)
 
 class Sink(Protocol[N_co]):
     """Stores steps, in the workers. It keeps no state, so that a job may be done again."""
+
+    @property
+    def info_paths(self) -> tuple[Key, ...]:
+        """The entries of the envs' infos that it needs."""
 
     def write(self, first_env: int, first_step: int, trajectory: Trajectory) -> N_co | None:
         """Store a closed trajectory without `next_obs`. Returns what the parent must know to commit it, if anything."""
@@ -36,7 +42,8 @@ class Reservation(Protocol[N]):
     @property
     def sink(self) -> Sink[N]: ...
 
-    def commit(self, notes: list[N]) -> None: ...
+    def commit(self, notes: list[N]) -> np.ndarray:
+        """Returns the places of the rows."""
 
 
 @functools.singledispatch
@@ -64,9 +71,10 @@ class FillJob(NamedTuple, Generic[N]):
     def _fill(self, worker: Worker, runners: list[Runner]) -> list[FillReply[N]]:
         episodes = [bytearray() for _ in runners]
         notes: list[list[N]] = [[] for _ in runners]
+        paths = self.sink.info_paths
         for start in range(0, self.steps, loop.FIRST_CHUNK):
             length = min(self.steps - start, loop.FIRST_CHUNK)
-            chunks = [runner.scratch_trajectory(Kind.LEAN_ROLLOUT, length) for runner in runners]
+            chunks = [runner.scratch_trajectory(Kind.LEAN_ROLLOUT, length, info_paths=paths) for runner in runners]
             loop.advance(runners, chunks, AutoresetMode.SAME_STEP, worker.pulse, start)
             for position, runner in enumerate(runners):
                 episodes[position] += chunks[position].episodes
@@ -89,8 +97,8 @@ class FillOrder(Order[list[FillReply[N]], EpisodeStats]):
 
     def result(self) -> EpisodeStats:
         replies = [reply for some in self.replies.values() for reply in some]
-        self._reservation.commit([note for reply in replies for note in reply.notes])
-        return EpisodeStats(*episode_stats(b"".join([reply.episodes for reply in replies]), self._steps))
+        index = self._reservation.commit([note for reply in replies for note in reply.notes])
+        return of_fill(index, *episode_stats(b"".join([reply.episodes for reply in replies]), self._steps))
 
 
 def fill(collector: Collector, buffer: object, policy: Any, steps: int) -> EpisodeStats:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from mprunner import tree
 from mprunner.envs.casting import as_array, describe, fit
 from mprunner.envs.spaces import Codec
+from mprunner.replay import extras
 from mprunner.replay.rows import require_shifted, same
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout
@@ -29,20 +30,32 @@ class Steps(NamedTuple):
     truncated: np.ndarray
     first: np.ndarray
     valid: np.ndarray
+    extras: dict[str, Any]
 
     def part(self, span: slice) -> Steps:
-        return Steps._make([leaf[span] for leaf in field] if isinstance(field, list) else field[span] for field in self)
+        return Steps._make(tree.apply_with_lists(lambda column: column[span], field) for field in self)
 
 
-def steps_of(data: Any, observations: Codec, actions: Codec) -> Steps:
+def steps_of(data: Any, observations: Codec, actions: Codec, names: Sequence[str]) -> Steps:
     if not isinstance(data, History | Rollout | Episode):
         hint = "; add its items one by one" if isinstance(data, list) else ""
         hint = "; pass store=True to collect" if data is None else hint
-        raise TypeError(f"data: expected a History, Rollout or Episode, found {describe(data)}{hint}")
+        raise TypeError(f"data: expected a History, Rollout or Episode, or a Dataset, found {describe(data)}{hint}")
     if data.alive is not None or isinstance(data.reward, dict):
         raise TypeError(f"data: expected the steps of one agent, found a multi-agent {type(data).__name__}")
+    fields = {"extras": data.extras, "inputs": data.inputs, "info": data.info}
     if isinstance(data, Rollout):
-        return _of_rollout(data, observations, actions)
+        steps = _of_rollout(data, observations, actions)
+        return steps._replace(extras=extras.chosen(names, fields, steps.valid)) if names else steps
+    steps = _of_one_env(data, observations, actions)
+    return (
+        steps._replace(extras=tree.apply(lambda leaf: leaf[:, None], extras.chosen(names, fields, steps.valid[:, 0])))
+        if names
+        else steps
+    )
+
+
+def _of_one_env(data: History | Episode, observations: Codec, actions: Codec) -> Steps:
     length = len(data.reward)
     if isinstance(data, Episode):
         every = [leaf[:, None] for leaf in _leaves(observations, data.obs, (length + 1,))]
@@ -63,6 +76,7 @@ def steps_of(data: Any, observations: Codec, actions: Codec) -> Steps:
             fit(_squeezed(data.reward), (length,), _FLOAT32, "reward")[:, None],
             *(fit(_squeezed(flag), (length,), _BOOL, name)[:, None] for name, flag in flags.items()),
             np.ones((length, 1), bool),
+            {},
         ]
     )
 
@@ -71,12 +85,15 @@ def _of_rollout(data: Rollout, observations: Codec, actions: Codec) -> Steps:
     lead = tuple(tree.leaves(data.done)[0].shape)
     if len(lead) != 2:
         raise ValueError("data: expected a Rollout of [steps, n_envs], found a flat one; add it without .flat()")
-    return Steps(
-        _leaves(observations, data.obs, lead),
-        _leaves(actions, data.action, lead),
-        _leaves(observations, data.next_obs, lead),
-        fit(data.reward, lead, _FLOAT32, "reward"),
-        *(fit(getattr(data, name), lead, _BOOL, name) for name in ("terminated", "truncated", "first", "valid")),
+    return Steps._make(
+        [
+            _leaves(observations, data.obs, lead),
+            _leaves(actions, data.action, lead),
+            _leaves(observations, data.next_obs, lead),
+            fit(data.reward, lead, _FLOAT32, "reward"),
+            *(fit(getattr(data, name), lead, _BOOL, name) for name in ("terminated", "truncated", "first", "valid")),
+            {},
+        ]
     )
 
 
@@ -115,10 +132,12 @@ class Adder:
         store.require_owner()
         with store.turn, store.lock:
             store.take_back()
+            if steps.extras:
+                store.extras.prepare([extras.Patch(0, 0, steps.extras)])
             end = self.ends.pop(stream, None) if named and length else None
             for start in range(0, length, most):
                 end = self._write(steps if length <= most else steps.part(slice(start, start + most)), end)
-            if named and end is not None and end.running.any():
+            if named and end is not None:
                 self.ends[stream] = end
             while self.ends and not links.remembers(next(iter(self.ends.values())).row):
                 self.ends.popitem(last=False)
@@ -137,6 +156,8 @@ class Adder:
             joined = same([leaf[1:] for leaf in steps.obs], [leaf[:-1] for leaf in steps.next_obs], (length - 1, width))
             follows[1:] &= running[:-1] & joined
         offsets = place.offsets(0, 0, (length, width))
-        rows.put((place.start + offsets) % rows.size, steps.action, steps.reward, steps.next_obs, steps.terminated)
+        rows.put((place.start + offsets) % rows.size, steps.action, steps.reward, steps.next_obs, steps)
+        if steps.extras:
+            self._store.extras.put(place, extras.Patch(0, 0, steps.extras))
         links.commit(place, length, place.breaks(offsets, follows, steps.valid, steps.obs))
         return End(place.start + (length - 1) * width, running[-1].copy())

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import gymnasium
 import numpy as np
@@ -15,17 +15,29 @@ from mprunner.engine.collector import Collector
 from mprunner.envs.spaces import Codec, VariableLeaf
 from mprunner.jobs import fill
 from mprunner.policy.skeleton import ParentOnly
-from mprunner.replay import files
+from mprunner.replay import files, gathering, saving
 from mprunner.replay.adding import Adder, End, steps_of
+from mprunner.replay.extras import checked_names
 from mprunner.replay.filling import Fillers, Filling, Mark
-from mprunner.replay.links import Span
-from mprunner.replay.sample import Sample
-from mprunner.replay.spare import Spare
+from mprunner.replay.priorities import checked_priorities
+from mprunner.replay.sample import Sample, Sequences, numbers_of
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout
 
 _SETTINGS = ("capacity", "n_step", "gamma", "frame_stack")
+_LATER_SETTINGS = ("extras", "alpha")
 _SPACES = ("observation_space", "action_space")
+_USUAL_BETA = 0.4
+
+
+@runtime_checkable
+class EpisodeSource(Protocol):
+    """A `mprunner.datasets.Dataset`, which lies in a higher layer."""
+
+    def episodes(self) -> Iterator[Episode]: ...
+
+    @property
+    def total_steps(self) -> int: ...
 
 
 class ReplayBuffer(ParentOnly):
@@ -42,6 +54,9 @@ class ReplayBuffer(ParentOnly):
         gamma: the discount for one step.
         frame_stack: the number of frames that the env stacks along the first axis of each
             observation, oldest first. Each frame is then stored once.
+        extras: what else to store with each row: a policy's output by its name, one of its inputs as
+            "inputs.SOURCE", or an entry of the step's info as "info.KEY".
+        alpha: with it, a row is sampled in proportion to its priority to this power.
     """
 
     def __init__(
@@ -53,13 +68,16 @@ class ReplayBuffer(ParentOnly):
         n_step: int = 1,
         gamma: float = 0.99,
         frame_stack: int | None = None,
+        extras: Iterable[str] = (),
+        alpha: float | None = None,
     ) -> None:
         capacity = arguments.integer("capacity", capacity)
         self._n_step, self._gamma = arguments.integer("n_step", n_step), arguments.fraction("gamma", gamma)
         observations = _fixed_codec(observation_space, "obs", "observation_space")
         self._frame_stack = None if frame_stack is None else _checked_frame_stack(frame_stack, observations)
         actions = _fixed_codec(action_space, "action", "action_space")
-        self._store = store = Store(capacity, observations, actions, self._frame_stack)
+        alpha = None if alpha is None else arguments.fraction("alpha", alpha)
+        self._store = store = Store(capacity, observations, actions, self._frame_stack, checked_names(extras), alpha)
         self._adder, self._fillers, self._rng = Adder(store), Fillers(store), np.random.default_rng(0)
 
     @property
@@ -87,8 +105,16 @@ class ReplayBuffer(ParentOnly):
         return self._frame_stack
 
     @property
+    def extras(self) -> tuple[str, ...]:
+        return self._store.extras.names
+
+    @property
+    def alpha(self) -> float | None:
+        return None if self._store.priorities is None else self._store.priorities.alpha
+
+    @property
     def nbytes(self) -> int:
-        """The memory that it takes. Only the part for episodes' first observations ever grows."""
+        """The memory that it takes. Extras and sequences add theirs at their first use."""
         return self._store.nbytes
 
     def __len__(self) -> int:
@@ -100,89 +126,129 @@ class ReplayBuffer(ParentOnly):
     def __repr__(self) -> str:
         return f"ReplayBuffer({len(self)} of {self.capacity} transitions)"
 
-    def add(self, data: History | Rollout | Episode, *, stream: Hashable = None) -> None:
+    def add(self, data: History | Rollout | Episode | EpisodeSource, *, stream: Hashable = None) -> None:
         """Copy `data` in. If it does not fit the spaces, nothing changes.
 
         `stream` names the sequence that these rows continue, such as an env's index, so that n-step
         returns run on from its last `add`. Without it a `Rollout` continues the last such `Rollout`,
         and a `History` stands alone. Either way a row continues another only if the episode is still
-        running and its `obs` is that row's `next_obs`.
+        running and its `obs` is that row's `next_obs`. A dataset is added episode by episode.
         """
         try:
             hash(stream)
         except TypeError:
             raise TypeError(f"stream: expected something hashable, found {stream!r:.80}") from None
-        steps = steps_of(data, self._store.observations, self._store.actions)
-        self._adder.add(steps, stream, stream is not None or isinstance(data, Rollout))
+        store, is_result = self._store, isinstance(data, History | Rollout | Episode)
+        for one in data.episodes() if not is_result and isinstance(data, EpisodeSource) else (data,):
+            steps = steps_of(one, store.observations, store.actions, store.extras.names)
+            self._adder.add(steps, stream, stream is not None or isinstance(one, Rollout))
 
-    def sample(self, batch_size: int, rng: np.random.Generator | None = None) -> Sample:
-        """`batch_size` transitions, drawn uniformly and with replacement.
+    def sample(self, batch_size: int, rng: np.random.Generator | None = None, *, beta: float | None = None) -> Sample:
+        """`batch_size` transitions, drawn with replacement: uniformly, or by priority if the buffer has `alpha`.
 
+        `beta`, by default 0.4, is the exponent of the `weight` of rows that are drawn by priority.
         Without `rng` the buffer uses a generator of its own, which starts alike in every run.
         """
-        batch_size = arguments.integer("batch_size", batch_size)
-        if not (rng is None or isinstance(rng, np.random.Generator)):
-            raise TypeError(f"rng: expected a generator such as numpy.random.default_rng(seed), found {rng!r:.80}")
-        store, rows, links = self._store, self._store.rows, self._store.links
+        batch_size, rng, store = arguments.integer("batch_size", batch_size), self._generator(rng), self._store
+        if beta is not None and store.priorities is None:
+            raise ValueError("beta: this buffer has no priorities. Make it with ReplayBuffer(..., alpha=0.6)")
+        beta = _USUAL_BETA if beta is None else arguments.fraction("beta", beta)
         store.require_owner()
         with store.lock:
-            if not len(links):
+            if not len(store.links):
                 raise ValueError("sample: the buffer is empty; call runner.fill(buffer, ...) or buffer.add(...) first")
-            drawn = links.draw(batch_size, self._rng if rng is None else rng)
-            slots = drawn % rows.size
-            last, reward, discount = links.follow(slots, self._n_step, self._gamma)
-            obs, next_obs, terminated = links.obs(slots), links.next_obs(last), rows.terminated.take(last)
-            action = store.actions.join([column.take(slots, 0) for column in rows.actions])
-        discount[terminated] = 0
-        join = store.observations.join
-        return Sample(join(obs), action, reward, join(next_obs), terminated, discount, drawn % links.capacity)
+            if store.priorities is None:
+                return gathering.transitions(store, store.links.draw(batch_size, rng), self._n_step, self._gamma)
+            numbers, weight = store.priorities.draw(batch_size, beta, rng)
+            sample = gathering.transitions(store, numbers, self._n_step, self._gamma)
+        sample.weight = weight
+        return sample
+
+    def gather(self, index: Any) -> Sample:
+        """The transitions that are now at `index`, an array of any shape. Raises `IndexError` where there is none."""
+        store = self._store
+        store.require_owner()
+        with store.lock:
+            numbers = np.atleast_1d(gathering.numbers_at(store.links, index))
+            return gathering.transitions(store, numbers, self._n_step, self._gamma)
+
+    def update_priorities(self, sample: Sample, priorities: Any) -> None:
+        """Give each row of `sample` a priority of at least 0, unless that row has been overwritten since."""
+        store = self._store
+        if store.priorities is None:
+            raise ValueError("update_priorities: this buffer has none. Make it with ReplayBuffer(..., alpha=0.6)")
+        numbers = numbers_of(sample, store.key)
+        checked = checked_priorities(priorities, numbers.shape)
+        store.require_owner()
+        with store.lock:
+            store.priorities.update(numbers.reshape(-1), checked)
+
+    def sample_sequences(
+        self, batch_size: int, length: int, rng: np.random.Generator | None = None, *, within_episode: bool = False
+    ) -> Sequences:
+        """`batch_size` stretches of `length` steps of one env each, drawn uniformly among all that the buffer has.
+
+        They run on into the env's next episode, unless `within_episode` is set.
+        """
+        batch_size, length = arguments.integer("batch_size", batch_size), arguments.integer("length", length)
+        rng, store = self._generator(rng), self._store
+        store.require_owner()
+        with store.lock:
+            is_possible = length <= len(store.links)
+            numbers = store.runs(bool(within_episode)).sequences(batch_size, length, rng) if is_possible else None
+            if numbers is not None:
+                return gathering.sequences(store, numbers)
+        raise ValueError(
+            f"length: the buffer has no {length} consecutive steps of one {'episode' if within_episode else 'env'} "
+            f"among its {len(self)}. Fill it further, ask for fewer, or give `add` a `stream` for each env"
+        )
+
+    def future(self, index: Any, rng: np.random.Generator | None = None) -> np.ndarray:
+        """For each `index` that of a step of the same episode, drawn uniformly from that step to its newest."""
+        rng, store = self._generator(rng), self._store
+        store.require_owner()
+        with store.lock:
+            numbers = gathering.numbers_at(store.links, index)
+            later = store.runs(True).future(numbers.reshape(-1), rng)
+        return np.reshape(later % self.capacity, numbers.shape)
+
+    def _generator(self, rng: Any) -> np.random.Generator:
+        if not (rng is None or isinstance(rng, np.random.Generator)):
+            raise TypeError(f"rng: expected a generator such as numpy.random.default_rng(seed), found {rng!r:.80}")
+        return self._rng if rng is None else rng
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to the file `path`. If that fails, an earlier file there stays as it was."""
-        store, links = self._store, self._store.links
+        store = self._store
         bounds: dict[str, np.ndarray] = {}
-        header = {name: getattr(self, name) for name in _SETTINGS}
+        header = {name: getattr(self, name) for name in _SETTINGS + _LATER_SETTINGS}
         for name in _SPACES:
             header[name] = files.describe_space(getattr(self, name), name, bounds)
         store.require_owner()
         with store.turn:
+            entries, arrays = saving.contents(store)
             ends = [(name, end) for name, end in self._adder.ends.items() if isinstance(name, str | int | None)]
-            header |= {
-                "span": links.span,
-                "spare": (links.spare.size, links.spare.oldest, links.spare.end),
+            header |= entries | {
                 "streams": [(name, end.row, end.running.tolist()) for name, end in ends],
                 "fills": self._fillers.marks(),
                 "rng": self._rng.bit_generator.state,
             }
-            files.write(Path(path), header, bounds | self._arrays())
+            files.write(Path(path), header, bounds | arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The buffer that `save` wrote to `path`. Runs no pickle. A damaged file raises `ValueError`."""
         with files.reading(Path(path)) as reader:
             header = reader.header
-            settings = {name: header[name] for name in _SETTINGS}
+            settings = {name: header[name] for name in _SETTINGS}  # a subclass's constructor may take only these
+            settings |= {name: header[name] for name in _LATER_SETTINGS if header.get(name) not in (None, [])}
             settings.update((name, files.build_space(header[name], name, reader)) for name in _SPACES)
             buffer = cls(**settings)
-            links = buffer._store.links
-            links.span, links.spare = Span(*header["span"]), Spare(links.rows.frames, header["spare"][0])
-            links.spare.oldest, links.spare.end = header["spare"][1:]
-            for name, array in buffer._arrays().items():
-                reader.read_into(name, array)
+            saving.restore(buffer._store, reader)
             buffer._adder.ends.update((name, End(row, np.array(on, bool))) for name, row, on in header["streams"])
             buffer._fillers.loaded = [Mark(*mark) for mark in header["fills"]]
             buffer._rng.bit_generator.state = header["rng"]
         return buffer
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        """Views of all that has been written, by its name in a file."""
-        rows, links = self._store.rows, self._store.links
-        columns = {"reward": rows.reward, "terminated": rows.terminated}
-        columns |= {"sources": links.sources, "after": links.after, "hole": links.hole}
-        columns |= {f"frame.{at}": column for at, column in enumerate(rows.frames)}
-        columns |= {f"action.{at}": column for at, column in enumerate(rows.actions)}
-        spare = {f"spare.{at}": column for at, column in enumerate(links.spare.frames)}
-        return {name: column[: links.span.head] for name, column in columns.items()} | spare
 
     def __reduce__(self) -> Any:
         raise TypeError("a ReplayBuffer lives in this process's shared memory; keep it with buffer.save(path)")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import io
 import json
 import os
 import zipfile
@@ -13,7 +15,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-FORMAT, VERSION = "mprunner.replay", 1
+from mprunner import handlers
+
+FORMAT, VERSION = "mprunner.replay", 2
 _HEADER = "header.json"
 _PIECE_BYTES = 1 << 24
 
@@ -41,12 +45,12 @@ class Reader:
         self._archive = archive
         self.header: dict[str, Any] = json.loads(archive.read(_HEADER))
         found = self.header["format"], self.header["version"]
-        if found != (FORMAT, VERSION):
+        if found[0] != FORMAT or found[1] not in range(1, VERSION + 1):
             raise ValueError(f"it is {found[0]} version {found[1]}")
+        self.version: int = found[1]
 
     def array(self, name: str) -> np.ndarray:
-        with self._archive.open(f"{name}.npy") as member:
-            return np.lib.format.read_array(member, allow_pickle=False)
+        return np.lib.format.read_array(io.BytesIO(self._archive.read(f"{name}.npy")), allow_pickle=False)
 
     def read_into(self, name: str, target: np.ndarray) -> None:
         """Piece by piece, since a second copy of a large buffer may not fit in memory."""
@@ -60,6 +64,8 @@ class Reader:
                 piece = flat[start : start + _PIECE_BYTES]
                 if member.readinto(piece) != len(piece):  # type: ignore[attr-defined]
                     raise ValueError(f"{name} is cut short")
+            if member.read(1):  # only at its end is a member's checksum compared
+                raise ValueError(f"{name} is too long")
 
 
 @contextlib.contextmanager
@@ -69,9 +75,12 @@ def reading(path: Path) -> Iterator[Reader]:
         try:
             with zipfile.ZipFile(file) as archive:
                 yield Reader(archive)
-        except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, NotImplementedError) as error:
+        except Exception as error:
+            handlers.pass_on(error)
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+                raise  # the machine's trouble. EINVAL is a seek to a damaged offset
             raise ValueError(
-                f"{path}: expected an intact file from ReplayBuffer.save, in version {VERSION}, but {error}"
+                f"{path}: expected an intact file from ReplayBuffer.save, in version 1 to {VERSION}, but {error}"
             ) from error
 
 

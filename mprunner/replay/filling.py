@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import weakref
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ from mprunner.engine.collector import Collector
 from mprunner.engine.schema import REWARD, VALID
 from mprunner.engine.trajectory import Trajectory
 from mprunner.errors import SpaceMismatch
+from mprunner.jobs.fill import Sink
+from mprunner.replay import extras
 from mprunner.replay.rows import Breaks, Place, Rows, require_shifted, same
 from mprunner.replay.store import Store, views
-from mprunner.shm import Block, Columns
+from mprunner.shm import Block, Columns, Key
 
 
 class SentChunk(NamedTuple):
@@ -28,11 +31,14 @@ class SentChunk(NamedTuple):
     action: list[np.ndarray]
     first: np.ndarray
     terminated: np.ndarray
+    truncated: np.ndarray
     columns: Columns
 
 
 class SendingSink:
     """For workers that share no memory. The steps travel in their replies, and the parent writes them."""
+
+    info_paths = ()
 
     def write(self, first_env: int, first_step: int, chunk: Trajectory) -> tuple[int, int, SentChunk]:
         parts = {name: getattr(chunk, name) for name in SentChunk._fields}
@@ -48,6 +54,10 @@ class BufferSink(NamedTuple):
     ticket: int
     place: tuple[int, int, int | None, int]  # a `Place`, which would double the cost of pickling
 
+    @property
+    def info_paths(self) -> tuple[Key, ...]:
+        return ()
+
     def write(self, first_env: int, first_step: int, chunk: Trajectory | SentChunk) -> Breaks | None:
         rows, fence = views(self.block, self.stacked)
         place, next_obs, valid = Place(*self.place), _next_obs(chunk), chunk.columns[VALID]
@@ -60,10 +70,29 @@ class BufferSink(NamedTuple):
         try:
             if not fence.enter(self.ticket):
                 return None
-            rows.put(slots, chunk.action, chunk.columns[REWARD], next_obs, chunk.terminated)
+            rows.put(slots, chunk.action, chunk.columns[REWARD], next_obs, chunk)
         finally:
             fence.leave()
         return _breaks(rows, place, first_env, first_step, chunk)
+
+
+class ExtrasSink(NamedTuple):
+    """Sends the extras along with whatever `inner` has to say."""
+
+    inner: BufferSink | SendingSink
+    names: tuple[str, ...]
+
+    @property
+    def info_paths(self) -> tuple[Key, ...]:
+        return extras.info_paths(self.names)
+
+    def write(self, first_env: int, first_step: int, chunk: Trajectory) -> tuple[extras.Patch, Any]:
+        valid = chunk.columns[VALID]
+        fields = dataclasses.replace(chunk.schema, info_paths=self.info_paths).optional_fields(
+            chunk.optional, valid.shape, valid.shape
+        )
+        values = extras.chosen(self.names, fields, valid)  # unlike its other columns, the next chunk has new ones
+        return extras.Patch(first_step, first_env, values), self.inner.write(first_env, first_step, chunk)
 
 
 def _next_obs(chunk: Trajectory | SentChunk) -> list[np.ndarray]:
@@ -179,24 +208,38 @@ class Filling:
                 self._place = store.links.reserve(self._steps, collector.blueprint.n_envs, previous)
             store.lent = True
             self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
-            self.sink: BufferSink | SendingSink = self._writer if collector.pool.host.shares_memory else SendingSink()
+            sink = self._writer if collector.pool.host.shares_memory else SendingSink()
+            self.sink: Sink[Any] = ExtrasSink(sink, store.extras.names) if store.extras.names else sink
         except BaseException:
             store.turn.release()
             raise
         return self
 
-    def commit(self, notes: list[Any]) -> None:
-        """Call once every worker has answered, with all that the sink's `write` returned."""
+    def commit(self, notes: list[Any]) -> np.ndarray:
+        """Call once every worker has answered, with all that the sink's `write` returned. Gives the rows' `index`."""
         store, place = self._store, self._place
         if store.fence.ticket != self._writer.ticket:
             raise RuntimeError("fill: a policy, env or signal handler wrote to the buffer during this call")
-        breaks = notes
-        if self.sink is not self._writer:
-            breaks = [found for sent in notes if (found := self._writer.write(*sent)) is not None]
-        store.lent = False
+        if store.extras.names:
+            self._put_extras([patch for patch, _ in notes])
+            notes = [note for _, note in notes if note is not None]
+        if not self._collector.pool.host.shares_memory:
+            notes = [found for sent in notes if (found := self._writer.write(*sent)) is not None]
+        store.lent, breaks = False, Breaks.joined(notes) if notes else None
         with store.lock:
-            store.links.commit(place, self._steps, Breaks.joined(breaks) if breaks else None)
+            store.links.commit(place, self._steps, breaks)
         self._fillers.remember(self._collector, place.start + (self._steps - 1) * place.width)
+        start, count, capacity = place.start % store.links.capacity, self._steps * place.width, store.links.capacity
+        index = np.arange(start, start + count)
+        if start + count > capacity:
+            index %= capacity
+        return np.delete(index, breaks.holes) if breaks is not None and len(breaks.holes) else index
+
+    def _put_extras(self, patches: list[extras.Patch]) -> None:
+        with self._store.lock:
+            self._store.extras.prepare(patches)
+        for patch in patches:
+            self._store.extras.put(self._place, patch)
 
     def __exit__(self, *_: object) -> None:
         self._store.turn.release()

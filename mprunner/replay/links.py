@@ -36,6 +36,7 @@ class Links:
         self.span, self.spare = Span(0, 0, 0), Spare(rows.frames)
         self.sources = np.zeros((rows.size, depth), np.int64)  # of each frame of `obs`: a slot, or ~(a spare's number)
         self.after = np.zeros(rows.size, np.int64)  # the slot of the sequence's next step, or -1
+        self.back = np.zeros(rows.size, np.int64)  # the distance to the same env's row before, or 0 if that is unknown
         self.hole = np.zeros(rows.size, bool)
 
     def __len__(self) -> int:
@@ -61,12 +62,16 @@ class Links:
         """Link the rows that were written at `place`, and let them be sampled."""
         (start, width, previous, _), size, count = place, self.rows.size, steps * place.width
         if count == 1 and breaks is None and previous is not None:
+            self.back[start % size] = start - previous
             self._commit_one(start % size, previous % size)
             return
         slots = np.arange(start, start + count) % size
         before = np.concatenate([(np.arange(width) + (previous or 0)) % size, slots[:-width]])
         follows = np.ones(count, bool)
         self.after[slots], self.hole[slots] = -1, False
+        self.back[slots] = width
+        if previous != start - width:
+            self.back[slots[:width]] = 0 if previous is None else start - previous
         self._link_frames(slots, before, breaks)
         if breaks is not None:
             follows[breaks.starts], follows[breaks.holes] = breaks.follows, False
@@ -111,12 +116,27 @@ class Links:
                 drawn[again] = rng.integers(tail, head, len(again))
         return drawn
 
+    def before(self, numbers: np.ndarray, within_episode: bool) -> np.ndarray:
+        """For each row the number of its env's step before, or -1 if the buffer does not have that."""
+        rows, size = self.rows, self.rows.size
+        slots = numbers % size
+        before = numbers - self.back.take(slots)
+        is_linked = self.after.take(before % size) == slots
+        if not within_episode:
+            is_known = (before < numbers) & rows.first.take(slots) & ~self.hole.take(slots)
+            before = before - self.back.take(before % size) * self.hole.take(before % size)  # over a native env's reset
+            earlier = before % size
+            is_linked |= (
+                is_known & (rows.terminated.take(earlier) | rows.truncated.take(earlier)) & ~self.hole.take(earlier)
+            )
+        return np.where(is_linked & (before >= self.span.tail), before, -1)
+
     def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Go up to `n_step` steps from each slot: the last one's slot, the return, and the discount."""
         reward, last = self.rows.reward, slots
         if n_step == 1:
-            return last, reward.take(slots), np.full(len(slots), gamma, np.float32)
-        total, discount = reward.take(slots).astype(np.float64), np.full(len(slots), gamma)
+            return last, reward.take(slots), np.full(slots.shape, gamma, np.float32)
+        total, discount = reward.take(slots).astype(np.float64), np.full(slots.shape, gamma)
         for _ in range(n_step - 1):
             after = self.after.take(last)
             going = after >= 0
@@ -129,12 +149,12 @@ class Links:
 
     def obs(self, slots: np.ndarray) -> list[np.ndarray]:
         sources = self.sources.take(slots, 0)
-        return self._frames(sources if self.rows.stacked else sources[:, 0])
+        return self._frames(sources if self.rows.stacked else sources[..., 0])
 
     def next_obs(self, slots: np.ndarray) -> list[np.ndarray]:
         if not self.rows.stacked:
             return [column.take(slots, 0) for column in self.rows.frames]
-        return self._frames(np.column_stack([self.sources[slots, 1:], slots]))
+        return self._frames(np.concatenate([self.sources[slots, 1:], slots[..., None]], -1))
 
     def _frames(self, sources: np.ndarray) -> list[np.ndarray]:
         leaves = [column.take(sources, 0, mode="clip") for column in self.rows.frames]

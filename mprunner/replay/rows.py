@@ -1,6 +1,6 @@
 """The part of a buffer that lies in shared memory, and the writing that workers and the parent share.
 
-A row holds a step's action, reward and termination, and the newest frame of its `next_obs`. Without
+A row holds a step's action, reward and flags, and the newest frame of its `next_obs`. Without
 `frame_stack` a frame is a whole observation. The row's `obs` is found in the rows before it. Where
 there are none, as at an episode's start, the writer hands `obs` to the parent in `Breaks`.
 """
@@ -8,7 +8,7 @@ there are none, as at an episode's start, the writer hands `obs` to the parent i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,7 +17,19 @@ from mprunner.errors import SpaceMismatch
 from mprunner.shm import Columns
 from mprunner.shm.layout import Specs
 
-_REWARD, _TERMINATED = ("reward",), ("terminated",)
+_REWARD = ("reward",)
+_FLAGS = (("terminated",), ("truncated",), ("first",))
+
+
+class Flags(Protocol):
+    @property
+    def terminated(self) -> np.ndarray: ...
+
+    @property
+    def truncated(self) -> np.ndarray: ...
+
+    @property
+    def first(self) -> np.ndarray: ...
 
 
 class Breaks(NamedTuple):
@@ -75,7 +87,7 @@ def specs(size: int, observations: Codec, actions: Codec, stacked: bool) -> Spec
     frames: Specs = {
         ("frame", at): ((size, *leaf.shape[stacked:]), leaf.dtype) for at, leaf in enumerate(observations.leaves)
     }
-    scalars: Specs = {_REWARD: ((size,), np.float32), _TERMINATED: ((size,), bool)}
+    scalars: Specs = {_REWARD: ((size,), np.float32), **dict.fromkeys(_FLAGS, ((size,), bool))}
     return frames | actions.specs(("action",), (size,)) | scalars
 
 
@@ -85,7 +97,8 @@ class Rows:
     def __init__(self, columns: Columns, stacked: bool) -> None:
         self.frames = [column for key, column in columns.items() if key[0] == "frame"]
         self.actions = [column for key, column in columns.items() if key[0] == "action"]
-        self.reward, self.terminated = columns[_REWARD], columns[_TERMINATED]
+        self.reward = columns[_REWARD]
+        self.terminated, self.truncated, self.first = (columns[key] for key in _FLAGS)
         self.size, self.stacked = len(self.reward), stacked
 
     def slots(self, start: int, count: int) -> slice | np.ndarray:
@@ -101,14 +114,17 @@ class Rows:
         action: list[np.ndarray],
         reward: np.ndarray,
         next_obs: list[np.ndarray],
-        terminated: np.ndarray,
+        flags: Flags,
     ) -> None:
         """Store steps that are `[T, N, ...]`. `slots` is `[T, N]`, or `[N]` for one step."""
         for column, leaf in zip(self.frames, next_obs):  # noqa: B905
             column[slots] = leaf[:, :, -1] if self.stacked else leaf
         for column, leaf in zip(self.actions, action):  # noqa: B905
             column[slots] = leaf
-        self.reward[slots], self.terminated[slots] = reward, terminated
+        self.reward[slots] = reward
+        self.terminated[slots] = flags.terminated
+        self.truncated[slots] = flags.truncated
+        self.first[slots] = flags.first
 
 
 def same(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray:

@@ -1,9 +1,14 @@
-"""What `ReplayBuffer.sample` returns."""
+"""What a `ReplayBuffer` gives out."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from mprunner import tree
 from mprunner.results import Result
@@ -26,10 +31,82 @@ class Sample(Result, _Fields):
     is their discounted sum, and `next_obs` and `terminated` belong to the last. `discount`
     (float32) is gamma to the number of steps, or 0 after termination, so a target is
     `reward + discount * value(next_obs)`. `index` is the row's place, from 0 to `capacity - 1`.
+
+    `extras` and `weight` are attributes beside the tuple.
     """
 
+    _origin: tuple[int, np.ndarray] | None = None  # the buffer's key and the rows' numbers, which are never reused
+
+    @functools.cached_property
+    def extras(self) -> dict[str, Any]:
+        """Those of the first step, by the names that the buffer was given."""
+        return {}
+
+    @functools.cached_property
+    def weight(self) -> Any:
+        """`[B]` float32: the importance weights of rows that were drawn by priority, and otherwise ones."""
+        shape = self.reward.shape
+        return np.ones(shape, np.float32) if isinstance(self.reward, np.ndarray) else self.reward.new_ones(shape)
+
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        return type(self)(*[tree.apply(function, field) for field in self])
+        mapped = type(self)(*[tree.apply(function, field) for field in self])
+        for name, value in vars(self).items():
+            setattr(mapped, name, tree.apply(function, value) if name in ("extras", "weight") else value)
+        return mapped
+
+    def _replace(self, /, **fields: Any) -> Self:
+        replaced = _Fields._replace(self, **fields)
+        vars(replaced).update(vars(self))
+        return replaced
+
+    __replace__ = _replace
 
     def __repr__(self) -> str:
         return f"Sample({len(self.reward)} transitions)"
+
+
+def new_sample(fields: tuple[Any, ...], key: int, numbers: np.ndarray) -> Sample:
+    sample = tuple.__new__(Sample, fields)
+    sample._origin = key, numbers
+    return sample
+
+
+def numbers_of(sample: Any, key: int) -> np.ndarray:
+    """Those of the rows of a sample from the buffer with this key."""
+    if not isinstance(sample, Sample) or sample._origin is None:
+        raise TypeError(
+            "sample: expected the very Sample that sample or gather returned, or its .torch(), since it knows which "
+            f"rows have been overwritten. Found {type(sample).__name__}. For indices, pass buffer.gather(index)"
+        )
+    if sample._origin[0] != key:
+        raise ValueError("sample: expected a Sample of this buffer, found one of another")
+    if tuple(sample.index.shape) != sample._origin[1].shape:
+        raise ValueError("sample: expected all of its rows. For some of them, pass buffer.gather(index)")
+    return sample._origin[1]
+
+
+@dataclass(eq=False, repr=False)
+class Sequences(Result):
+    """Consecutive steps as `[length, batch_size, ...]`, in private memory. The fields mean what a `Rollout`'s do.
+
+    Each row is one step, whatever the buffer's `n_step`. `valid` is always True. `extras` and `index` are as in a
+    `Sample`.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    terminated: Any
+    truncated: Any
+    done: Any
+    first: Any
+    valid: Any
+    extras: dict[str, Any]
+    index: Any
+
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        return dataclasses.replace(self, **{name: tree.apply(function, value) for name, value in vars(self).items()})
+
+    def __repr__(self) -> str:
+        return f"Sequences({self.done.shape[0]} x {self.done.shape[1]} steps)"

@@ -11,8 +11,11 @@ import numpy as np
 from mprunner.envs.spaces import Codec
 from mprunner.errors import ClosedError
 from mprunner.replay import rows
+from mprunner.replay.extras import Extras
 from mprunner.replay.fence import Fence
 from mprunner.replay.links import Links
+from mprunner.replay.priorities import Priorities
+from mprunner.replay.runs import Runs
 from mprunner.shm import Block, Layout, Segment, attach, system
 
 _TICKET = ("ticket",)
@@ -33,18 +36,26 @@ def views(block: Block, stacked: bool) -> tuple[rows.Rows, Fence]:
 class Store:
     """`turn` is held for the whole of an `add`, `fill` or `save`.
 
-    `lock` guards `links`, and is held only briefly, so sampling goes on while workers write.
-    Both are re-entrant, so that a signal handler can save.
+    `lock` guards `links` and all that builds on them, and is held only briefly, so sampling goes on while workers
+    write. Both are re-entrant, so that a signal handler can save.
     """
 
-    def __init__(self, capacity: int, observations: Codec, actions: Codec, frame_stack: int | None) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        observations: Codec,
+        actions: Codec,
+        frame_stack: int | None,
+        extras: tuple[str, ...],
+        alpha: float | None,
+    ) -> None:
         self.observations, self.actions = observations, actions
         stacked, depth = frame_stack is not None, frame_stack or 1
         obs_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in observations.leaves)
         reach = min(capacity, _MOST_REACH, max(_LEAST_REACH, _REACH_BYTES // max(1, obs_bytes)))
         size = capacity + depth * reach
         layout = Layout(rows.specs(size, observations, actions, stacked) | {_TICKET: ((1,), np.int64)})
-        needed, available = layout.nbytes + size * (8 * depth + 9), system.available_memory()
+        needed, available = layout.nbytes + size * (8 * depth + 17 + 9 * (alpha is not None)), system.available_memory()
         if needed > available:  # reserving it anyway would wake the kernel's out-of-memory killer
             raise MemoryError(
                 f"capacity: {capacity} transitions need {needed / 1e9:.3g} GB, and {available / 1e9:.3g} GB are "
@@ -54,6 +65,10 @@ class Store:
         self.block: Block = (self.segment.id, 0, layout.wire)
         self.rows, self.fence = views(self.block, stacked)
         self.links, self.lock = Links(self.rows, capacity, depth, reach), threading.RLock()
+        self.extras = Extras(extras, size)
+        self.priorities = None if alpha is None else Priorities(self.links, alpha)
+        self.key = self.segment.id  # by which it knows its samples, also after `load`
+        self._runs: dict[bool, Runs] = {}
         self.lent = False  # workers have slots and have not all answered
         self.turn, self._pid = threading.RLock(), os.getpid()
 
@@ -61,6 +76,11 @@ class Store:
         """A forked copy would read rows that change under its frozen links."""
         if os.getpid() != self._pid:
             raise ClosedError(f"this ReplayBuffer belongs to process {self._pid}; sample there and send the samples")
+
+    def runs(self, within_episode: bool) -> Runs:
+        if within_episode not in self._runs:
+            self._runs[within_episode] = Runs(self.links, within_episode)
+        return self._runs[within_episode]
 
     def take_back(self) -> None:
         """Start a writer's turn: shut out the workers of a `fill` that never committed."""
@@ -71,5 +91,6 @@ class Store:
     @property
     def nbytes(self) -> int:
         links = self.links
-        private = [links.sources, links.after, links.hole, *links.spare.frames]
-        return self.segment.size + sum(array.nbytes for array in private)
+        arrays = [links.sources, links.after, links.back, links.hole, *links.spare.frames]
+        parts = [self.extras, self.priorities, *self._runs.values()]
+        return self.segment.size + sum(array.nbytes for array in arrays) + sum(part.nbytes for part in parts if part)

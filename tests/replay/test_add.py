@@ -31,9 +31,12 @@ def history(obs, rewards=None, end=None, first=False):
 
 
 def test_public_names():
-    assert mprunner.replay.__all__ == ["ReplayBuffer", "Sample"]
+    assert mprunner.replay.__all__ == ["ReplayBuffer", "Sample", "Sequences"]
     public = [name for name in dir(ReplayBuffer) if not name.startswith("_")]
-    expected = "action_space add capacity frame_stack gamma load n_step nbytes observation_space sample save"
+    expected = (
+        "action_space add alpha capacity extras frame_stack future gamma gather load n_step nbytes observation_space"
+    )
+    expected += " sample sample_sequences save update_priorities"
     assert public == expected.split()
 
 

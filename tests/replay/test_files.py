@@ -96,8 +96,8 @@ def test_a_damaged_file_is_refused(saved, damage):
 
 def test_a_later_version_is_refused(saved):
     _, path = saved
-    rewrite(path, "header.json", lambda text: json.dumps(json.loads(text) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"in version 1, but it is mprunner\.replay version 2"):
+    rewrite(path, "header.json", lambda text: json.dumps(json.loads(text) | {"version": 3}))
+    with pytest.raises(ValueError, match=r"in version 1 to 2, but it is mprunner\.replay version 3"):
         ReplayBuffer.load(path)
 
 
@@ -114,3 +114,31 @@ def test_load_runs_no_pickle(saved, member):
     with pytest.raises(ValueError, match="expected an intact file"):
         ReplayBuffer.load(path)
     assert not path.with_name("unpickled").exists()
+
+
+def test_any_flipped_bit_is_refused_or_changes_nothing(tmp_path):
+    with MultiEpisodeRunner(Counting, n_runners=1, n_workers=0) as runner:
+        buffer = buffer_for(runner, 6, alpha=0.5, extras=["step"])
+        runner.fill(buffer, lambda obs: {"action": [0], "step": obs[:, 2]}, 4)
+    buffer.save(path := tmp_path / "buffer.zip")
+    data, expected, refused = path.read_bytes(), buffer.sample(20), 0
+    bits = np.random.default_rng(0).integers(8, size=len(data))
+    for at in range(0, len(data), 2):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << bits[at]]) + data[at + 1 :])
+        try:
+            found = ReplayBuffer.load(path).sample(20)
+        except ValueError as error:
+            refused += "expected an intact file" in str(error)
+        else:
+            assert_same((*found, found.weight, found.extras), (*expected, expected.weight, expected.extras))
+    assert refused > len(data) / 4
+
+
+def test_a_large_array_whose_header_seems_shorter_is_refused(saved):
+    """Its numbers would be read from two bytes too early, and its last bytes never."""
+    _, path = saved
+    data = bytearray(path.read_bytes())
+    data[data.index(b"{'descr'", data.index(b"frame.0.npy")) - 2] -= 2
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="expected an intact file"):
+        ReplayBuffer.load(path)

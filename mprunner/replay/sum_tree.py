@@ -1,0 +1,87 @@
+"""A tree of sums that is wide and shallow, since numpy's cost is per call rather than per number."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+_BITS = 4
+_WIDTH = 1 << _BITS  # children of a node
+_WIDEST_TOP = 4096
+_STRETCH_BITS = 10
+_RUNNING_SUM = np.tril(np.ones((_WIDTH, _WIDTH)))  # a product with this is several times quicker than `cumsum`
+_DRAWN_AT_ONCE = 1024  # more would wake BLAS's threads
+_MOST_WAITING = 8
+
+
+class SumTree:
+    """Numbers of at least 0. A node is always summed anew from its children, so no rounding error builds up.
+
+    A change is noted before it is made, and every repair may be repeated. So a Ctrl-C anywhere leaves it sound.
+    """
+
+    def __init__(self, count: int) -> None:
+        depth = 0
+        while count > _WIDEST_TOP * _WIDTH**depth:
+            depth += 1
+        unit = 1 << max(_BITS * depth, _STRETCH_BITS)
+        self._levels = [np.zeros(math.ceil(count / unit) * unit >> _BITS * level) for level in range(depth + 1)]
+        self._children = [level.reshape(-1, _WIDTH) for level in self._levels[:-1]]
+        self.leaves = self._levels[0]
+        self._stretches = self.leaves.reshape(-1, 1 << _STRETCH_BITS)
+        self._bounds = np.full(len(self._stretches), np.inf)  # no leaf of a stretch lies between 0 and its bound
+        self._least_at = 0  # where the least leaf was last found
+        self._waiting: list[np.ndarray] = []  # the leaves whose sums are out of date
+
+    @property
+    def nbytes(self) -> int:
+        return sum(level.nbytes for level in self._levels)
+
+    def put(self, index: np.ndarray, values: np.ndarray) -> None:
+        """Where an index is repeated, its last value counts."""
+        if len(self._waiting) >= _MOST_WAITING:
+            self._sum()
+        self._waiting.append(index)
+        np.minimum.at(self._bounds, index >> _STRETCH_BITS, np.where(values, values, np.inf))
+        self.leaves[index] = values
+
+    def _sum(self) -> None:
+        nodes = self._waiting[0] if len(self._waiting) == 1 else np.concatenate(self._waiting)
+        for children, sums in zip(self._children, self._levels[1:]):  # noqa: B905
+            nodes = nodes >> _BITS
+            if len(nodes) < len(sums):
+                sums[nodes] = np.add.reduce(children.take(nodes, 0), 1)
+            else:
+                np.add.reduce(children, 1, out=sums)
+        self._waiting.clear()
+
+    def least(self) -> float:
+        """The least leaf above 0, or infinity. A stretch is searched only when its bound is the lowest of all."""
+        while True:
+            stretch = int(self._bounds.argmin())
+            bound = float(self._bounds[stretch])
+            if bound in (self.leaves[self._least_at], math.inf):
+                return bound
+            positive = np.where(self._stretches[stretch], self._stretches[stretch], np.inf)
+            at = int(positive.argmin())
+            self._least_at, self._bounds[stretch] = (stretch << _STRETCH_BITS) + at, positive[at]
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Indices, each drawn by itself in proportion to its leaf, and those leaves. Some leaf must be above 0."""
+        if count > _DRAWN_AT_ONCE:
+            parts = [self.draw(min(left, _DRAWN_AT_ONCE), rng) for left in range(count, 0, -_DRAWN_AT_ONCE)]
+            return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+        if self._waiting:
+            self._sum()
+        chances, running = rng.random((len(self._levels), count)), self._levels[-1].cumsum()
+        nodes = running[:-1].searchsorted(chances[-1] * running[-1], "right")
+        for level in reversed(range(len(self._children))):
+            running = _RUNNING_SUM.dot(self._children[level].take(nodes, 0).T)
+            passed = running[:-1] <= chances[level] * running[-1]
+            nodes = (nodes << _BITS) + np.add.reduce(passed.view(np.uint8), 0, np.uint8)
+        leaves = self.leaves.take(nodes)
+        if np.count_nonzero(leaves) < count:  # only by rounding
+            again = np.flatnonzero(leaves == 0)
+            nodes[again], leaves[again] = self.draw(len(again), rng)
+        return nodes, leaves
