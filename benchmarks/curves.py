@@ -23,6 +23,10 @@ LEARNERS = {
     "A2C, CartPole-v1": ["a2c"],
     "DQN, CartPole-v1": ["dqn"],
     "DDPG, Pendulum-v1": ["ddpg"],
+    "Prioritised DQN, CartPole-v1": ["prioritised_dqn"],
+    "SAC, Pendulum-v1": ["sac"],
+    "HER, flipping 15 bits": ["her"],
+    "SAC, InvertedPendulum-v5": ["sac", "--env", "InvertedPendulum-v5"],
 }
 
 
@@ -44,8 +48,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=ROOT / "docs/images/curves.png")
     args = parser.parse_args()
-    figure = Figure(figsize=(13, 5.6), layout="constrained")
-    for axes, (title, command) in zip(figure.subplots(2, 4).flat, LEARNERS.items(), strict=True):
+    figure = Figure(figsize=(13, 8.4), layout="constrained")
+    for axes, (title, command) in zip(figure.subplots(3, 4).flat, LEARNERS.items(), strict=True):
         for seed in range(args.seeds):
             steps, returns = episodes(command, seed).T
             window = int(np.clip(len(returns) // 15, 1, 20 if len(returns) < 3000 else 200))

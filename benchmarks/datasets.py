@@ -1,9 +1,11 @@
 """Recording datasets: `mprunner.datasets.record` beside Minari's `DataCollector`.
 
-Both store the very same episodes of a random policy, with their seeds, as uncompressed HDF5 in a
-temporary folder, and take turns. A turn ends when the dataset can be opened, so it includes
+Both store the very same episodes of a random policy, with their seeds, as HDF5 in a temporary folder, and take turns.
+Only mprunner compresses images. A turn ends when the dataset can be opened, so it includes
 `create_dataset` for Minari, and the syncs to disk that only mprunner makes. Envs and workers are
 started beforehand. On Pong, Minari also runs with its default JPEG frames, which are smaller but lossy.
+
+Reading is of what `record` has stored, and of what Minari has. An epoch is over 100,000 shuffled CartPole steps, in batches of 256.
 
 Growth is measured in a fresh interpreter for each size. Its memory is the peak resident size of the
 parent, and of the largest worker.
@@ -28,9 +30,11 @@ from unittest import mock
 
 import gymnasium
 import minari
+import numpy as np
+from torch.utils.data import DataLoader
 
 import mprunner
-from benchmarks.harness import Table
+from benchmarks.harness import Table, interleaved
 from mprunner import datasets, seeds
 from mprunner.workers.system import available_cores
 
@@ -43,7 +47,7 @@ def run(quick: bool) -> list[Table]:
     with tempfile.TemporaryDirectory() as root, mock.patch.dict(os.environ, MINARI_DATASETS_PATH=root):
         speed.rows += _compare("CartPole-v1", 10 if quick else 500, 1 if quick else 3, None)
         speed.rows += _compare(PONG, 2 if quick else 6, 1 if quick else 3, 10 if quick else None)
-        return [speed, _growth((20, 200) if quick else (1_000, 10_000))]
+        return [speed, _reading(quick), _epochs(quick), _growth((20, 200) if quick else (1_000, 10_000))]
 
 
 def _compare(env_id: str, count: int, rounds: int, limit: int | None) -> list[list[str]]:
@@ -90,6 +94,42 @@ def _collect(env: minari.DataCollector, episode_seeds: list[int]) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that no author is named, and the like
         return int(env.create_dataset(DATASET).total_steps)
+
+
+def _reading(quick: bool) -> Table:
+    table = Table("Reading every episode", ["dataset", "episodes/s", "Minari's", "mprunner's ratio"])
+    with (
+        mprunner.MultiEpisodeRunner("CartPole-v1") as poles,
+        mprunner.MultiEpisodeRunner(PONG, 9 if quick else 9999) as pong,
+    ):
+        datasets.record(poles, "random", "read/cartpole-v0", episodes=10 if quick else 500)
+        datasets.record(pong, "random", "read/pong-v0", episodes=2)
+    minari.combine_datasets([minari.load_dataset("read/cartpole-v0")], "read/minaris-cartpole-v0")
+    for name in ("read/cartpole-v0", "read/minaris-cartpole-v0", "read/pong-v0"):
+        readers = {"ours": datasets.load(name), "theirs": minari.load_dataset(name)}
+        contenders = {key: lambda reader=reader: sum(1 for _ in reader) for key, reader in readers.items()}
+        ours, theirs = interleaved(contenders, *((0.01, 1) if quick else (0.3, 5))).values()
+        table.rows.append([name, f"{ours:,.4g}", f"{theirs:,.4g}", f"{ours / theirs:.2f}"])
+    return table
+
+
+def _epochs(quick: bool) -> Table:
+    with mprunner.MultiEpisodeRunner("CartPole-v1", envs_per_runner=8) as runner:
+        dataset = datasets.record(runner, "random", "read/epoch-v0", steps=1000 if quick else 100_000)
+    steps, lazy, rng = dataset.transitions(), dataset.transitions(lazy=True), np.random.default_rng(0)
+
+    def by_arrays() -> float:
+        order = rng.permutation(len(steps))
+        return sum(len(steps[order[at : at + 256]]["reward"]) for at in range(0, len(order), 256))
+
+    contenders = {
+        "indexing by arrays": by_arrays,
+        "`DataLoader`": lambda: sum(len(batch["reward"]) for batch in DataLoader(steps, 256, shuffle=True)),
+        "one batch with `lazy=True`": lambda: len(lazy[rng.integers(len(lazy), size=256)]["reward"]),
+    }
+    rates = interleaved(contenders, *((0.01, 1) if quick else (0.3, 5)))
+    rows = [[name, f"{rate:,.0f}", f"{rates['indexing by arrays'] / rate:,.1f}"] for name, rate in rates.items()]
+    return Table("An epoch of transitions", ["way", "rows/s", "x the time of indexing"], rows)
 
 
 def _growth(sizes: tuple[int, ...]) -> Table:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -53,6 +54,12 @@ class Result:
             return tensor if device is None else devices.to_device(tensor, device)
 
         return self._map(convert)
+
+
+@functools.singledispatch
+def parts_of(data: object) -> Iterable[Any]:
+    """The results that `data` stands for. `Dataset`, from a higher layer, registers here."""
+    return (data,)
 
 
 def _first_shape(field: Any) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from mprunner.cli import options
 
@@ -19,9 +20,15 @@ from mprunner.cli import options
 @options.accelerating
 @options.layout
 @click.option("--info-key", "info_keys", multiple=True, metavar="KEY", help="An info to store. May be repeated.")
-@click.option("--compression", type=click.Choice(["gzip", "lzf"]), help="Both are lossless.")
+@click.option(
+    "--compression",
+    type=click.Choice(["auto", "gzip", "lzf", "none"], case_sensitive=False),
+    default="auto",
+    help="All are lossless. auto compresses images.",
+)
 @options.entries("--metadata", "More entries for the dataset's metadata. May be repeated.")
 @click.option("--resume", is_flag=True, help="Go on with the dataset if it exists.")
+@click.option("--append", is_flag=True, help="Add a further recording to the dataset if it exists.")
 @options.root
 @options.reporting
 def collect(
@@ -32,8 +39,15 @@ def collect(
         raise click.UsageError("expected either --episodes or --steps", click.get_current_context())
     from mprunner import datasets
     from mprunner.cli import envs, policies
+    from mprunner.datasets import folder
 
-    recording = {key: given.pop(key) for key in ("episodes", "steps", "seed", "root", "resume", "compression")}
+    recording = {
+        key: given.pop(key) for key in ("episodes", "steps", "seed", "root", "resume", "append", "compression")
+    }
+    is_seed_given = click.get_current_context().get_parameter_source("seed") is not ParameterSource.DEFAULT
+    if (recording["resume"] or recording["append"]) and not is_seed_given:
+        exists = (folder.locate(dataset, recording["root"]) / "data").exists()
+        recording["seed"] = None if exists else recording["seed"]
     metadata, began = {"algorithm_name": policy} | given.pop("metadata"), time.perf_counter()
     policies.require_sb3([policy], vecnormalize)
     with envs.start(**given) as runner:

@@ -22,7 +22,7 @@ _BINS, _BAR = 10, 40
 @options.root
 @options.reporting
 def info(dataset: str, plot: str | None, root: str | None) -> options.Printout:
-    """Summarise the Minari dataset DATASET, with a histogram of its returns."""
+    """Summarise DATASET, the id or the folder of a Minari dataset, with a histogram of its returns."""
     from mprunner import datasets
 
     stored = datasets.load(dataset, root)

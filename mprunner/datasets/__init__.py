@@ -2,12 +2,14 @@
 
 from mprunner import arguments
 
-for _module in ("minari", "h5py", "PIL", "tqdm"):
+for _module in ("minari", "h5py", "isal", "PIL", "tqdm"):
     arguments.require(_module, "datasets")
 
+from mprunner.datasets.editing import combine, from_episodes  # noqa: E402
 from mprunner.datasets.histories import from_histories  # noqa: E402
 from mprunner.datasets.reading import Dataset, load  # noqa: E402
 from mprunner.datasets.recording import record  # noqa: E402
 from mprunner.datasets.transitions import Transitions  # noqa: E402
+from mprunner.datasets.windows import Windows  # noqa: E402
 
-__all__ = ["Dataset", "Transitions", "from_histories", "load", "record"]
+__all__ = ["Dataset", "Transitions", "Windows", "combine", "from_episodes", "from_histories", "load", "record"]

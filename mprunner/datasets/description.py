@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,16 +17,19 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from minari.serialization import serialize_space
 
 from mprunner import __version__, arguments, handlers, pickling
-from mprunner.datasets import encoding, hdf5
+from mprunner.datasets import encoding
+from mprunner.datasets.reading import Dataset
 from mprunner.engine.blueprint import Blueprint
 from mprunner.envs import adapters, forms
 from mprunner.envs.agents import agents_in
+from mprunner.errors import SpaceMismatch
 from mprunner.multi import MultiEpisodeRunner, collector_of
 from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 _LOOSE_TEXT_LENGTH = 1024  # only declared; longer strings are stored whole
 _LISTS = ("author", "author_email", "requirements")  # Minari would take a string letter by letter
+_OF_ONE_DATASET = ("combined_datasets", "env_spec")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,20 +42,20 @@ class Origin:
     max_steps: int
 
     @classmethod
-    def of(cls, source: Any) -> Origin:
-        """Of a runner or an env. Refuses what Minari cannot hold."""
+    def of(cls, source: Any, name: str) -> Origin:
+        """Of a runner or an env, given as the argument `name`. Refuses what Minari cannot hold."""
         if isinstance(source, MultiEpisodeRunner):
             env, agents, spec = source, collector_of(source).schema.agents, _common_spec(source)
         else:
             env = source.env if isinstance(source, EpisodeRunner) else source
             if not hasattr(env, "observation_space"):
-                raise TypeError(f"runner: expected a runner or an env, found {source!r:.80}")
+                raise TypeError(f"{name}: expected a runner or an env, found {source!r:.80}")
             agents = (
                 getattr(env, "possible_agents", ()) if adapters.has_agents(env) else agents_in(env.observation_space)
             )
             spec = getattr(env, "spec", None)
         if agents is not None:
-            raise TypeError(f"runner: a Minari dataset holds one agent, found a multi-agent env with {agents!r:.80}")
+            raise TypeError(f"{name}: a Minari dataset holds one agent, found a multi-agent env with {agents!r:.80}")
         limit = source.max_steps if isinstance(source, MultiEpisodeRunner | EpisodeRunner) else DEFAULT_MAX_STEPS
         spec = spec if isinstance(spec, EnvSpec | str) else "it has none, as gymnasium.make did not make it"
         return cls(_storable(env.observation_space, "obs"), _storable(env.action_space, "action"), spec, limit)
@@ -109,10 +112,52 @@ def _storable(space: spaces.Space[Any], name: str) -> spaces.Space[Any]:
     )
 
 
-def describe(dataset_id: str, origin: Origin, given: Any, compression: str | None) -> dict[str, Any]:
+def describe(dataset_id: str, origin: Origin, given: Any) -> dict[str, Any]:
     """The metadata of an empty dataset. Warns if its env cannot be recovered."""
-    if compression is not None:
-        arguments.choice("compression", compression, hdf5.COMPRESSIONS)
+    metadata = _without_env(dataset_id, origin, given)
+    try:
+        metadata["env_spec"] = _spec_json(origin)
+    except Exception as error:  # whatever the env raises when it is rebuilt
+        handlers.pass_on(error)
+        _warn_of_no_spec(dataset_id, error)
+    return metadata
+
+
+def describe_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tuple[Origin, dict[str, Any]]:
+    """The same for the episodes of other datasets. It keeps the entries on which they agree, and all their authors."""
+    first = sources[0]
+    for other in sources:
+        require_same_spaces(first, other.observation_space, other.action_space, f"those of {other.id!r}")
+    origin = Origin(first.observation_space, first.action_space, "", DEFAULT_MAX_STEPS)
+    metadata = _without_env(dataset_id, origin, given)
+    for key, value in first.metadata.items():
+        if key not in (*metadata, *_LISTS, *_OF_ONE_DATASET) and all(one.metadata.get(key) == value for one in sources):
+            metadata[key] = value
+    for key in _LISTS:
+        if found := sorted({name for one in sources for name in one.metadata.get(key) or ()}):
+            metadata.setdefault(key, found)
+    specs = [json.loads(one.metadata.get("env_spec") or "null") for one in sources]
+    if any(spec != specs[0] for spec in specs):
+        _warn_of_no_spec(dataset_id, "the datasets have different env specs")
+    elif specs[0] is not None:
+        metadata["env_spec"] = first.metadata["env_spec"]
+    return origin, metadata
+
+
+def require_same_spaces(dataset: Dataset, observations: Any, actions: Any, whose: str) -> None:
+    for expected, found in ((dataset.observation_space, observations), (dataset.action_space, actions)):
+        if expected != found:
+            raise SpaceMismatch(f"expected the spaces of {dataset.id!r} to be {whose}, found {expected} and {found}")
+
+
+def _warn_of_no_spec(dataset_id: str, reason: object) -> None:
+    arguments.warn(
+        f"dataset {dataset_id!r}: this env cannot be rebuilt from its spec, so recover_environment() will not "
+        f"work: {reason}"
+    )
+
+
+def _without_env(dataset_id: str, origin: Origin, given: Any) -> dict[str, Any]:
     metadata = {
         "dataset_id": dataset_id,
         "total_episodes": 0,
@@ -125,16 +170,7 @@ def describe(dataset_id: str, origin: Origin, given: Any, compression: str | Non
         "action_space": serialize_space(origin.action_space),
         "mprunner": {"format": encoding.FORMAT, "version": __version__, "complete": False, "bytes": 0},
     }
-    metadata |= own_metadata(given, [*metadata, "env_spec"])
-    try:
-        metadata["env_spec"] = _spec_json(origin)
-    except Exception as error:  # whatever the env raises when it is rebuilt
-        handlers.pass_on(error)
-        arguments.warn(
-            f"dataset {dataset_id!r}: this env cannot be rebuilt from its spec, so recover_environment() will not "
-            f"work: {error}"
-        )
-    return metadata
+    return metadata | own_metadata(given, [*metadata, "env_spec"])
 
 
 def own_metadata(given: Any, reserved: list[str]) -> dict[str, Any]:

@@ -1,49 +1,49 @@
 """An `Episode` as the arrays and attributes that Minari keeps, and back.
 
-Minari's infos have L + 1 rows, the first for the reset. That row has what of `reset_info` fits the steps'
-columns, and an attribute has all of it.
-A policy's extras and other inputs lie among the infos, since Minari's reader shows nothing else.
+A policy's extras and other inputs lie among the infos, since Minari's reader and its tools keep nothing else.
 """
 
 from __future__ import annotations
 
 import json
 import re
-import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from mprunner import tree
-from mprunner.datasets import objects
+from mprunner.datasets import infos, objects
+from mprunner.datasets.infos import UNSAFE_TEXT
+from mprunner.datasets.storage import StoredEpisode
 from mprunner.ragged import Ragged
 from mprunner.results import Episode
 
 FORMAT = 1
 EXTRAS, INPUTS = "policy_extras", "policy_inputs"
-_HAS_INPUTS = "has_policy_inputs"  # without this attribute, `INPUTS` is an info of the env's
-_OPTIONS, _JSON_INFOS, _RESET_INFO = "options_json", "json_infos", "reset_info_json"
-_UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
-_UNSAFE_IN_NAMES = re.compile("[%/\0\ud800-\udfff]|^\\.$")
+_HAS_INPUTS = "has_policy_inputs"  # without this attribute, `INPUTS` in an episode of ours is an info of the env's
+_OPTIONS, _RESET_INFO, _TOTAL = "options_json", "reset_info_json", "total_reward"
+_NOTES = {"json_infos": "as_json", "reset_only_infos": "only_at_reset", "widened_infos": "widened"}
+_READ = ("seed", "options", _OPTIONS, _RESET_INFO, _TOTAL, _HAS_INPUTS, *_NOTES)
+_STATISTICS = ("id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "min", "max")))
 
 
 def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arrays and the attributes of an episode's group."""
-    reward, as_json = episode.reward, list[list[str]]()
-    if episode.inputs and INPUTS in episode.info:
-        raise ValueError(f"info_keys: a dataset keeps the policy's inputs as {INPUTS!r}; rename that key")
-    of_policy = {EXTRAS: episode.extras, INPUTS: _without_tuples(episode.inputs)}
-    infos = episode.info | {name: columns for name, columns in of_policy.items() if columns}
+    reward, notes = episode.reward, infos.Notes()
+    if EXTRAS in episode.info or (episode.inputs and INPUTS in episode.info):
+        raise ValueError(f"info_keys: a dataset keeps the policy's own as {EXTRAS!r} and {INPUTS!r}; rename that key")
+    own = {EXTRAS: episode.extras, INPUTS: _without_tuples(episode.inputs)}
+    info = episode.info | {name: columns for name, columns in own.items() if columns}
     arrays = {
         "observations": _of_space(episode.obs, "obs"),
         "actions": _of_space(episode.action, "action"),
         "rewards": reward,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
-        "infos": _infos(infos, episode.reset_info, [], as_json),
+        "infos": infos.stored(info, episode.reset_info, len(reward), [], notes),
     }
-    attributes = {"total_steps": len(reward), "total_reward": float(episode.total_reward), **_statistics(reward)}
+    attributes = {"total_steps": len(reward), _TOTAL: float(episode.total_reward), **_statistics(reward)}
     if episode.seed is not None:
         attributes["seed"] = episode.seed if episode.seed.bit_length() <= 64 else str(episode.seed)
     if episode.options is not None:
@@ -52,8 +52,7 @@ def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
         attributes[_RESET_INFO] = objects.dumps(tree.apply(_only_row, episode.reset_info), "info_keys")
     if episode.inputs:
         attributes[_HAS_INPUTS] = True
-    if as_json:
-        attributes[_JSON_INFOS] = json.dumps(as_json)
+    attributes |= {name: json.dumps(noted) for name, field in _NOTES.items() if (noted := getattr(notes, field))}
     return arrays, attributes
 
 
@@ -95,7 +94,7 @@ def _of_space(value: Any, name: str) -> Any:
     if not isinstance(value, Ragged) and value.dtype.kind != "O":
         return value
     texts = list(value)
-    if not any(map(_UNSAFE_TEXT.search, texts)):
+    if not any(map(UNSAFE_TEXT.search, texts)):
         return np.array([text.encode() for text in texts], object)
     if lost := [text for text in texts if re.search("[\ud800-\udfff]|\0\\Z", text)]:
         raise ValueError(f"{name}: Minari cannot hold text that ends in NUL or has a lone surrogate: {lost[0]!r:.80}")
@@ -110,57 +109,15 @@ def _one_row(stored: Any) -> np.ndarray:
     return np.fromiter(stored, object) if isinstance(stored, list) else stored
 
 
-def _infos(node: dict[Any, Any], at_reset: Any, path: list[str], as_json: list[list[str]]) -> dict[str, Any]:
-    stored: dict[str, Any] = {}
-    at_reset = _fitting(at_reset, node)
-    for key, value in node.items():
-        here = [*path, str(key)]
-        if isinstance(value, dict):
-            stored[_escaped(key)] = _infos(value, at_reset.get(key), here, as_json)
-        elif value.dtype.kind != "O":
-            stored[_escaped(key)] = np.concatenate(
-                [at_reset.get(key, np.zeros((1, *value.shape[1:]), value.dtype)), value]
-            )
-        else:
-            present = node.get(f"_{key}", np.ones(len(value), bool)).reshape(-1)
-            if all(type(item) is str and not _UNSAFE_TEXT.search(item) for item in value[present]):
-                texts = [item if there else "" for item, there in zip(value, present, strict=True)]
-            else:
-                texts = [objects.dumps(item, f"info_keys: {'/'.join(here)!r}") for item in value]
-                as_json.append(here)
-            stored[_escaped(key)] = np.array([b"", *(text.encode() for text in texts)], object)
-    return stored
-
-
-def _fitting(at_reset: Any, steps: dict[Any, Any]) -> dict[Any, Any]:
-    """The entries of a reset's info, with their masks, that are dicts or numbers of the same kind as the steps'."""
-    fitting: dict[Any, Any] = {}
-    for key, first in at_reset.items() if isinstance(at_reset, dict) else ():
-        later = steps.get(key)
-        if isinstance(first, np.ndarray) and isinstance(later, np.ndarray):
-            fits = first.dtype == later.dtype != object and first.shape[1:] == later.shape[1:]
-        else:
-            fits = isinstance(first, dict) and isinstance(later, dict)
-        if fits and f"_{key}" in at_reset:
-            fitting |= {key: first, f"_{key}": at_reset[f"_{key}"]}
-    return fitting
-
-
-def _escaped(key: Any) -> str:
-    """A key as a name in HDF5, where "/" would nest."""
-    escape = _UNSAFE_IN_NAMES.sub
-    return escape(lambda m: "".join(f"%{b:02X}" for b in m[0].encode(errors="surrogatepass")), str(key)) or "%"
-
-
 def _flat(options: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
     """The options that HDF5 attributes can hold, where Minari's reader looks for them."""
     flat: dict[str, Any] = {}
     for key, value in options.items():
-        name = f"{prefix}/{_escaped(key)}"
+        name = f"{prefix}/{infos.escaped(key)}"
         if isinstance(value, Mapping):
             flat |= _flat(value, name)
         elif isinstance(value, str):
-            flat |= {} if _UNSAFE_TEXT.search(value) else {name: str(value)}
+            flat |= {} if UNSAFE_TEXT.search(value) else {name: str(value)}
         else:
             try:
                 array = np.asarray(value)
@@ -170,50 +127,69 @@ def _flat(options: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
     return flat
 
 
-def decode(stored: dict[str, Any], attributes: dict[str, Any], ours: bool) -> Episode:
-    """An episode from what Minari's reader gives. `ours` says whether mprunner wrote it."""
-    reward, info = np.asarray(stored["rewards"], np.float64), stored.get("infos") or {}
-    if ours:
-        info = _restored(info, [], json.loads(attributes.get(_JSON_INFOS, "[]")), len(reward))
+def decode(stored: StoredEpisode, ours: bool) -> Episode:
+    """`ours` says whether mprunner made the dataset. Minari's tools may have added the episode all the same."""
+    reward, attributes = np.asarray(stored.read(("rewards",)), np.float64), stored.attributes(_READ)
+    every = stored.read(("infos",)) or {}
+    notes = infos.Notes(**{field: json.loads(attributes[name]) for name, field in _NOTES.items() if name in attributes})
+    own = {name: infos.unescaped(every.pop(name)) for name in _policys(attributes, ours) if _is_group(every.get(name))}
+    own = infos.of_steps(own, len(reward), [], notes) if own else own
+    every = infos.unescaped(every) if ours else every
+    if _RESET_INFO in attributes:
+        reset_info = tree.apply(_one_row, objects.loads(attributes[_RESET_INFO]))
     else:
-        info = tree.apply(lambda rows: _steps(rows, len(reward)), info)
+        reset_info = {} if ours and _TOTAL in attributes else infos.of_reset(every, len(reward))
     return Episode(
-        tree.apply(_as_array, stored["observations"]),
-        tree.apply(_as_array, stored["actions"]),
+        stored.read(("observations",)),
+        stored.read(("actions",)),
         reward,
-        np.asarray(stored["terminations"], bool),
-        np.asarray(stored["truncations"], bool),
+        np.asarray(stored.read(("terminations",)), bool),
+        np.asarray(stored.read(("truncations",)), bool),
         seed=None if attributes.get("seed") is None else int(attributes["seed"]),
-        options=objects.loads(attributes[_OPTIONS]) if _OPTIONS in attributes else attributes.get("options"),
-        total_reward=float(attributes.get("total_reward", reward.sum())),
-        extras=info.pop(EXTRAS, {}) if ours else {},
-        inputs=_with_tuples(info.pop(INPUTS)) if ours and _HAS_INPUTS in attributes else {},
-        info=info,
-        reset_info=tree.apply(_one_row, objects.loads(attributes[_RESET_INFO])) if _RESET_INFO in attributes else {},
+        options=objects.loads(attributes[_OPTIONS]) if _OPTIONS in attributes else _options(attributes),
+        total_reward=float(attributes[_TOTAL] if _TOTAL in attributes else reward.sum()),
+        extras=own.get(EXTRAS, {}),
+        inputs=_with_tuples(own.get(INPUTS, {})),
+        info=infos.of_steps(every, len(reward), [], notes),
+        reset_info=reset_info,
     )
 
 
-def _as_array(rows: Any) -> Any:
-    return np.array(rows, object) if isinstance(rows, list) and rows and isinstance(rows[0], str) else np.asarray(rows)
+def _policys(attributes: dict[str, Any], ours: bool) -> tuple[str, ...]:
+    """The entries of the infos that may be the policy's."""
+    return (EXTRAS,) if ours and _TOTAL in attributes and _HAS_INPUTS not in attributes else (EXTRAS, INPUTS)
 
 
-def _steps(rows: Any, steps: int) -> Any:
-    """Without the reset's row, if there is one."""
-    return rows[1:] if (isinstance(rows, list) or np.ndim(rows)) and len(rows) == steps + 1 else rows
+def _is_group(node: Any) -> bool:
+    return isinstance(node, dict)
 
 
-def _restored(node: dict[str, Any], path: list[str], as_json: list[list[str]], steps: int) -> dict[str, Any]:
-    info: dict[str, Any] = {}
-    for name, value in node.items():
-        key = "" if name == "%" else urllib.parse.unquote(name, errors="surrogatepass")
-        if isinstance(value, dict):
-            info[key] = _restored(value, [*path, key], as_json, steps)
-        elif value.dtype.kind != "O":
-            info[key] = _steps(value, steps)
-        else:
-            read = objects.loads if [*path, key] in as_json else bytes.decode
-            info[key] = np.fromiter(map(read, _steps(value, steps)), object)
-    for key, value in info.items():
-        if not isinstance(value, dict) and value.dtype.kind == "O" and f"_{key}" in info:
-            value[~info[f"_{key}"].reshape(-1)] = None
-    return info
+def _options(attributes: dict[str, Any]) -> Any:
+    flat = [(tuple(name.split("/")), value) for name, value in attributes.items() if name.startswith("options/")]
+    return tree.from_paths(flat).get("options", attributes.get("options"))
+
+
+def of_policy(stored: StoredEpisode, ours: bool, rows: slice) -> dict[str, Any]:
+    """These rows of its "extras" and "inputs". Row t + 1 belongs to step t."""
+    attributes = stored.attributes((_TOTAL, _HAS_INPUTS, *_NOTES))
+    found = {name: stored.read(("infos", name), rows) for name in _policys(attributes, ours)}
+    notes = infos.Notes(as_json=json.loads(attributes.get("json_infos", "[]")))
+    own = infos.of_steps({name: infos.unescaped(one) for name, one in found.items() if _is_group(one)}, None, [], notes)
+    return {"extras": own.get(EXTRAS, {}), "inputs": _with_tuples(own.get(INPUTS, {}))}
+
+
+def score(stored: StoredEpisode) -> tuple[float, int]:
+    """Its `total_reward` and its length."""
+    noted = stored.attributes((_TOTAL, "rewards_sum", "total_steps"))
+    total = noted.get(_TOTAL, noted.get("rewards_sum"))
+    if total is not None and "total_steps" in noted:
+        return total, noted["total_steps"]
+    reward = np.asarray(stored.read(("rewards",)), np.float64)
+    return reward.sum() if total is None else total, len(reward)
+
+
+def users_attributes(stored: StoredEpisode) -> dict[str, Any]:
+    """Those that `encode` does not make."""
+    found = stored.attributes([name for name in stored.names() if name not in _READ + _STATISTICS])
+    flat = {name: value for name, value in found.items() if not isinstance(value, Mapping)}
+    return flat | {key: value for name in found.keys() - flat for key, value in _flat(found[name], name).items()}

@@ -1,6 +1,6 @@
 """A dataset's folder: its lock, and the order of writes that keeps it readable at every moment.
 
-    data/episodes-000000000.hdf5   a shard, named for its first episode and never changed once linked
+    data/episodes-000000000.hdf5   a shard, named for its first episode, to which later commits only add
     data/main_data.hdf5            the index: a relative link into a shard for each episode
     data/metadata.json             says how many episodes there are
 
@@ -11,6 +11,7 @@ readers ignore links past the count, and the next writer removes them.
 from __future__ import annotations
 
 import contextlib
+import difflib
 import fcntl
 import json
 import os
@@ -21,8 +22,9 @@ from typing import Any
 
 from mprunner import handlers
 from mprunner.datasets import hdf5
+from mprunner.datasets.hdf5 import INDEX
 
-INDEX, METADATA = "main_data.hdf5", "metadata.json"
+METADATA = "metadata.json"
 _LOCK, _STAGING, _NEXT = ".writer.lock", ".data-in-the-making", ".next"
 _ID = re.compile(r"(?:([-\w]+(?:/[-\w]+)*)/)?[-\w]+-v\d+")
 
@@ -38,6 +40,28 @@ def locate(dataset_id: str, root: str | os.PathLike[str] | None) -> Path:
             f"- and _, with two or more in a namespace, found {dataset_id!r:.80}"
         )
     return root_of(root) / dataset_id
+
+
+class _NoSuchDataset(FileNotFoundError, ValueError):
+    """For text that may have been meant as a path or as an id."""
+
+
+def find(name: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> Path:
+    """The folder of a dataset that exists. Text is tried in `root` first, and a path as it is."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f'dataset_id: expected an id such as "cartpole/random-v0", or a folder, found {name!r:.80}')
+    top, text = root_of(root), os.fspath(name)
+    given = Path(os.path.abspath(os.path.expanduser(text)))
+    for path in (top / text, given) if isinstance(name, str) else (given, top / text):
+        if os.path.isdir(path / "data") and (_ID.fullmatch(text) or os.path.exists(path / "data" / METADATA)):
+            return Path(os.path.normpath(path))
+        if path.name == "data" and os.path.exists(path / METADATA):
+            return path.parent
+    found = (data for depth in range(1, 4) for data in top.glob("*/" * depth + f"data/{METADATA}"))
+    close = difflib.get_close_matches(text, [data.parents[1].relative_to(top).as_posix() for data in found])
+    problem = f"dataset_id: there is no dataset {text!r:.200} in {top}, and no file {given / 'data' / METADATA}"
+    kind = FileNotFoundError if _ID.fullmatch(text) else _NoSuchDataset
+    raise kind(problem + f". Close ids: {', '.join(close)}" * bool(close))
 
 
 def root_of(root: str | os.PathLike[str] | None) -> Path:
@@ -112,13 +136,13 @@ class Folder:
                     _write_json(staging.with_suffix(_NEXT), {}).replace(namespace / "namespace_metadata.json")
             staging.mkdir()
             hdf5.File(staging / INDEX, new=True).close()
-            _sync(staging / INDEX)
+            hdf5.sync(staging / INDEX)
             _write_json(staging / METADATA, metadata)
             staging.rename(self.data)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
             staging.with_suffix(_NEXT).unlink(missing_ok=True)
-        _sync(self.path)
+        hdf5.sync(self.path)
 
     def remove(self) -> None:
         shutil.rmtree(self.data.rename(self.path / _STAGING))
@@ -134,29 +158,21 @@ class Folder:
             if int(shard.stem.partition("-")[2]) >= committed:
                 shard.unlink()
 
-    def commit(self, episodes: range, metadata: dict[str, Any]) -> None:
-        """Add `episodes`, which one closed shard holds, and make `metadata` the dataset's."""
-        shard, following = self.shard(episodes.start), self.data / _NEXT
-        if episodes:
-            _sync(shard)
+    def commit(self, spot: hdf5.Spot | None, episodes: range, metadata: dict[str, Any]) -> None:
+        """Add `episodes`, which lie at `spot`, and make `metadata` the dataset's."""
+        following = self.data / _NEXT
+        if spot is not None:
+            hdf5.sync(spot.shard)
         shutil.copyfile(self.data / INDEX, following)
-        hdf5.link(following, shard.name, episodes)
-        _sync(following)
+        hdf5.link(following, spot, episodes)
+        hdf5.sync(following)
         following.replace(self.data / INDEX)
-        _sync(self.data)
+        hdf5.sync(self.data)
         _write_json(following, metadata).replace(self.data / METADATA)
-        _sync(self.data)
+        hdf5.sync(self.data)
 
 
 def _write_json(path: Path, value: Any) -> Path:
     path.write_text(json.dumps(value), encoding="ascii")
-    _sync(path)
+    hdf5.sync(path)
     return path
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -8,19 +8,20 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import math
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5s, h5t
 
-COMPRESSIONS = ("gzip", "lzf")
-_INLINE_BYTES = 1 << 12  # smaller arrays lie in their object's header, uncompressed
-_CHUNK_BYTES = 1 << 20
+from mprunner.datasets.compression import SMALL_BYTES, Chunked
+
+INDEX = "main_data.hdf5"
+COMMITS_IN_A_SHARD = 256
+_LARGEST_SHARD = 3 << 30  # bytes, past which it takes no further commit
 _CACHE_BYTES = 1 << 17
 _SPARE_BYTES = 1 << 17
 _OBJECT_BYTES = 1 << 13  # more than the bookkeeping of any group, array or attribute
@@ -35,11 +36,12 @@ class File:
     """
 
     def __init__(self, path: Path, new: bool) -> None:
-        self.path, self._reserved = path, 0
+        self.path, self._reserved = path, 0 if new else path.stat().st_size
         if new:
             path.write_bytes(bytes(_SPARE_BYTES))  # HDF5 writes as it creates
         # No lock, since a worker that is forked meanwhile would hold it against every reader.
-        self.file = h5py.File(path, "w" if new else "r+", libver=("v108", "v108"), locking=False)
+        # Not the usual driver, with which HDF5 would hand this very handle to a reader in the same process.
+        self.file = h5py.File(path, "w" if new else "r+", "stdio", libver=("v108", "v108"), locking=False)
         cache = self.file.id.get_mdc_config()  # left alone, it grows with the number of episodes
         cache.set_initial_size = True
         cache.initial_size = cache.min_size = cache.max_size = _CACHE_BYTES
@@ -53,7 +55,8 @@ class File:
         more = needed + _SPARE_BYTES - self._reserved
         try:
             if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.file.id.get_vfd_handle(), self._reserved, more)
+                with self.path.open("r+b") as file:
+                    os.posix_fallocate(file.fileno(), self._reserved, more)
             elif shutil.disk_usage(self.path).free < nbytes + 2 * _SPARE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
@@ -73,57 +76,103 @@ class File:
         return size
 
 
-def link(index: Path, shard: str, episodes: range) -> None:
-    """Make `episodes` the last entries of `index`, as links into the file `shard` beside it."""
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Spot(NamedTuple):
+    """Where the episodes of one commit lie: the first commit's in a shard's root, and later ones' in a group each."""
+
+    shard: Path
+    commit: int
+
+    @property
+    def group(self) -> bytes:
+        return b"/later/%d/" % self.commit if self.commit else b"/"
+
+    def following(self, size: int) -> Spot | None:
+        """None if the shard, which now has `size` bytes, is full."""
+        return (
+            Spot(self.shard, self.commit + 1)
+            if self.commit + 1 < COMMITS_IN_A_SHARD and size < _LARGEST_SHARD
+            else None
+        )
+
+
+def link(index: Path, spot: Spot | None, episodes: range) -> None:
+    """Make `episodes` the last entries of `index`, as links into a shard beside it."""
     with contextlib.closing(File(index, new=False)) as opened:
         root, stale = opened.file["/"].id, range(episodes.start, len(opened.file))
         opened.reserve(_LINK_BYTES * (len(episodes) + len(stale)) + 2 * _SPARE_BYTES)
         for k in stale:
             root.unlink(b"episode_%d" % k)
         for k in episodes:
-            root.links.create_external(b"episode_%d" % k, shard.encode(), b"/episode_%d" % k)
+            assert spot is not None
+            root.links.create_external(b"episode_%d" % k, spot.shard.name.encode(), spot.group + b"episode_%d" % k)
 
 
 class Shard:
-    """A new file of consecutive episodes."""
+    """A file of consecutive episodes, open for those of one commit.
 
-    def __init__(self, path: Path, first: int, compression: str | None) -> None:
-        self._file, self._compression = File(path, new=True), compression
+    HDF5 changes a group in place when that gains a member, which a crash could leave half done. So a commit adds to no
+    group that has been committed. Beside its own, it changes only the file's length in the first 48 bytes.
+    """
+
+    def __init__(self, spot: Spot, first: int) -> None:
+        self.spot, self._file = spot, File(spot.shard, new=not spot.commit)
+        self._holder = h5g.open(self._file.file.id, spot.group)
         self.held = (range(first, first), 0)  # episodes and steps, in one value that no interrupt can tear
 
     def add(self, arrays: dict[str, Any], attributes: dict[str, Any]) -> None:
         """Write the next episode. `arrays` are nested dicts, and text is an array of `bytes`."""
         episodes, steps = self.held
         self._file.reserve(_room(arrays) + _room(attributes))
-        group = self._group(self._file.file.id, b"episode_%d" % episodes.stop, arrays)
+        group = self._group(self._holder, b"episode_%d" % episodes.stop, arrays)
         for name, value in {"id": episodes.stop, **attributes}.items():
             _attribute(group, name, value)
         self.held = (range(episodes.start, episodes.stop + 1), steps + attributes["total_steps"])
 
-    def close(self) -> int:
-        return self._file.close()
+    def close(self, more_may_follow: bool = False) -> int:
+        """Returns the file's size."""
+        try:
+            if self.spot.commit:
+                sync(self.spot.shard)  # or a power cut could leave it shorter than it says, and so unreadable
+            elif more_may_follow:
+                self._file.reserve(_LINK_BYTES * COMMITS_IN_A_SHARD)
+                self._group(self._holder, b"later", {str(commit): {} for commit in range(1, COMMITS_IN_A_SHARD)})
+        finally:
+            size = self._file.close()
+        return size
 
     def _group(self, parent: Any, name: bytes, children: dict[str, Any]) -> Any:
         group = h5g.create(parent, name, gcpl=_group_properties())
         for key, child in children.items():
             if isinstance(child, dict):
                 self._group(group, key.encode(), child)
-            elif child.dtype.kind in "OS" or not 0 < child.nbytes <= _INLINE_BYTES:
-                self._large(group, key, child)
+            elif isinstance(child, Chunked):
+                _write_chunks(group, key, child)
+            elif child.dtype.kind in "OS" or not 0 < child.nbytes <= SMALL_BYTES:
+                dtype = h5py.string_dtype() if child.dtype.kind == "O" else None
+                h5py.Group(group).create_dataset(key, data=child, dtype=dtype, track_times=False)
             else:
                 kind, space = _type(child.dtype), _space(child.shape)
                 array = h5d.create(group, key.encode(), kind, space, dcpl=_inline_properties())
                 array.write(h5s.ALL, h5s.ALL, np.ascontiguousarray(child), kind)
         return group
 
-    def _large(self, group: Any, name: str, array: np.ndarray) -> None:
-        more: dict[str, Any] = {}
-        if array.dtype.kind == "O":
-            more["dtype"] = h5py.string_dtype()
-        elif self._compression is not None and array.nbytes > _INLINE_BYTES:
-            count = min(len(array), math.ceil(array.nbytes / _CHUNK_BYTES))
-            more |= {"compression": self._compression, "chunks": (math.ceil(len(array) / count), *array.shape[1:])}
-        h5py.Group(group).create_dataset(name, data=array, track_times=False, **more)
+
+def _write_chunks(group: Any, name: str, chunked: Chunked) -> None:
+    array, rows = chunked.array, chunked.rows
+    layout = {"chunks": (rows, *array.shape[1:]), "compression": chunked.method, "track_times": False}
+    stored = h5py.Group(group).create_dataset(name, array.shape, array.dtype, **layout)
+    if chunked.chunks is None:
+        stored[...] = array
+    for at, chunk in enumerate(chunked.chunks or ()):
+        stored.id.write_direct_chunk((at * rows,) + (0,) * (array.ndim - 1), chunk)
 
 
 def _attribute(group: Any, name: str, value: Any) -> None:
@@ -139,11 +188,18 @@ def _room(value: Any) -> int:
     """More bytes than `value` takes in a file."""
     if isinstance(value, dict):
         return _OBJECT_BYTES + sum(map(_room, value.values()))
+    if isinstance(value, Chunked):
+        stored = (
+            value.array.nbytes + value.array[: value.rows].nbytes
+            if value.chunks is None
+            else sum(map(len, value.chunks))
+        )
+        return 2 * _OBJECT_BYTES + stored + stored // 16 + _LINK_BYTES * (len(value.array) // value.rows)
     if not isinstance(value, np.ndarray):
         return _OBJECT_BYTES + 4 * len(value) if isinstance(value, str) else _LINK_BYTES
     if value.dtype.kind == "O":
         return _OBJECT_BYTES + sum(64 + 2 * len(text) for text in value.flat)
-    return _OBJECT_BYTES + value.nbytes + value.nbytes // 16 + min(value.nbytes, 2 * _CHUNK_BYTES)
+    return _OBJECT_BYTES + value.nbytes
 
 
 @functools.cache

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
+import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mprunner import tree
-from mprunner.datasets import description
+from mprunner import arguments, tree
+from mprunner.datasets import description, editing
 from mprunner.datasets.comparing import as_array, differing_rows
-from mprunner.datasets.folder import Folder, locate
-from mprunner.datasets.reading import Dataset, load
-from mprunner.datasets.writer import Writer
+from mprunner.datasets.compression import AUTO
+from mprunner.datasets.folder import locate
+from mprunner.datasets.reading import Dataset
 from mprunner.envs.spaces import Codec
 from mprunner.results import Episode, History, rows_of
 from mprunner.runner import EpisodeRunner
+
+_MOST_WAITING = 256  # episodes that have ended, behind one that began earlier and has not
 
 
 def from_histories(
@@ -28,49 +32,116 @@ def from_histories(
     *,
     root: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
-    compression: str | None = None,
+    compression: str | None = AUTO,
+    join: bool = False,
 ) -> Dataset:
-    """Write histories as a new Minari dataset, and open it. The keywords are those of `record`.
+    """Write histories as a new Minari dataset, and open it. The other keywords are those of `record`.
 
     `runner` is the runner or the env that they came from. A merged history is divided into its
     episodes again. An episode that has not ended is stored as truncated. Histories have no seeds.
+
+    With `join`, a history that goes on from the last observation of an earlier one becomes part of the same episode.
+    Give them call by call, and within each call env by env.
     """
     locate(dataset_id, root)
-    origin = description.Origin.of(runner)
+    origin = description.Origin.of(runner, "runner")
     if not isinstance(histories, Iterable):
         raise TypeError(f"histories: expected what collect(store=True) returns, found {histories!r:.80}")
-    fresh = description.describe(dataset_id, origin, metadata, compression)
-    codecs = Codec(origin.observation_space, "obs"), Codec(origin.action_space, "action")
-    with contextlib.closing(Folder(dataset_id, root)) as folder:
-        folder.require_absent()
-        with Writer(folder, fresh, compression) as writer:
-            for given in [histories] if isinstance(histories, History) else histories:
-                history = EpisodeRunner.merge_histories(origin.observation_space, origin.action_space, given)
-                for episode in _episodes(history, *codecs):
-                    writer.add(episode)
-            if not writer.episodes:
-                raise ValueError("histories: expected at least one step, found none")
-    return load(dataset_id, root)
+    fresh, cutter = description.describe(dataset_id, origin, metadata), _Cutter(origin)
+    given = [histories] if isinstance(histories, History) else histories
+    pieces = (piece for history in given for piece in cutter.pieces(history))
+    whole = _joined(pieces, cutter) if join else _warning_of_pieces(pieces, cutter)
+    if_none = "histories: expected at least one step, found none"
+    return editing.write(origin, map(cutter.episode, whole), None, fresh, root, compression, if_none)
 
 
-def _episodes(history: History, observations: Codec, actions: Codec) -> Iterator[Episode]:
-    count = len(history.reward)
-    if not count:
-        return
-    obs, next_obs = (_columns(observations, field, count) for field in (history.obs, history.next_obs))
-    action = _columns(actions, history.action, count)
-    ends = (history.done[:-1, 0] != 0) | history.first[1:, 0]
-    for before, after in zip(obs, next_obs, strict=True):  # where one env's rows give way to another's
-        ends |= differing_rows(before[1:], after[:-1])
-    for start, stop in itertools.pairwise([0, *np.flatnonzero(ends) + 1, count]):
-        rows = rows_of(history, start, stop)
-        seen = [np.concatenate([a[start:stop], b[stop - 1 : stop]]) for a, b in zip(obs, next_obs, strict=True)]
-        truncated = rows.truncated[:, 0].copy()
-        truncated[-1] |= not rows.terminated[-1, 0]
-        taken = actions.join([column[start:stop] for column in action])
-        reward, terminated = rows.reward[:, 0], rows.terminated[:, 0]
-        more = tree.apply(np.asarray, {"extras": rows.extras, "inputs": rows.inputs}) | {"info": rows.info}
-        yield Episode(observations.join(seen), taken, reward, terminated, truncated, None, None, reward.sum(), **more)
+class _Cutter:
+    def __init__(self, origin: description.Origin) -> None:
+        self._spaces = origin.observation_space, origin.action_space
+        self._observations, self._actions = Codec(self._spaces[0], "obs"), Codec(self._spaces[1], "action")
+
+    def merged(self, *histories: Any) -> History:
+        return EpisodeRunner.merge_histories(*self._spaces, *histories)
+
+    def pieces(self, given: Any) -> Iterator[History]:
+        """Each holds consecutive steps of one episode."""
+        history = self.merged(given)
+        if not (count := len(history.reward)):
+            return
+        obs, next_obs = (_columns(self._observations, field, count) for field in (history.obs, history.next_obs))
+        ends = (history.done[:-1, 0] != 0) | history.first[1:, 0]
+        for before, after in zip(obs, next_obs, strict=True):  # where one env's rows give way to another's
+            ends |= differing_rows(before[1:], after[:-1])
+        for start, stop in itertools.pairwise([0, *np.flatnonzero(ends) + 1, count]):
+            yield rows_of(history, start, stop)
+
+    def opening(self, piece: History) -> bytes | None:
+        """A digest of the observation that it goes on from, unless it begins an episode."""
+        return None if piece.first[0, 0] else self._digest(piece.obs, slice(1))
+
+    def ending(self, piece: History) -> bytes | None:
+        return None if piece.done[-1, 0] else self._digest(piece.next_obs, slice(-1, None))
+
+    def _digest(self, field: Any, row: slice) -> bytes:
+        columns = _columns(self._observations, tree.apply(lambda rows: rows[row], field), 1)
+        parts = [column.tolist() if column.dtype == object else column.tobytes().hex() for column in columns]
+        return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
+
+    def episode(self, rows: History) -> Episode:
+        count = len(rows.reward)
+        obs, next_obs = (_columns(self._observations, field, count) for field in (rows.obs, rows.next_obs))
+        seen = self._observations.join([np.concatenate([a, b[-1:]]) for a, b in zip(obs, next_obs, strict=True)])
+        taken = self._actions.join(_columns(self._actions, rows.action, count))
+        reward, terminated, truncated = rows.reward[:, 0], rows.terminated[:, 0], rows.truncated[:, 0].copy()
+        truncated[-1] |= not terminated[-1]
+        more = {"extras": rows.extras, "inputs": rows.inputs, "info": rows.info}
+        more["reset_info"] = rows_of(rows, 0, 1).reset_info if rows.first[0, 0] else {}
+        return Episode(seen, taken, reward, terminated, truncated, None, None, reward.sum(), **more)
+
+
+def _warning_of_pieces(pieces: Iterator[History], cutter: _Cutter) -> Iterator[History]:
+    endings = set()
+    for piece in pieces:
+        if (opening := cutter.opening(piece)) is not None and opening in endings:
+            arguments.warn(
+                "from_histories: some histories go on where others have stopped, and each is stored as an episode of "
+                "its own. Pass join=True to store whole episodes"
+            )
+            yield from itertools.chain([piece], pieces)
+            return
+        endings.add(cutter.ending(piece))
+        yield piece
+
+
+@dataclass(eq=False)
+class _Growing:
+    pieces: list[History]
+    has_ended: bool = False
+
+
+def _joined(pieces: Iterator[History], cutter: _Cutter) -> Iterator[History]:
+    """In the order of their beginnings. Of several that have stopped at the same observation, the first goes on."""
+    begun: list[_Growing] = []
+    stopped_at: dict[bytes | None, collections.deque[_Growing]] = {}
+    for piece in pieces:
+        if waiting := stopped_at.get(opening := cutter.opening(piece)):
+            episode = waiting.popleft()
+            if not waiting:
+                del stopped_at[opening]
+        else:
+            begun.append(episode := _Growing([]))
+        episode.pieces.append(piece.copy())
+        if (ending := cutter.ending(piece)) is not None:
+            stopped_at.setdefault(ending, collections.deque()).append(episode)
+            continue
+        episode.has_ended = True
+        ready = [one for one in begun if one.has_ended]
+        if len(ready) <= _MOST_WAITING:
+            ready = list(itertools.takewhile(lambda one: one.has_ended, begun))
+        for one in ready:
+            begun.remove(one)
+            yield cutter.merged(*one.pieces)
+    yield from (cutter.merged(*one.pieces) for one in begun)
 
 
 def _columns(codec: Codec, field: Any, count: int) -> list[np.ndarray]:

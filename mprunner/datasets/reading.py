@@ -1,45 +1,44 @@
-"""`load`: any Minari dataset, as episodes, transitions or flat arrays."""
+"""`load`: any Minari dataset, as episodes, transitions, windows or flat arrays."""
 
 from __future__ import annotations
 
-import contextlib
-import difflib
+import copy
 import functools
-import operator
+import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex, overload
 
 import gymnasium
 import minari
 import numpy as np
+from gymnasium import spaces
 
-from mprunner import arguments
-from mprunner.datasets import encoding, folder
-from mprunner.datasets.transitions import Transitions, as_d4rl
-from mprunner.results import Episode
+from mprunner import arguments, tree
+from mprunner.datasets import encoding, folder, origins, progress
+from mprunner.datasets.columns import positions
+from mprunner.datasets.steps import StoredSteps
+from mprunner.datasets.storage import Storage
+from mprunner.datasets.transitions import LazyTransitions, Transitions, as_d4rl
+from mprunner.datasets.windows import LazyWindows, Windows, WindowsInMemory
+from mprunner.results import Episode, parts_of
+
+_EPISODES_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 22  # that are read before the files are closed again
+_LONGEST_WINDOW = 1 << 24
 
 
-def load(dataset_id: str, root: str | os.PathLike[str] | None = None) -> Dataset:
-    """Open a local Minari dataset, whoever wrote it. `root` is by default Minari's folder."""
-    path = folder.locate(dataset_id, root)
-    if not (path / "data").is_dir():
-        top = folder.root_of(root)
-        found = (data for depth in range(1, 4) for data in top.glob("*/" * depth + f"data/{folder.METADATA}"))
-        close = difflib.get_close_matches(dataset_id, [data.parents[1].relative_to(top).as_posix() for data in found])
-        raise FileNotFoundError(
-            f"dataset_id: there is no dataset {dataset_id!r} in {top}"
-            + f". Close ids: {', '.join(close)}" * bool(close)
-        )
-    return Dataset(path)
+def load(dataset_id: str | os.PathLike[str], root: str | os.PathLike[str] | None = None) -> Dataset:
+    """Open a local Minari dataset, whoever wrote it, by its id or its folder. `root` is by default Minari's folder."""
+    return Dataset(folder.find(dataset_id, root))
 
 
 class Dataset:
     """The episodes that were committed when it was opened. It keeps no file open.
 
-    `len` counts episodes, and an index gives one `Episode`. Text comes as arrays of `str` objects.
-    `metadata` is Minari's, and `path` the dataset's folder.
+    `len` counts episodes, and an index gives one `Episode`. A slice, a mask or several indices give a `Dataset` that
+    is a view of those episodes. Text comes as arrays of `str` objects. `metadata` is Minari's, and `path` the
+    dataset's folder. A view has those of the whole.
     """
 
     def __init__(self, path: Path) -> None:
@@ -47,6 +46,7 @@ class Dataset:
         try:
             self._minari = minari.MinariDataset(path / "data")
             self.metadata: dict[str, Any] = self._minari.storage.metadata
+            described = self._minari.storage.read_raw_metadata(path / "data")
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a readable Minari dataset: {error!r}") from error
         self._ours = "mprunner" in self.metadata
@@ -56,18 +56,41 @@ class Dataset:
                 "update mprunner"
             )
         self.id: str = self._minari.id
-        self.observation_space: gymnasium.Space[Any] = self._minari.observation_space
-        self.action_space: gymnasium.Space[Any] = self._minari.action_space
-        self._count: int = self.metadata["total_episodes"]
-        self.total_steps: int = self.metadata["total_steps"]
+        self.observation_space, self.action_space = (
+            _in_order(getattr(self._minari, name), json.loads(described.get(name, "{}")))
+            for name in ("observation_space", "action_space")
+        )
+        self._storage = Storage(path / "data", self._minari.storage, self.observation_space, self.action_space)
+        self._numbers = np.arange(self.metadata["total_episodes"])  # of its episodes in the files
+        self._steps: int | None = self.metadata["total_steps"]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_count" in state:  # a pickle from commit 867291a
+            now = vars(Dataset(state["path"]))
+            state = now | {"_numbers": np.arange(state["_count"]), "_steps": state["total_steps"]}
+        vars(self).update(state)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._numbers)
 
-    def __getitem__(self, index: int) -> Episode:
-        index = operator.index(index)
-        (episode,) = self.episodes([index + len(self) if -len(self) <= index < 0 else index])
-        return episode
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> Episode: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[SupportsIndex] | np.ndarray) -> Dataset: ...
+
+    def __getitem__(self, index: Any) -> Episode | Dataset:
+        chosen = positions(int(index) if isinstance(index, bool) else index, len(self), "episode")
+        if chosen.ndim > 1:
+            raise IndexError(f"episode: expected indices along one axis, found shape {chosen.shape}")
+        if chosen.ndim == 0:
+            return self._some([self._numbers[chosen]])[0]
+        view = copy.copy(self)
+        view._numbers, view._steps = self._numbers[chosen], None
+        if "_scores" in vars(self):
+            view._scores = self._scores[0][chosen], self._scores[1][chosen]
+        vars(view).pop("origins", None)
+        return view
 
     def __iter__(self) -> Iterator[Episode]:
         return self.episodes()
@@ -76,16 +99,23 @@ class Dataset:
         return f"Dataset({self.id!r}, {len(self)} episodes, {self.total_steps} steps)"
 
     def episodes(self, indices: Iterable[int] | None = None) -> Iterator[Episode]:
-        """Read all episodes, or those at `indices`, one at a time."""
-        return self._read(self._chosen(indices))
+        """Read all episodes, or those at `indices`, a few at a time."""
+        return self._view(indices)._read()
 
-    def transitions(self, indices: Iterable[int] | None = None) -> Transitions:
-        """The steps of these episodes, in memory, for a torch `DataLoader`."""
-        chosen = self._chosen(indices)
-        if not chosen:
-            raise ValueError(f"expected at least one episode of {self.id!r}, found none")
-        steps = self.total_steps if indices is None else sum(int(one["total_steps"]) for one in self._notes(chosen))
-        return Transitions(self._read(chosen), len(chosen), steps)
+    def transitions(self, indices: Iterable[int] | None = None, *, lazy: bool = False) -> Transitions:
+        """The steps of these episodes, for a torch `DataLoader`: in memory, or with `lazy` read item by item."""
+        view = self._view(indices)._not_empty()
+        if lazy:
+            return LazyTransitions(view._stored_steps())
+        return Transitions(with_progress(view), len(view), view.total_steps)
+
+    def windows(self, length: int, *, lazy: bool = False) -> Windows:
+        """For each step the `length` steps that begin there, with their returns to go. `lazy` is as above."""
+        if (length := arguments.integer("length", length)) > _LONGEST_WINDOW:
+            raise ValueError(f"length: expected at most {_LONGEST_WINDOW}, found {length}")
+        if lazy:
+            return LazyWindows(self._not_empty()._stored_steps(), length)
+        return WindowsInMemory(with_progress(self._not_empty()), self.total_steps, length)
 
     def arrays(self, indices: Iterable[int] | None = None) -> dict[str, Any]:
         """The steps of these episodes end to end, under D4RL's names.
@@ -96,6 +126,10 @@ class Dataset:
         return as_d4rl(self.transitions(indices))
 
     @property
+    def total_steps(self) -> int:
+        return int(self.lengths.sum()) if self._steps is None else self._steps
+
+    @property
     def returns(self) -> np.ndarray:
         """Each episode's `total_reward`."""
         return self._scores[0]
@@ -103,6 +137,17 @@ class Dataset:
     @property
     def lengths(self) -> np.ndarray:
         return self._scores[1]
+
+    @functools.cached_property
+    def origins(self) -> list[dict[str, Any]]:
+        """For each episode the "dataset" in which it was first stored, and its number there as "episode".
+
+        "recording" counts the calls of `record` that made that dataset, and "algorithm_name" is from that call's
+        metadata. "via" lists the `[dataset, episode]` of each copy between there and here.
+        """
+        with self._storage.opened() as files:
+            numbers = progress.shown(self._numbers.tolist(), self.id)
+            return [origins.of(self.metadata, k, files.episode(k).attributes([origins.ATTRIBUTE])) for k in numbers]
 
     def recover_environment(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """Make the dataset's env, with `kwargs` for `gymnasium.make`. This imports the modules that it names."""
@@ -113,26 +158,61 @@ class Dataset:
     @functools.cached_property
     def _scores(self) -> tuple[np.ndarray, np.ndarray]:
         returns, lengths = np.empty(len(self)), np.empty(len(self), np.int64)
-        for k, noted in enumerate(self._notes(range(len(self)))):
-            total = noted.get("total_reward", noted.get("rewards_sum"))
-            returns[k], lengths[k] = self[k].total_reward if total is None else total, noted["total_steps"]
+        with self._storage.opened() as files:
+            for at, number in enumerate(progress.shown(self._numbers, self.id)):
+                returns[at], lengths[at] = encoding.score(files.episode(int(number)))
         return returns, lengths
 
-    def _chosen(self, indices: Iterable[int] | None) -> range | list[int]:
-        return range(len(self)) if indices is None else [arguments.index("episode", k, len(self)) for k in indices]
+    def _view(self, indices: Iterable[int] | None) -> Dataset:
+        return self if indices is None else self[[arguments.index("episode", k, len(self)) for k in indices]]
 
-    def _notes(self, chosen: range | list[int]) -> Iterator[dict[str, Any]]:
-        with self._reading():
-            yield from self._minari.storage.get_episode_metadata(chosen)
+    def _not_empty(self) -> Dataset:
+        if not len(self):
+            raise ValueError(f"expected at least one episode of {self.id!r}, found none")
+        return self
 
-    def _read(self, chosen: range | list[int]) -> Iterator[Episode]:
-        with self._reading():
-            for stored, noted in zip(self._minari.storage.get_episodes(chosen), self._notes(chosen), strict=True):
-                yield encoding.decode(stored, noted, self._ours)
+    def _stored_steps(self) -> StoredSteps:
+        return StoredSteps(self._storage, self._numbers, self.lengths, self._ours, self.id)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except KeyError as error:  # how h5py reports a link to a missing or damaged file
-            raise OSError(f"{self.path} is damaged or was not copied whole: {error}") from error
+    def _read(self) -> Iterator[Episode]:
+        done = 0
+        while done < len(self):
+            some = self._some(self._numbers[done : done + _EPISODES_AT_ONCE])
+            done += len(some)
+            while some:
+                yield some.pop(0)
+
+    def _some(self, numbers: Iterable[Any]) -> list[Episode]:
+        """At least the first of these."""
+        found, nbytes = [], 0
+        with self._storage.opened() as files:
+            for number in map(int, numbers):
+                found.append(episode := encoding.decode(files.episode(number), self._ours))
+                origins.note(episode, origins.Source(self, number))
+                nbytes += sum(leaf.nbytes for leaf in tree.leaves((episode.obs, episode.info, episode.extras)))
+                if nbytes > _BYTES_AT_ONCE:
+                    break
+        return found
+
+
+@parts_of.register(Dataset)
+def with_progress(dataset: Dataset) -> Iterator[Episode]:
+    return progress.shown(dataset.episodes(), dataset.id, len(dataset))
+
+
+def attributes_for_copy(source: origins.Source) -> dict[str, Any]:
+    """What a copy of a stored episode needs beside the `Episode`: its origin, and any attributes of the user's."""
+    dataset: Dataset = source.dataset
+    with dataset._storage.opened() as files:
+        attributes = encoding.users_attributes(files.episode(source.number))
+    return attributes | origins.for_copy(dataset.metadata, source.number, attributes)
+
+
+def _in_order(space: spaces.Space[Any], described: dict[str, Any]) -> spaces.Space[Any]:
+    """With the keys of each Dict as they were written. Minari before 0.6 sorts them."""
+    parts = described.get("subspaces")
+    if isinstance(space, spaces.Dict) and parts:
+        return spaces.Dict([(key, _in_order(space[key], part)) for key, part in parts.items()])
+    if isinstance(space, spaces.Tuple) and parts:
+        return spaces.Tuple(map(_in_order, space, parts))
+    return space

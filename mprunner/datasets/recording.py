@@ -8,12 +8,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tqdm import tqdm
-
 from mprunner import arguments, seeds
 from mprunner.datasets import description, encoding, resuming
+from mprunner.datasets.beginning import Beginning
+from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.folder import Folder, locate
-from mprunner.datasets.reading import Dataset, load
+from mprunner.datasets.progress import Bar
+from mprunner.datasets.reading import Dataset
 from mprunner.datasets.writer import Writer
 from mprunner.envs.infos import value_at
 from mprunner.jobs.episodes import plan_for
@@ -23,11 +24,6 @@ from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.shm import Key
 
 MAX_EPISODES = 10**9 - 1  # shards have nine digits in their names
-_PROGRESS = ("total_episodes", "total_steps", "dataset_size", "mprunner")
-
-
-class _Bar(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # or tqdm leaves a thread behind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +43,10 @@ class _Goal:
             raise ValueError(f"episodes: expected at most {MAX_EPISODES}, found {episodes}")
         return cls("episodes", int(episodes))
 
-    def progress(self, writer: Writer) -> int:
-        return writer.steps if self.unit == "steps" else writer.episodes
+    def progress(self, writer: Writer, recording: dict[str, Any]) -> int:
+        if self.unit == "steps":
+            return writer.steps - int(recording.get("first_step", 0))
+        return writer.episodes - int(recording.get("first", 0))
 
 
 def record(
@@ -63,7 +61,8 @@ def record(
     root: str | os.PathLike[str] | None = None,
     resume: bool = False,
     metadata: Mapping[str, Any] | None = None,
-    compression: str | None = None,
+    compression: str | None = AUTO,
+    append: bool = False,
 ) -> Dataset:
     """Write the episodes that `runner.episodes` would give as a Minari dataset, and open it.
 
@@ -78,10 +77,13 @@ def record(
         root: the folder of all datasets. By default Minari's.
         resume: go on with the dataset if it exists, up to the same or a larger size.
         metadata: more entries for Minari's metadata, such as "algorithm_name" or "author".
-        compression: "gzip" or "lzf". Both are lossless.
+        compression: "auto" compresses images, or keeps the setting of the dataset that is there. "gzip" and "lzf"
+            compress every large array, and None nothing. All are lossless.
+        append: add a further recording to the dataset if it exists. It may have another policy and seed, and
+            `episodes` or `steps` counts only its own.
 
     Raises:
-        FileExistsError: the dataset exists, and `resume` is not set.
+        FileExistsError: the dataset exists, and neither `resume` nor `append` is set.
         ValueError: it was recorded with other settings.
         RuntimeError: another writer has it.
     """
@@ -92,37 +94,43 @@ def record(
     collector = collector_of(runner)
     if any(path[0] == encoding.EXTRAS for path in collector.blueprint.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
-    fresh = description.describe(dataset_id, description.Origin.of(runner), metadata, compression)
+    compression, origin = checked(compression), description.Origin.of(runner, "runner")
+    fresh = description.describe(dataset_id, origin, metadata)
     with contextlib.closing(Folder(dataset_id, root)) as folder:
-        if not resume:
-            folder.require_absent("pass resume=True (--resume) to go on with it, ")
-        stored = folder.stored()
+        if not (resume or append):
+            folder.require_absent(
+                "pass resume=True (--resume) to go on with it or append=True (--append) to add to it, "
+            )
         with collector.session:
             plan = plan_for(collector, "record", min(goal.count, MAX_EPISODES), seed, options)
             warn_if_envs_remember(collector, "record")
-        if stored is not None and seed is None:
-            plan = dataclasses.replace(plan, root=resuming.recording_of(stored)["root"])
-        settings = resuming.settings_of(runner, policy, plan, compression)
-        fresh["mprunner"]["recording"] = {"root": plan.root, "settings": settings}
-        if stored is not None:
-            resuming.require_same_settings(stored, fresh)
-            plan = dataclasses.replace(plan, start=stored["total_episodes"])
-            _check_end(runner, policy, plan, goal, load(dataset_id, root))
-            fresh = stored | fresh | {key: stored[key] for key in _PROGRESS}
-        with Writer(folder, fresh, compression) as writer:
-            if goal.progress(writer) < goal.count:
+        beginning = Beginning(
+            runner, policy, plan, seed is not None, compression, fresh, description.own_metadata(metadata, [])
+        )
+        if (stored := folder.stored()) is None:
+            plan, fresh = beginning.first(append)
+        elif not append or (resume and beginning.is_under_way(stored)):
+            plan, fresh = beginning.resumed(stored)
+            _check_end(runner, policy, plan, goal, Dataset(folder.path), fresh["mprunner"]["recording"])
+        else:
+            plan, fresh = beginning.appended(stored, Dataset(folder.path), origin)
+        recording = fresh["mprunner"]["recording"]
+        with Writer(folder, fresh, recording["settings"]["compression"]) as writer:
+            if goal.progress(writer, recording) < goal.count:
                 unseen = list(collector.blueprint.rules.info_paths)
-                _fill(writer, play_episodes(runner, policy, plan), goal, dataset_id, unseen)
+                _fill(writer, play_episodes(runner, policy, plan), goal, recording, dataset_id, unseen)
                 _warn_of_unseen(unseen)
-    return load(dataset_id, root)
+    return Dataset(folder.path)
 
 
-def _check_end(runner: MultiEpisodeRunner, policy: Any, plan: Plan, goal: _Goal, dataset: Dataset) -> None:
+def _check_end(
+    runner: MultiEpisodeRunner, policy: Any, plan: Plan, goal: _Goal, dataset: Dataset, recording: dict[str, Any]
+) -> None:
     """Raise unless an unbroken run would have stored the last episode of `dataset` too."""
-    if not len(dataset):
+    if not plan.start:
         return
-    last = dataset[-1]
-    least = len(dataset) if goal.unit == "episodes" else dataset.total_steps - len(last) + 1
+    last, steps = dataset[-1], dataset.total_steps - recording.get("first_step", 0)
+    least = plan.start if goal.unit == "episodes" else steps - len(last) + 1
     if goal.count < least:
         raise ValueError(
             f"{goal.unit}: {dataset.id!r} holds more already, so expected at least {least}, found {goal.count}"
@@ -143,15 +151,15 @@ def _warn_of_unseen(paths: list[Key]) -> None:
         )
 
 
-def _fill(writer: Writer, episodes: Any, goal: _Goal, name: str, unseen: list[Key]) -> None:
+def _fill(writer: Writer, episodes: Any, goal: _Goal, recording: dict[str, Any], name: str, unseen: list[Key]) -> None:
     """Takes the paths of the infos that appear out of `unseen`."""
-    unit, done = f" {goal.unit}", goal.progress(writer)
-    with contextlib.closing(episodes), _Bar(desc=name, total=goal.count, initial=done, unit=unit, disable=None) as bar:
+    unit, done = f" {goal.unit}", goal.progress(writer, recording)
+    with contextlib.closing(episodes), Bar(desc=name, total=goal.count, initial=done, unit=unit, disable=None) as bar:
         for episode in episodes:
-            writer.add(episode)
+            writer.add(episode, {})
             unseen[:] = [path for path in unseen if not (_has(episode.info, path) or _has(episode.reset_info, path))]
             del episode  # its part of the ring is free for the next
-            before, done = done, min(goal.progress(writer), goal.count)
+            before, done = done, min(goal.progress(writer, recording), goal.count)
             bar.update(done - before)
             if done == goal.count:
                 break

@@ -81,21 +81,31 @@ def recording_of(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> None:
-    before, now = (_compared(metadata) for metadata in (stored, fresh))
-    changes = [
+    if changes := differences(_compared(stored), _compared(fresh)):
+        raise ValueError(f"resume: {stored['dataset_id']!r} was recorded with another {', '.join(changes)}. {_FIX}")
+
+
+def has_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> bool:
+    return not differences(_compared(stored), _compared(fresh))
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
         f"{name} (expected {before.get(name)!r:.80}, found {value!r:.80})"
         for name, value in now.items()
         if json.dumps(before.get(name), sort_keys=True) != json.dumps(value, sort_keys=True)
     ]
-    if changes:
-        raise ValueError(f"resume: {stored['dataset_id']!r} was recorded with another {', '.join(changes)}. {_FIX}")
 
 
 def _compared(metadata: dict[str, Any]) -> dict[str, Any]:
+    return recording_of(metadata)["settings"] | env_of(metadata)  # type: ignore[no-any-return]
+
+
+def env_of(metadata: dict[str, Any]) -> dict[str, Any]:
     spec = json.loads(metadata.get("env_spec") or "{}")
     env = {f"env {key}": spec.get(key) for key in ("id", "kwargs", "max_episode_steps", "additional_wrappers")}
     spaces = {name: metadata[name] for name in ("observation_space", "action_space")}
-    return recording_of(metadata)["settings"] | env | spaces  # type: ignore[no-any-return]
+    return env | spaces
 
 
 def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, last: Episode) -> None:

@@ -1,104 +1,124 @@
-"""The steps of many episodes, end to end in memory."""
+"""The steps of many episodes, end to end: in memory, or read as they are asked for."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mprunner import tree
+from mprunner.datasets.collating import Batched
+from mprunner.datasets.columns import positions, put, require_memory, room, shaped_like, take
+from mprunner.datasets.steps import StoredSteps
 from mprunner.results import Episode
-from mprunner.shm.system import available_memory
 
 _D4RL = {"action": "actions", "reward": "rewards", "terminated": "terminals", "truncated": "timeouts"}
 
 
-class Transitions:
-    """A map-style dataset for a torch `DataLoader`, which holds each observation once.
+class _Optional:
+    """Columns for infos, extras and inputs, by path. Episodes that lack one get zeros, or None among objects."""
 
-    An item is a dict of "obs", "action", "reward", "next_obs", "terminated" and "truncated", with
-    "extras" and "inputs" if the policy had any. An array of indices or a slice gives a whole batch at once,
-    which is much quicker than collating items.
-    """
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self.columns: dict[tuple[str, ...], np.ndarray] = {}
 
-    def __init__(self, episodes: Iterable[Episode], count: int, steps: int) -> None:
-        self._obs_rows = np.empty(steps, np.int64)
-        self._optional: dict[tuple[str, ...], np.ndarray] = {}
-        start = 0
-        for k, episode in enumerate(episodes):
-            fields, stop = {name: getattr(episode, name) for name in _D4RL}, start + len(episode)
-            if k == 0:
-                self._obs, self._fields = _room(episode.obs, steps + count), _room(fields, steps)
-            _put(self._obs, episode.obs, slice(start + k, stop + k + 1))
-            _put(self._fields, fields, slice(start, stop))
-            for path, value in _by_path(
-                {"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}, ()
-            ):
-                if np.shape(value)[:1] == (len(episode),):
-                    self._put_optional(path, np.asarray(value), start)
-            self._obs_rows[start:stop] = np.arange(start + k, stop + k)
-            start = stop
-        if start != steps:
-            raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {start}")
-        self._extras = tree.from_paths((path, rows) for path, rows in self._optional.items() if path[0] != "infos")
+    def put(self, fields: dict[str, Any], start: int, steps: int) -> None:
+        for path, value in _by_path(fields, ()):
+            if np.shape(value)[:1] == (steps,):
+                self._put_one(path, np.asarray(value), start)
 
-    def _put_optional(self, path: tuple[str, ...], value: np.ndarray, start: int) -> None:
-        """Episodes that lack the key get zeros, or None among objects. Shapes that vary become objects."""
-        column = self._optional.get(path)
+    def _put_one(self, path: tuple[str, ...], value: np.ndarray, start: int) -> None:
+        """Shapes that vary become objects."""
+        column = self.columns.get(path)
         if column is None:
-            column = np.full((len(self), *value.shape[1:]), None if value.dtype == object else 0, value.dtype)
+            column = np.full((self._rows, *value.shape[1:]), None if value.dtype == object else 0, value.dtype)
         if column.shape[1:] != value.shape[1:]:
             column, value = (
                 a if a.ndim == 1 and a.dtype == object else np.fromiter(a, object) for a in (column, value)
             )
-        column = self._optional[path] = column.astype(np.result_type(column, value), copy=False)
+        column = self.columns[path] = column.astype(np.result_type(column, value), copy=False)
         column[start : start + len(value)] = value
+
+    def of_policy(self) -> dict[str, Any]:
+        return tree.from_paths((path, rows) for path, rows in self.columns.items() if path[0] != "infos")
+
+
+class Transitions(Batched):
+    """A map-style dataset for a torch `DataLoader`, which holds each observation once.
+
+    An item is a dict of "obs", "action", "reward", "next_obs", "terminated" and "truncated", with
+    "extras" and "inputs" if the policy had any. An array of indices or a slice gives a whole batch at once.
+    """
+
+    def __init__(self, episodes: Iterable[Episode], count: int, steps: int) -> None:
+        self._obs_rows, self._optional = np.empty(steps, np.int64), _Optional(steps)
+        start = 0
+        for k, episode in enumerate(episodes):
+            fields, stop = {name: getattr(episode, name) for name in _D4RL}, start + len(episode)
+            if k == 0:
+                self._obs, self._fields = room(episode.obs, steps + count), room(fields, steps)
+            put(self._obs, episode.obs, slice(start + k, stop + k + 1))
+            put(self._fields, fields, slice(start, stop))
+            optional = {"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}
+            self._optional.put(optional, start, stop - start)
+            self._obs_rows[start:stop] = np.arange(start + k, stop + k)
+            start = stop
+        if start != steps:
+            raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {start}")
+        self._extras = self._optional.of_policy()
 
     def __len__(self) -> int:
         return len(self._obs_rows)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         rows = self._obs_rows[index]
-        item = _take(self._fields | self._extras, index)
-        return {"obs": _take(self._obs, rows), "next_obs": _take(self._obs, rows + 1), **item}
+        item = take(self._fields | self._extras, index)
+        return {"obs": take(self._obs, rows), "next_obs": take(self._obs, rows + 1), **item}
 
     def __repr__(self) -> str:
         return f"Transitions({len(self)} steps)"
 
 
+class LazyTransitions(Transitions):
+    """The same items, each read from the files when it is asked for."""
+
+    def __init__(self, steps: StoredSteps) -> None:
+        self._steps, self._optional = steps, _Optional(0)  # whose columns have only their shapes and dtypes
+        for fields in steps.forms_of_policy():
+            self._optional.put(fields, 0, 0)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        wanted, batch = positions(index, len(self)), None
+        optional = _Optional(max(1, wanted.size))
+        optional.put(self._optional.of_policy(), 0, 0)
+        for stretch in self._steps.stretches(wanted, 1):
+            both = stretch.read("observations", 1)
+            fields = {"obs": take(both, slice(1)), "next_obs": take(both, slice(1, 2))}
+            fields["action"], fields["reward"] = stretch.read("actions"), stretch.read("rewards").astype(np.float64)
+            fields["terminated"] = stretch.read("terminations").astype(bool)
+            fields["truncated"] = stretch.read("truncations").astype(bool)
+            batch = batch or room(fields, max(1, wanted.size))
+            put(batch, fields, slice(stretch.row, stretch.row + 1))
+            if optional.columns:
+                optional.put(self._steps.of_policy(stretch), stretch.row, 1)
+        assert batch is not None
+        return shaped_like(wanted, batch | optional.of_policy())
+
+
 def as_d4rl(transitions: Transitions) -> dict[str, Any]:
     """Flat arrays under D4RL's names."""
     obs, rows = transitions._obs, transitions._obs_rows
-    _require_memory(2 * sum(leaf.nbytes for leaf in tree.leaves(obs)))
+    require_memory(2 * sum(leaf.nbytes for leaf in tree.leaves(obs)))
     return {
-        "observations": _take(obs, rows),
-        "next_observations": _take(obs, rows + 1),
+        "observations": take(obs, rows),
+        "next_observations": take(obs, rows + 1),
         **{name: transitions._fields[field] for field, name in _D4RL.items()},
-        **{"/".join(path): column for path, column in transitions._optional.items()},
+        **{"/".join(path): column for path, column in transitions._optional.columns.items()},
     }
-
-
-def _take(columns: Any, index: Any) -> Any:
-    return tree.apply(operator.itemgetter(index), columns)
-
-
-def _put(columns: Any, values: Any, rows: slice) -> None:
-    tree.apply(lambda column, value: operator.setitem(column, rows, value), columns, values)
-
-
-def _room(like: Any, rows: int) -> Any:
-    _require_memory(rows * sum(leaf[:1].nbytes for leaf in tree.leaves(like)))
-    return tree.apply(lambda leaf: np.empty((rows, *leaf.shape[1:]), leaf.dtype), like)
-
-
-def _require_memory(nbytes: int) -> None:
-    if nbytes > (available := available_memory()):
-        raise MemoryError(
-            f"these episodes need {nbytes / 1e9:.1f} GB and {available / 1e9:.1f} GB are available; "
-            "pass the indices of fewer, or read them one at a time with episodes()"
-        )
 
 
 def _by_path(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -2,7 +2,7 @@
 
 The caller's thread writes into the open shard. The committer takes that shard once it is due, also
 while the caller waits for a slow episode. If the disk falls behind, the caller waits for it, so at
-most two shards are uncommitted.
+most two commits' episodes are uncommitted.
 """
 
 from __future__ import annotations
@@ -10,13 +10,15 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, Self
 
 from mprunner import handlers
-from mprunner.datasets import encoding, hdf5
+from mprunner.datasets import compression, encoding, hdf5
 from mprunner.datasets.folder import Folder
 from mprunner.results import Episode
+from mprunner.workers.system import available_cores
 
 COMMIT_SECONDS = 2.0
 
@@ -27,12 +29,17 @@ class Writer:
     A dataset that ends up without episodes is removed, so that a failed start blocks no second try.
     """
 
-    def __init__(self, folder: Folder, metadata: dict[str, Any], compression: str | None) -> None:
-        self._folder, self._metadata, self._compression = folder, metadata, compression
+    def __init__(self, folder: Folder, metadata: dict[str, Any], method: str | None) -> None:
+        """`method` is that of compression."""
+        self._folder, self._metadata, self._method = folder, metadata, method
+        self._threads = ThreadPoolExecutor(available_cores(), "mprunner-compression")
         self.episodes: int = metadata["total_episodes"]  # added, whether committed or not
         self.steps: int = metadata["total_steps"]
         self._changed = threading.Condition()
         self._shard: hdf5.Shard | None = None
+        self._spot: hdf5.Spot | None = None  # for the next commit, if the last shard has room
+        self._shard_bytes = 0  # of the last shard, at its last commit
+        self._has_added = False
         self._due = 0.0
         self._complete: bool | None = None  # set at the end
         self._error: BaseException | None = None
@@ -46,8 +53,9 @@ class Writer:
         self._committer.start()
         return self
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: Episode, more_attributes: dict[str, Any]) -> None:
         arrays, attributes = encoding.encode(episode)
+        arrays = compression.applied(arrays, self._method, self._threads)
         with self._changed:
             while self._error is None and self._shard is not None and time.monotonic() >= self._due:
                 self._changed.wait()
@@ -55,9 +63,10 @@ class Writer:
                 raise self._error
             if self._shard is None:
                 self._due = time.monotonic() + COMMIT_SECONDS
-                self._shard = hdf5.Shard(self._folder.shard(self.episodes), self.episodes, self._compression)
+                self._shard = hdf5.Shard(self._spot or hdf5.Spot(self._folder.shard(self.episodes), 0), self.episodes)
                 self._changed.notify_all()
-            self._shard.add(arrays, attributes)
+            self._has_added = True
+            self._shard.add(arrays, attributes | more_attributes)
         self.episodes, self.steps = self.episodes + 1, self.steps + attributes["total_steps"]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -70,6 +79,7 @@ class Writer:
                 self._committer.join()
             except KeyboardInterrupt as again:
                 interrupt = again
+        self._threads.shutdown(cancel_futures=True)
         if self._shard is not None:  # opened after a commit had failed
             with handlers.suppress(Exception):
                 self._shard.close()
@@ -90,13 +100,24 @@ class Writer:
                     while self._complete is None and (self._shard is None or time.monotonic() < self._due):
                         self._changed.wait(None if self._shard is None else self._due - time.monotonic())
                     shard, self._shard, complete = self._shard, None, self._complete
-                    size = 0 if shard is None else shard.close()
+                    grown = 0 if shard is None else self._close(shard, more_may_follow=complete is None)
                     self._changed.notify_all()
-                self._commit(shard, size, bool(complete))
+                if complete or self._has_added:  # a call that fails at once leaves a dataset as it was
+                    self._commit(shard, grown, bool(complete))
         except BaseException as error:
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
+
+    def _close(self, shard: hdf5.Shard, more_may_follow: bool) -> int:
+        """Returns the bytes that it has gained."""
+        try:
+            before, self._shard_bytes = self._shard_bytes * bool(shard.spot.commit), shard.close(more_may_follow)
+        except BaseException as error:
+            self._error = error  # before the caller's thread can open that file again
+            raise
+        self._spot = shard.spot.following(self._shard_bytes)
+        return self._shard_bytes - before
 
     def _commit(self, shard: hdf5.Shard | None, size: int, complete: bool) -> None:
         before = self._metadata
@@ -110,4 +131,4 @@ class Writer:
             "dataset_size": round(size / 1e6, 1),
             "mprunner": before["mprunner"] | {"complete": complete, "bytes": size},
         }
-        self._folder.commit(episodes, self._metadata)
+        self._folder.commit(None if shard is None else shard.spot, episodes, self._metadata)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -22,22 +22,12 @@ from mprunner.replay.filling import Fillers, Filling, Mark
 from mprunner.replay.priorities import checked_priorities
 from mprunner.replay.sample import Sample, Sequences, numbers_of
 from mprunner.replay.store import Store
-from mprunner.results import Episode, History, Rollout
+from mprunner.results import Episode, History, Rollout, parts_of
 
 _SETTINGS = ("capacity", "n_step", "gamma", "frame_stack")
 _LATER_SETTINGS = ("extras", "alpha")
 _SPACES = ("observation_space", "action_space")
 _USUAL_BETA = 0.4
-
-
-@runtime_checkable
-class EpisodeSource(Protocol):
-    """A `mprunner.datasets.Dataset`, which lies in a higher layer."""
-
-    def episodes(self) -> Iterator[Episode]: ...
-
-    @property
-    def total_steps(self) -> int: ...
 
 
 class ReplayBuffer(ParentOnly):
@@ -126,7 +116,7 @@ class ReplayBuffer(ParentOnly):
     def __repr__(self) -> str:
         return f"ReplayBuffer({len(self)} of {self.capacity} transitions)"
 
-    def add(self, data: History | Rollout | Episode | EpisodeSource, *, stream: Hashable = None) -> None:
+    def add(self, data: History | Rollout | Episode | Iterable[Episode], *, stream: Hashable = None) -> None:
         """Copy `data` in. If it does not fit the spaces, nothing changes.
 
         `stream` names the sequence that these rows continue, such as an env's index, so that n-step
@@ -138,8 +128,8 @@ class ReplayBuffer(ParentOnly):
             hash(stream)
         except TypeError:
             raise TypeError(f"stream: expected something hashable, found {stream!r:.80}") from None
-        store, is_result = self._store, isinstance(data, History | Rollout | Episode)
-        for one in data.episodes() if not is_result and isinstance(data, EpisodeSource) else (data,):
+        store = self._store
+        for one in parts_of(data):
             steps = steps_of(one, store.observations, store.actions, store.extras.names)
             self._adder.add(steps, stream, stream is not None or isinstance(one, Rollout))
 

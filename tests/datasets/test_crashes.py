@@ -3,10 +3,10 @@ import itertools
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import threading
 import time
-import types
 
 import gymnasium as gym
 import minari
@@ -129,7 +129,8 @@ def test_a_file_that_the_system_stops_from_growing_keeps_every_episode_written(r
 
 
 def test_without_fallocate_free_space_is_checked(monkeypatch):
-    monkeypatch.setattr(hdf5, "os", types.SimpleNamespace(truncate=os.truncate, strerror=os.strerror))
+    monkeypatch.delattr(os, "posix_fallocate")
+    monkeypatch.setenv("MPRUNNER_PORTABLE", "1")
     assert len(record()) == 3
     monkeypatch.setattr(hdf5, "_OBJECT_BYTES", 1 << 60)
     with pytest.raises(OSError, match="No space left"):
@@ -296,3 +297,85 @@ def test_only_a_recording_can_be_resumed():
         datasets.from_histories(runner, runner.collect("random", store=True), ID)
     with pytest.raises(ValueError, match="not made by record"):
         record(resume=True)
+
+
+def test_many_commits_share_a_few_files(eager, root, monkeypatch):
+    monkeypatch.setattr(hdf5, "COMMITS_IN_A_SHARD", 8)
+    space = gym.spaces.Dict(word=gym.spaces.Text(5), eye=gym.spaces.Box(0, 255, (40, 40), np.uint8))
+    dataset = record(env=lambda: Sampling(space), policy="random", episodes=30)
+    assert len(list((dataset.path / "data").glob("episodes-*"))) == 4
+    monkeypatch.setattr(writer, "COMMIT_SECONDS", 1e6)
+    assert_same_episodes(dataset, record(root / "at once", env=lambda: Sampling(space), policy="random", episodes=30))
+    assert [one.observations["word"] for one in minari.load_dataset(ID)] == [list(one.obs["word"]) for one in dataset]
+
+
+def test_committed_episodes_survive_any_part_of_a_later_commit_to_their_file(root, tmp_path):
+    """As after a crash inside HDF5, each stretch of changed bytes has reached the file or not."""
+    space = gym.spaces.Dict(word=gym.spaces.Text(5), eye=gym.spaces.Box(0, 255, (40, 40), np.uint8))
+    expected = list(record(tmp_path / "expected", env=lambda: Sampling(space), policy="random", episodes=12))
+
+    def slowly():
+        for count in (3, 6):
+            yield from expected[count - 3 : count]
+            wait_for(lambda count=count: committed(root) == count)
+        shutil.copytree(root / ID, tmp_path / "early")
+        yield from expected[6:]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "COMMIT_SECONDS", 0.05)
+        (late,) = (datasets.from_episodes(Sampling(space), slowly(), ID).path / "data").glob("episodes-*")
+    early = tmp_path / "early" / "data" / late.name
+    old, new = np.fromfile(early, np.uint8), np.fromfile(late, np.uint8)
+    changed = np.flatnonzero(old != new[: len(old)])
+    stretches = np.split(changed, np.flatnonzero(np.diff(changed) > 48) + 1)
+    assert len(stretches) >= 2
+    for stretch in stretches:
+        torn = np.concatenate([old, np.full(len(new) - len(old), 255, np.uint8)])
+        torn[stretch] = new[stretch]
+        torn.tofile(early)
+        assert_same_episodes(datasets.load(tmp_path / "early"), expected[:6])
+
+
+def test_minari_and_we_read_in_the_process_that_is_writing(eager, root):
+    expected, iterators = list(record(root / "expected", episodes=6)), []
+
+    def looking():
+        for count, episode in enumerate(expected, 1):
+            yield episode
+            wait_for(lambda count=count: committed(root) == count)
+            assert [len(one) for one in minari.load_dataset(ID)] == [len(one) for one in expected[:count]]
+            iterators.append(iter(datasets.load(ID)))
+            assert next(iterators[-1]).seed == expected[0].seed
+
+    assert_same_episodes(datasets.from_episodes(gym.make("CartPole-v1"), looking(), ID), expected)
+    assert_same_episodes(iterators[3], expected[1:4])
+
+
+@pytest.mark.parametrize("call", ["append", "combine"])
+def test_kill_9_at_every_write_of_an_edit(call, eager, tmp_path, monkeypatch):
+    first = record(tmp_path / "first", episodes=2)
+    added, survivors = list(record(tmp_path / "added", episodes=2, seed=9)), set()
+    expected = [*first, *added]
+
+    def edit(root):
+        if call == "append":
+            return record(root, episodes=2, seed=9, append=True, resume=True)
+        return datasets.combine([first[:1], datasets.load(ID, tmp_path / "added")[:1]], ID, root=root)
+
+    for nth in itertools.count():
+        root = tmp_path / str(nth)
+        if call == "append":
+            shutil.copytree(tmp_path / "first", root)
+
+        def doomed(nth=nth, root=root):
+            at_nth_write(monkeypatch, nth, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            edit(root)
+
+        if exit_code(doomed) == 0:
+            break
+        survivors.add(kept := committed(root))
+        if kept:
+            assert_same_episodes(datasets.load(ID, root), (expected if call == "append" else expected[::2])[:kept])
+        if call == "append":
+            assert_same_episodes(edit(root), expected)
+    assert survivors == ({2, 3, 4} if call == "append" else {0, 1, 2})

@@ -1,3 +1,5 @@
+import warnings
+
 import gymnasium as gym
 import minari
 import numpy as np
@@ -5,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from mprunner import EpisodeRunner, MultiEpisodeRunner, SpaceMismatch, datasets, make_runner
-from tests.datasets.helpers import ID, NO_SPEC, Sampling
+from tests.datasets.helpers import ID, NO_SPEC, Sampling, assert_same_episodes
 from tests.envs import Counting, cycle
 
 pytestmark = pytest.mark.filterwarnings(NO_SPEC)
@@ -72,3 +74,46 @@ def test_misuse_is_named_and_leaves_nothing(cartpole, root):
     datasets.from_histories(cartpole, histories, ID)
     with pytest.raises(FileExistsError):
         datasets.from_histories(cartpole, histories, ID)
+
+
+def pieces(runner, steps, policy=cycle):
+    """Two episodes of each env, in calls of `steps`."""
+    for _ in range(2):
+        runner.reset()
+        while not all(runner.is_done()):
+            for env, is_done in enumerate(runner.is_done()):
+                if not is_done:
+                    yield runner.exec_remote("collect", (policy, steps), {"store": True}, proc=env)
+
+
+class Blind(Counting):
+    """Only the order of its pieces says which env they are from."""
+
+    def observe(self, action):
+        return np.zeros(4, np.float32)
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"t": -1}
+
+
+@pytest.mark.parametrize("env", [Counting, Blind])
+def test_join_gives_the_episodes_that_one_call_would_have(env):
+    options = {"n_runners": 3, "base_seed": [4, 0, 1], "info_keys": ["t"], "n_workers": 0}
+    with MultiEpisodeRunner(env, **options) as runner, MultiEpisodeRunner(env, **options) as twin:
+        joined = datasets.from_histories(runner, pieces(runner, 2), ID, join=True)
+        whole = datasets.from_histories(twin, pieces(twin, None), "whole-v0")
+    assert len(joined) == 6
+    assert_same_episodes(joined, whole)
+    assert joined[0].reset_info["_t"].tolist() == [env is Blind]
+
+
+def test_pieces_of_one_episode_get_a_warning_and_other_unfinished_ones_none():
+    with MultiEpisodeRunner(lambda: Counting(9)) as runner:
+        early, late = (runner.collect(cycle, 2, store=True) for _ in range(2))
+        with pytest.warns(RuntimeWarning, match="join=True"):
+            assert datasets.from_histories(runner, early + late, ID).lengths.tolist() == [2] * 4
+        with warnings.catch_warnings(record=True) as caught:
+            datasets.from_histories(runner, [early[0], late[1]], "apart-v0")
+        assert not [one for one in caught if "join=True" in str(one.message)]
+        joined = datasets.from_histories(runner, early + late, "joined-v0", join=True)
+    assert [one.truncated.tolist() for one in joined] == [[False, False, False, True]] * 2

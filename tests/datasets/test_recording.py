@@ -12,6 +12,7 @@ import termios
 import threading
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 import psutil
@@ -37,7 +38,16 @@ def sampling(*args, **kwargs):
 
 
 def test_public_names():
-    assert datasets.__all__ == ["Dataset", "Transitions", "from_histories", "load", "record"]
+    assert datasets.__all__ == [
+        "Dataset",
+        "Transitions",
+        "Windows",
+        "combine",
+        "from_episodes",
+        "from_histories",
+        "load",
+        "record",
+    ]
 
 
 def test_stores_the_episodes_of_the_runner(cartpole):
@@ -89,7 +99,7 @@ def test_episode_statistics_are_those_of_minari():
     assert {key: noted[key] for key in expected} == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("compression", [None, "gzip", "lzf"])
+@pytest.mark.parametrize("compression", [None, "auto", "gzip", "lzf"])
 def test_nested_spaces_images_and_text_are_lossless(compression):
     with sampling(NESTED, spaces.Tuple((spaces.Text(3), spaces.Box(-1, 1, (2,))))) as runner:
         dataset = datasets.record(runner, "random", ID, episodes=3, seed=0, compression=compression)
@@ -100,12 +110,53 @@ def test_nested_spaces_images_and_text_are_lossless(compression):
     np.testing.assert_array_equal(theirs["image"], expected[2].obs["image"])
 
 
-@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+@pytest.mark.parametrize("compression", ["auto", "gzip", "lzf"])
 def test_compression_shrinks_flat_images(compression):
     with sampling(spaces.Box(7, 7, (300, 300), np.uint8)) as runner:
         dataset = datasets.record(runner, "random", ID, episodes=1, compression=compression)
     assert (dataset[0].obs == 7).all()
     assert sum(file.stat().st_size for file in (dataset.path / "data").glob("*.hdf5")) < dataset[0].obs.nbytes / 10
+
+
+@pytest.mark.parametrize(("first", "expected"), [(None, None), ("lzf", "lzf"), ("auto", "gzip")])
+def test_by_default_a_resumed_dataset_keeps_its_compression(first, expected):
+    with sampling(spaces.Box(0, 3, (700, 1001), np.uint8)) as runner:
+        datasets.record(runner, "random", ID, episodes=1, compression=first)
+        dataset = datasets.record(runner, "random", ID, episodes=2, resume=True)
+    with h5py.File(dataset.path / "data" / "main_data.hdf5") as file:
+        assert [file[f"episode_{k}/observations"].compression for k in range(2)] == [expected] * 2
+
+
+def test_many_chunks_with_a_short_last_one_come_back_whole():
+    with MultiEpisodeRunner("ale_py:ALE/Pong-v5", max_steps=70, n_runners=1) as runner:
+        dataset = datasets.record(runner, "random", ID, episodes=1, seed=0)
+        (expected,) = runner.episodes("random", 1, seed=0)
+    np.testing.assert_array_equal(minari.load_dataset(ID)[0].observations, expected.obs)
+    assert dataset.metadata["mprunner"]["bytes"] < expected.obs.nbytes / 100
+
+
+def test_a_dict_keeps_its_order():
+    space = spaces.Tuple([spaces.Dict([("z", spaces.Discrete(2)), ("a", spaces.Discrete(3))])])
+    with sampling(space) as runner:
+        dataset = datasets.record(runner, "random", ID, episodes=1)
+    assert list(dataset.observation_space[0]) == list(dataset[0].obs[0]) == ["z", "a"]
+
+
+def test_row_0_has_the_resets_info_whatever_the_steps_have():
+    at_reset = {"cost": 0, "share": 0.5, "word": "go", "level": {"size": 3}, "shaped": np.ones(2)}
+
+    class Announcing(Sampling):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], at_reset
+
+    infos = [{"cost": 0.25, "share": 1, "word": "on", "shaped": 2.0}] * 4
+    with MultiEpisodeRunner(lambda: Announcing(infos=infos), info_keys=list(at_reset), n_runners=1) as runner:
+        dataset = datasets.record(runner, "random", ID, episodes=1, seed=0)
+        assert_same_episodes(dataset, runner.episodes("random", 1, seed=0))
+    theirs = minari.load_dataset(ID)[0].infos
+    assert [theirs[key][:2].tolist() for key in ("cost", "share", "word")] == [[0, 0.25], [0.5, 1], [b"go", b"on"]]
+    assert (theirs["level"]["size"][0], theirs["_level"].tolist()) == (3, [True, False, False, False, False])
+    assert not theirs["_shaped"][0]
 
 
 def test_text_with_nul_is_stored_or_refused_but_never_changed():

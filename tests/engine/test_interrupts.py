@@ -159,11 +159,15 @@ def test_a_long_job_is_dropped_wherever_an_interrupt_lands(after, tmp_path):
     with MultiEpisodeRunner(functools.partial(Busy, tmp_path)) as runner:
         (tmp_path / "busy").touch()
         snapshot = runner.publish(cycle)
-        for interrupt in itertools.takewhile(lambda one: one.left < 150, interrupts()):
+        after_the_job_began = 0
+        for interrupt in interrupts():
             with interrupt:
                 runner.rollout(snapshot, 100_000)
             in_another_thread(lambda: after(runner))
-        assert (tmp_path / "stepping").exists()
+            after_the_job_began += (tmp_path / "stepping").exists()
+            if after_the_job_began == 40:
+                break
+        assert after_the_job_began == 40
 
 
 def test_an_interrupt_leaves_the_callers_gradients_on():

@@ -16,8 +16,17 @@ def train(name, total_steps, curve):
     return [tuple(map(float, line.split(","))) for line in curve.read_text().splitlines()], printed
 
 
-# Random actions score about 22 on CartPole and about -1200 on Pendulum.
-@pytest.mark.parametrize(("name", "total_steps", "goal"), [("dqn.py", 16_000, 120), ("ddpg.py", 16_000, -500)])
+# Random actions score about 22 on CartPole and about -1200 on Pendulum, and nearly -15 on 15 bits.
+@pytest.mark.parametrize(
+    ("name", "total_steps", "goal"),
+    [
+        ("dqn.py", 16_000, 120),
+        ("prioritised_dqn.py", 16_000, 120),
+        ("ddpg.py", 16_000, -500),
+        ("sac.py", 10_000, -500),
+        ("her.py", 24_000, -8),
+    ],
+)
 def test_learns_well_above_random(name, total_steps, goal, tmp_path):
     curve, printed = train(name, total_steps, tmp_path / "curve.csv")
     assert statistics.fmean(episode_return for _, episode_return in curve[-12:]) > goal

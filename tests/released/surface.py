@@ -5,6 +5,18 @@ import inspect
 
 MODULES = "mprunner mprunner.datasets mprunner.remote mprunner.replay mprunner.vector mprunner.vector.sb3"
 
+
+def _taking(names):
+    return [f"positional_or_keyword {name}" for name in names.split()]
+
+
+def _within(owner, members):
+    return {f"{owner}.{name}": parameters for names, parameters in members.items() for name in names.split()}
+
+
+_SEQUENCES = "obs action reward next_obs terminated truncated done first valid extras index"
+_TO_TORCH = _taking("dtype=None")
+_WRITING = ["keyword_only root=None", "keyword_only metadata=None", "keyword_only compression='auto'"]
 _SELF, _STATE = "positional_or_keyword self", "positional_or_keyword state"
 ADDED = {
     **{f"mprunner.{name}.reset_info": None for name in ("Episode", "History", "Rollout")},
@@ -15,6 +27,40 @@ ADDED = {
     "mprunner.Policy.with_inputs": [_SELF, "var_positional *sources", "var_keyword **keywords"],
     "mprunner.vector.sb3.ShmVecEnv.step": [_SELF, "positional_or_keyword actions"],  # as SB3's
     "mprunner.vector.sb3.ShmVecEnv.waiting": None,
+    **_within(
+        "mprunner.datasets",
+        {
+            "Dataset.origins Dataset.total_steps Windows": None,
+            "Dataset.__setstate__": [_SELF, _STATE],
+            "Dataset.windows": [*_taking("self length"), "keyword_only lazy=False"],
+            "Transitions.__getitems__ Windows.__getitems__": _taking("self indices"),
+            "Windows.__bases__": ["object"],
+            "Windows.__getitem__": _taking("self index"),
+            "Windows.__init__": _taking("self steps length"),
+            "Windows.__len__ Windows.__repr__": [_SELF],
+            "combine": _taking("datasets dataset_id") + _WRITING,
+            "from_episodes": _taking("source episodes dataset_id") + _WRITING,
+        },
+    ),
+    **_within(
+        "mprunner.replay",
+        {
+            "ReplayBuffer.alpha ReplayBuffer.extras Sample.extras Sample.weight Sequences": None,
+            "ReplayBuffer.future": _taking("self index rng=None"),
+            "ReplayBuffer.gather": _taking("self index"),
+            "ReplayBuffer.sample_sequences": [
+                *_taking("self batch_size length rng=None"),
+                "keyword_only within_episode=False",
+            ],
+            "ReplayBuffer.update_priorities": _taking("self sample priorities"),
+            "Sample.__replace__": ["positional_only self", "var_keyword **fields"],
+            "Sequences.__bases__": ["object"],
+            "Sequences.__init__": _taking(f"self {_SEQUENCES}"),
+            "Sequences.__repr__ Sequences.copy": [_SELF],
+            "Sequences.torch": _taking("self device=None") + _TO_TORCH,
+        },
+    ),
+    **_within("mprunner.replay.Sequences", {_SEQUENCES: None}),
 }
 """The names that commit 867291a lacks, or only inherits."""
 
@@ -36,6 +82,10 @@ APPENDED = {
             "vector.sb3.ShmVecEnv.close",
         )
     },
+    **_within("mprunner", {"Episode.torch History.torch Rollout.torch replay.Sample.torch": _TO_TORCH}),
+    "mprunner.datasets.Dataset.transitions": ["keyword_only lazy=False"],
+    "mprunner.replay.ReplayBuffer.__init__": ["keyword_only extras=()", "keyword_only alpha=None"],
+    "mprunner.replay.ReplayBuffer.sample": ["keyword_only beta=None"],
     "mprunner.Episode.__init__": _LATER_FIELDS,
     "mprunner.Rollout.__init__": [
         *_LATER_FIELDS,
@@ -57,9 +107,17 @@ WIDENED = {
         "keyword_only n_workers=None",
         "keyword_only worker_init=None",
         "var_keyword **kwargs",
-    ]
+    ],
+    "mprunner.datasets.from_histories": [*_taking("runner histories dataset_id"), *_WRITING, "keyword_only join=False"],
+    "mprunner.datasets.record": [
+        *_taking("runner policy dataset_id"),
+        *(f"keyword_only {name}=None" for name in ("episodes", "steps", "seed", "options", "root")),
+        "keyword_only resume=False",
+        *_WRITING[1:],
+        "keyword_only append=False",
+    ],
 }
-"""Functions that take by position what they took only by keyword."""
+"""Functions that take by position what they took only by keyword, or whose default stores the same data in less room."""
 
 
 def surface():

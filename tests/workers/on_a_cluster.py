@@ -178,8 +178,10 @@ def test_a_relay_brings_the_same_bits_and_outlasts_no_runner(cluster, monkeypatc
             assert len(sent) == before + 1
         runner.set_attr("table", np.zeros(50_000))
         assert all(table.flags.writeable for table in runner.get_attr("table"))
+    deadline = time.monotonic() + 60
     with pytest.raises(ray.exceptions.RayActorError):
-        ray.get(sent[0]._actor.ready.remote())
+        while time.monotonic() < deadline:  # Ray kills it in the background
+            ray.get(sent[0]._actor.ready.remote())
     check_rollout(batch)
 
 
@@ -187,7 +189,7 @@ def test_a_relay_holds_back_no_failure_and_blames_no_other_worker(cluster, monke
     def failing(obs):
         return cycle(obs) if obs[0, 0] == 1 else 1 // 0
 
-    with relayed(monkeypatch, timeout=3, max_restarts=2) as (runner, _):
+    with relayed(monkeypatch, timeout=10, max_restarts=2) as (runner, _):
         os.kill(runner.call("pid", envs=2)[0], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match=r"restart 1 .*worker 1 "):
             check_rollout(runner.rollout(cycle, 5))

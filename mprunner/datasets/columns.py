@@ -1,0 +1,62 @@
+"""Nested columns of rows, and the indices by which a map-style dataset is asked for some."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.envs.casting import as_array, describe
+from mprunner.shm.system import available_memory
+
+
+def take(columns: Any, index: Any) -> Any:
+    return tree.apply(operator.itemgetter(index), columns)
+
+
+def put(columns: Any, values: Any, rows: Any) -> None:
+    tree.apply(lambda column, value: operator.setitem(column, rows, value), columns, values)
+
+
+def room(like: Any, *rows: int) -> Any:
+    """Zeros, or empty text, of the shape `rows` in the place of the first axis of `like`."""
+    require_memory(int(np.prod(rows)) * sum(leaf[:1].nbytes for leaf in tree.leaves(like)))
+
+    def blank(leaf: np.ndarray) -> np.ndarray:
+        shape = (*rows, *leaf.shape[1:])
+        return np.full(shape, "", object) if leaf.dtype == object else np.zeros(shape, leaf.dtype)
+
+    return tree.apply(blank, like)
+
+
+def require_memory(nbytes: int) -> None:
+    if nbytes > (available := available_memory()):
+        raise MemoryError(
+            f"these episodes need {nbytes / 1e9:.1f} GB and {available / 1e9:.1f} GB are available; "
+            "pass lazy=True or the indices of fewer, or read them one at a time with episodes()"
+        )
+
+
+def positions(index: Any, count: int, name: str = "index") -> np.ndarray:
+    """What an integer, a slice, a mask or an array of integers picks among `count` things, as numpy would."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(count))
+    array = as_array(list(index) if isinstance(index, range) else index)
+    if array.dtype == bool and array.ndim:
+        if array.shape != (count,):
+            raise IndexError(f"{name}: expected a mask of length {count}, found shape {array.shape}")
+        return np.flatnonzero(array)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name}: expected an integer, a slice, a mask or integers, found {describe(index)}")
+    if array.size and (array.min() < -count or array.max() >= count):
+        wrong = array.max() if array.max() >= count else array.min()
+        raise IndexError(f"{name}: expected an index from 0 to {count - 1}, found {wrong}")
+    return np.asarray(array.astype(np.int64) % max(1, count))
+
+
+def shaped_like(wanted: np.ndarray, batch: dict[str, Any]) -> dict[str, Any]:
+    """`batch` has a row for each of `wanted`, and at least one."""
+    shaped: dict[str, Any] = tree.apply(lambda rows: rows[: wanted.size].reshape(wanted.shape + rows.shape[1:]), batch)
+    return shaped if wanted.ndim else take(shaped, ())

@@ -1,0 +1,75 @@
+"""Which arrays are compressed, and gzip on every core.
+
+HDF5 would compress on one thread, with a zlib that is a tenth as fast as ISA-L. It takes finished chunks too, and any
+reader's zlib unpacks those.
+"""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import numpy as np
+from isal import isal_zlib
+
+from mprunner import arguments
+
+AUTO = "auto"
+SMALL_BYTES = 1 << 12  # no array up to this size is compressed
+_CHUNK_BYTES = 1 << 18  # what reading one row unpacks
+_CHUNKS_FOR_A_THREAD = 8
+_LEAST_FLOAT_PIXELS = 1024
+
+
+class Chunked(NamedTuple):
+    array: np.ndarray
+    method: str
+    rows: int  # in each chunk
+    chunks: list[bytes] | None  # None if HDF5 must compress them
+
+
+def checked(compression: Any) -> str | None:
+    if compression is None or compression == "none":
+        return None
+    return arguments.choice("compression", compression, (AUTO, "gzip", "lzf", "none"))
+
+
+def applied(arrays: dict[str, Any], compression: str | None, threads: Executor) -> dict[str, Any]:
+    """Nested dicts of arrays, with a `Chunked` in the place of each that is to be compressed."""
+    if compression is None:
+        return arrays
+    found = dict(arrays)
+    for name, value in arrays.items():
+        if isinstance(value, dict):
+            found[name] = applied(value, compression, threads)
+        elif value.nbytes > SMALL_BYTES and value.dtype.kind != "O" and (compression != AUTO or _are_images(value)):
+            count = min(len(value), math.ceil(value.nbytes / _CHUNK_BYTES))
+            rows = math.ceil(len(value) / count)
+            is_lzf = compression == "lzf"
+            found[name] = Chunked(
+                value, "lzf" if is_lzf else "gzip", rows, None if is_lzf else _gzip(value, rows, threads)
+            )
+    return found
+
+
+def _are_images(array: np.ndarray) -> bool:
+    return array.ndim >= 3 and (array.dtype.kind in "biu" or array[0].size >= _LEAST_FLOAT_PIXELS)
+
+
+def _gzip(array: np.ndarray, rows: int, threads: Executor) -> list[bytes]:
+    def compress(start: int) -> list[bytes]:
+        chunks = []
+        for at in range(start, min(start + step, len(array)), rows):
+            part = array[at : at + rows]
+            if len(part) < rows:  # HDF5 stores the last chunk whole
+                part = np.concatenate(
+                    [part, np.zeros((rows - len(part), *part.shape[1:]), part.dtype)], dtype=part.dtype
+                )
+            chunks.append(isal_zlib.compress(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, 1))
+        return chunks
+
+    step = rows * _CHUNKS_FOR_A_THREAD
+    if len(array) <= step:
+        return compress(0)
+    return [chunk for chunks in threads.map(compress, range(0, len(array), step)) for chunk in chunks]

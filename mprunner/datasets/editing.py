@@ -1,0 +1,139 @@
+"""`from_episodes` and `combine`: new datasets from episodes that exist already."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+
+from mprunner import tree
+from mprunner.datasets import comparing, description, origins, progress
+from mprunner.datasets.compression import AUTO, checked
+from mprunner.datasets.folder import Folder, locate
+from mprunner.datasets.reading import Dataset, attributes_for_copy, load
+from mprunner.datasets.writer import Writer
+from mprunner.envs.casting import as_array, describe, fit
+from mprunner.envs.spaces import Codec
+from mprunner.errors import SpaceMismatch
+from mprunner.ragged import Ragged
+from mprunner.results import Episode
+
+_BOOL, _FLOAT64 = np.dtype(bool), np.dtype(np.float64)
+
+
+def from_episodes(
+    source: Any,
+    episodes: Iterable[Episode],
+    dataset_id: str,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    compression: str | None = AUTO,
+) -> Dataset:
+    """Write episodes as a new Minari dataset, bit for bit, and open it. The keywords are those of `record`.
+
+    `source` is the runner, the env or the `Dataset` that they came from. `episodes` may be a view of a dataset.
+    """
+    locate(dataset_id, root)
+    if isinstance(episodes, Episode):
+        episodes = [episodes]
+    if not isinstance(episodes, Iterable) or isinstance(episodes, str):
+        raise TypeError(f"episodes: expected a Dataset or an iterable of Episodes, found {describe(episodes)}")
+    if isinstance(source, Dataset):
+        origin, fresh = description.describe_copy(dataset_id, [source], metadata)
+    else:
+        origin = description.Origin.of(source, "source")
+        fresh = description.describe(dataset_id, origin, metadata)
+    return write(origin, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, root, compression)
+
+
+def combine(
+    datasets: Iterable[Dataset | str | os.PathLike[str]],
+    dataset_id: str,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    compression: str | None = AUTO,
+) -> Dataset:
+    """Write the episodes of several datasets as a new one, bit for bit, and open it.
+
+    Each of `datasets` is a `Dataset`, a view of one, an id in `root` or a folder. They must have the same spaces.
+    """
+    locate(dataset_id, root)
+    if not isinstance(datasets, Iterable) or isinstance(datasets, str | Dataset):
+        raise TypeError(f"datasets: expected a list of datasets or of their ids, found {datasets!r:.80}")
+    opened = [one if isinstance(one, Dataset) else load(one, root) for one in datasets]
+    if not opened:
+        raise ValueError("datasets: expected at least one, found none")
+    origin, fresh = description.describe_copy(dataset_id, opened, metadata)
+    fresh["combined_datasets"] = [one.id for one in opened]
+    episodes = (episode for one in opened for episode in one)
+    return write(origin, episodes, sum(map(len, opened)), fresh, root, compression)
+
+
+def write(
+    origin: description.Origin,
+    episodes: Iterable[Any],
+    count: int | None,
+    metadata: dict[str, Any],
+    root: str | os.PathLike[str] | None,
+    compression: str | None,
+    if_none: str = "episodes: expected at least one, found none",
+) -> Dataset:
+    """A new dataset, which starts with `metadata`."""
+    dataset_id, compression = metadata["dataset_id"], checked(compression)
+    codecs = Codec(origin.observation_space, "obs"), Codec(origin.action_space, "action")
+    with contextlib.closing(Folder(dataset_id, root)) as folder:
+        folder.require_absent()
+        with Writer(folder, metadata, compression) as writer:
+            for at, episode in enumerate(progress.shown(episodes, dataset_id, count)):
+                storable, source = _storable(episode, at, *codecs), origins.source_of(episode)
+                writer.add(storable, {} if source is None else attributes_for_copy(source))
+            if not writer.episodes:
+                raise ValueError(if_none)
+    return Dataset(folder.path)
+
+
+def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Episode:
+    """With arrays of the right shapes. Observations and actions keep their dtypes, which may not be the spaces'."""
+    if not isinstance(episode, Episode):
+        raise TypeError(f"episodes: expected Episodes, found {episode!r:.80}. For histories there is from_histories")
+    try:
+        if not (steps := len(episode.reward)):
+            raise SpaceMismatch("expected at least one step, found none")
+        optional = {name: getattr(episode, name) for name in ("extras", "inputs", "info", "reset_info")}
+        for leaf in tree.leaves((episode.extras, episode.inputs)):
+            if len(leaf) != steps:
+                raise SpaceMismatch(f"extras and inputs: expected {steps} rows, found {describe(leaf)}")
+        return dataclasses.replace(
+            episode,
+            obs=_in_space(observations, episode.obs, steps + 1),
+            action=_in_space(actions, episode.action, steps),
+            reward=fit(episode.reward, (steps,), _FLOAT64, "reward"),
+            terminated=fit(episode.terminated, (steps,), _BOOL, "terminated"),
+            truncated=fit(episode.truncated, (steps,), _BOOL, "truncated"),
+            seed=None if episode.seed is None else int(episode.seed),
+            **tree.apply(as_array, optional),
+        )
+    except SpaceMismatch as error:
+        raise SpaceMismatch(f"episode {at}: {error}") from None
+
+
+def _in_space(codec: Codec, field: Any, rows: int) -> Any:
+    columns = []
+    for leaf, part in zip(codec.leaves, codec.split(field), strict=True):
+        column = comparing.as_array(part) if isinstance(part, Ragged) else as_array(part)
+        if leaf.dtype == object:
+            column = column.astype(object)
+            fits = column.shape == (rows,) and all(isinstance(text, str) for text in column)
+        else:
+            fits = column.shape == (rows, *leaf.shape) and column.dtype.kind in "biuf"
+        if not fits:
+            expected = f"{rows} texts" if leaf.dtype == object else f"numbers of shape {(rows, *leaf.shape)}"
+            raise SpaceMismatch(f"{leaf.name}: expected {expected}, found {describe(column)}")
+        columns.append(column)
+    return codec.join(columns)

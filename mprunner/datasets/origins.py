@@ -1,0 +1,61 @@
+"""Where each episode came from. A recording is noted once, in the metadata. A copied episode has an attribute."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from mprunner.results import Episode
+
+ATTRIBUTE = "origin_json"
+
+
+class Source(NamedTuple):
+    """The dataset that an episode was read from, and its number there."""
+
+    dataset: Any
+    number: int
+
+
+_sources: dict[int, Source] = {}
+
+
+def note(episode: Episode, source: Source) -> None:
+    """By one of its arrays, so that `dataclasses.replace` keeps the knowledge."""
+    _sources[id(episode.terminated)] = source
+    weakref.finalize(episode.terminated, _sources.pop, id(episode.terminated), None).atexit = False
+
+
+def source_of(episode: Episode) -> Source | None:
+    return _sources.get(id(episode.terminated))
+
+
+def recordings(metadata: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those that `record` has added to a dataset, oldest first."""
+    own = metadata.get("mprunner", {})
+    return [*own.get("earlier_recordings", []), *([own["recording"]] if "recording" in own else [])]
+
+
+def of(metadata: Mapping[str, Any], number: int, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """That of episode `number` of a dataset."""
+    if ATTRIBUTE in attributes:
+        return dict(json.loads(attributes[ATTRIBUTE]))
+    begun = [one for one in recordings(metadata) if one.get("first", 0) <= number]
+    entries = begun[-1].get("metadata", metadata) if begun else metadata
+    return {
+        "dataset": metadata["dataset_id"],
+        "episode": number,
+        "recording": len(begun) - 1 if begun else None,
+        "algorithm_name": entries.get("algorithm_name"),
+        "via": [],
+    }
+
+
+def for_copy(metadata: Mapping[str, Any], number: int, attributes: Mapping[str, Any]) -> dict[str, str]:
+    """The attribute for a copy of that episode."""
+    origin = of(metadata, number, attributes)
+    if ATTRIBUTE in attributes:
+        origin["via"].append([metadata["dataset_id"], number])
+    return {ATTRIBUTE: json.dumps(origin)}

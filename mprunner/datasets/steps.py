@@ -1,0 +1,56 @@
+"""Short stretches of a dataset's steps, read from its files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.datasets import encoding, progress
+from mprunner.datasets.storage import Storage, StoredEpisode
+
+
+class Stretch(NamedTuple):
+    """Steps `start` to `stop - 1` of an episode, which are the `row`th that were asked for."""
+
+    row: int
+    episode: StoredEpisode
+    start: int
+    stop: int
+
+    def read(self, name: str, more: int = 0) -> Any:
+        return self.episode.read((name,), slice(self.start, self.stop + more))
+
+
+class StoredSteps:
+    """The steps of some episodes, numbered end to end. It keeps two numbers for each episode."""
+
+    def __init__(self, storage: Storage, numbers: np.ndarray, lengths: np.ndarray, ours: bool, name: str) -> None:
+        self._storage, self._numbers, self._ours, self._name = storage, numbers, ours, name
+        self._starts = np.concatenate([[0], lengths.cumsum()])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def stretches(self, steps: np.ndarray, most: int) -> Iterator[Stretch]:
+        """From each of `steps` on, to the episode's end at most. Without any steps, the first one stands in."""
+        steps = steps.reshape(-1) if steps.size else np.zeros(1, np.int64)
+        episodes, opened = self._starts.searchsorted(steps, "right") - 1, -1
+        with self._storage.opened() as files:
+            for row in steps.argsort().tolist():
+                if episodes[row] != opened:
+                    episode = files.episode(int(self._numbers[opened := episodes[row]]))
+                first, end = self._starts[opened : opened + 2].tolist()
+                start = int(steps[row]) - first
+                yield Stretch(row, episode, start, min(start + most, end - first))
+
+    def of_policy(self, stretch: Stretch) -> dict[str, Any]:
+        """Its "extras" and "inputs"."""
+        return encoding.of_policy(stretch.episode, self._ours, slice(stretch.start + 1, stretch.stop + 1))
+
+    def forms_of_policy(self) -> Iterator[dict[str, Any]]:
+        """The same for each episode, without any rows."""
+        with self._storage.opened() as files:
+            for number in progress.shown(self._numbers, self._name):
+                yield encoding.of_policy(files.episode(int(number)), self._ours, slice(0))

@@ -1,0 +1,173 @@
+"""Reading a dataset's files: whole episodes as Minari's reader gives them, their attributes, and parts of their rows.
+
+HDF5 is read with h5py's low-level calls, which is quicker than Minari's reader and can read parts. No file stays open
+between two calls. So a `DataLoader` may fork or pickle a reader, and none sees an old state of a file that has grown.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from gymnasium import spaces
+from h5py import h5a, h5d, h5f, h5l, h5o, h5s
+from minari.dataset.minari_storage import is_image_space
+from PIL import Image
+
+from mprunner import handlers, tree
+from mprunner.datasets.hdf5 import INDEX
+
+FLAT = ("rewards", "terminations", "truncations")
+_MOST_OPEN_FILES = 16
+
+
+class StoredEpisode:
+    """One episode, for as long as its files are open. This one holds what Minari has read, from any kind of storage."""
+
+    def __init__(self, arrays: dict[str, Any], attributes: dict[str, Any]) -> None:
+        self._arrays, self._attributes = arrays, attributes
+
+    def names(self) -> list[str]:
+        """Those of its attributes, up to any "/", which stands for nesting."""
+        return list(self._attributes)
+
+    def attributes(self, names: Sequence[str]) -> dict[str, Any]:
+        """Those of `names` that it has."""
+        return {name: value for name, value in self._attributes.items() if name in names}
+
+    def read(self, path: tuple[str, ...], rows: slice | None = None) -> Any:
+        """An array, or nested dicts and tuples of arrays. None if there is no such thing."""
+        node: Any = self._arrays
+        for name in path:
+            node = node.get(name) if isinstance(node, Mapping) else None
+        return tree.apply(lambda leaf: _as_array(leaf) if rows is None else _as_array(leaf)[rows], node)
+
+
+def _as_array(rows: Any) -> np.ndarray:
+    is_text = isinstance(rows, list) and rows and isinstance(rows[0], str)
+    return np.array(rows, object) if is_text else np.asarray(rows)
+
+
+class _InHdf5(StoredEpisode):
+    def __init__(self, group: Any, storage: Storage) -> None:
+        self._group, self._storage = group, storage
+
+    def _full_names(self) -> list[str]:
+        present: list[bytes] = []
+        h5a.iterate(self._group, present.append)
+        return [name.decode() for name in present]
+
+    def names(self) -> list[str]:
+        return [name.partition("/")[0] for name in self._full_names()]
+
+    def attributes(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: self._attribute(name) for name in self._full_names() if name.partition("/")[0] in names}
+
+    def _attribute(self, name: str) -> Any:
+        attribute = h5a.open(self._group, name.encode())
+        dtype, shape = attribute.dtype, attribute.shape
+        if dtype.kind not in "biuf" or shape is None:
+            return h5py.Group(self._group).attrs[name]
+        attribute.read(value := np.empty(shape, dtype))
+        return value[()]
+
+    def read(self, path: tuple[str, ...], rows: slice | None = None) -> Any:
+        name = "/".join(path).encode()
+        if path[0] in self._storage.spaces:
+            return self._of_space(name, self._storage.spaces[path[0]], rows)
+        if path[0] in FLAT or name in self._group:
+            return _node(h5o.open(self._group, name), rows)
+        return None
+
+    def _of_space(self, name: bytes, space: spaces.Space[Any], rows: slice | None) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: self._of_space(name + b"/" + key.encode(), part, rows) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self._of_space(name + b"/_index_%d" % at, part, rows) for at, part in enumerate(space))
+        array = _array(h5d.open(self._group, name), rows)
+        if isinstance(space, spaces.Text):
+            return np.array([text.decode() for text in array], object)
+        if self._storage.has_jpeg and array.ndim <= 2 and is_image_space(space):
+            frames = [np.asarray(Image.open(io.BytesIO(frame))) for frame in array]
+            return np.array(frames, np.uint8).reshape(len(frames), *(space.shape or ()))
+        return array
+
+
+def _node(node: Any, rows: slice | None) -> Any:
+    if isinstance(node, h5d.DatasetID):
+        return _array(node, rows)
+    return {name.decode(): _node(h5o.open(node, name), rows) for name in node}
+
+
+def _array(stored: Any, rows: slice | None) -> Any:
+    dtype, shape = stored.dtype, stored.shape
+    if dtype.kind not in "biufc" or not shape:
+        return h5py.Dataset(stored)[() if rows is None else rows]
+    start, stop, _ = (rows or slice(None)).indices(shape[0])
+    array = np.empty((max(0, stop - start), *shape[1:]), dtype)
+    if len(array) == shape[0]:
+        stored.read(h5s.ALL, h5s.ALL, array)
+    elif array.size:
+        chosen = stored.get_space()
+        chosen.select_hyperslab((start,) + (0,) * (len(shape) - 1), array.shape)
+        stored.read(h5s.create_simple(array.shape), chosen, array)
+    return array
+
+
+class OpenFiles:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._files: dict[bytes, Any] = {}  # by name, oldest first
+
+    def episode(self, number: int) -> StoredEpisode:
+        """It can be read until the next is asked for."""
+        if (theirs := self._storage.other) is not None:
+            (arrays,), (attributes,) = theirs.get_episodes([number]), theirs.get_episode_metadata([number])
+            return StoredEpisode(arrays, attributes)
+        name, holder = b"episode_%d" % number, self._file(INDEX.encode())
+        if holder.links.get_info(name).type == h5l.TYPE_EXTERNAL:
+            file, name = holder.links.get_val(name)
+            holder = self._file(file)
+        return _InHdf5(h5o.open(holder, name), self._storage)
+
+    def _file(self, name: bytes) -> Any:
+        if name not in self._files:
+            if len(self._files) >= _MOST_OPEN_FILES:
+                del self._files[list(self._files)[1]]  # the first is the index
+            path = os.path.join(os.fsencode(self._storage.data), name)
+            try:
+                file = h5f.open(path, h5f.ACC_RDONLY)
+            except OSError as error:  # a commit may have come between HDF5's looks at its size and at its header
+                handlers.pass_on(error)
+                file = h5f.open(path, h5f.ACC_RDONLY)
+            self._files[name] = h5o.open(file, b"/")
+        return self._files[name]
+
+    def close(self) -> None:
+        """HDF5 closes a file once nothing in it is in use."""
+        self._files.clear()
+
+
+class Storage:
+    def __init__(self, data: Path, theirs: Any, observations: spaces.Space[Any], actions: spaces.Space[Any]) -> None:
+        """`theirs` is Minari's storage of the folder `data`."""
+        self.data, self.spaces = data, {"observations": observations, "actions": actions}
+        self.has_jpeg = bool(theirs.metadata.get("jpeg_encoding", True))
+        self.other = None if theirs.FORMAT == "hdf5" else theirs
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[OpenFiles]:
+        try:
+            with contextlib.closing(OpenFiles(self)) as files:
+                yield files
+        except (KeyError, OSError, RuntimeError) as error:  # how h5py reports a missing or damaged part
+            handlers.pass_on(error)
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError) and error.errno:
+                raise
+            raise OSError(f"{self.data.parent} is damaged or was not copied whole: {error}") from error
