@@ -5,7 +5,8 @@ Only mprunner compresses images. A turn ends when the dataset can be opened, so 
 `create_dataset` for Minari, and the syncs to disk that only mprunner makes. Envs and workers are
 started beforehand. On Pong, Minari also runs with its default JPEG frames, which are smaller but lossy.
 
-Reading is of what `record` has stored, and of what Minari has. An epoch is over 100,000 shuffled CartPole steps, in batches of 256.
+Reading is of what `record` has stored, and of what Minari has. An epoch is over 100,000 shuffled CartPole steps, in
+batches of 256.
 
 Growth is measured in a fresh interpreter for each size. Its memory is the peak resident size of the
 parent, and of the largest worker.
@@ -31,7 +32,6 @@ from unittest import mock
 import gymnasium
 import minari
 import numpy as np
-from torch.utils.data import DataLoader
 
 import mprunner
 from benchmarks.harness import Table, interleaved
@@ -87,7 +87,7 @@ def _record(runner: mprunner.MultiEpisodeRunner, episode_seeds: list[int]) -> in
 
 def _collect(env: minari.DataCollector, episode_seeds: list[int]) -> int:
     for seed in episode_seeds:
-        env.action_space.seed(seeds.for_actions(seed))
+        seeds.seed_actions(env.action_space, seed)
         env.reset(seed=seed)
         while not any(env.step(env.action_space.sample())[2:4]):
             pass
@@ -114,6 +114,8 @@ def _reading(quick: bool) -> Table:
 
 
 def _epochs(quick: bool) -> Table:
+    from torch.utils.data import DataLoader  # here, since `measure` must not pay for torch
+
     with mprunner.MultiEpisodeRunner("CartPole-v1", envs_per_runner=8) as runner:
         dataset = datasets.record(runner, "random", "read/epoch-v0", steps=1000 if quick else 100_000)
     steps, lazy, rng = dataset.transitions(), dataset.transitions(lazy=True), np.random.default_rng(0)

@@ -1,8 +1,8 @@
 """Priorities beside cpprb, and sequences beside TorchRL's `SliceSampler`, in buffers of a million rows.
 
 Rows are CartPole's, in episodes of 100 steps of 16 envs. A prioritised turn is `sample(256)` and the update of those
-rows. A turn of sequences adds 4 steps of each env and then draws 16 sequences of 64 steps within episodes, which is what
-`SliceSampler` gives. It runs with and without `cache_values`, which every write invalidates.
+rows. A turn of sequences adds 4 steps of each env and then draws 16 sequences of 64 steps within episodes, which is
+what `SliceSampler` gives. It runs with and without `cache_values`, which every write invalidates.
 """
 
 from __future__ import annotations

@@ -7,13 +7,14 @@ reader's zlib unpacks those.
 from __future__ import annotations
 
 import math
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
 
 from mprunner import arguments
+from mprunner.workers.system import available_cores
 
 AUTO = "auto"
 SMALL_BYTES = 1 << 12  # no array up to this size is compressed
@@ -51,6 +52,20 @@ def applied(arrays: dict[str, Any], compression: str | None, threads: Executor) 
                 value, "lzf" if is_lzf else "gzip", rows, None if is_lzf else _gzip(value, rows, threads)
             )
     return found
+
+
+def unpack(chunks: list[bytes], rows: int, array: np.ndarray) -> None:
+    """Fill `array` from gzip chunks of `rows` rows each."""
+
+    def fill(first: int) -> None:
+        for at in range(first, len(chunks), threads):
+            part = array[at * rows : (at + 1) * rows]
+            part[...] = np.frombuffer(
+                isal_zlib.decompress(chunks[at], bufsize=array[:rows].nbytes), array.dtype, part.size
+            ).reshape(part.shape)
+
+    with ThreadPoolExecutor(threads := available_cores()) as pool:
+        list(pool.map(fill, range(threads)))
 
 
 def _are_images(array: np.ndarray) -> bool:

@@ -159,7 +159,7 @@ class Shard:
                 dtype = h5py.string_dtype() if child.dtype.kind == "O" else None
                 h5py.Group(group).create_dataset(key, data=child, dtype=dtype, track_times=False)
             else:
-                kind, space = _type(child.dtype), _space(child.shape)
+                kind, space = type_of(child.dtype), _space(child.shape)
                 array = h5d.create(group, key.encode(), kind, space, dcpl=_inline_properties())
                 array.write(h5s.ALL, h5s.ALL, np.ascontiguousarray(child), kind)
         return group
@@ -178,7 +178,7 @@ def _write_chunks(group: Any, name: str, chunked: Chunked) -> None:
 def _attribute(group: Any, name: str, value: Any) -> None:
     if type(value) is float or (type(value) is int and value.bit_length() < 64):
         array = np.array(value)
-        kind = _type(array.dtype)
+        kind = type_of(array.dtype)
         h5a.create(group, name.encode(), kind, _space(())).write(array, kind)
     else:
         h5py.Group(group).attrs[name] = value
@@ -203,7 +203,7 @@ def _room(value: Any) -> int:
 
 
 @functools.cache
-def _type(dtype: np.dtype[Any]) -> Any:
+def type_of(dtype: np.dtype[Any]) -> Any:
     return h5t.py_create(dtype, logical=True)
 
 

@@ -16,15 +16,22 @@ from typing import Any
 import h5py
 import numpy as np
 from gymnasium import spaces
-from h5py import h5a, h5d, h5f, h5l, h5o, h5s
+from h5py import h5a, h5d, h5f, h5l, h5o, h5s, h5z
+from isal import isal_zlib
 from minari.dataset.minari_storage import is_image_space
 from PIL import Image
 
 from mprunner import handlers, tree
-from mprunner.datasets.hdf5 import INDEX
+from mprunner.datasets import compression
+from mprunner.datasets.hdf5 import INDEX, type_of
 
 FLAT = ("rewards", "terminations", "truncations")
+_DAMAGE: Any = (KeyError, OSError, RuntimeError, isal_zlib.error)  # how a missing or damaged part shows
 _MOST_OPEN_FILES = 16
+_WORTH_THREADS = 1 << 23  # bytes
+_USUAL_TYPES = [
+    (type_of(dtype), dtype) for dtype in map(np.dtype, ("f4", "f8", "i8", "u1", "?"))
+]  # quicker than asking h5py
 
 
 class StoredEpisode:
@@ -105,19 +112,42 @@ def _node(node: Any, rows: slice | None) -> Any:
     return {name.decode(): _node(h5o.open(node, name), rows) for name in node}
 
 
+def _dtype_of(kind: Any) -> Any:
+    for known, dtype in _USUAL_TYPES:
+        if kind == known:
+            return dtype
+    return kind.dtype
+
+
 def _array(stored: Any, rows: slice | None) -> Any:
-    dtype, shape = stored.dtype, stored.shape
+    kind, chosen = stored.get_type(), stored.get_space()
+    dtype, shape = _dtype_of(kind), chosen.shape
     if dtype.kind not in "biufc" or not shape:
         return h5py.Dataset(stored)[() if rows is None else rows]
     start, stop, _ = (rows or slice(None)).indices(shape[0])
     array = np.empty((max(0, stop - start), *shape[1:]), dtype)
-    if len(array) == shape[0]:
-        stored.read(h5s.ALL, h5s.ALL, array)
-    elif array.size:
-        chosen = stored.get_space()
+    if array.size and len(array) < shape[0]:
         chosen.select_hyperslab((start,) + (0,) * (len(shape) - 1), array.shape)
-        stored.read(h5s.create_simple(array.shape), chosen, array)
+        stored.read(h5s.create_simple(array.shape), chosen, array, type_of(dtype))
+    elif array.size and not (array.nbytes > _WORTH_THREADS and _unpack(stored, array)):
+        stored.read(h5s.ALL, h5s.ALL, array, type_of(dtype))
     return array
+
+
+def _unpack(stored: Any, array: np.ndarray) -> bool:
+    """On every core, if it is compressed as mprunner does it."""
+    layout = stored.get_create_plist()
+    filters = [layout.get_filter(at)[0] for at in range(layout.get_nfilters())]
+    if filters != [h5z.FILTER_DEFLATE] or layout.get_chunk()[1:] != array.shape[1:]:
+        return False
+    starts = range(0, len(array), layout.get_chunk()[0])
+    if stored.get_num_chunks() != len(starts):
+        return False
+    chunks = [stored.read_direct_chunk((start,) + (0,) * (array.ndim - 1)) for start in starts]
+    if any(is_uncompressed for is_uncompressed, _ in chunks):
+        return False
+    compression.unpack([data for _, data in chunks], starts.step, array)
+    return True
 
 
 class OpenFiles:
@@ -166,7 +196,12 @@ class Storage:
         try:
             with contextlib.closing(OpenFiles(self)) as files:
                 yield files
-        except (KeyError, OSError, RuntimeError) as error:  # how h5py reports a missing or damaged part
+        except (
+            KeyError,
+            OSError,
+            RuntimeError,
+            isal_zlib.error,
+        ) as error:  # how h5py reports a missing or damaged part
             handlers.pass_on(error)
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError) and error.errno:
                 raise

@@ -8,7 +8,7 @@ import numpy as np
 
 _BITS = 4
 _WIDTH = 1 << _BITS  # children of a node
-_WIDEST_TOP = 4096
+_WIDEST_TOP = 1024
 _STRETCH_BITS = 10
 _RUNNING_SUM = np.tril(np.ones((_WIDTH, _WIDTH)))  # a product with this is several times quicker than `cumsum`
 _DRAWN_AT_ONCE = 1024  # more would wake BLAS's threads
@@ -51,9 +51,9 @@ class SumTree:
         for children, sums in zip(self._children, self._levels[1:]):  # noqa: B905
             nodes = nodes >> _BITS
             if len(nodes) < len(sums):
-                sums[nodes] = np.add.reduce(children.take(nodes, 0), 1)
+                sums[nodes] = np.einsum("ij->i", children.take(nodes, 0))  # twice as fast as `sum`
             else:
-                np.add.reduce(children, 1, out=sums)
+                sums[...] = np.einsum("ij->i", children)
         self._waiting.clear()
 
     def least(self) -> float:

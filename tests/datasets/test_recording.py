@@ -128,10 +128,11 @@ def test_by_default_a_resumed_dataset_keeps_its_compression(first, expected):
 
 
 def test_many_chunks_with_a_short_last_one_come_back_whole():
-    with MultiEpisodeRunner("ale_py:ALE/Pong-v5", max_steps=70, n_runners=1) as runner:
+    with MultiEpisodeRunner("ale_py:ALE/Pong-v5", max_steps=100, n_runners=1) as runner:
         dataset = datasets.record(runner, "random", ID, episodes=1, seed=0)
         (expected,) = runner.episodes("random", 1, seed=0)
     np.testing.assert_array_equal(minari.load_dataset(ID)[0].observations, expected.obs)
+    np.testing.assert_array_equal(dataset[0].obs, expected.obs)
     assert dataset.metadata["mprunner"]["bytes"] < expected.obs.nbytes / 100
 
 

@@ -117,7 +117,7 @@ WIDENED = {
         "keyword_only append=False",
     ],
 }
-"""Functions that take by position what they took only by keyword, or whose default stores the same data in less room."""
+"""Functions that take by position what they took only by keyword, or that now compress by default."""
 
 
 def surface():
