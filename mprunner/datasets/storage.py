@@ -26,7 +26,12 @@ from mprunner.datasets import compression
 from mprunner.datasets.hdf5 import INDEX, type_of
 
 FLAT = ("rewards", "terminations", "truncations")
-_DAMAGE: Any = (KeyError, OSError, RuntimeError, isal_zlib.error)  # how a missing or damaged part shows
+_DAMAGE: tuple[type[Exception], ...] = (
+    KeyError,
+    OSError,
+    RuntimeError,
+    isal_zlib.error,
+)  # how a missing or damaged part shows
 _MOST_OPEN_FILES = 16
 _WORTH_THREADS = 1 << 23  # bytes
 _USUAL_TYPES = [
@@ -196,12 +201,7 @@ class Storage:
         try:
             with contextlib.closing(OpenFiles(self)) as files:
                 yield files
-        except (
-            KeyError,
-            OSError,
-            RuntimeError,
-            isal_zlib.error,
-        ) as error:  # how h5py reports a missing or damaged part
+        except _DAMAGE as error:
             handlers.pass_on(error)
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError) and error.errno:
                 raise

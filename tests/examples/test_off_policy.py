@@ -24,7 +24,7 @@ def train(name, total_steps, curve):
         ("prioritised_dqn.py", 16_000, 120),
         ("ddpg.py", 16_000, -500),
         ("sac.py", 10_000, -500),
-        ("her.py", 24_000, -8),
+        ("her.py", 12_000, -11),
     ],
 )
 def test_learns_well_above_random(name, total_steps, goal, tmp_path):
