@@ -26,7 +26,7 @@ from mprunner.datasets import compression
 from mprunner.datasets.hdf5 import INDEX, type_of
 
 FLAT = ("rewards", "terminations", "truncations")
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: tuple[Any, ...] = (
     KeyError,
     OSError,
     RuntimeError,
