@@ -4,6 +4,9 @@ BIN := .venv/bin
 
 .PHONY: run test test-others lint bench clean
 
+PIP_FLAGS := --quiet
+
+run: PIP_FLAGS :=
 run: .venv/has-examples
 	$(BIN)/python examples/ppo.py
 
@@ -17,6 +20,7 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tests.typed_usage
 	$(BIN)/lint-imports
 
 bench: .venv/has-bench
@@ -26,8 +30,10 @@ clean:
 	rm -rf .venv build dist *.egg-info
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@echo "Making a virtual environment in .venv"
+	@$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
-	touch $@
+	@echo "Installing mprunner[$*] into .venv. The first time takes some minutes."
+	$(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
+	@touch $@

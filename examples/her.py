@@ -18,13 +18,13 @@ import torch
 from torch import nn
 
 from mprunner import MultiEpisodeRunner, accelerate
-from mprunner.replay import ReplayBuffer
+from mprunner.replay import ReplayBuffer, Sample
 
 BITS, GAMMA, EPSILON = 15, 0.9, 0.1
 STEPS_PER_FILL, UPDATES_PER_FILL, FILLS_PER_TARGET = 10, 8, 4
 
 
-class BitFlipping(gym.Env[dict[str, np.ndarray], int]):
+class BitFlipping(gym.Env):
     """A goal env, with the observations of Gymnasium-Robotics. Each step that misses the goal costs 1."""
 
     def __init__(self) -> None:
@@ -60,8 +60,8 @@ class Agent(nn.Module):
 
 
 def loss(agent: Agent, target: Agent, buffer: ReplayBuffer, hindsight: float) -> torch.Tensor:
-    batch = buffer.sample(256).torch()
-    later = buffer.gather(buffer.future(batch.index)).torch()
+    batch: Sample = buffer.sample(256).torch()
+    later: Sample = buffer.gather(buffer.future(batch.index)).torch()
     goal = torch.where(torch.rand(256, 1) < hindsight, later.next_obs["achieved_goal"], batch.obs["desired_goal"])
     has_missed = (batch.next_obs["achieved_goal"] != goal).any(1).float()  # the reward and the end follow the new goal
     with torch.no_grad():
@@ -84,7 +84,8 @@ def main() -> None:
     policy, target = accelerate(agent), copy.deepcopy(agent)
     optimizer = torch.optim.Adam(agent.parameters(), 3e-3, fused=True)
     curve: list[tuple[int, float]] = []
-    with MultiEpisodeRunner(BitFlipping, BITS, n_runners=2, envs_per_runner=4, base_seed=args.seed) as runner:
+    seeds = np.random.SeedSequence(args.seed)  # with a plain int, seeds 0 and 1 would share most of their envs
+    with MultiEpisodeRunner(BitFlipping, BITS, n_runners=2, envs_per_runner=4, base_seed=seeds) as runner:
         buffer = ReplayBuffer(100_000, runner.observation_space, runner.action_space)
         per_fill = STEPS_PER_FILL * runner.n_envs
         for fills, step in enumerate(range(per_fill, args.total_steps + per_fill, per_fill), 1):

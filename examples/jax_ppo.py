@@ -73,7 +73,7 @@ def main():
     actor_key, critic_key, key = jax.random.split(jax.random.key(args.seed), 3)
     params = {"actor": make_mlp(actor_key, 4, 2, 0.01), "critic": make_mlp(critic_key, 4, 1, 1.0)}
     optimizer_state = OPTIMIZER.init(params)
-    curve = []
+    curve: list[tuple[int, float]] = []
     seeds = np.random.SeedSequence(args.seed)
     # JAX has run by now, and its threads do not survive a fork.
     with MultiEpisodeRunner("CartPole-v1", envs_per_runner=8, base_seed=seeds, start_method="spawn") as runner:

@@ -63,7 +63,7 @@ def main() -> None:
     agent = Agent(500, 6)
     optimizer = torch.optim.Adam(agent.parameters(), 0.1)
     policy = accelerate(Policy(agent).with_inputs(mask="action_mask"))
-    curve = []
+    curve: list[tuple[int, float]] = []
     seeds = np.random.SeedSequence(args.seed)
     with MultiEpisodeRunner(TAXI, n_runners=2, envs_per_runner=32, base_seed=seeds) as runner:
         size = STEPS * runner.n_envs

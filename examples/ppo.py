@@ -5,8 +5,6 @@ python examples/ppo.py --env InvertedPendulum-v5 --tensorboard runs/pendulum
 """
 
 import argparse
-import collections
-import contextlib
 import os
 import statistics
 import time
@@ -14,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
@@ -69,7 +68,7 @@ class Agent(nn.Module):
         super().__init__()
         discrete = isinstance(action_space, gym.spaces.Discrete)
         inputs, outputs = observation_space.shape[0], int(action_space.n) if discrete else action_space.shape[0]
-        self.norm: nn.Module = RunningNorm(inputs)
+        self.norm = RunningNorm(inputs)
         self.actor, self.critic = mlp(inputs, outputs, 0.01), mlp(inputs, 1, 1.0)
         self.log_std = None if discrete else nn.Parameter(torch.zeros(outputs))
 
@@ -112,68 +111,61 @@ def learn(
             optimizer.step()
 
 
-class Log(contextlib.ExitStack):
-    """The progress bar, the curve and TensorBoard."""
-
-    def __init__(self, args: argparse.Namespace) -> None:
-        super().__init__()
-        self.curve, self.board = args.curve and self.enter_context(args.curve.open("w")), None
-        if args.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = self.enter_context(SummaryWriter(args.tensorboard))
-        self.bar = self.enter_context(tqdm(total=args.total_steps, unit=" steps", unit_scale=True))
-        self.step, self.recent = 0, collections.deque[float](maxlen=20)
-
-    def add(self, batch: Rollout, seconds: float) -> None:
-        steps, n_envs = batch.done.shape
-        for at, episode_return in zip(batch.episode_steps.tolist(), batch.episode_returns.tolist(), strict=True):
-            step = self.step + (at + 1) * n_envs
-            self.recent.append(episode_return)
-            if self.curve:
-                self.curve.write(f"{step},{episode_return:g}\n")
-            if self.board:
-                self.board.add_scalar("episode/return", episode_return, step)
-        self.step += steps * n_envs
-        speed = steps * n_envs / seconds
-        self.bar.set_postfix_str(f"return {self.mean_return:.0f}, collecting {speed:,.0f} steps/s", refresh=False)
-        self.bar.update(min(steps * n_envs, self.bar.total - self.bar.n))
-
-    @property
-    def mean_return(self) -> float:
-        return statistics.fmean(self.recent or [float("nan")])
-
-
 def main(argv: list[str] | None = None) -> None:
     args, began = parse(argv), time.perf_counter()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # more only slow a network of this size
-    with contextlib.closing(make_env(args.env)) as env:
-        goal = env.spec and env.spec.reward_threshold
+    with make_env(args.env) as env:
+        goal = env.spec.reward_threshold if env.spec else None
+    board = None
+    if args.tensorboard:
+        from torch.utils.tensorboard import SummaryWriter
+
+        board = SummaryWriter(args.tensorboard)
+    curve: list[tuple[int, float]] = []  # for each episode the step at its end, and its return
+    step, mean_return, is_solved = 0, float("nan"), False
+    seeds = np.random.SeedSequence(args.seed)  # with a plain int, seeds 0 and 1 would share most of their envs
     with MultiEpisodeRunner(
         lambda: make_env(args.env),
         n_runners=args.runners,
         envs_per_runner=args.envs // args.runners,
-        base_seed=args.seed,
+        base_seed=seeds,
     ) as runner:
         agent, reward_norm = Agent(runner.observation_space, runner.action_space), RewardNorm(args.gamma)
         optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5, fused=True)
         policy = accelerate(agent)  # it follows the agent's weights
-        with Log(args) as log:
-            while log.step < args.total_steps:
-                start = time.perf_counter()
-                batch = runner.rollout(policy, args.steps).torch()
-                log.add(batch, time.perf_counter() - start)
-                if goal is not None and len(log.recent) == log.recent.maxlen and log.mean_return >= goal:
-                    break
-                reward_norm.update(batch)
-                values, reward = agent.value(batch.obs), reward_norm(batch.reward)
-                targets = gae(batch, values, agent.value, args.gamma, args.lam, reward=reward)
-                learn(agent, optimizer, batch, targets, args, max(0.0, 1 - log.step / args.total_steps))
-                agent.norm.update(batch)  # only now, or the stored log-probabilities would be another policy's
-    verb = "Solved" if goal is not None and log.mean_return >= goal else "Trained on"
-    seconds = time.perf_counter() - began
-    print(f"{verb} {args.env} in {log.step:,} steps and {seconds:.0f} s: mean return {log.mean_return:.1f}")
+        bar = tqdm(total=args.total_steps, unit=" steps", unit_scale=True)
+        while step < args.total_steps:
+            start = time.perf_counter()
+            batch = runner.rollout(policy, args.steps).torch()
+            speed = args.steps * args.envs / (time.perf_counter() - start)
+
+            for at, episode_return in zip(batch.episode_steps.tolist(), batch.episode_returns.tolist(), strict=True):
+                curve.append((step + (at + 1) * args.envs, episode_return))
+                if board:
+                    board.add_scalar("episode/return", episode_return, curve[-1][0])
+            step += args.steps * args.envs
+            if curve:
+                mean_return = statistics.fmean(episode_return for _, episode_return in curve[-20:])
+            bar.set_postfix_str(f"return {mean_return:.0f}, collecting {speed:,.0f} steps/s", refresh=False)
+            bar.update(min(step, args.total_steps) - bar.n)
+            is_solved = goal is not None and len(curve) >= 20 and mean_return >= goal
+            if is_solved:
+                break
+
+            reward_norm.update(batch)
+            values = agent.value(batch.obs)
+            targets = gae(batch, values, agent.value, args.gamma, args.lam, reward=reward_norm(batch.reward))
+            learn(agent, optimizer, batch, targets, args, remaining=max(0.0, 1 - step / args.total_steps))
+            agent.norm.update(batch)  # only now, or the stored log-probabilities would be another policy's
+        bar.close()
+
+    if board:
+        board.close()
+    if args.curve:
+        args.curve.write_text("".join(f"{at},{episode_return:g}\n" for at, episode_return in curve))
+    verb, seconds = "Solved" if is_solved else "Trained on", time.perf_counter() - began
+    print(f"{verb} {args.env} in {step:,} steps and {seconds:.0f} s: mean return {mean_return:.1f}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import time
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import nn
 from torch.distributions import Categorical
@@ -59,19 +60,30 @@ def prepare_worker(index: int) -> None:
     cv2.setNumThreads(0)
 
 
+def initialised(layer: Any, gain: float = 2**0.5) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 class Agent(nn.Module):
     """It gets frames as bytes, which are a quarter of the floats that they become on the device."""
 
     def __init__(self, actions: int) -> None:
         super().__init__()
-        layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3), nn.Linear(3136, 512)]
-        self.actor, self.critic = nn.Linear(512, actions), nn.Linear(512, 1)
-        for layer, gain in zip((*layers, self.actor, self.critic), (*[2**0.5] * 4, 0.01, 1.0), strict=True):
-            nn.init.orthogonal_(layer.weight, gain)
-            nn.init.zeros_(layer.bias)
         self.torso = nn.Sequential(
-            layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2], nn.ReLU(), nn.Flatten(), layers[3], nn.ReLU()
+            initialised(nn.Conv2d(4, 32, 8, 4)),
+            nn.ReLU(),
+            initialised(nn.Conv2d(32, 64, 4, 2)),
+            nn.ReLU(),
+            initialised(nn.Conv2d(64, 64, 3)),
+            nn.ReLU(),
+            nn.Flatten(),
+            initialised(nn.Linear(3136, 512)),
+            nn.ReLU(),
         )
+        self.actor = initialised(nn.Linear(512, actions), gain=0.01)
+        self.critic = initialised(nn.Linear(512, 1), gain=1.0)
 
     def judge(self, frames: torch.Tensor) -> tuple[Categorical, torch.Tensor]:
         hidden = self.torso(frames / 255)
@@ -109,15 +121,17 @@ def main(argv: list[str] | None = None) -> None:
     if args.device == "cpu":  # acting and learning go on side by side, and each has this many threads
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     steps, loss, recent = 0, float("nan"), collections.deque[float](maxlen=20)
+    seeds = np.random.SeedSequence(args.seed)  # with a plain int, seeds 0 and 1 would share most of their envs
     with MultiEpisodeRunner(
         lambda: make_env(args.env),
         n_runners=args.runners,
         envs_per_runner=args.envs // args.runners,
-        base_seed=args.seed,
+        base_seed=seeds,
         inference="central",
         cohorts=COHORTS,
         worker_init=prepare_worker,
     ) as runner:
+        assert isinstance(runner.action_space, gym.spaces.Discrete)
         agent = Agent(int(runner.action_space.n)).to(args.device)
         optimizer = torch.optim.Adam(agent.parameters(), args.lr, eps=1e-5)
         with tqdm(total=args.total_steps, unit=" steps", unit_scale=True) as bar:

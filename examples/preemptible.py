@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributions import Categorical
@@ -55,7 +56,8 @@ def main() -> None:
     torch.set_num_threads(1)
     agent, step, curve = Agent(), 0, []
     optimizer = torch.optim.Adam(agent.parameters(), 3e-3)
-    with MultiEpisodeRunner("CartPole-v1", n_runners=2, envs_per_runner=8, base_seed=args.seed) as runner:
+    seeds = np.random.SeedSequence(args.seed)  # with a plain int, seeds 0 and 1 would share most of their envs
+    with MultiEpisodeRunner("CartPole-v1", n_runners=2, envs_per_runner=8, base_seed=seeds) as runner:
         if args.checkpoint.exists():
             saved = torch.load(args.checkpoint, weights_only=False)
             runner.load_state_dict(saved["runner"])
@@ -72,8 +74,14 @@ def main() -> None:
             if step % 5120 == 0:
                 print(f"{step:,} steps, {len(curve):,} episodes", flush=True)
 
-        state = {"runner": runner.state_dict(), "agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
-        state |= {"rng": torch.get_rng_state(), "step": step, "curve": curve}
+        state = {
+            "runner": runner.state_dict(),
+            "agent": agent.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "rng": torch.get_rng_state(),
+            "step": step,
+            "curve": curve,
+        }
         torch.save(state, f"{args.checkpoint}.new")
         os.replace(f"{args.checkpoint}.new", args.checkpoint)  # so that a SIGKILL never leaves half a file
 

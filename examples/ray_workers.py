@@ -4,6 +4,8 @@ Call `ray.init(address=...)` first to use your cluster. Without that, mprunner s
 and ends it with the runner.
 """
 
+from typing import Literal
+
 import numpy as np
 
 from mprunner import MultiEpisodeRunner, Rollout
@@ -13,7 +15,7 @@ def balance(obs: np.ndarray) -> np.ndarray:
     return (obs[:, 2] + obs[:, 3] + np.random.normal(0, 0.3, len(obs)) > 0).astype(np.int64)
 
 
-def collect(backend: str) -> Rollout:
+def collect(backend: Literal["process", "ray"]) -> Rollout:
     with MultiEpisodeRunner("CartPole-v1", n_runners=2, envs_per_runner=8, backend=backend, max_restarts=3) as runner:
         return runner.rollout(balance, steps=500)
 

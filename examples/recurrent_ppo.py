@@ -19,7 +19,7 @@ from mprunner import MultiEpisodeRunner, Rollout, accelerate, gae
 HIDDEN, STEPS, EPOCHS, CLIP = 32, 16, 4, 0.2
 
 
-class Recall(gym.Env[np.ndarray, int]):
+class Recall(gym.Env):
     """Shows one of four cues, then nothing for 3 to 8 steps, and then asks which it was.
 
     The right answer earns 1, so a policy without memory averages 0.25.
@@ -94,9 +94,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
-    agent, curve = Agent(5, 4), []
+    agent = Agent(5, 4)
+    curve: list[tuple[int, float]] = []
     policy, optimizer = accelerate(agent), torch.optim.Adam(agent.parameters(), 5e-3)
-    with MultiEpisodeRunner(Recall, n_runners=2, envs_per_runner=32, base_seed=args.seed) as runner:
+    seeds = np.random.SeedSequence(args.seed)  # with a plain int, seeds 0 and 1 would share most of their envs
+    with MultiEpisodeRunner(Recall, n_runners=2, envs_per_runner=32, base_seed=seeds) as runner:
         size = STEPS * runner.n_envs
         for step in (bar := tqdm(range(0, args.total_steps, size), unit=" steps", unit_scale=size)):
             batch = runner.rollout(policy, STEPS)

@@ -9,8 +9,10 @@ import copy
 import math
 import statistics
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import nn
 from torch.distributions import Normal
@@ -58,7 +60,7 @@ class Critics(nn.Module):
 
 
 class Learner:
-    def __init__(self, observations: gym.spaces.Box, actions: gym.spaces.Box) -> None:
+    def __init__(self, observations: Any, actions: Any) -> None:
         self.actor = Actor(observations.shape[0], actions)
         self.critics = Critics(observations.shape[0] + actions.shape[0])
         self.targets = copy.deepcopy(self.critics)
@@ -103,7 +105,8 @@ def main() -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     curve: list[tuple[int, float]] = []
-    with MultiEpisodeRunner(args.env, n_runners=2, envs_per_runner=2, base_seed=args.seed) as runner:
+    seeds = np.random.SeedSequence(args.seed)  # with a plain int, seeds 0 and 1 would share most of their envs
+    with MultiEpisodeRunner(args.env, n_runners=2, envs_per_runner=2, base_seed=seeds) as runner:
         learner = Learner(runner.observation_space, runner.action_space)
         policy = accelerate(learner.actor)
         buffer = ReplayBuffer(100_000, runner.observation_space, runner.action_space, n_step=3, gamma=0.98)

@@ -48,11 +48,13 @@ def main(seed: int = 0, updates: int = 150) -> float:
     player = Player()
     policy = accelerate(player)
     optimiser = torch.optim.Adam(player.parameters(), lr=1e-2)
-    with MultiEpisodeRunner(make_env, n_runners=2, envs_per_runner=8, base_seed=seed) as runner:
+    seeds = np.random.SeedSequence(seed)  # with a plain int, seeds 0 and 1 would share most of their envs
+    with MultiEpisodeRunner(make_env, n_runners=2, envs_per_runner=8, base_seed=seeds) as runner:
         for _ in range(updates):
             batch = runner.rollout(policy, steps=24).torch()
             optimiser.zero_grad()
-            sum(loss_of(player, batch.agent(side)) for side in batch.alive).backward()
+            for side in batch.alive:
+                loss_of(player, batch.agent(side)).backward()
             optimiser.step()
         scores = []
         for side, other in (("player_1", "player_2"), ("player_2", "player_1")):

@@ -11,6 +11,10 @@ if sys.platform == "win32":
     )
 
 if TYPE_CHECKING:
+    from mprunner import datasets as datasets
+    from mprunner import remote as remote
+    from mprunner import replay as replay
+    from mprunner import vector as vector
     from mprunner.envs.thread import ThreadEnvironment, TimeStep
     from mprunner.errors import (
         ClosedError,
@@ -32,11 +36,11 @@ if TYPE_CHECKING:
     from mprunner.policy.learner import BaseLearner
     from mprunner.policy.snapshot import Snapshot
     from mprunner.ragged import Ragged
-    from mprunner.results import Episode, History, Rollout
+    from mprunner.results import Episode, EpisodeStats, History, Rollout
     from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner, make_runner
     from mprunner.workers.wrapper import MultiProcWrapper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DEFAULT_MAX_STEPS",
     "BaseLearner",
@@ -45,6 +49,7 @@ __all__ = [
     "Episode",
     "EpisodeEnded",
     "EpisodeRunner",
+    "EpisodeStats",
     "Evaluation",
     "History",
     "MPRunnerError",
@@ -83,14 +88,14 @@ _HOMES = {
     "policy.learner": "BaseLearner",
     "policy.snapshot": "Snapshot",
     "ragged": "Ragged",
-    "results": "Episode History Rollout",
+    "results": "Episode EpisodeStats History Rollout",
     "runner": "DEFAULT_MAX_STEPS EpisodeRunner make_runner",
     "workers.wrapper": "MultiProcWrapper",
 }
 _PACKAGES = ("datasets", "remote", "replay", "vector")
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"mprunner.{name}")
     for module, names in _HOMES.items():
@@ -98,6 +103,10 @@ def __getattr__(name: str) -> Any:
             globals()[name] = getattr(importlib.import_module(f"mprunner.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module 'mprunner' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _find
 
 
 def __dir__() -> list[str]:

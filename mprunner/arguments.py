@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import numbers
 import sys
 import warnings
 from collections.abc import Iterable, Sized
-from types import ModuleType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -70,18 +68,6 @@ def listed(name: str, values: Iterable[T]) -> list[T]:
         count = len(values) if isinstance(values, Sized) else "more"
         raise ValueError(f"{name}: expected at most {MAX_ENVS}, found {count}")
     return found
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or say how to install the extra that brings it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"this feature needs {error.name}, from mprunner's {extra!r} extra. "
-            f'In your clone of mprunner, run: pip install ".[{extra}]"',
-            name=error.name,
-        ) from error
 
 
 def warn(message: str) -> None:

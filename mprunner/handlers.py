@@ -2,12 +2,14 @@
 
 Python runs a handler between any two instructions, so its exception may surface inside a `try` that is meant for
 something else. A handler's frame is known by its arguments, one of which is the frame that it interrupted.
+One that has deleted those is known by its code, for as long as it is installed.
 """
 
 from __future__ import annotations
 
 import inspect
 import itertools
+import signal
 import sys
 import traceback
 from types import FrameType
@@ -18,8 +20,14 @@ def _is_handlers(frame: FrameType, interrupted: FrameType | None) -> bool:
         return False
     names, variadic, _, values = inspect.getargvalues(frame)
     more = values.get(variadic) if variadic else None
+    if len(names) >= 2 and names[-1] not in values and _is_installed(frame.f_code):
+        return True
     given = [*map(values.get, names), *(more if type(more) is tuple else ())]
     return any(isinstance(number, int) and other is interrupted for number, other in itertools.pairwise(given))
+
+
+def _is_installed(code: object) -> bool:
+    return any(getattr(signal.getsignal(number), "__code__", None) is code for number in signal.valid_signals())
 
 
 def _was_raised_by_one(error: BaseException) -> bool:

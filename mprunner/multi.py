@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import gymnasium
+import numpy as np
 
 from mprunner import arguments, seeds
+from mprunner.choices import BackendName, Inference, StartMethod
 from mprunner.engine.collector import Collector, session_for
 from mprunner.envs import adapters
 from mprunner.errors import ClosedError
+from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import attributes, checkpoint, collect, episodes, evaluate, fill, reset, rollout, stats
 from mprunner.jobs.iteration import ResultIterator
 from mprunner.jobs.plan import Plan
@@ -69,14 +72,14 @@ class MultiEpisodeRunner(MultiProcWrapper):
         envs_per_runner: int = 1,
         n_workers: int | None = None,
         native: bool = False,
-        start_method: str | None = None,
+        start_method: StartMethod | None = None,
         timeout: float | None = None,
         max_restarts: int = 0,
         max_bytes: int | None = None,
         info_keys: Sequence[Any] = (),
-        inference: str = "local",
+        inference: Inference = "local",
         batch: bool = True,
-        backend: str = "process",
+        backend: BackendName = "process",
         resources: Mapping[str, Any] | None = None,
         cohorts: int = 1,
         worker_init: Callable[[int], object] | None = None,
@@ -168,9 +171,29 @@ class MultiEpisodeRunner(MultiProcWrapper):
         with self._session:
             return self._collector.freezer.publish_for_user(policy)
 
+    @overload
+    def collect(
+        self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, *, store: Literal[True]
+    ) -> list[History[np.ndarray]]: ...
+
+    @overload
+    def collect(
+        self,
+        learner: Any,
+        steps: int | None = None,
+        render: bool = False,
+        fps: float = 30,
+        store: Literal[False] = False,
+    ) -> list[None]: ...
+
+    @overload
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
-    ) -> list[History | None]:
+    ) -> list[History[np.ndarray] | None]: ...
+
+    def collect(
+        self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
+    ) -> list[Any]:
         """Advance each env by `steps` (None: no bound) or to its episode's end. Never resets.
 
         Returns each env's `History` if `store` is set. Raises `EpisodeEnded`, before anything
@@ -181,7 +204,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         with self._session:
             return collect.collect(self._collector, learner, steps, rate, store)
 
-    def rollout(self, policy: Any, steps: int, *, next_obs: bool = True) -> Rollout:
+    def rollout(self, policy: Any, steps: int, *, next_obs: bool = True) -> Rollout[np.ndarray]:
         """Advance each env by exactly `steps`, resetting as episodes end.
 
         `next_obs=False` stores each observation once, which halves the memory and the copying.
@@ -190,7 +213,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         with self._session.lock():
             return rollout.rollout(self._collector, policy, steps, next_obs)
 
-    def stream(self, policy: Any, steps: int, lag: int = 1, *, next_obs: bool = True) -> Iterator[Rollout]:
+    def stream(self, policy: Any, steps: int, lag: int = 1, *, next_obs: bool = True) -> Iterator[Rollout[np.ndarray]]:
         """Yield rollouts for ever, collecting the next while the caller works on this one.
 
         Batch k + `lag` uses the policy as it is when batch k is handed out. `call`, `get_attr`,
@@ -209,7 +232,9 @@ class MultiEpisodeRunner(MultiProcWrapper):
         with self._session:
             return fill.fill(self._collector, buffer, policy, steps)
 
-    def episodes(self, policy: Any, n: int, *, seed: seeds.Seed = None, options: Any = None) -> Iterator[Episode]:
+    def episodes(
+        self, policy: Any, n: int, *, seed: seeds.Seed = None, options: Any = None
+    ) -> Iterator[Episode[np.ndarray]]:
         """Yield exactly `n` whole episodes, in index order.
 
         Episode k runs on env `k % n_envs`. Where the envs are alike, it depends only on `seed`, k and
@@ -224,6 +249,28 @@ class MultiEpisodeRunner(MultiProcWrapper):
         plan = episodes.plan_for(self._collector, call, n, seed, options)
         episodes.warn_if_known_to_remember(self._collector, call)
         return plan
+
+    @overload
+    def evaluate(  # type: ignore[overload-overlap]
+        self,
+        policy: dict[Any, Any],
+        n: int,
+        *,
+        seed: seeds.Seed = None,
+        deterministic: bool | None = None,
+        info: Sequence[Any] = (),
+    ) -> Comparison: ...
+
+    @overload
+    def evaluate(
+        self,
+        policy: object,
+        n: int,
+        *,
+        seed: seeds.Seed = None,
+        deterministic: bool | None = None,
+        info: Sequence[Any] = (),
+    ) -> Evaluation: ...
 
     def evaluate(
         self,

@@ -1,4 +1,4 @@
-"""Pickling between a parent and its workers: cloudpickle, with five corrections.
+"""Pickling between a parent and its workers: cloudpickle, with six corrections.
 
 1. Code from a module that a fresh interpreter could not import (a test file under
    `--import-mode=importlib`) travels by value.
@@ -9,6 +9,7 @@
 4. A script's function under `lru_cache` travels by value, with an empty cache. By its name it would
    be the worker's own, which sees the script's globals as they were.
 5. Code keeps the name of its file, for tracebacks and messages.
+6. A pipe's end arrives closed. As the bare number of its descriptor it would write into some other file.
 """
 
 from __future__ import annotations
@@ -178,6 +179,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return make, tuple(obj.co_filename if type(arg) is str and arg == _NO_FILE else arg for arg in args)
         elif type(obj) is functools._lru_cache_wrapper and not by_reference(obj):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
+        elif type(obj).__module__ == "multiprocessing.connection" and hasattr(obj, "_handle"):
+            return object.__new__, (type(obj),), vars(obj) | {"_handle": None}
         elif type(obj) is functools.cached_property:  # which has a lock in Python 3.11
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         reduced = super().reducer_override(obj)
@@ -269,9 +272,9 @@ def loads(data: bytes, buffers: Any = None) -> Any:
 class ByValue:
     """A user's object inside a plain pickle. It arrives as the object itself."""
 
-    def __init__(self, obj: Any, name: str) -> None:
+    def __init__(self, obj: Any, name: str, pickler: type[Pickler] = Pickler) -> None:
         try:
-            self.data = dumps(obj)
+            self.data = pickler().dumps(obj)
         except Exception as error:
             handlers.pass_on(error)
             raise TypeError(f"{name}: expected something that can be pickled for the workers: {error}") from error

@@ -8,12 +8,19 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from mprunner import devices, info_columns, ragged, tree
 from mprunner.ragged import Ragged
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+A = TypeVar("A", default=Any)
+"""The type of a result's fields: arrays, and tensors after `.torch()`. A bare `Rollout` has fields of any type."""
 
 _PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "done", "first", "valid")
 _OPTIONAL = ("extras", "inputs", "info", "reset_info", "alive")
@@ -33,7 +40,7 @@ class Result:
         """The same data in private memory, which holds no part of the ring."""
         return self._map(lambda array: array.clone() if hasattr(array, "clone") else array.copy())
 
-    def torch(self, device: Any = None, dtype: Any = None) -> Self:
+    def torch(self, device: Any = None, dtype: Any = None) -> Any:
         """The same result with tensors for arrays. On the CPU they share its memory.
 
         With `dtype` all floats are cast to that. On a device without float64, such as "mps", that becomes float32.
@@ -66,7 +73,7 @@ def _first_shape(field: Any) -> tuple[int, ...]:
     return tuple(tree.leaves(field)[0].shape)
 
 
-class History(Result, tuple[Any, Any, Any, Any, Any]):
+class History(Result, tuple[A, A, A, A, A], Generic[A]):
     """Transitions that unpack as `obs, action, reward, next_obs, done`, each with L rows.
 
     `reward` is (L, 1) float64, `done` (L, 1) int64, and a Discrete `action` (L, 1). `terminated`,
@@ -74,10 +81,10 @@ class History(Result, tuple[Any, Any, Any, Any, Any]):
     `[L, ...]` arrays.
     """
 
-    terminated: Any
-    truncated: Any
-    first: Any
-    extras: dict[str, Any]
+    terminated: A
+    truncated: A
+    first: A
+    extras: dict[str, A]
     inputs: dict[str, Any]
     info: dict[str, Any]
     reset_info: dict[str, Any]
@@ -89,11 +96,29 @@ class History(Result, tuple[Any, Any, Any, Any, Any]):
         vars(history).update({"reset_info": {}, "inputs": {}} | more)
         return history
 
-    obs = property(lambda self: self[0])
-    action = property(lambda self: self[1])
-    reward = property(lambda self: self[2])
-    next_obs = property(lambda self: self[3])
-    done = property(lambda self: self[4])
+    @property
+    def obs(self) -> A:
+        return self[0]
+
+    @property
+    def action(self) -> A:
+        return self[1]
+
+    @property
+    def reward(self) -> A:
+        return self[2]
+
+    @property
+    def next_obs(self) -> A:
+        return self[3]
+
+    @property
+    def done(self) -> A:
+        return self[4]
+
+    if TYPE_CHECKING:
+
+        def torch(self, device: Any = None, dtype: Any = None) -> History[Tensor]: ...
 
     def _more(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("terminated", "truncated", "first", *_OPTIONAL)}
@@ -168,7 +193,7 @@ def _join_extras(values: list[Any], lengths: list[int]) -> Any:
 
 
 @dataclass(eq=False, repr=False)
-class Rollout(Result):
+class Rollout(Result, Generic[A]):
     """A fixed number of steps of every env, as C-contiguous `[steps, n_envs, ...]` arrays.
 
     `first` marks a step that begins an episode. `valid` is False on the rows that a native env
@@ -184,22 +209,22 @@ class Rollout(Result):
     builds it from those, once, in private memory.
     """
 
-    obs: Any
-    action: Any
-    reward: Any
+    obs: A
+    action: A
+    reward: A
     _next_obs: Any
-    terminated: Any
-    truncated: Any
-    done: Any
-    first: Any
-    valid: Any
-    extras: dict[str, Any]
+    terminated: A
+    truncated: A
+    done: A
+    first: A
+    valid: A
+    extras: dict[str, A]
     info: dict[str, Any]
     version: int
-    episode_returns: np.ndarray
-    episode_lengths: np.ndarray
-    episode_envs: np.ndarray
-    episode_steps: np.ndarray
+    episode_returns: A
+    episode_lengths: A
+    episode_envs: A
+    episode_steps: A
     initial_state: Any = None
     last_obs: Any = None
     final_obs: Any = None
@@ -213,21 +238,22 @@ class Rollout(Result):
         vars(self).update({"reset_info": {}, "inputs": {}} | state)  # which an old pickle lacks
 
     @property
-    def next_obs(self) -> Any:
+    def next_obs(self) -> A:
         """What each step led to: at an episode's end, its true last observation."""
         if self._next_obs is None:
             self._next_obs = tree.apply(self._following, self.obs, self.last_obs, self.final_obs)
-        return self._next_obs
+        return self._next_obs  # type: ignore[no-any-return]
 
     def _following(self, obs: Any, last: Any, final: Any) -> Any:
         following = np.empty_like(obs) if isinstance(obs, np.ndarray) else obs.new_empty(obs.shape)
-        shape = (math.prod(self.done.shape) // len(last), *last.shape)  # also after flat()
+        shape = (math.prod(_first_shape(self.done)) // len(last), *last.shape)  # also after flat()
         steps, shifted = obs.reshape(shape), following.reshape(shape)
         shifted[:-1], shifted[-1] = steps[1:], last
-        following[self.done] = final
+        ended: Any = self.done
+        following[ended] = final
         return following
 
-    def agent(self, name: Any) -> Rollout:
+    def agent(self, name: Any) -> Rollout[A]:
         """One agent's views of a multi-agent rollout, with `valid` False where it did not act.
 
         The `episode_*` arrays still describe the env, whose return is the sum over its agents.
@@ -238,7 +264,7 @@ class Rollout(Result):
         own |= {field: (getattr(self, field) or {}).get(name) for field in (*_STATES, "_is_bfloat16")}
         return dataclasses.replace(self, **own, alive=None)
 
-    def flat(self) -> Rollout:
+    def flat(self) -> Rollout[A]:
         """Views with steps and envs as one axis, `[steps * n_envs, ...]`."""
         shape = _first_shape(self.done)
         if len(shape) == 1:
@@ -251,8 +277,8 @@ class Rollout(Result):
             setattr(mapped, name, tree.apply_with_lists(function, getattr(self, name)))
         return mapped
 
-    def torch(self, device: Any = None, dtype: Any = None) -> Self:
-        tensors = super().torch(device, dtype)
+    def torch(self, device: Any = None, dtype: Any = None) -> Rollout[Tensor]:
+        tensors: Rollout[Tensor] = super().torch(device, dtype)
         for name in _STATES if self._is_bfloat16 is not None and dtype is None else ():
             setattr(tensors, name, tree.apply_with_lists(_narrowed, getattr(tensors, name), self._is_bfloat16))
         return tensors
@@ -262,7 +288,7 @@ class Rollout(Result):
 
     def __repr__(self) -> str:
         shape = " x ".join(map(str, _first_shape(self.done)))
-        return f"Rollout({shape} steps, {len(self.episode_returns)} episodes ended, version {self.version})"
+        return f"Rollout({shape} steps, {_first_shape(self.episode_returns)[0]} episodes ended, version {self.version})"
 
 
 def _narrowed(tensor: Any, is_bfloat16: bool) -> Any:
@@ -302,7 +328,7 @@ def of_fill(index: np.ndarray, *episodes: np.ndarray) -> EpisodeStats:
 
 
 @dataclass(eq=False, repr=False)
-class Episode(Result):
+class Episode(Result, Generic[A]):
     """One whole episode of L steps. `obs` has L + 1 rows, and `reward` is float64.
 
     `env.reset(seed=seed, options=options)` starts it again. `total_reward` is a monitor's figure
@@ -310,15 +336,15 @@ class Episode(Result):
     Row t of `inputs` is what the policy was given with row t of `obs`.
     """
 
-    obs: Any
-    action: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
+    obs: A
+    action: A
+    reward: A
+    terminated: A
+    truncated: A
     seed: int | None
     options: dict[str, Any] | None
     total_reward: float
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, A] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
     alive: Any = None
     reset_info: dict[str, Any] = field(default_factory=dict)
@@ -326,6 +352,10 @@ class Episode(Result):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"reset_info": {}, "inputs": {}} | state)  # which an old pickle lacks
+
+    if TYPE_CHECKING:
+
+        def torch(self, device: Any = None, dtype: Any = None) -> Episode[Tensor]: ...
 
     def __len__(self) -> int:
         return _first_shape(self.reward)[0]

@@ -6,9 +6,10 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 
 import gymnasium
+import numpy as np
 
 from mprunner import arguments, results, seeds
 from mprunner.engine import loop, pieces
@@ -87,6 +88,26 @@ class EpisodeRunner:
         finally:
             hidden.restore(*before)
 
+    @overload
+    def collect(
+        self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, *, store: Literal[True]
+    ) -> History[np.ndarray]: ...
+
+    @overload
+    def collect(
+        self,
+        learner: Any,
+        steps: int | None = None,
+        render: bool = False,
+        fps: float = 30,
+        store: Literal[False] = False,
+    ) -> None: ...
+
+    @overload
+    def collect(
+        self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
+    ) -> History[np.ndarray] | None: ...
+
     def collect(
         self, learner: Any, steps: int | None = None, render: bool = False, fps: float = 30, store: bool = False
     ) -> History | None:
@@ -143,7 +164,9 @@ class EpisodeRunner:
         self.stop()
 
     @staticmethod
-    def init_run_history(observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> History:
+    def init_run_history(
+        observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
+    ) -> History[np.ndarray]:
         """A history without rows, with the shapes and dtypes of these spaces."""
         schema = Schema(Codec(observation_space, "obs"), Codec(action_space, "action"))
         empty = Trajectory.private(schema, Kind.HISTORY, 0, 1)
@@ -154,7 +177,7 @@ class EpisodeRunner:
     @staticmethod
     def merge_histories(
         observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], *sources: Any
-    ) -> History:
+    ) -> History[np.ndarray]:
         """`sources` end to end.
 
         The histories of one `collect`, in order, give views of their memory at no cost. Any others,

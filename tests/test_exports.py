@@ -1,18 +1,21 @@
 """The public surface is kept for ever, so any change to it must show up here."""
 
+import importlib.util
 import inspect
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
 import mprunner
-from mprunner import arguments
+from mprunner import installing
 
 NAMES = """
-    BaseLearner ClosedError Comparison DEFAULT_MAX_STEPS Episode EpisodeEnded EpisodeRunner Evaluation History
-    MPRunnerError MultiEpisodeRunner MultiProcWrapper Policy Ragged RewardNorm RingFull Rollout RunningNorm Snapshot
-    SpaceMismatch ThreadEnvironment TimeStep WorkerDied WorkerError WorkerTimeout accelerate gae make_runner
+    BaseLearner ClosedError Comparison DEFAULT_MAX_STEPS Episode EpisodeEnded EpisodeRunner EpisodeStats Evaluation
+    History MPRunnerError MultiEpisodeRunner MultiProcWrapper Policy Ragged RewardNorm RingFull Rollout RunningNorm
+    Snapshot SpaceMismatch ThreadEnvironment TimeStep WorkerDied WorkerError WorkerTimeout accelerate gae make_runner
 """
 CALLS = """
     __init__(env_id, max_steps=1000000, n_runners=2, base_seed=0, daemon=True, autostart=True, *, envs_per_runner=1,
@@ -64,6 +67,10 @@ def test_collecting_without_a_torch_policy_imports_no_torch_and_no_extra():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
 
 
-def test_a_missing_extra_gives_the_install_command():
-    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[datasets\]"'):
-        arguments.require("not_installed_anywhere", "datasets")
+def test_a_missing_extra_gives_the_command_for_its_own_packages():
+    with pytest.raises(ModuleNotFoundError, match=r"""extra 'ray'.*pip install "ray>=[\d.]+"$"""):
+        installing.require("not_installed_anywhere", "ray")
+    declared = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    for extra, requirements in installing.EXTRAS.items():
+        assert list(requirements.values()) == declared["optional-dependencies"][extra]
+        assert all(map(importlib.util.find_spec, requirements))

@@ -12,15 +12,47 @@ from typing import Any
 import click
 
 from mprunner import __version__
-from mprunner.cli import bench, collect, evaluate, info, remote, replay
+from mprunner.cli import bench, collect, combine, evaluate, info, listing, remote, replay, values
 
 _INTERRUPTED = 130
 _REMOTE = "RemoteTraceback"  # the cause of whatever an env or a policy raises in a worker
 _SELF_EXPLAINING = (ValueError, TypeError, RuntimeError, OSError, ImportError, IndexError, MemoryError)
+_OPTIONS = {
+    "env_id": "ENV",
+    "dataset_id": "dataset",
+    "n_runners": "--runners",
+    "info_keys": "--info-key",
+    "n": "--episodes",
+} | {
+    name: f"--{name.replace('_', '-')}"
+    for name in (
+        "accelerate",
+        "append",
+        "envs_per_runner",
+        "episodes",
+        "max_steps",
+        "metadata",
+        "policy",
+        "resume",
+        "root",
+        "seed",
+        "steps",
+    )
+}
 
 
 @click.group(
-    commands=[collect.collect, evaluate.evaluate, info.info, replay.replay, bench.bench, remote.connect, remote.keygen],
+    commands=[
+        collect.collect,
+        evaluate.evaluate,
+        info.info,
+        listing.list_datasets,
+        combine.combine,
+        replay.replay,
+        bench.bench,
+        remote.connect,
+        remote.keygen,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
@@ -43,7 +75,15 @@ def run(argv: Sequence[str] | None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns of its own code in an exported program
-            return int(group.main(argv, "mprunner", standalone_mode=False, obj=flags) or 0)
+            return int(
+                group.main(
+                    values.spread(list(sys.argv[1:] if argv is None else argv)),
+                    "mprunner",
+                    standalone_mode=False,
+                    obj=flags,
+                )
+                or 0
+            )
     except click.Abort as abort:
         _say("interrupted", *getattr(abort.__cause__, "__notes__", ()))
         return _INTERRUPTED
@@ -56,12 +96,20 @@ def run(argv: Sequence[str] | None) -> int:
             traceback.print_exc()
         notes = getattr(error, "__notes__", ())
         plain = isinstance(error, _SELF_EXPLAINING) and str(error) and type(error.__cause__).__name__ != _REMOTE
-        _say(f"error: {error}" if plain else f"error: {type(error).__name__}: {error}", *notes)
+        _say(f"error: {_with_options(str(error))}" if plain else f"error: {type(error).__name__}: {error}", *notes)
         return 1
 
 
+def _with_options(message: str) -> str:
+    """The library's messages begin with the name of an argument."""
+    name, colon, rest = message.partition(":")
+    if name == "dataset_id" and rest.startswith(" expected"):
+        return f"--dataset:{rest}"
+    return _OPTIONS.get(name, name) + colon + rest
+
+
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    _say(f"warning: {message}")
+    _say(f"warning: {_with_options(str(message))}")
 
 
 def _say(text: str, *notes: str) -> None:

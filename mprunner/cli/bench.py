@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from mprunner.cli import options
+from mprunner.cli import needs, options
 
 _WIDTHS, _NATIVE_WIDTHS = (1, 4, 16, 64, 256), (64, 256, 1024)
 _WORTH_WIDENING = 1.1
@@ -26,7 +26,7 @@ def _counts(_context: click.Context, _parameter: click.Parameter, text: str | No
     return sorted(set(map(int, parts))) or None
 
 
-@click.command(short_help="Find the quickest layout for an env and a policy.")
+@click.command(short_help="Find the quickest layout for an env and a policy.", epilog=options.ENV_HELP)
 @options.env
 @options.policy
 @click.option("--runners", callback=_counts, metavar="N,N", help="Counts to try.  [default: 1, half, all cores]")
@@ -42,34 +42,43 @@ def _counts(_context: click.Context, _parameter: click.Parameter, text: str | No
 def bench(
     env: str,
     env_kwargs: dict[str, Any],
+    wrappers: tuple[str, ...],
     runners: list[int] | None,
     widths: list[int] | None,
     seconds: float,
     **actor: Any,
 ) -> options.Printout:
-    """Time rollouts of ENV, an id or module:Id, over layouts of runners and envs."""
+    """Time rollouts of ENV over layouts of runners and envs."""
+    needs.require(env, [actor["policy"]])
+    from gymnasium.envs.registration import EnvSpec
+
     from mprunner.cli import envs, policies
     from mprunner.workers.system import available_cores
 
     policies.require_sb3([actor["policy"]], actor["vecnormalize"])
-    with envs.start(env, env_kwargs, 1, 1) as runner:
+    with envs.start(env, env_kwargs, 1, 1, wrappers=wrappers) as runner:
         spaces = (runner.observation_space, runner.action_space)
     policy = policies.load(actor["policy"], spaces, actor["vecnormalize"], actor["deterministic"])
 
     def measure(count: int, width: int, native: bool, policy: Any = policy) -> Timing:
-        with envs.start(env, env_kwargs, count, width, native=native) as runner:
+        with envs.start(env, env_kwargs, count, width, wrappers=wrappers, native=native) as runner:
             if native and runner.observation_space.shape != spaces[0].shape:  # Atari's preprocesses its frames
                 raise ValueError(f"its observations differ: {runner.observation_space}")
             return {"n_runners": count, "envs_per_runner": width, "native": native} | _timed(runner, policy, seconds)
 
     cores, results = available_cores(), list[Timing]()
-    for count in runners or sorted({1, max(1, cores // 2), cores}):
-        results += _sweep(measure, count, widths, False, bool(results))
-    if not env_kwargs and envs.source(env, {}).vector_entry_point is not None:
+    with policies.explaining_batches([policy], spaces[0]):
+        for count in runners or sorted({1, max(1, cores // 2), cores}):
+            results += _sweep(measure, count, widths, False, bool(results))
+    source = envs.source(env, env_kwargs, wrappers)
+    if getattr(source, "vector_entry_point", None) is not None:
         results += _sweep(measure, max(runners or [cores]), widths, True, True)
     best = max(results, key=lambda result: result["steps_per_second"])
     on_best = functools.partial(measure, best["n_runners"], best["envs_per_runner"], best["native"])
-    return _report(env, env_kwargs, results, best, _with_accelerate(on_best, policy, best))
+    is_id = isinstance(envs.source(env, {}), EnvSpec) and not wrappers and ".py:" not in env
+    return _report(
+        env, _as_code(env, env_kwargs) if is_id else "make_env", results, best, _with_accelerate(on_best, policy, best)
+    )
 
 
 def _with_accelerate(measure: Callable[[Any], Timing], policy: Any, best: Timing) -> dict[str, Any] | None:
@@ -132,9 +141,9 @@ def _timed(runner: Any, policy: Any, seconds: float) -> Timing:
 
 
 def _report(
-    env: str, env_kwargs: dict[str, Any], results: list[Timing], best: Timing, accelerated: dict[str, Any] | None
+    env: str, source: str, results: list[Timing], best: Timing, accelerated: dict[str, Any] | None
 ) -> options.Printout:
-    call = _call(env, env_kwargs, best)
+    call = _call(source, best)
     rows = [
         [
             str(result["n_runners"]),
@@ -155,14 +164,15 @@ def _report(
         lines.append(f"mprunner.accelerate cannot help yet: {accelerated['obstacle']}")
     if best["native"]:
         serial = max((result for result in results if not result["native"]), key=lambda r: r["steps_per_second"])
-        lines.append(
-            f"For episodes that replay from their seeds, which a native env's do not: {_call(env, env_kwargs, serial)}"
-        )
+        lines.append(f"For episodes that replay from their seeds, which a native env's do not: {_call(source, serial)}")
     return options.Printout(data, "\n".join(lines))
 
 
-def _call(env: str, env_kwargs: dict[str, Any], result: Timing) -> str:
+def _as_code(env: str, env_kwargs: dict[str, Any]) -> str:
     given = "".join(f", {key}={value!r}" for key, value in env_kwargs.items())
-    source = f"lambda: gymnasium.make({env!r}{given})" if given else repr(env)
+    return f"lambda: gymnasium.make({env!r}{given})" if given else repr(env)
+
+
+def _call(source: str, result: Timing) -> str:
     layout = f"n_runners={result['n_runners']}, envs_per_runner={result['envs_per_runner']}"
     return f"mprunner.MultiEpisodeRunner({source}, {layout}{', native=True' * result['native']})"

@@ -8,35 +8,32 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from mprunner.cli import options
+from mprunner.cli import needs, options
 
 
-@click.command(short_help="Record episodes into a Minari dataset.")
+@click.command(short_help="Record episodes into a Minari dataset.", epilog=options.ENV_HELP)
 @options.env
-@click.option("--dataset", required=True, metavar="ID", help="Its id, such as cartpole/random-v0.")
-@click.option("--episodes", type=click.IntRange(1), help="How many episodes to store.")
-@click.option("--steps", type=click.IntRange(1), help="Or whole episodes with at least this many steps.")
+@options.target
+@click.option("--episodes", type=options.COUNT, help="How many episodes to store.")
+@click.option("--steps", type=options.COUNT, help="Or whole episodes with at least this many steps.")
 @options.policy
 @options.accelerating
 @options.layout
 @click.option("--info-key", "info_keys", multiple=True, metavar="KEY", help="An info to store. May be repeated.")
-@click.option(
-    "--compression",
-    type=click.Choice(["auto", "gzip", "lzf", "none"], case_sensitive=False),
-    default="auto",
-    help="All are lossless. auto compresses images.",
-)
-@options.entries("--metadata", "More entries for the dataset's metadata. May be repeated.")
-@click.option("--resume", is_flag=True, help="Go on with the dataset if it exists.")
-@click.option("--append", is_flag=True, help="Add a further recording to the dataset if it exists.")
+@options.compression
+@options.metadata
+@click.option("--resume", is_flag=True, help="Go on with the dataset if it exists, by default with its own seed.")
+@click.option("--append", is_flag=True, help="Add a further recording to it, by default with a new seed.")
 @options.root
 @options.reporting
 def collect(
     policy: str, vecnormalize: str | None, deterministic: bool, accelerate: bool, dataset: str, **given: Any
 ) -> options.Printout:
-    """Record episodes of ENV, an id or module:Id, into a Minari dataset."""
+    """Record episodes of ENV into a Minari dataset."""
+    context = click.get_current_context()
     if (given["episodes"] is None) == (given["steps"] is None):
-        raise click.UsageError("expected either --episodes or --steps", click.get_current_context())
+        raise click.UsageError("expected either --episodes or --steps", context)
+    needs.require(given["env"], [policy], datasets=True, accelerate=accelerate)
     from mprunner import datasets
     from mprunner.cli import envs, policies
     from mprunner.datasets import folder
@@ -44,16 +41,17 @@ def collect(
     recording = {
         key: given.pop(key) for key in ("episodes", "steps", "seed", "root", "resume", "append", "compression")
     }
-    is_seed_given = click.get_current_context().get_parameter_source("seed") is not ParameterSource.DEFAULT
-    if (recording["resume"] or recording["append"]) and not is_seed_given:
-        exists = (folder.locate(dataset, recording["root"]) / "data").exists()
-        recording["seed"] = None if exists else recording["seed"]
+    target = folder.id_or_path(dataset, recording["root"])
+    exists = (folder.locate(target, recording["root"]) / "data").exists()
+    if exists and context.get_parameter_source("seed") is ParameterSource.DEFAULT:
+        recording["seed"] = None
     metadata, began = {"algorithm_name": policy} | given.pop("metadata"), time.perf_counter()
     policies.require_sb3([policy], vecnormalize)
     with envs.start(**given) as runner:
         spaces = (runner.observation_space, runner.action_space)
         actor = policies.load(policy, spaces, vecnormalize, deterministic, accelerate)
-        stored = datasets.record(runner, actor, dataset, metadata=metadata, **recording)
+        with policies.explaining_batches([actor], spaces[0]):
+            stored = datasets.record(runner, actor, target, metadata=metadata, **recording)
     seconds = time.perf_counter() - began
     data = {"dataset": stored.id, "path": str(stored.path), "episodes": len(stored), "steps": stored.total_steps}
     text = f"{stored.id}: {len(stored):,} episodes, {stored.total_steps:,} steps, {seconds:.1f} s, in {stored.path}"

@@ -2,21 +2,90 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
+from mprunner.cli import sources
 from mprunner.envs import make
 from mprunner.multi import MultiEpisodeRunner
 from mprunner.runner import DEFAULT_MAX_STEPS
 from mprunner.workers.system import available_cores
 
+_WRAPPER_FORMS = "a name in gymnasium.wrappers, module:name or file.py:name, with any arguments as in 'Name(4, key=1)'"
 
-def source(env: str, kwargs: dict[str, Any]) -> Any:
+
+@dataclass(frozen=True)
+class Maker:
+    """Makes the env, with any further keywords for it."""
+
+    source: make.EnvSource
+    kwargs: dict[str, Any]
+    wrappers: list[Callable[[Any], Any]]
+
+    def __call__(self, **more: Any) -> Any:
+        make_one = functools.partial(gymnasium.make, self.source) if isinstance(self.source, EnvSpec) else self.source
+        try:
+            env = make_one(**self.kwargs | more)
+        except TypeError as error:
+            if more and "render_mode" in str(error):
+                error.add_note("for a video, ENV must take render_mode")
+            elif self.kwargs or "required" in str(error):
+                error.add_note("see --env-kwargs")
+            raise
+        try:
+            return functools.reduce(lambda inner, wrap: wrap(inner), self.wrappers, env)
+        except Exception as error:
+            error.add_note("see --wrapper")
+            raise
+
+
+def maker(env: str, kwargs: dict[str, Any], wrappers: Sequence[str] = ()) -> Maker:
+    return Maker(_named(env), kwargs, [_wrapper(text) for text in wrappers])
+
+
+def source(env: str, kwargs: dict[str, Any], wrappers: Sequence[str] = ()) -> Any:
     """What a runner takes as `env_id`."""
-    spec: Any = make.resolve(env, "ENV")
-    return functools.partial(gymnasium.make, spec, **kwargs) if kwargs else spec
+    made = maker(env, kwargs, wrappers)
+    return made if kwargs or wrappers else made.source
+
+
+def _named(env: str) -> make.EnvSource:
+    """A registered id comes before a function or class of that name."""
+    if env.endswith(".py"):
+        raise ValueError(f"ENV: expected a function or an id after the file, as in {env}:make_env")
+    where, _, name = env.rpartition(":")
+    if not where:
+        return make.resolve(env, "ENV")
+    module = sources.module_at(where, "ENV")
+    try:
+        return make.resolve(name, "ENV")
+    except ValueError:
+        if not all(map(str.isidentifier, name.split("."))):
+            raise
+    return make.resolve(sources.attribute_of(module, where, name, "ENV"), "ENV")
+
+
+def _wrapper(text: str) -> Callable[[Any], Any]:
+    path, opening, rest = text.strip().partition("(") if text.rstrip().endswith(")") else (text.strip(), "", "")
+    try:
+        call = ast.parse(f"f{opening}{rest}" if opening else "f()", mode="eval").body
+        assert isinstance(call, ast.Call)
+        args = [ast.literal_eval(one) for one in call.args]
+        kwargs = {str(one.arg): ast.literal_eval(one.value) for one in call.keywords}
+    except (SyntaxError, ValueError, AssertionError):
+        raise ValueError(f"--wrapper: expected {_WRAPPER_FORMS}, found {text!r:.80}") from None
+    if path.endswith(".py"):
+        raise ValueError(f"--wrapper: expected the wrapper's name after the file, as in {path}:MyWrapper")
+    where, _, name = path.rpartition(":" if ":" in path else ".")
+    where = {"": "gymnasium.wrappers", "gym.wrappers": "gymnasium.wrappers"}.get(where, where)
+    wrap = sources.attribute_of(sources.module_at(where, "--wrapper"), where, name, "--wrapper")
+    return lambda env: wrap(env, *args, **kwargs)
 
 
 def start(
@@ -25,10 +94,11 @@ def start(
     runners: int | None,
     envs_per_runner: int,
     max_steps: int | None = None,
+    wrappers: Sequence[str] = (),
     **more: Any,
 ) -> MultiEpisodeRunner:
     return MultiEpisodeRunner(
-        source(env, env_kwargs),
+        source(env, env_kwargs, wrappers),
         max_steps or DEFAULT_MAX_STEPS,
         runners or available_cores(),
         envs_per_runner=envs_per_runner,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mprunner import arguments
-from mprunner.cli import options
+from mprunner import installing
+from mprunner.cli import needs, options
 
 if TYPE_CHECKING:
     from mprunner.datasets import Dataset
@@ -23,6 +23,7 @@ _BINS, _BAR = 10, 40
 @options.reporting
 def info(dataset: str, plot: str | None, root: str | None) -> options.Printout:
     """Summarise DATASET, the id or the folder of a Minari dataset, with a histogram of its returns."""
+    needs.require(datasets=True, plot=plot is not None)
     from mprunner import datasets
 
     stored = datasets.load(dataset, root)
@@ -85,7 +86,7 @@ def _histogram(returns: Any) -> str:
 def _draw(dataset: Dataset, path: str) -> None:
     import numpy as np
 
-    figure = arguments.require("matplotlib.figure", "datasets").Figure((9, 3.5), layout="constrained")
+    figure = installing.require("matplotlib.figure", "datasets").Figure((9, 3.5), layout="constrained")
     in_order, spread = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     in_order.plot(dataset.returns, ".", markersize=3)
     in_order.set(xlabel="episode", ylabel="return", title=dataset.id)

@@ -2,63 +2,65 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import json
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import click
 
+from mprunner.cli import values
+
 Command = Callable[..., Any]
-_WORDS = {"true": True, "false": False, "null": None}
+COUNT = values.Count()
 
 
 def together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
-def as_dict(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
-    """The entries of a repeated option, each a dict in JSON or Python, or KEY=VALUE."""
-    entries: dict[str, Any] = {}
-    for text in texts:
-        key, equals, value = text.partition("=")
-        if equals and key.strip().isidentifier():
-            parsed: Any = {key.strip(): _literal(value)}
-            if isinstance(parsed[key.strip()], str) and re.match(r"\s*([\[({]|[\w.+-]+[,; ]+\w+=)", value):
-                parsed = None  # a broken list, or several pairs: not meant as text
-        else:
-            parsed = _literal(text)
-        if not isinstance(parsed, dict):
-            raise click.BadParameter(
-                f"""expected a dict such as '{{"size": 5}}', or one KEY=VALUE per option, found {text!r:.80}"""
-            )
-        entries |= parsed
-    return entries
-
-
-def _literal(text: str) -> Any:
-    """A JSON or Python value, or else the text itself."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text.strip())
-    return _WORDS.get(text.strip().lower(), text)
-
-
-def entries(name: str, description: str) -> Callable[[Command], Command]:
-    return click.option(name, multiple=True, callback=as_dict, metavar="DICT|KEY=VALUE", help=description)
-
-
 POLICY_HELP = (
     "random, legal, module:attribute, file.py:attribute, a saved torch module or exported program, or an SB3 .zip."
 )
-env_kwargs = entries("--env-kwargs", "Arguments for gymnasium.make. May be repeated.")
-env = together(click.argument("env"), env_kwargs)
+ENV_HELP = "ENV is a Gymnasium id, module:Id, file.py:Id, or a function that makes an env: module:name or file.py:name."
+making = together(
+    click.option(
+        "--env-kwargs",
+        multiple=True,
+        callback=values.env_kwargs,
+        metavar="KEY=VALUE ...",
+        help="Arguments for the env, also as one dict in JSON or Python.",
+    ),
+    click.option(
+        "--wrapper",
+        "wrappers",
+        multiple=True,
+        metavar="NAME",
+        help="From gymnasium.wrappers, or module:name or file.py:name. With arguments: 'Name(4, key=1)'. "
+        "May be repeated, innermost first.",
+    ),
+)
+env = together(click.argument("env"), making)
+target = click.option(
+    "--dataset", required=True, metavar="ID", help="The id to write, such as cartpole/random-v0, or a folder."
+)
+metadata = click.option(
+    "--metadata",
+    multiple=True,
+    callback=values.metadata,
+    metavar="KEY=VALUE ...",
+    help="Entries for the dataset's metadata. Text without a key is its description.",
+)
+compression = click.option(
+    "--compression",
+    type=click.Choice(["auto", "gzip", "lzf", "none"], case_sensitive=False),
+    default="auto",
+    help="All are lossless. auto compresses images.",
+)
 acting = together(
     click.option("--vecnormalize", metavar="FILE", help="The VecNormalize statistics of an SB3 policy."),
     click.option("--deterministic", is_flag=True, help="Pass deterministic=True to a policy that takes it."),
@@ -67,9 +69,9 @@ accelerating = click.option("--accelerate", is_flag=True, help="Run a torch poli
 policy = together(click.option("--policy", default="random", metavar="POLICY", help=POLICY_HELP), acting)
 layout = together(
     click.option("--seed", type=click.IntRange(0), default=0, help="Decides every episode."),
-    click.option("--runners", type=click.IntRange(1), help="Worker processes.  [default: one per core]"),
-    click.option("--envs-per-runner", type=click.IntRange(1), default=1, help="The policy's batch size."),
-    click.option("--max-steps", type=click.IntRange(1), help="Truncate every episode after this many steps."),
+    click.option("--runners", type=COUNT, help="Worker processes.  [default: one per core]"),
+    click.option("--envs-per-runner", type=COUNT, default=1, help="The policy's batch size."),
+    click.option("--max-steps", type=COUNT, help="Truncate every episode after this many steps."),
 )
 root = click.option("--root", metavar="FOLDER", help="Where datasets are kept.  [default: Minari's folder]")
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
+import contextlib
 import inspect
-import sys
 import warnings
 import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from gymnasium.vector.utils import batch_space
+
+from mprunner.cli import sources
 from mprunner.cli.options import POLICY_HELP
+from mprunner.errors import SpaceMismatch
 from mprunner.jobs.evaluate import with_deterministic
 from mprunner.policy import accelerated
 from mprunner.policy.calling import is_named
@@ -29,7 +30,37 @@ def load(
 
 
 def is_sb3(text: str) -> bool:
-    return "policy.pth" in _members(Path(text).expanduser())
+    return not is_named(text.lower()) and "policy.pth" in _members(_file(text))
+
+
+def _file(text: str) -> Path:
+    """Stable-Baselines3 saves "ppo" as "ppo.zip"."""
+    path = Path(text).expanduser()
+    return Path(f"{path}.zip") if not path.is_file() and Path(f"{path}.zip").is_file() else path
+
+
+@contextlib.contextmanager
+def explaining_batches(policies: Iterable[Any], space: Any) -> Iterator[None]:
+    """Adds a note to the error of a policy that was written for one observation."""
+    try:
+        yield
+    except Exception as error:
+        is_misshapen = isinstance(error, SpaceMismatch) and "the policy's action: expected shape" in str(error)
+        if is_misshapen or any(_takes_only_one(policy, space) for policy in policies):
+            shape = "" if not space.shape else f" of shape [envs, {', '.join(map(str, space.shape))}]"
+            error.add_note(f"a policy gets a batch of observations{shape}, and returns an action for each")
+        raise
+
+
+def _takes_only_one(policy: Any, space: Any) -> bool:
+    def works(obs: Any) -> bool:
+        try:
+            policy(obs)
+        except Exception:
+            return False
+        return True
+
+    return works(space.sample()) and not all(works(batch_space(space, rows).sample()) for rows in (1, 7))
 
 
 def require_sb3(texts: list[str], vecnormalize: str | None) -> None:
@@ -38,9 +69,9 @@ def require_sb3(texts: list[str], vecnormalize: str | None) -> None:
 
 
 def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:
-    path = Path(text).expanduser()
-    if is_named(text):
-        return text
+    path = _file(text)
+    if is_named(text.lower()):
+        return text.lower()
     if is_sb3(text):
         from mprunner.cli import sb3
 
@@ -52,29 +83,8 @@ def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:
     where, _, attribute = text.rpartition(":")
     if not (where and attribute):
         raise FileNotFoundError(f"--policy: there is no file {text!r}. Expected {POLICY_HELP}")
-    module = _run_file(Path(where).expanduser()) if where.endswith(".py") else importlib.import_module(where)
-    try:
-        found = functools.reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        raise ValueError(f"--policy: {where} has no attribute {attribute!r}") from None
+    found = sources.attribute_of(sources.module_at(where, "--policy"), where, attribute, "--policy")
     return _instance(found, spaces) if isinstance(found, type) else found
-
-
-def _run_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise FileNotFoundError(f"--policy: there is no file {str(path)!r}")
-    path = path.resolve()
-    if str(path.parent) not in sys.path:  # for its neighbours, as when it runs as a script
-        sys.path.insert(0, str(path.parent))
-    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
-    if found is not None and found.origin and Path(found.origin).resolve() == path:
-        return importlib.import_module(path.stem)
-    # Its name is taken or no identifier, so it gets another and travels to the workers by value.
-    spec = importlib.util.spec_from_file_location(f"_policy_file_{len(sys.modules)}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _instance(kind: type, spaces: tuple[Any, Any]) -> Any:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from mprunner import remote
+from mprunner.cli import options
 from mprunner.errors import MPRunnerError
 
 
@@ -17,8 +19,8 @@ def _address(_context: click.Context, _parameter: click.Parameter, text: str) ->
     return host, int(port)
 
 
-@click.command()
-@click.argument("env")
+@click.command(epilog=options.ENV_HELP)
+@options.env
 @click.argument("address", metavar="HOST:PORT", callback=_address)
 @click.option("--seed", type=click.IntRange(min=0), help="For the first reset.")
 @click.option(
@@ -31,13 +33,22 @@ def _address(_context: click.Context, _parameter: click.Parameter, text: str) ->
     show_default=True,
     help="Seconds to wait for the server to appear.",
 )
-def connect(env: str, address: tuple[str, int], seed: int | None, credentials: str | None, timeout: float) -> None:
-    """Run an env here for a RemoteEnvServer, until that closes.
+def connect(
+    env: str,
+    env_kwargs: dict[str, Any],
+    wrappers: tuple[str, ...],
+    address: tuple[str, int],
+    seed: int | None,
+    credentials: str | None,
+    timeout: float,
+) -> None:
+    """Run an env here for a RemoteEnvServer, until that closes."""
+    from mprunner.cli import envs
 
-    ENV is a Gymnasium id, or module:Id if a module registers it.
-    """
     try:
-        client = remote.RemoteEnvClient(env, *address, seed=seed, credentials=credentials, timeout=timeout)
+        client = remote.RemoteEnvClient(
+            envs.source(env, env_kwargs, wrappers), *address, seed=seed, credentials=credentials, timeout=timeout
+        )
     except (ValueError, TypeError, ModuleNotFoundError) as error:
         raise click.ClickException(str(error)) from error
     try:

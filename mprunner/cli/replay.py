@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mprunner.cli import options
+from mprunner.cli import needs, options
 
 if TYPE_CHECKING:
     from mprunner.datasets import Dataset
     from mprunner.results import Episode
 
 
-@click.command(short_help="Run a stored episode again, check it, and film it.")
+@click.command(short_help="Run a stored episode again, check it, and make a video.", epilog=options.ENV_HELP)
 @click.argument("dataset")
 @click.option("--episode", "index", type=int, default=0, help="Which one. -1 is the last.")
-@click.option("--output", "-o", metavar="FILE", help="Write it as an .mp4 or a .gif.")
+@click.option("--output", "--video", "-o", "output", metavar="FILE", help="Write it as an .mp4 or a .gif.")
 @click.option("--fps", type=click.FloatRange(0, min_open=True), help="Frames per second.  [default: the env's]")
-@click.option("--env", metavar="ENV", help="An id or module:Id to use instead of the dataset's env.")
-@options.env_kwargs
+@click.option("--env", metavar="ENV", help="An env to use instead of the dataset's env.")
+@options.making
 @options.root
 @options.reporting
 def replay(
@@ -32,23 +31,25 @@ def replay(
     fps: float | None,
     env: str | None,
     env_kwargs: dict[str, Any],
+    wrappers: tuple[str, ...],
     root: str | None,
 ) -> options.Printout:
     """Run an episode of DATASET again from its seed and actions, and fail unless it matches."""
+    needs.require(env, datasets=True, video=output is not None)
     from mprunner import datasets
     from mprunner.cli.video import Video
 
-    video = None if output is None else Video(output)
-    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame looks for a screen, and complains
-        os.environ.setdefault(driver, "dummy")
+    video = None if output is None else Video(output, "--output")
     stored = datasets.load(dataset, root)
     episode = stored[index]
     if episode.seed is None:
         raise ValueError(f"episode {index} of {dataset!r} was stored without a seed, so it cannot be run again")
     with contextlib.ExitStack() as stack:
-        made = stack.enter_context(_make(stored, env, env_kwargs | ({"render_mode": "rgb_array"} if video else {})))
-        film = None if video is None else stack.enter_context(video.of(made, fps))
-        mismatch = _mismatch(made, stored, episode, film or (lambda: None))
+        made = stack.enter_context(
+            _make(stored, env, wrappers, env_kwargs | ({"render_mode": "rgb_array"} if video else {}))
+        )
+        add_frame = None if video is None else stack.enter_context(video.of(made, fps))
+        mismatch = _mismatch(made, stored, episode, add_frame or (lambda: None))
     data = {"dataset": dataset, "episode": index, "seed": episode.seed, "steps": len(episode)}
     data |= {"return": episode.total_reward, "matches": mismatch is None, "mismatch": mismatch, "output": output}
     verdict = "matches" if mismatch is None else "does not match"
@@ -57,19 +58,20 @@ def replay(
     return options.Printout(data, text if output is None else f"{text}, written to {output}", failure or None)
 
 
-def _make(dataset: Dataset, env: str | None, kwargs: dict[str, Any]) -> Any:
-    import gymnasium
-
+def _make(dataset: Dataset, env: str | None, wrappers: tuple[str, ...], kwargs: dict[str, Any]) -> Any:
     from mprunner.cli import envs
+    from mprunner.envs import adapters
 
     if env is not None:
-        return gymnasium.make(envs.source(env, {}), **kwargs)
+        return adapters.adapt(envs.maker(env, kwargs, wrappers)())
+    if wrappers:
+        raise ValueError("--wrapper: the dataset's own env has its wrappers already; name the bare env with --env")
     if dataset.metadata.get("env_spec") is None:
         raise ValueError(f"dataset {dataset.id!r} has no env spec; name its env with --env")
     return dataset.recover_environment(**kwargs)
 
 
-def _mismatch(env: Any, dataset: Dataset, episode: Episode, film: Callable[[], None]) -> dict[str, Any] | None:
+def _mismatch(env: Any, dataset: Dataset, episode: Episode, add_frame: Callable[[], None]) -> dict[str, Any] | None:
     """The first step and field in which the env parts from `episode`. It is stepped no further."""
     import numpy as np
 
@@ -82,12 +84,12 @@ def _mismatch(env: Any, dataset: Dataset, episode: Episode, film: Callable[[], N
 
     same_obs, actions = _obs_check(dataset), Codec(dataset.action_space, "action")
     obs, _ = env.reset(seed=episode.seed, options=episode.options)
-    film()
+    add_frame()
     if not same_obs(obs, row(episode.obs, 0)):
         return {"step": 0, "field": "obs"}
     for step, action in enumerate(actions.rows(actions.fit(episode.action, len(episode)))):
         obs, reward, terminated, truncated, _ = env.step(action)
-        film()
+        add_frame()
         same = {
             "next_obs": same_obs(obs, row(episode.obs, step + 1)),
             "reward": np.array_equal(as_reward(reward), episode.reward[step], equal_nan=True),
@@ -107,7 +109,8 @@ def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
 
     from mprunner.envs.spaces import Codec
 
-    codec, jpeg = Codec(dataset.observation_space, "obs"), dataset.metadata.get("jpeg_encoding", True)
+    codec = Codec(dataset.observation_space, "obs")
+    jpeg = dataset.metadata.get("jpeg_encoding", True) or dataset.metadata.get("mprunner", {}).get("had_jpeg")
     exact = [not (jpeg and is_image_space(space)) for space in codec.split(_nested(dataset.observation_space))]
 
     def same(found: Any, stored: Any) -> bool:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import arguments, tree
+from mprunner import arguments, installing, tree
 from mprunner.policy.calling import Policy, with_sb3_traits
 from mprunner.policy.sb3 import Traits
 
 
 def load(path: Path, action_space: Any, vecnormalize: str | None) -> Any:
     """The archive names its policy's class but not its algorithm, so only the policy is built."""
-    data, weights, _ = arguments.require("stable_baselines3.common.save_util", "sb3").load_from_zip_file(
+    data, weights, _ = installing.require("stable_baselines3.common.save_util", "sb3").load_from_zip_file(
         path, device="cpu", custom_objects=dict.fromkeys(("learning_rate", "lr_schedule", "clip_range"), 0.0)
     )
     if data["action_space"] != action_space:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mprunner import arguments
+from mprunner import installing
 
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # a palette for each frame
 _FORMATS: dict[str, dict[str, Any]] = {
@@ -21,25 +22,30 @@ _FORMATS: dict[str, dict[str, Any]] = {
 class Video:
     """A file to be written. Making one checks all that can be checked beforehand."""
 
-    def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser().absolute()
-        if self._path.suffix.lower() not in _FORMATS:
-            raise ValueError(f"--output: expected a name that ends in .mp4 or .gif, found {path!r}")
-        if not self._path.parent.is_dir():
-            raise FileNotFoundError(f"--output: there is no folder {self._path.parent}")
-        self._ffmpeg = arguments.require("imageio_ffmpeg", "video")
+    def __init__(self, path: str, option: str) -> None:
+        self._flag = option
+        self.path = Path(path).expanduser().absolute()
+        if self.path.suffix.lower() not in _FORMATS:
+            raise ValueError(f"{self._flag}: expected a name that ends in .mp4 or .gif, found {path!r}")
+        if not self.path.parent.is_dir():
+            raise FileNotFoundError(f"{self._flag}: there is no folder {self.path.parent}")
+        self._ffmpeg = installing.require("imageio_ffmpeg", "video")
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame looks for a screen, and complains
+            os.environ.setdefault(driver, "dummy")
 
     @contextlib.contextmanager
     def of(self, env: Any, fps: float | None) -> Iterator[Callable[[], None]]:
         """Gives a function that adds the env's present frame. The file appears once it is whole."""
-        partial = self._path.with_name(f".partial-{self._path.name}")
-        fps, settings = fps or env.metadata.get("render_fps") or 30, _FORMATS[self._path.suffix.lower()]
+        partial = self.path.with_name(f".partial-{self.path.name}")
+        fps, settings = fps or env.metadata.get("render_fps") or 30, _FORMATS[self.path.suffix.lower()]
         encoders: list[Any] = []
 
-        def film() -> None:
+        def add_frame() -> None:
             frame = np.ascontiguousarray(env.render())
             if frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
-                raise TypeError(f"--output: expected uint8 RGB frames from the env, found {frame.dtype}{frame.shape}")
+                raise TypeError(
+                    f"{self._flag}: expected uint8 RGB frames from the env, found {frame.dtype}{frame.shape}"
+                )
             if not encoders:
                 size = frame.shape[1::-1]
                 encoders.append(self._ffmpeg.write_frames(partial, size, fps=fps, macro_block_size=1, **settings))
@@ -49,7 +55,7 @@ class Video:
 
         try:
             with contextlib.ExitStack() as stack:
-                yield film
-            partial.replace(self._path)
+                yield add_frame
+            partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,9 +1,9 @@
 """Offline datasets in Minari's format: recorded on every core, safe against crashes, and read back."""
 
-from mprunner import arguments
+from mprunner import installing
 
 for _module in ("minari", "h5py", "isal", "PIL", "tqdm"):
-    arguments.require(_module, "datasets")
+    installing.require(_module, "datasets")
 
 from mprunner.datasets.editing import combine, from_episodes  # noqa: E402
 from mprunner.datasets.histories import from_histories  # noqa: E402

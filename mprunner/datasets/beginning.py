@@ -64,7 +64,7 @@ class Beginning:
                 "stored again. Pass another seed, or none"
             )
         recording |= {"first": stored["total_episodes"], "first_step": stored["total_steps"]}
-        recording["metadata"] = self.users_entries
+        recording |= {"dataset": self.fresh["dataset_id"], "metadata": self.users_entries}
         merged = self._with(stored, recording)
         merged["mprunner"]["earlier_recordings"] = earlier
         return plan, merged

@@ -6,12 +6,19 @@ import collections
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+if TYPE_CHECKING:  # a `DataLoader` takes any object, but its annotation asks for this
+    from torch.utils.data import Dataset
 
-class Batched:
+    _Base = Dataset[dict[str, Any]]
+else:
+    _Base = object
+
+
+class Batched(_Base):
     """A map-style dataset whose `__getitem__` also takes an array."""
 
     def __getitem__(self, index: Any) -> dict[str, Any]:

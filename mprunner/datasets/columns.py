@@ -16,8 +16,16 @@ def take(columns: Any, index: Any) -> Any:
     return tree.apply(operator.itemgetter(index), columns)
 
 
-def put(columns: Any, values: Any, rows: Any) -> None:
-    tree.apply(lambda column, value: operator.setitem(column, rows, value), columns, values)
+def put(columns: Any, values: Any, rows: Any) -> Any:
+    """Returns the columns, with a wider one in the place of any that could not hold its values."""
+
+    def put_one(column: np.ndarray, value: np.ndarray) -> np.ndarray:
+        if value.dtype != column.dtype:
+            column = column.astype(np.result_type(column, value), copy=False)
+        column[rows] = value
+        return column
+
+    return tree.apply(put_one, columns, values)
 
 
 def room(like: Any, *rows: int) -> Any:

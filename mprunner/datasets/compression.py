@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple, get_args
 
 import numpy as np
 from isal import isal_zlib
 
 from mprunner import arguments
+from mprunner.choices import Compression
 from mprunner.workers.system import available_cores
 
-AUTO = "auto"
+AUTO: Final = "auto"
 SMALL_BYTES = 1 << 12  # no array up to this size is compressed
 _CHUNK_BYTES = 1 << 18  # what reading one row unpacks
 _CHUNKS_FOR_A_THREAD = 8
@@ -33,7 +34,7 @@ class Chunked(NamedTuple):
 def checked(compression: Any) -> str | None:
     if compression is None or compression == "none":
         return None
-    return arguments.choice("compression", compression, (AUTO, "gzip", "lzf", "none"))
+    return arguments.choice("compression", compression, get_args(Compression))
 
 
 def applied(arrays: dict[str, Any], compression: str | None, threads: Executor) -> dict[str, Any]:

@@ -136,6 +136,10 @@ def describe_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tu
     for key in _LISTS:
         if found := sorted({name for one in sources for name in one.metadata.get(key) or ()}):
             metadata.setdefault(key, found)
+    if any(
+        one.metadata.get("jpeg_encoding", True) or one.metadata.get("mprunner", {}).get("had_jpeg") for one in sources
+    ):
+        metadata["mprunner"]["had_jpeg"] = True  # so its images may not be the env's own
     specs = [json.loads(one.metadata.get("env_spec") or "null") for one in sources]
     if any(spec != specs[0] for spec in specs):
         _warn_of_no_spec(dataset_id, "the datasets have different env specs")

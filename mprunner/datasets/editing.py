@@ -6,14 +6,16 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sized
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mprunner import tree
+from mprunner.choices import Compression
 from mprunner.datasets import comparing, description, origins, progress
 from mprunner.datasets.compression import AUTO, checked
-from mprunner.datasets.folder import Folder, locate
+from mprunner.datasets.folder import Folder, Target, id_of, locate
 from mprunner.datasets.reading import Dataset, attributes_for_copy, load
 from mprunner.datasets.writer import Writer
 from mprunner.envs.casting import as_array, describe, fit
@@ -28,17 +30,17 @@ _BOOL, _FLOAT64 = np.dtype(bool), np.dtype(np.float64)
 def from_episodes(
     source: Any,
     episodes: Iterable[Episode],
-    dataset_id: str,
+    dataset_id: Target,
     *,
     root: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
-    compression: str | None = AUTO,
+    compression: Compression | None = AUTO,
 ) -> Dataset:
     """Write episodes as a new Minari dataset, bit for bit, and open it. The keywords are those of `record`.
 
     `source` is the runner, the env or the `Dataset` that they came from. `episodes` may be a view of a dataset.
     """
-    locate(dataset_id, root)
+    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
     if isinstance(episodes, Episode):
         episodes = [episodes]
     if not isinstance(episodes, Iterable) or isinstance(episodes, str):
@@ -48,22 +50,22 @@ def from_episodes(
     else:
         origin = description.Origin.of(source, "source")
         fresh = description.describe(dataset_id, origin, metadata)
-    return write(origin, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, root, compression)
+    return write(origin, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, path, compression)
 
 
 def combine(
     datasets: Iterable[Dataset | str | os.PathLike[str]],
-    dataset_id: str,
+    dataset_id: Target,
     *,
     root: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
-    compression: str | None = AUTO,
+    compression: Compression | None = AUTO,
 ) -> Dataset:
     """Write the episodes of several datasets as a new one, bit for bit, and open it.
 
     Each of `datasets` is a `Dataset`, a view of one, an id in `root` or a folder. They must have the same spaces.
     """
-    locate(dataset_id, root)
+    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
     if not isinstance(datasets, Iterable) or isinstance(datasets, str | Dataset):
         raise TypeError(f"datasets: expected a list of datasets or of their ids, found {datasets!r:.80}")
     opened = [one if isinstance(one, Dataset) else load(one, root) for one in datasets]
@@ -72,7 +74,7 @@ def combine(
     origin, fresh = description.describe_copy(dataset_id, opened, metadata)
     fresh["combined_datasets"] = [one.id for one in opened]
     episodes = (episode for one in opened for episode in one)
-    return write(origin, episodes, sum(map(len, opened)), fresh, root, compression)
+    return write(origin, episodes, sum(map(len, opened)), fresh, path, compression)
 
 
 def write(
@@ -80,14 +82,14 @@ def write(
     episodes: Iterable[Any],
     count: int | None,
     metadata: dict[str, Any],
-    root: str | os.PathLike[str] | None,
+    path: Path,
     compression: str | None,
     if_none: str = "episodes: expected at least one, found none",
 ) -> Dataset:
     """A new dataset, which starts with `metadata`."""
     dataset_id, compression = metadata["dataset_id"], checked(compression)
     codecs = Codec(origin.observation_space, "obs"), Codec(origin.action_space, "action")
-    with contextlib.closing(Folder(dataset_id, root)) as folder:
+    with contextlib.closing(Folder(dataset_id, path)) as folder:
         folder.require_absent()
         with Writer(folder, metadata, compression) as writer:
             for at, episode in enumerate(progress.shown(episodes, dataset_id, count)):
@@ -106,9 +108,12 @@ def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Epi
         if not (steps := len(episode.reward)):
             raise SpaceMismatch("expected at least one step, found none")
         optional = {name: getattr(episode, name) for name in ("extras", "inputs", "info", "reset_info")}
-        for leaf in tree.leaves((episode.extras, episode.inputs)):
-            if len(leaf) != steps:
-                raise SpaceMismatch(f"extras and inputs: expected {steps} rows, found {describe(leaf)}")
+        optional = tree.apply(as_array, optional)
+        for name, rows in {"extras": steps, "inputs": steps, "info": steps, "reset_info": 1}.items():
+            is_minaris = name == "info" and origins.source_of(episode) is not None  # which may have any shape
+            for leaf in () if is_minaris else tree.leaves(optional[name]):
+                if leaf.shape[:1] != (rows,):
+                    raise SpaceMismatch(f"{name}: expected arrays of {rows} rows, found {describe(leaf)}")
         return dataclasses.replace(
             episode,
             obs=_in_space(observations, episode.obs, steps + 1),
@@ -117,7 +122,7 @@ def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Epi
             terminated=fit(episode.terminated, (steps,), _BOOL, "terminated"),
             truncated=fit(episode.truncated, (steps,), _BOOL, "truncated"),
             seed=None if episode.seed is None else int(episode.seed),
-            **tree.apply(as_array, optional),
+            **optional,
         )
     except SpaceMismatch as error:
         raise SpaceMismatch(f"episode {at}: {error}") from None

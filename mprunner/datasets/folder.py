@@ -18,7 +18,7 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mprunner import handlers
 from mprunner.datasets import hdf5
@@ -26,11 +26,51 @@ from mprunner.datasets.hdf5 import INDEX
 
 METADATA = "metadata.json"
 _LOCK, _STAGING, _NEXT = ".writer.lock", ".data-in-the-making", ".next"
+_DEEPEST = 5  # folders in which datasets are looked for
 _ID = re.compile(r"(?:([-\w]+(?:/[-\w]+)*)/)?[-\w]+-v\d+")
 
 
-def locate(dataset_id: str, root: str | os.PathLike[str] | None) -> Path:
+Target: TypeAlias = str | os.PathLike[str]
+"""An id, or a path object of the dataset's folder."""
+
+
+def id_or_path(text: str, root: str | None) -> Target:
+    """What text on the command line stands for. An id comes first, unless only the folder of that name is a dataset."""
+    if _ID.fullmatch(text):
+        is_folder = not (root_of(root) / text).exists() and Path(text, "data", METADATA).exists()
+    else:
+        is_folder = text.startswith(("/", "./", "../", "~")) or os.path.isdir(text)
+    return Path(text) if is_folder else text
+
+
+def id_of(target: Target, root: str | os.PathLike[str] | None) -> str:
+    """That of a folder is the one that is stored there, or else its path within `root`, or else its name."""
+    path, top = locate(target, root), root_of(root)
+    if isinstance(target, str):
+        return target
+    with handlers.suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads((path / "data" / METADATA).read_bytes())["dataset_id"])
+    dataset_id = path.relative_to(top).as_posix() if path.is_relative_to(top) else path.name
+    locate(dataset_id, root)
+    return dataset_id
+
+
+def names_in(top: Path) -> list[str]:
+    """The paths within `top` of its datasets."""
+    found = []
+    for holder, folders, _ in os.walk(top, followlinks=True):
+        if os.path.exists(os.path.join(holder, "data", METADATA)):
+            found.append(Path(holder).relative_to(top).as_posix())
+            folders.remove("data")
+        if len(Path(holder).relative_to(top).parts) >= _DEEPEST:
+            folders.clear()
+    return sorted(found)
+
+
+def locate(dataset_id: Target, root: str | os.PathLike[str] | None) -> Path:
     """The folder of a dataset, which need not exist."""
+    if isinstance(dataset_id, os.PathLike):
+        return Path(os.path.abspath(Path(dataset_id).expanduser()))
     if not isinstance(dataset_id, str):
         raise TypeError(f'dataset_id: expected a string such as "cartpole/random-v0", found {dataset_id!r:.80}')
     match = _ID.fullmatch(dataset_id)
@@ -57,8 +97,7 @@ def find(name: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> P
             return Path(os.path.normpath(path))
         if path.name == "data" and os.path.exists(path / METADATA):
             return path.parent
-    found = (data for depth in range(1, 4) for data in top.glob("*/" * depth + f"data/{METADATA}"))
-    close = difflib.get_close_matches(text, [data.parents[1].relative_to(top).as_posix() for data in found])
+    close = difflib.get_close_matches(text, names_in(top))
     problem = f"dataset_id: there is no dataset {text!r:.200} in {top}, and no file {given / 'data' / METADATA}"
     kind = FileNotFoundError if _ID.fullmatch(text) else _NoSuchDataset
     raise kind(problem + f". Close ids: {', '.join(close)}" * bool(close))
@@ -76,8 +115,8 @@ def root_of(root: str | os.PathLike[str] | None) -> Path:
 class Folder:
     """The right to write one dataset, from construction until `close`."""
 
-    def __init__(self, dataset_id: str, root: str | os.PathLike[str] | None) -> None:
-        self.dataset_id, self.path = dataset_id, locate(dataset_id, root)
+    def __init__(self, dataset_id: str, path: Path) -> None:
+        self.dataset_id, self.path = dataset_id, path
         self.data = self.path / "data"
         self._lock = self._acquire()
 

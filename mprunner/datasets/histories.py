@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments, tree
+from mprunner.choices import Compression
 from mprunner.datasets import description, editing
 from mprunner.datasets.comparing import as_array, differing_rows
 from mprunner.datasets.compression import AUTO
-from mprunner.datasets.folder import locate
+from mprunner.datasets.folder import Target, id_of, locate
 from mprunner.datasets.reading import Dataset
 from mprunner.envs.spaces import Codec
 from mprunner.results import Episode, History, rows_of
@@ -28,11 +29,11 @@ _MOST_WAITING = 256  # episodes that have ended, behind one that began earlier a
 def from_histories(
     runner: Any,
     histories: History | Iterable[History],
-    dataset_id: str,
+    dataset_id: Target,
     *,
     root: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
-    compression: str | None = AUTO,
+    compression: Compression | None = AUTO,
     join: bool = False,
 ) -> Dataset:
     """Write histories as a new Minari dataset, and open it. The other keywords are those of `record`.
@@ -43,7 +44,7 @@ def from_histories(
     With `join`, a history that goes on from the last observation of an earlier one becomes part of the same episode.
     Give them call by call, and within each call env by env.
     """
-    locate(dataset_id, root)
+    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
     origin = description.Origin.of(runner, "runner")
     if not isinstance(histories, Iterable):
         raise TypeError(f"histories: expected what collect(store=True) returns, found {histories!r:.80}")
@@ -52,7 +53,7 @@ def from_histories(
     pieces = (piece for history in given for piece in cutter.pieces(history))
     whole = _joined(pieces, cutter) if join else _warning_of_pieces(pieces, cutter)
     if_none = "histories: expected at least one step, found none"
-    return editing.write(origin, map(cutter.episode, whole), None, fresh, root, compression, if_none)
+    return editing.write(origin, map(cutter.episode, whole), None, fresh, path, compression, if_none)
 
 
 class _Cutter:

@@ -12,23 +12,23 @@ from mprunner.results import Episode
 ATTRIBUTE = "origin_json"
 
 
-class Source(NamedTuple):
+class Home(NamedTuple):
     """The dataset that an episode was read from, and its number there."""
 
     dataset: Any
     number: int
 
 
-_sources: dict[int, Source] = {}
+_sources: dict[int, Home] = {}
 
 
-def note(episode: Episode, source: Source) -> None:
+def note(episode: Episode, source: Home) -> None:
     """By one of its arrays, so that `dataclasses.replace` keeps the knowledge."""
     _sources[id(episode.terminated)] = source
     weakref.finalize(episode.terminated, _sources.pop, id(episode.terminated), None).atexit = False
 
 
-def source_of(episode: Episode) -> Source | None:
+def source_of(episode: Episode) -> Home | None:
     return _sources.get(id(episode.terminated))
 
 
@@ -45,7 +45,7 @@ def of(metadata: Mapping[str, Any], number: int, attributes: Mapping[str, Any]) 
     begun = [one for one in recordings(metadata) if one.get("first", 0) <= number]
     entries = begun[-1].get("metadata", metadata) if begun else metadata
     return {
-        "dataset": metadata["dataset_id"],
+        "dataset": (begun[-1] if begun else {}).get("dataset", metadata["dataset_id"]),
         "episode": number,
         "recording": len(begun) - 1 if begun else None,
         "algorithm_name": entries.get("algorithm_name"),

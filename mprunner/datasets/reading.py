@@ -74,7 +74,7 @@ class Dataset:
         return len(self._numbers)
 
     @overload
-    def __getitem__(self, index: int | np.integer[Any]) -> Episode: ...
+    def __getitem__(self, index: int | np.integer[Any]) -> Episode[np.ndarray]: ...
 
     @overload
     def __getitem__(self, index: slice | Sequence[SupportsIndex] | np.ndarray) -> Dataset: ...
@@ -92,13 +92,13 @@ class Dataset:
         vars(view).pop("origins", None)
         return view
 
-    def __iter__(self) -> Iterator[Episode]:
+    def __iter__(self) -> Iterator[Episode[np.ndarray]]:
         return self.episodes()
 
     def __repr__(self) -> str:
         return f"Dataset({self.id!r}, {len(self)} episodes, {self.total_steps} steps)"
 
-    def episodes(self, indices: Iterable[int] | None = None) -> Iterator[Episode]:
+    def episodes(self, indices: Iterable[int] | None = None) -> Iterator[Episode[np.ndarray]]:
         """Read all episodes, or those at `indices`, a few at a time."""
         return self._view(indices)._read()
 
@@ -188,7 +188,7 @@ class Dataset:
         with self._storage.opened() as files:
             for number in map(int, numbers):
                 found.append(episode := encoding.decode(files.episode(number), self._ours))
-                origins.note(episode, origins.Source(self, number))
+                origins.note(episode, origins.Home(self, number))
                 nbytes += sum(leaf.nbytes for leaf in tree.leaves((episode.obs, episode.info, episode.extras)))
                 if nbytes > _BYTES_AT_ONCE:
                     break
@@ -200,7 +200,7 @@ def with_progress(dataset: Dataset) -> Iterator[Episode]:
     return progress.shown(dataset.episodes(), dataset.id, len(dataset))
 
 
-def attributes_for_copy(source: origins.Source) -> dict[str, Any]:
+def attributes_for_copy(source: origins.Home) -> dict[str, Any]:
     """What a copy of a stored episode needs beside the `Episode`: its origin, and any attributes of the user's."""
     dataset: Dataset = source.dataset
     with dataset._storage.opened() as files:

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from mprunner import arguments, seeds
+from mprunner.choices import Compression
 from mprunner.datasets import description, encoding, resuming
 from mprunner.datasets.beginning import Beginning
 from mprunner.datasets.compression import AUTO, checked
-from mprunner.datasets.folder import Folder, locate
+from mprunner.datasets.folder import Folder, Target, id_of, locate
 from mprunner.datasets.progress import Bar
 from mprunner.datasets.reading import Dataset
 from mprunner.datasets.writer import Writer
@@ -52,7 +53,7 @@ class _Goal:
 def record(
     runner: MultiEpisodeRunner,
     policy: Any,
-    dataset_id: str,
+    dataset_id: Target,
     *,
     episodes: int | None = None,
     steps: int | None = None,
@@ -61,7 +62,7 @@ def record(
     root: str | os.PathLike[str] | None = None,
     resume: bool = False,
     metadata: Mapping[str, Any] | None = None,
-    compression: str | None = AUTO,
+    compression: Compression | None = AUTO,
     append: bool = False,
 ) -> Dataset:
     """Write the episodes that `runner.episodes` would give as a Minari dataset, and open it.
@@ -70,7 +71,7 @@ def record(
     process ends, those survive.
 
     Args:
-        dataset_id: `(namespace/)name-vN`.
+        dataset_id: `(namespace/)name-vN`, or the dataset's folder as a `Path`.
         episodes: how many to store.
         steps: instead of `episodes`: store whole episodes until they have at least this many steps.
         seed: as for `runner.episodes`, like `options`. With None, a resumed run keeps its seed.
@@ -90,13 +91,13 @@ def record(
     if not isinstance(runner, MultiEpisodeRunner):
         raise TypeError(f"runner: expected a MultiEpisodeRunner, found {runner!r:.80}")
     goal = _Goal.checked(episodes, steps, seed, options)
-    locate(dataset_id, root)
+    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
     collector = collector_of(runner)
-    if any(path[0] == encoding.EXTRAS for path in collector.blueprint.rules.info_paths):
+    if any(keys[0] == encoding.EXTRAS for keys in collector.blueprint.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
-    compression, origin = checked(compression), description.Origin.of(runner, "runner")
+    method, origin = checked(compression), description.Origin.of(runner, "runner")
     fresh = description.describe(dataset_id, origin, metadata)
-    with contextlib.closing(Folder(dataset_id, root)) as folder:
+    with contextlib.closing(Folder(dataset_id, path)) as folder:
         if not (resume or append):
             folder.require_absent(
                 "pass resume=True (--resume) to go on with it or append=True (--append) to add to it, "
@@ -105,7 +106,7 @@ def record(
             plan = plan_for(collector, "record", min(goal.count, MAX_EPISODES), seed, options)
             warn_if_envs_remember(collector, "record")
         beginning = Beginning(
-            runner, policy, plan, seed is not None, compression, fresh, description.own_metadata(metadata, [])
+            runner, policy, plan, seed is not None, method, fresh, description.own_metadata(metadata, [])
         )
         if (stored := folder.stored()) is None:
             plan, fresh = beginning.first(append)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -58,8 +59,8 @@ class Transitions(Batched):
             fields, stop = {name: getattr(episode, name) for name in _D4RL}, start + len(episode)
             if k == 0:
                 self._obs, self._fields = room(episode.obs, steps + count), room(fields, steps)
-            put(self._obs, episode.obs, slice(start + k, stop + k + 1))
-            put(self._fields, fields, slice(start, stop))
+            self._obs = put(self._obs, episode.obs, slice(start + k, stop + k + 1))
+            self._fields = put(self._fields, fields, slice(start, stop))
             optional = {"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}
             self._optional.put(optional, start, stop - start)
             self._obs_rows[start:stop] = np.arange(start + k, stop + k)
@@ -72,8 +73,10 @@ class Transitions(Batched):
         return len(self._obs_rows)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        rows = self._obs_rows[index]
+        rows = np.asarray(self._obs_rows[index])
         item = take(self._fields | self._extras, index)
+        if not isinstance(index, np.ndarray):  # only that gives copies
+            item = tree.apply(copy.copy, item)
         return {"obs": take(self._obs, rows), "next_obs": take(self._obs, rows + 1), **item}
 
     def __repr__(self) -> str:
@@ -102,7 +105,7 @@ class LazyTransitions(Transitions):
             fields["terminated"] = stretch.read("terminations").astype(bool)
             fields["truncated"] = stretch.read("truncations").astype(bool)
             batch = batch or room(fields, max(1, wanted.size))
-            put(batch, fields, slice(stretch.row, stretch.row + 1))
+            batch = put(batch, fields, slice(stretch.row, stretch.row + 1))
             if optional.columns:
                 optional.put(self._steps.of_policy(stretch), stretch.row, 1)
         assert batch is not None

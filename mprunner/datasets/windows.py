@@ -39,7 +39,7 @@ class WindowsInMemory(Windows):
             fields = _fields(take(episode.obs, slice(-1)), episode.action, episode.reward, 0, len(episode))
             if not start:
                 self._columns = room(fields, steps + 1)  # the last row stays blank
-            put(self._columns, fields, slice(start, stop := start + len(episode)))
+            self._columns = put(self._columns, fields, slice(start, stop := start + len(episode)))
             self._ends[start:stop], start = stop, stop
         if start != steps:
             raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {start}")
@@ -62,7 +62,7 @@ class LazyWindows(Windows):
             reward = np.asarray(stretch.episode.read(("rewards",)), np.float64)
             fields = _fields(stretch.read("observations"), stretch.read("actions"), reward, stretch.start, stretch.stop)
             batch = batch or room(fields, max(1, wanted.size), self.length)
-            put(batch, fields, (stretch.row, slice(stretch.stop - stretch.start)))
+            batch = put(batch, fields, (stretch.row, slice(stretch.stop - stretch.start)))
         assert batch is not None
         return shaped_like(wanted, batch)
 

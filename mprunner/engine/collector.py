@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from mprunner import arguments
+from mprunner import arguments, installing
 from mprunner.engine.blueprint import Blueprint
 from mprunner.engine.central import Central
 from mprunner.engine.cohorts import Division
@@ -107,7 +107,7 @@ class Collector:
         self.central: Central | None = None
         host = None
         if blueprint.backend == "ray" and not session.stopped:
-            arguments.require("ray", "ray")
+            installing.require("ray", "ray")
             ray_host = importlib.import_module("mprunner.workers.ray").RayHost
             host = ray_host(ray_options or {}, session.options.timeout, session.options.n_workers)
         session.start(Worker.__module__, host)

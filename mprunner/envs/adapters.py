@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from mprunner import arguments, handlers, pickling
+from mprunner import handlers, installing, pickling
 from mprunner.envs.agents import Joint
 
 _INTERFACE = ("reset", "step", "observation_space", "action_space")
@@ -45,7 +45,7 @@ def adapt(env: Any) -> Any:
         return Joint(env)
     gym = sys.modules.get("gym")
     if gym is not None and isinstance(env.observation_space, gym.Space):
-        shimmy = arguments.require("shimmy", "gym")
+        shimmy = installing.require("shimmy", "gym")
         old = tuple(map(int, gym.__version__.split(".")[:2])) < (0, 26) or _takes_no_seed(env)
         return shimmy.GymV21CompatibilityV0(env=env) if old else shimmy.GymV26CompatibilityV0(env=env)
     return _OldInterface(env) if _takes_no_seed(env) else env

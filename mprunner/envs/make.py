@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import gymnasium
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
-from mprunner import arguments
+from mprunner import installing
 from mprunner.envs import adapters, native_seeds
 from mprunner.errors import of_both_types
 
@@ -35,7 +36,7 @@ def _find_spec(env_id: str, name: str) -> EnvSource:
     if module:
         importlib.import_module(module)
     elif plain_id.startswith("ALE/") or "NoFrameskip" in plain_id:
-        arguments.require("ale_py", "atari")
+        installing.require("ale_py", "atari")
     try:
         return registration._find_spec(plain_id)
     except gymnasium.error.Error as error:
@@ -43,12 +44,24 @@ def _find_spec(env_id: str, name: str) -> EnvSource:
             with contextlib.suppress(gym.error.Error):
                 spec = gym.spec(plain_id)
                 return spec.make  # type: ignore[no-any-return]
-        close = difflib.get_close_matches(plain_id, list(gymnasium.registry), 3)
+        if "ale_py" not in sys.modules and importlib.util.find_spec("ale_py") is not None:
+            importlib.import_module("ale_py")  # which registers its games
+            return _find_spec(env_id, name)
+        close = _close_ids(plain_id)
         raise of_both_types(ValueError, type(error))(
             f"{name}: no env is registered as {env_id!r} ({error}). "
             + (f"Close ids: {', '.join(close)}. " if close else "")
             + 'If a package registers it, import that first or write "package:Id".'
         ) from None
+
+
+def _close_ids(env_id: str) -> list[str]:
+    """Neither letter case nor a missing namespace counts."""
+    by_name: dict[str, list[str]] = {}
+    for known in gymnasium.registry:
+        by_name.setdefault(known.rpartition("/")[2].lower(), []).append(known)
+    close = difflib.get_close_matches(env_id.rpartition("/")[2].lower(), list(by_name), 3)
+    return [known for name in close for known in by_name[name]]
 
 
 def make(source: EnvSource) -> Any:

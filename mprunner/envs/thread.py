@@ -23,12 +23,11 @@ if TYPE_CHECKING:
 
 __all__ = ["TensorSpec", "ThreadEnvironment", "TimeStep"]
 
+
 FIRST, MID, LAST = 0, 1, 2
 
 
-class TimeStep(NamedTuple):
-    """One step, as nested tensors with a leading 1. `discount` is 0 only on termination."""
-
+class _StepFields(NamedTuple):
     step_type: torch.Tensor
     reward: torch.Tensor
     discount: torch.Tensor
@@ -38,8 +37,11 @@ class TimeStep(NamedTuple):
     env_info: dict[str, Any]
 
 
-# In the class's body, type checkers would take these for fields.
-TimeStep.FIRST, TimeStep.MID, TimeStep.LAST = FIRST, MID, LAST  # type: ignore[attr-defined]
+class TimeStep(_StepFields):
+    """One step, as nested tensors with a leading 1. `discount` is 0 only on termination."""
+
+    __slots__ = ()
+    FIRST, MID, LAST = FIRST, MID, LAST
 
 
 @dataclass(frozen=True, eq=False)

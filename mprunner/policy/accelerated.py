@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import arguments, tree
+from mprunner import installing, tree
 from mprunner.envs.casting import as_array, is_tensor
 from mprunner.policy import sb3, sb3_in_torch, tensordicts
 from mprunner.policy.binding import Binding, Setting
@@ -86,7 +86,7 @@ def accelerate(policy: Any) -> Any:
     """
     for module in _NEEDED:
         if importlib.util.find_spec(module) is None:  # only a process that acts needs to load them
-            arguments.require(module, "onnx")
+            installing.require(module, "onnx")
     if isinstance(policy, Policy) and isinstance(policy.obj, dict) and not callable(policy.obj):
         policy = policy.obj
     if isinstance(policy, list | tuple | dict) and not callable(policy):

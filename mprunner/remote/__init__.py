@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mprunner import arguments
+from mprunner import installing
 
 if TYPE_CHECKING:
     from mprunner.remote.credentials import make_credentials
@@ -42,14 +42,18 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mprunner.remote' has no attribute {name!r}")
     home, extra = _HOMES[name]
     for module in _EXTRAS.get(extra, ()):
-        arguments.require(module, extra)
+        installing.require(module, extra)
     globals()[name] = getattr(importlib.import_module(f"mprunner.remote.{home}"), name)
     return globals()[name]
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _find
 
 
 def __dir__() -> list[str]:

@@ -9,7 +9,7 @@ import os
 import secrets
 from pathlib import Path
 
-from mprunner import arguments
+from mprunner import installing
 
 FORMAT = 1
 TLS_NAME = "mprunner"  # a client trusts this one certificate alone, so it need not name a host
@@ -38,7 +38,7 @@ def make_credentials(folder: str | os.PathLike[str]) -> list[str]:
     made = {extra: make() for extra, module, make in makers if importlib.util.find_spec(module)}
     if not made:
         raise ModuleNotFoundError(
-            'credentials need an extra. In your clone of mprunner, run: pip install ".[grpc,zmq]"'
+            f"credentials need the extra 'grpc' or 'zmq'. For both, run: {installing.command('grpc', 'zmq')}"
         )
     Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
     for role, path in paths.items():
@@ -69,7 +69,7 @@ def load(path: CredentialsFile | None, role: str, extra: str) -> dict[str, bytes
 
 
 def _curve() -> _Fields:
-    zmq = arguments.require("zmq", "zmq")
+    zmq = installing.require("zmq", "zmq")
     keys = [key.decode() for _ in range(2) for key in zmq.curve_keypair()]
     return dict(zip(("server_public", "server_secret", "client_public", "client_secret"), keys, strict=True))
 

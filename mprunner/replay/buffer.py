@@ -13,6 +13,7 @@ import numpy as np
 from mprunner import arguments
 from mprunner.engine.collector import Collector
 from mprunner.envs.spaces import Codec, VariableLeaf
+from mprunner.errors import SpaceMismatch
 from mprunner.jobs import fill
 from mprunner.policy.skeleton import ParentOnly
 from mprunner.replay import files, gathering, saving
@@ -129,11 +130,18 @@ class ReplayBuffer(ParentOnly):
         except TypeError:
             raise TypeError(f"stream: expected something hashable, found {stream!r:.80}") from None
         store = self._store
-        for one in parts_of(data):
-            steps = steps_of(one, store.observations, store.actions, store.extras.names)
-            self._adder.add(steps, stream, stream is not None or isinstance(one, Rollout))
+        for at, one in enumerate(parts_of(data)):
+            try:
+                steps = steps_of(one, store.observations, store.actions, store.extras.names)
+                self._adder.add(steps, stream, stream is not None or isinstance(one, Rollout))
+            except SpaceMismatch as error:
+                if at:
+                    error.add_note(f"in episode {at} of the dataset. Those before it have been added")
+                raise
 
-    def sample(self, batch_size: int, rng: np.random.Generator | None = None, *, beta: float | None = None) -> Sample:
+    def sample(
+        self, batch_size: int, rng: np.random.Generator | None = None, *, beta: float | None = None
+    ) -> Sample[np.ndarray]:
         """`batch_size` transitions, drawn with replacement: uniformly, or by priority if the buffer has `alpha`.
 
         `beta`, by default 0.4, is the exponent of the `weight` of rows that are drawn by priority.
@@ -154,7 +162,7 @@ class ReplayBuffer(ParentOnly):
         sample.weight = weight
         return sample
 
-    def gather(self, index: Any) -> Sample:
+    def gather(self, index: Any) -> Sample[np.ndarray]:
         """The transitions that are now at `index`, an array of any shape. Raises `IndexError` where there is none."""
         store = self._store
         store.require_owner()
@@ -175,7 +183,7 @@ class ReplayBuffer(ParentOnly):
 
     def sample_sequences(
         self, batch_size: int, length: int, rng: np.random.Generator | None = None, *, within_episode: bool = False
-    ) -> Sequences:
+    ) -> Sequences[np.ndarray]:
         """`batch_size` stretches of `length` steps of one env each, drawn uniformly among all that the buffer has.
 
         They run on into the env's next episode, unless `within_episode` is set.

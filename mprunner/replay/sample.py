@@ -6,25 +6,28 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
 
 import numpy as np
 
 from mprunner import tree
-from mprunner.results import Result
+from mprunner.results import A, Result
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class _Fields(NamedTuple):
-    obs: Any
-    action: Any
-    reward: Any
-    next_obs: Any
-    terminated: Any
-    discount: Any
-    index: Any
+class _Fields(NamedTuple, Generic[A]):
+    obs: A
+    action: A
+    reward: A
+    next_obs: A
+    terminated: A
+    discount: A
+    index: A  # type: ignore[assignment]  # which hides the tuple's method
 
 
-class Sample(Result, _Fields):
+class Sample(Result, _Fields[A]):
     """Transitions that unpack as `obs, action, reward, next_obs, terminated, discount, index`.
 
     Each field is `[B, ...]` in private memory. A row spans up to `n_step` steps: `reward` (float32)
@@ -38,15 +41,29 @@ class Sample(Result, _Fields):
     _origin: tuple[int, np.ndarray] | None = None  # the buffer's key and the rows' numbers, which are never reused
 
     @functools.cached_property
-    def extras(self) -> dict[str, Any]:
+    def extras(self) -> dict[str, A]:
         """Those of the first step, by the names that the buffer was given."""
+        self._require_whole("extras")
         return {}
 
     @functools.cached_property
-    def weight(self) -> Any:
+    def weight(self) -> A:
         """`[B]` float32: the importance weights of rows that were drawn by priority, and otherwise ones."""
-        shape = self.reward.shape
-        return np.ones(shape, np.float32) if isinstance(self.reward, np.ndarray) else self.reward.new_ones(shape)
+        self._require_whole("weight")
+        like: Any = self.reward
+        ones: Any = np.ones(like.shape, np.float32) if isinstance(like, np.ndarray) else like.new_ones(like.shape)
+        return ones  # type: ignore[no-any-return]
+
+    def _require_whole(self, name: str) -> None:
+        if self._origin is None:
+            raise AttributeError(
+                f"this Sample was put together from its seven fields, as a tree map does, and has lost its {name}. "
+                f"Pass sample.{name} along by itself"
+            )
+
+    if TYPE_CHECKING:
+
+        def torch(self, device: Any = None, dtype: Any = None) -> Sample[Tensor]: ...
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
         mapped = type(self)(*[tree.apply(function, field) for field in self])
@@ -55,14 +72,14 @@ class Sample(Result, _Fields):
         return mapped
 
     def _replace(self, /, **fields: Any) -> Self:
-        replaced = _Fields._replace(self, **fields)
+        replaced: Self = _Fields._replace(self, **fields)  # type: ignore[type-var]
         vars(replaced).update(vars(self))
         return replaced
 
     __replace__ = _replace
 
     def __repr__(self) -> str:
-        return f"Sample({len(self.reward)} transitions)"
+        return f"Sample({len(tree.leaves(self.reward)[0])} transitions)"
 
 
 def new_sample(fields: tuple[Any, ...], key: int, numbers: np.ndarray) -> Sample:
@@ -86,27 +103,31 @@ def numbers_of(sample: Any, key: int) -> np.ndarray:
 
 
 @dataclass(eq=False, repr=False)
-class Sequences(Result):
+class Sequences(Result, Generic[A]):
     """Consecutive steps as `[length, batch_size, ...]`, in private memory. The fields mean what a `Rollout`'s do.
 
     Each row is one step, whatever the buffer's `n_step`. `valid` is always True. `extras` and `index` are as in a
     `Sample`.
     """
 
-    obs: Any
-    action: Any
-    reward: Any
-    next_obs: Any
-    terminated: Any
-    truncated: Any
-    done: Any
-    first: Any
-    valid: Any
-    extras: dict[str, Any]
-    index: Any
+    obs: A
+    action: A
+    reward: A
+    next_obs: A
+    terminated: A
+    truncated: A
+    done: A
+    first: A
+    valid: A
+    extras: dict[str, A]
+    index: A
+
+    if TYPE_CHECKING:
+
+        def torch(self, device: Any = None, dtype: Any = None) -> Sequences[Tensor]: ...
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, **{name: tree.apply(function, value) for name, value in vars(self).items()})
 
     def __repr__(self) -> str:
-        return f"Sequences({self.done.shape[0]} x {self.done.shape[1]} steps)"
+        return f"Sequences({' x '.join(map(str, tree.leaves(self.done)[0].shape))} steps)"

@@ -167,10 +167,13 @@ class Ring:
         except (OSError, MemoryError) as error:
             handlers.pass_on(error)
             count = sum(slot.is_held() for slot in self._slots())
+            by_children = sum(slot.is_held() and slot.holder() is None for slot in self._slots())
             raise RingFull(
                 f"no room for a result of {_readable(size)}: {error}. {count} earlier results hold "
                 f"{_readable(self._held_bytes())}. Drop them, or keep a .copy() instead: any array, "
                 "slice or tensor of a result holds all of it."
+                + f" {by_children} are held only by processes that you forked while you had them, until those end."
+                * bool(by_children)
             ) from None
 
     def _add_lane(self, size: int) -> None:

@@ -6,7 +6,7 @@ import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium
 import numpy as np
@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from mprunner import arguments, handlers
+from mprunner.choices import StartMethod
 from mprunner.envs import adapters
 from mprunner.envs.casting import describe
 from mprunner.errors import of_both_types
@@ -60,15 +61,15 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         env_fns: Iterable[Any],
         shared_memory: bool = True,
         copy: bool = True,
-        context: str | None = None,
+        context: StartMethod | None = None,
         daemon: bool = True,
         worker: None = None,
         observation_mode: str | tuple[gymnasium.Space[Any], gymnasium.Space[Any]] = "same",
-        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        autoreset_mode: Literal["NextStep", "SameStep", "Disabled"] | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
         *,
         n_workers: int | None = None,
-        start_method: str | None = None,
+        start_method: StartMethod | None = None,
         timeout: float | None = None,
         max_restarts: int = 0,
         max_bytes: int | None = None,

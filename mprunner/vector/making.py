@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 from gymnasium import VectorizeMode
@@ -20,7 +20,7 @@ from mprunner.vector.env import ShmVectorEnv
 def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
-    vectorization_mode: VectorizeMode | str | None = None,
+    vectorization_mode: VectorizeMode | Literal["async", "sync", "vector_entry_point"] | None = None,
     vector_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Callable[[Any], Any]] | None = None,
     *,

@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
-from mprunner import arguments
+from mprunner import installing
+from mprunner.choices import StartMethod
 from mprunner.envs import adapters
 from mprunner.envs.adapters import Layer
 from mprunner.errors import SpaceMismatch
@@ -20,7 +21,7 @@ from mprunner.vector import batching, core, infos, lookups
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 else:
-    VecEnv = arguments.require("stable_baselines3.common.vec_env", "sb3").VecEnv
+    VecEnv = installing.require("stable_baselines3.common.vec_env", "sb3").VecEnv
 
 __all__ = ["ShmVecEnv"]
 
@@ -40,7 +41,7 @@ class ShmVecEnv(VecEnv):
     def __init__(
         self,
         env_fns: Iterable[Any],
-        start_method: str | None = None,
+        start_method: StartMethod | None = None,
         *,
         n_workers: int | None = None,
         timeout: float | None = None,

@@ -79,6 +79,9 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         pulse.beat()
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
         family.live_as_child(settings.index, settings.parent, lifeline, work)
+        family.flush_files()
+        reporting.forget_names()
+        gc.collect()  # for the envs' finalizers, which `os._exit` would skip
     except BaseException:
         _log(log)
     finally:

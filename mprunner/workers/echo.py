@@ -51,7 +51,8 @@ class Echo:
                 self._warn(report)
 
     def _warn(self, report: Warned) -> None:
-        warning = _rebuilt(report)
+        warning, module = _rebuilt(report), report.module or report.file.removesuffix(".py")
+        action = _action_on(report, warning, module)
         is_wanted_again = any(one[0] in _INSISTENT and isinstance(warning, one[2]) for one in warnings.filters)
         if is_wanted_again or not self._has_warned:
             self._filters = None if is_wanted_again else warnings.filters
@@ -61,11 +62,30 @@ class Echo:
             warning.args = (f"{report.text} (in {origin})",)
         vars(warning)["__notes__"] = [f"in {origin}"]
         try:
-            module = report.module or report.file.removesuffix(".py")
+            if action == "error":
+                raise warning
             registry = _registries.setdefault(report.file, {})
-            warnings.warn_explicit(warning, type(warning), report.file, report.line, module, registry)
+            if action != "ignore":
+                warnings.warn_explicit(warning, type(warning), report.file, report.line, module, registry)
         except Warning as error:
             self.error = self.error or error.with_traceback(None)
+
+
+def _action_on(report: Warned, warning: Warning, module: str) -> str | None:
+    """What the filters say of its own words, before the env's name is added."""
+
+    def fits(pattern: Any, text: str) -> bool:
+        return pattern is None or bool(pattern == text if isinstance(pattern, str) else pattern.match(text))
+
+    for action, text, category, where, line in warnings.filters:
+        if (
+            fits(text, report.text)
+            and isinstance(warning, category)
+            and fits(where, module)
+            and line in (0, report.line)
+        ):
+            return str(action)
+    return None
 
 
 def _first_origin(report: Warned) -> str:
@@ -92,7 +112,9 @@ def _log(report: Logged) -> None:
         with handlers.suppress(Exception):
             setattr(record, name, pickle.loads(data))
     chain = log_settings.chain_of(record.name)
-    if (own := chain.get(record.name)) is not None and (own.disabled or not own.filter(record)):
+    if (own := chain.get(record.name)) is not None and (
+        own.disabled or not (report.was_filtered or own.filter(record))
+    ):
         return
     if reporting.is_on():  # this parent is a worker too
         next(iter(chain.values())).callHandlers(record)

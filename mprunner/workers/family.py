@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import gc
+import io
+import logging
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -32,6 +36,17 @@ def live_as_child(index: int, parent: int, lifeline: int, work: Callable[[], Non
     process._bootstrap(lifeline)
     multiprocessing.util._exit_function()  # type: ignore[attr-defined]  # some Pythons leave this to `atexit`
     atexit._run_exitfuncs()
+
+
+def flush_files() -> None:
+    """Those that this process has opened, and its log handlers. What it inherited is frozen, and so not listed."""
+    kinds = logging.Handler, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom  # each may write to the next
+    found = [one for one in gc.get_objects() if issubclass(type(one), kinds)]
+    for kind in kinds:
+        for one in found:
+            with contextlib.suppress(Exception):
+                if isinstance(one, kind):
+                    one.flush()
 
 
 def _forget_fork_server() -> None:

@@ -26,17 +26,29 @@ def handled_here() -> list[int]:
     return [int(number) for number in _ENDING_JOBS if callable(_plain.getsignal(number))]
 
 
+@contextlib.contextmanager
+def blocked_in_new_programs() -> Iterator[None]:
+    """A new interpreter gets the signals that end a job only once `leave_to` has said what they do."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_JOBS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def leave_to(parent: int, handled: list[int]) -> None:
     """Ignore Ctrl-C, and any such signal that the parent had `handled` at the start or handles when it comes.
 
     Slurm and systemd signal every process of a job. Unlike `SIG_IGN`, a handler does not pass to the programs that an
-    env starts.
+    env starts. A process that it forks follows this rule too, except that SIGTERM, which `terminate()` sends, ends it.
     """
     global are_ignored
     pid = os.getpid()
 
     def unless_handled(number: int, _: FrameType | None) -> None:
-        if os.getpid() != pid or not (number in handled or system.catches(parent, number)):
+        if (os.getpid() != pid and number == signal.SIGTERM) or not (
+            number in handled or system.catches(parent, number)
+        ):
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
@@ -44,6 +56,7 @@ def leave_to(parent: int, handled: list[int]) -> None:
     for number in _ENDING_JOBS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, unless_handled)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_JOBS)
     are_ignored = True
 
 

@@ -15,7 +15,7 @@ _probe: Any = logging.getLogger("mprunner.workers")  # `logging` empties its cac
 class LogSettings(NamedTuple):
     levels: dict[str, int]  # of the loggers that have their own
     disabled_up_to: int
-    outlets: frozenset[tuple[str, str]]  # each handler's logger, and where it writes
+    outlets: frozenset[tuple[str, str, int]]  # each handler's logger, where it writes, and its level
 
 
 _latest = LogSettings({}, 0, frozenset())
@@ -24,11 +24,13 @@ _latest = LogSettings({}, 0, frozenset())
 def present() -> LogSettings:
     _probe._cache[-1] = False
     known = loggers()
-    outlets = ((name, outlet_of(handler)) for name, logger in known.items() for handler in logger.handlers)
+    outlets = (
+        (name, outlet_of(handler), handler.level) for name, logger in known.items() for handler in logger.handlers
+    )
     found = LogSettings(
         {name: logger.level for name, logger in known.items() if logger.level or name == ROOT},
         logging.root.manager.disable,
-        frozenset((name, outlet) for name, outlet in outlets if outlet is not None),
+        frozenset((name, outlet, level) for name, outlet, level in outlets if outlet is not None),
     )
     global _latest
     _latest = _latest if found == _latest else found
@@ -59,6 +61,7 @@ def chain_of(name: str) -> dict[str, logging.Logger]:
 
 def outlet_of(handler: logging.Handler) -> str | None:
     """The console or a file's path, and None for anything else."""
+    handler = getattr(handler, "python_handler", handler)  # absl's
     if isinstance(handler, logging.FileHandler):
         return handler.baseFilename
     stream = getattr(handler, "stream", None)

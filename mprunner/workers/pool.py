@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 
 from mprunner import arguments, handlers
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
-from mprunner.pickling import ByValue
+from mprunner.pickling import ByValue, Pickler
 from mprunner.workers import interrupts, service, system
 from mprunner.workers.call import Call, raise_first
 from mprunner.workers.echo import Echo
@@ -36,6 +36,7 @@ from mprunner.workers.heritage import Heritage
 from mprunner.workers.link import Host, Link
 from mprunner.workers.progress import TICK, Progress
 from mprunner.workers.service import LOST, Job, Lost
+from mprunner.workers.sharing import SharingPickler
 from mprunner.workers.spinner import Spinner
 
 R = TypeVar("R")
@@ -265,7 +266,8 @@ class Pool:
             self._by_fd[fd] = index
             self._poller.register(fd, select.POLLIN)
         inherits = worker.link.inherits
-        shipped = None if inherits else ByValue(recipe, "the functions that workers call to start").data
+        pickler = SharingPickler if self.host.shares_memory and self.host.is_apart else Pickler
+        shipped = None if inherits else ByValue(recipe, "the functions that workers call to start", pickler).data
         heritage = Heritage.of_this_process(worker.name, inherits) if self.host.is_apart else None
         self._last_id += 1
         worker.build = Call(index, self._last_id, service.encode_build(self._last_id, heritage, shipped), None)

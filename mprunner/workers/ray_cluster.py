@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mprunner import arguments
+from mprunner import arguments, installing
 
 NODE_OPTIONS: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
 """Looking for a TPU asks a cloud's metadata service."""
@@ -41,7 +41,7 @@ def loopback_only() -> Iterator[Mapping[str, str]]:
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{nowhere.getsockname()[1]}/",
             "no_proxy": ",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")])),
         }
-        arguments.require("ray", "ray")
+        installing.require("ray", "ray")
         constants: Any = sys.modules["ray._private.ray_constants"]  # read from the environment on import
         enabled, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
         # Ray keeps a cluster's token in the home folder, and remembers the first that it has read.
@@ -73,7 +73,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 def joined() -> Iterator[None]:
     """The user's cluster, or else a local one that ends with the last runner on it."""
     global _users
-    ray = arguments.require("ray", "ray")
+    ray = installing.require("ray", "ray")
     with _lock:
         if not ray.is_initialized():
             if (address := os.environ.get("RAY_ADDRESS", "").strip()) not in ("", "local"):

@@ -71,7 +71,7 @@ class _Reporter(logging.Handler):
             self._next_notice = time.monotonic() + _SECONDS_BETWEEN_NOTICES
             text = f"{default_name} logs or warns more than can be passed on, so some of that is dropped"
             fields = {"name": "mprunner", "msg": text, "levelno": logging.WARNING, "levelname": "WARNING"}
-            self.send(Logged(fields, {}, log_settings.ROOT, False), 0)
+            self.send(Logged(fields, {}, log_settings.ROOT, False, False), 0)
 
     def call_handlers(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         """Those that were made here get it too, unless one of the parent's writes to the same place."""
@@ -80,14 +80,17 @@ class _Reporter(logging.Handler):
             return
         chain = log_settings.chain_of(log_settings.ROOT if logger is logging.root else logger.name)
         last = list(chain)[-1]
-        served = {outlet for name, outlet in self.settings.outlets if _lies_between(name, logger.name, last)}
+        willing = [(name, outlet) for name, outlet, level in self.settings.outlets if record.levelno >= level]
+        served = {outlet for name, outlet in willing if _lies_between(name, logger.name, last)}
         own = [one for link in chain.values() for one in link.handlers if id(one) not in self._inherited]
-        for handler in own:
-            if record.levelno >= handler.level and log_settings.outlet_of(handler) not in served:
-                handler.handle(record)
+        taking = [one for one in own if record.levelno >= one.level and log_settings.outlet_of(one) not in served]
+        for handler in taking:
+            handler.handle(record)
+        if any(type(getattr(one, "queue", None)).__module__.startswith("multiprocessing.") for one in taking):
+            return  # the user has their own way to the parent
         allowance = self._chatter if record.levelno < logging.WARNING else self._trouble
         try:
-            self._send_if_allowed(allowance, lambda: _logged(record, last, bool(own)))
+            self._send_if_allowed(allowance, lambda: _logged(record, last, bool(own), bool(logger.filters)))
         except Exception:  # such as arguments that do not fit the format
             self.handleError(record)
 
@@ -102,13 +105,15 @@ def _lies_between(name: str, first: str, last: str) -> bool:
     return len(name) >= len(last) and (not name or f"{first}.".startswith(f"{name}."))
 
 
-def _logged(record: logging.LogRecord, last_logger: str, was_handled: bool) -> Logged:
+def _logged(record: logging.LogRecord, last_logger: str, was_handled: bool, was_filtered: bool) -> Logged:
     fields = {name: value for name, value in vars(record).items() if name in _STANDARD_FIELDS}
     trace = record.exc_text or (record.exc_info and "".join(traceback.format_exception(*record.exc_info)).rstrip())
     fields |= {"msg": f"{record.getMessage()[:LONGEST_TEXT]} (in {_origin()})", "message": None, "args": None}
     fields |= {"exc_info": None, "exc_text": trace[-LONGEST_TEXT:] if trace else None}
     extras = {name: _pickled(value) for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
-    return Logged(fields, extras, last_logger, was_handled)
+    if isinstance(record.msg, dict) and not record.args:  # for a formatter such as structlog's
+        extras["msg"] = _pickled(record.msg)
+    return Logged(fields, extras, last_logger, was_handled, was_filtered)
 
 
 def _pickled(value: Any) -> bytes:
@@ -150,6 +155,10 @@ def call_as(words: str, function: Callable[[], T]) -> T:
         return function()
     finally:
         _present_name = before
+
+
+def forget_names() -> None:
+    _names.clear()
 
 
 def is_on() -> bool:

@@ -21,6 +21,7 @@ class Logged(NamedTuple):
     extras: dict[str, bytes]  # the user's own, pickled
     last_logger: str  # beyond which it did not propagate
     was_handled: bool  # by a handler that was made in the worker
+    was_filtered: bool  # by its logger there
 
 
 class Warned(NamedTuple):

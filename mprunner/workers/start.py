@@ -191,13 +191,14 @@ def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Pop
     path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
     code = _BOOT.format((path, sys.argv, entry, args))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return subprocess.Popen(
-        [sys.executable, *flags, "-c", code],
-        pass_fds=fds,
-        stdin=subprocess.DEVNULL,
-        env=os.environ | child.ONE_THREAD,
-        process_group=0,
-    )
+    with interrupts.blocked_in_new_programs():
+        return subprocess.Popen(
+            [sys.executable, *flags, "-c", code],
+            pass_fds=fds,
+            stdin=subprocess.DEVNULL,
+            env=os.environ | child.ONE_THREAD,
+            process_group=0,
+        )
 
 
 def run_worker(settings: dict[str, Any], fds: list[int]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from mprunner import arguments, handlers
+from mprunner.choices import StartMethod
 from mprunner.workers.objects import Objects, method_calls
 from mprunner.workers.service import Recipe
 from mprunner.workers.session import Options, Session, worker_names
@@ -32,7 +33,7 @@ class MultiProcWrapper:
         autostart: bool = True,
         *,
         n_workers: int | None = None,
-        start_method: str | None = None,
+        start_method: StartMethod | None = None,
         timeout: float | None = None,
     ) -> None:
         functions = arguments.listed("obj_fns", obj_fns) if isinstance(obj_fns, Iterable) else []

@@ -1,10 +1,12 @@
 import gc
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -69,17 +71,23 @@ def test_help_imports_nothing_heavy():
     script = """
 import sys
 from mprunner.cli import main
-for command in ("", "collect", "eval", "info", "replay", "bench", "connect", "keygen"):
+for command in ("", "collect", "eval", "info", "list", "combine", "replay", "bench", "connect", "keygen"):
     assert main([*command.split(), "--help"]) == 0
 assert not {"numpy", "gymnasium", "torch", "minari"} & set(sys.modules)
 """
-    assert subprocess.check_output([sys.executable, "-c", script]).count(b"Usage: mprunner") == 8
+    assert subprocess.check_output([sys.executable, "-c", script]).count(b"Usage: mprunner") == 10
 
 
-def test_without_click_the_install_command_is_given(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "click", None)
-    code, _, err = run("--help")
-    assert code == 1 and 'pip install ".[cli]"' in err
+def test_one_command_installs_all_that_a_job_lacks(run, monkeypatch):
+    with zipfile.ZipFile("ppo.zip", "w") as archive:
+        archive.writestr("policy.pth", "")
+    for module in ("h5py", "ale_py", "stable_baselines3", "onnxruntime"):
+        monkeypatch.setitem(sys.modules, module, None)
+    code, _, err = run("collect ALE/Pong-v5 --episodes 1 --dataset pong-v0 --policy ppo --accelerate")
+    words = shlex.split(err.partition("Run: ")[2])
+    assert (code, words[:2], err.count("pip install")) == (1, ["pip", "install"], 1)
+    assert {"minari[hdf5]>=0.5.4", "ale-py>=0.10", "stable-baselines3>=2.6", "onnxruntime>=1.20"} < set(words)
+    assert not [word for word in words if "mprunner" in word or word.startswith(".")]
 
 
 def test_version(run):
@@ -119,6 +127,8 @@ def test_ctrl_c_keeps_what_was_collected(run):
     [
         """--env-kwargs '{"length": 2, "reward": 0.5}'""",
         """--env-kwargs "{'length': 2, 'reward': .5, 'render_mode': None}" """,
+        "--env-kwargs length=2 reward=0.5",
+        "--env-kwargs=length=2 reward=0.5",
         "--env-kwargs length=2 --env-kwargs reward=5e-1",
         "--env-kwargs max_episode_steps=2 --env-kwargs reward=0.5",
     ],
@@ -150,15 +160,15 @@ def test_info_when_all_returns_are_equal(run):
     assert "3 to 3  2" in run("info cartpole/random-v0").out
 
 
-def test_replay_films_every_frame(run, user_env):
+def test_replay_draws_every_frame(run, user_env):
     run(f"collect {user_env} --episodes 2 --dataset chatty-v0 --info-key t --compression gzip")
     assert datasets.load("chatty-v0")[0].info["t"].tolist() == [1, 2, 3]
-    assert run("replay chatty-v0 --episode -1 -o film.gif --json").data["matches"]
-    with Image.open("film.gif") as gif:
+    assert run("replay chatty-v0 --episode -1 -o video.gif --json").data["matches"]
+    with Image.open("video.gif") as gif:
         greys = [gif.seek(k) or gif.convert("L").getpixel((0, 0)) for k in range(gif.n_frames)]
     assert greys == [0, 60, 120, 180]
-    assert "episode 0 matches" in run("replay chatty-v0 -o film.mp4").out
-    assert imageio_ffmpeg.count_frames_and_secs("film.mp4")[0] == 4
+    assert "episode 0 matches" in run("replay chatty-v0 -o video.mp4").out
+    assert imageio_ffmpeg.count_frames_and_secs("video.mp4")[0] == 4
     assert not list(Path().glob(".partial*"))
 
 
@@ -186,6 +196,7 @@ def test_replay_of_minaris_own_jpeg_dataset(run, user_env):
     del env
     gc.collect()  # the collector leaves its temporary folders to finalizers
     assert run("replay theirs-v0 --json").data["matches"]
+    assert run("combine theirs-v0 --dataset copy-v0").code == run("replay copy-v0").code == 0
     assert run(f"replay theirs-v0 --env {user_env} --env-kwargs reward=2").code == 1
 
 
@@ -219,11 +230,22 @@ def test_bench_goes_on_without_layouts_that_fail(run):
         ("colect", 2, "No such command"),
         (COLLECT, 2, "either --episodes or --steps"),
         (f"{COLLECT} --episodes 0", 2, "--episodes"),
-        ("collect CartPole-v1 --episodes 1 --dataset x", 1, "name-vN"),
+        ("collect CartPole-v1 --episodes 1 --dataset x", 1, "--dataset: expected (namespace/)name-vN"),
         ("eval Cartpole-v1", 1, "CartPole-v1"),
+        ("eval Pong-v5", 1, "ALE/Pong-v5"),
+        ("eval envs.py", 1, "envs.py:make_env"),
+        ("eval json:nothing", 1, "ENV: json has no attribute 'nothing'"),
+        ("eval CartPole-v1 --wrapper Nothing", 1, "--wrapper: gymnasium.wrappers has no attribute"),
+        ("eval CartPole-v1 --wrapper 'TimeLimit(x)'", 1, "--wrapper: expected"),
+        ("eval CartPole-v1 --wrapper TimeLimit", 1, "see --wrapper"),
+        ("eval CartPole-v1 --video out.avi", 1, "--video: expected a name"),
+        *[
+            (f"eval CartPole-v1 --episodes {count}", 2, "--episodes")
+            for count in ("1.5", "1.000", "nan", "1e99", "1,5")
+        ],
         ("eval missing:Env-v0", 1, "No module named 'missing'"),
         ("eval CartPole-v1 --env-kwargs '{size: 3}'", 2, "expected a dict"),
-        ("eval CartPole-v1 --env-kwargs a=1,b=2", 2, "one KEY=VALUE per option"),
+        ("eval CartPole-v1 --env-kwargs a=1,b=2", 2, "KEY=VALUE words"),
         ("eval CartPole-v1 --env-kwargs size=3", 1, "unexpected keyword argument 'size'"),
         ("eval CartPole-v1 --policy model.zip", 1, "there is no file 'model.zip'"),
         ("eval CartPole-v1 --policy agent.py", 1, "agent.py:policy"),
@@ -231,7 +253,7 @@ def test_bench_goes_on_without_layouts_that_fail(run):
         ("eval CartPole-v1 --policy json:loads", 1, "TypeError: the JSON object must be"),
         ("eval CartPole-v1 --vecnormalize stats.pkl", 1, "expected an SB3 .zip"),
         ("info missing-v0", 1, "no dataset 'missing-v0'"),
-        ("replay missing-v0 -o film.avi", 1, ".mp4 or .gif"),
+        ("replay missing-v0 -o video.avi", 1, ".mp4 or .gif"),
         ("bench CartPole-v1 --runners 1,x", 2, "expected counts"),
     ],
 )
@@ -271,3 +293,90 @@ def test_accelerate(run):
     data = run(f"{bench}:Leaning --json").data
     assert data["accelerated"]["gain"] == data["accelerated"]["steps_per_second"] / data["best"]["steps_per_second"]
     assert "accelerate cannot help yet" in (out := run(f"{bench}:Asking").out) and "leaning.py:9" in out
+
+
+MAKING = """
+import gymnasium as gym
+
+def make_env(limit=4, render_mode=None):
+    return gym.make("CartPole-v1", limit, render_mode=render_mode)
+
+class Doubled(gym.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward
+
+gym.registry.pop("Short-v0", None)
+gym.register("Short-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=3)
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("envs.py:make_env", 4),
+        ("--env-kwargs limit=2 envs:make_env", 2),
+        ("'my folder/my envs.py:Short-v0' --wrapper 'my folder/my envs.py:Doubled'", 6),
+        ("CartPole-v1 --wrapper 'TimeLimit(max_episode_steps=5)' --wrapper envs:Doubled --policy Random", 10),
+        ("envs:make_env --wrapper 'gymnasium.wrappers.ClipReward(0, 0.5)' --max-steps 2e0", 1),
+    ],
+)
+def test_an_env_may_be_a_function_or_from_a_file_and_wrapped(run, line, expected):
+    Path("my folder").mkdir()
+    for file in ("envs.py", "my folder/my envs.py"):
+        Path(file).write_text(MAKING)
+    (scores,) = run(f"eval {line} --episodes 2 --json").data["policies"].values()
+    gym.registry.pop("Short-v0", None)
+    assert scores["returns"] == [expected] * 2
+
+
+def test_a_word_that_looks_like_a_bool_stays_text_with_a_warning(run):
+    code, _, err = run("eval FrozenLake-v1 --episodes 1 --env-kwargs is_slippery=no")
+    assert code == 0 and "is_slippery gets the text 'no'" in err and "is_slippery=false" in err
+
+
+def test_metadata_may_be_free_text(run):
+    entries = "'note=[draft] lr=3e-4, seeds=5' version=1.10 ref_max_score=5e2 sizes=1,2 my-key=3j author=Zoë"
+    assert run(f"{COLLECT} --steps 1e1 --compression GZIP --metadata 'First try, with a=1' {entries}").code == 0
+    found = datasets.load("cartpole/random-v0").metadata
+    expected = ["First try, with a=1", "[draft] lr=3e-4, seeds=5", "1.10", 500, "1,2", "3j"]
+    assert [found[key] for key in ("description", "note", "version", "ref_max_score", "sizes", "my-key")] == expected
+
+
+def test_a_folder_serves_for_an_id_and_resuming_needs_no_seed(run):
+    assert run("collect CartPole-v1 --episodes 2 --seed 31337 --dataset ./here/poles-v0").code == 0
+    Path("here/poles-v0").rename("my data")
+    assert run("collect CartPole-v1 --episodes 3 --resume --dataset 'my data' --json").data["dataset"] == "poles-v0"
+    with mprunner.MultiEpisodeRunner("CartPole-v1", n_workers=0) as runner:
+        assert datasets.load("my data")[2].seed == list(runner.episodes("random", 3, seed=31337))[2].seed
+    assert run("collect CartPole-v1 --episodes 1 --append --dataset 'my data' --json").data["episodes"] == 4
+    assert run("replay 'my data' --episode 3 --json").data["matches"]
+
+
+def test_list_and_combine(run):
+    assert "no dataset" in run("list").out
+    path = run(f"{COLLECT} --episodes 2 --json").data["path"]
+    assert run(f"combine cartpole/random-v0 {path} --dataset both-v0 --metadata twice --json").data["episodes"] == 4
+    Path("datasets/bad-v0/data").mkdir(parents=True)
+    Path("datasets/bad-v0/data/metadata.json").write_text("{")
+    listed = [(one["dataset"], one["env"], one["episodes"]) for one in run("list --json").data["datasets"]]
+    assert listed == [("bad-v0", None, None), ("both-v0", "CartPole-v1", 4), ("cartpole/random-v0", "CartPole-v1", 2)]
+    assert "unreadable" in run("list").out.splitlines()[1]
+
+
+def test_eval_makes_a_video_of_each_policys_first_episode(run):
+    Path("envs.py").write_text(MAKING + "\ndef left(obs):\n    return [0] * len(obs)")
+    line = "eval envs.py:make_env --env-kwargs limit=500 --episodes 2 --policy random --policy envs.py:left --json"
+    outcome = run(f"{line} --video out.mp4")
+    gym.registry.pop("Short-v0")
+    assert outcome.data["policies"] == run(line).data["policies"] and "warning" not in outcome.err
+    for name, scores in outcome.data["policies"].items():
+        assert imageio_ffmpeg.count_frames_and_secs(outcome.data["videos"][name])[0] == scores["lengths"][0] + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "is_told"), [("int(obs[2] > 0)", True), ("0", True), ("x, v, a, w = obs", True), ("1 // 0", False)]
+)
+def test_a_policy_for_one_observation_is_told_of_batches(run, body, is_told):
+    Path("one.py").write_text(f"def act(obs):\n    {body if '=' in body else 'return ' + body}")
+    code, _, err = run("eval CartPole-v1 --policy one.py:act")
+    assert (code, "gets a batch of observations of shape [envs, 4]" in err) == (1, is_told)

@@ -125,7 +125,7 @@ def test_an_sb3_models_lstm_is_carried(run):
     model = RecurrentPPO("MlpLstmPolicy", "Pendulum-v1", policy_kwargs={"lstm_hidden_size": 8})
     model.policy.action_net.weight.data.mul_(100)
     model.save("model")
-    obs, actions = collected(run, "Pendulum-v1", "--policy model.zip --deterministic")
+    obs, actions = collected(run, "Pendulum-v1", "--policy model --deterministic")
     state = None
     for t in range(10):
         expected, state = model.predict(obs[t], state, np.array([t % 5 == 0]), deterministic=True)

@@ -131,6 +131,16 @@ def test_what_cannot_be_copied_is_named_and_leaves_nothing(cartpole, rich, root)
         (lambda: datasets.from_episodes(poles, other, ID), SpaceMismatch, "episode 0: obs"),
         (lambda: datasets.from_episodes(poles, [3], ID), TypeError, "expected Episodes"),
         (lambda: datasets.from_episodes(poles, [dataclasses.replace(poles[0], reward=[1])], ID), SpaceMismatch, "obs"),
+        (
+            lambda: datasets.from_episodes(poles, dataclasses.replace(poles[0].copy(), info={"x": np.ones(1)}), ID),
+            SpaceMismatch,
+            "info: expected",
+        ),
+        (
+            lambda: datasets.from_episodes(poles, dataclasses.replace(poles[0], reset_info={"x": 1}), ID),
+            SpaceMismatch,
+            "reset_info: expected arrays of 1",
+        ),
         (lambda: datasets.combine([poles], "a-v0"), FileExistsError, "exists already"),
     ]:
         with pytest.raises(error, match=message):

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import os
 import pickle
@@ -121,7 +122,7 @@ def test_what_is_missing_damaged_or_too_large_is_named(counted, monkeypatch):
 def test_without_the_extra_the_install_command_is_given():
     script = "import sys; sys.modules['minari'] = None; import mprunner.datasets"
     assert (
-        'pip install ".[datasets]"'
+        'pip install "isal>=1.6" "minari[hdf5]'
         in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr.decode()
     )
 
@@ -251,3 +252,18 @@ def test_long_reading_shows_progress_on_a_terminal(counted, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := type("Terminal", (io.StringIO,), {"isatty": lambda _: True})())
     counted.arrays()
     assert "2/2" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_later_episode_is_not_rounded_to_the_first_ones_dtype(counted, lazy):
+    whole = dataclasses.replace(counted[0], obs=counted[0].obs.astype(int))
+    mixed = datasets.from_episodes(counted, [whole, dataclasses.replace(counted[1], obs=counted[1].obs / 4)], "mix-v0")
+    assert mixed.transitions(lazy=lazy)[[1, 4]]["obs"][:, 2].tolist() == [1, 0.25]
+    assert mixed.windows(1, lazy=lazy)[[1, 4]]["obs"][:, 0, 2].tolist() == [1, 0.25]
+
+
+def test_changing_an_item_leaves_the_data_alone(counted):
+    steps = counted.transitions()
+    steps[:4]["reward"] *= 100
+    steps[0]["obs"][:] = steps[0]["next_obs"][:] = 9
+    assert_same(steps[:], counted.transitions()[:])

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from typing import Generic
 
 MODULES = "mprunner mprunner.datasets mprunner.remote mprunner.replay mprunner.vector mprunner.vector.sb3"
 
@@ -15,6 +16,7 @@ def _within(owner, members):
 
 
 _SEQUENCES = "obs action reward next_obs terminated truncated done first valid extras index"
+_STATS = "episode_returns episode_lengths episode_envs episode_steps"
 _TO_TORCH = _taking("dtype=None")
 _WRITING = ["keyword_only root=None", "keyword_only metadata=None", "keyword_only compression='auto'"]
 _SELF, _STATE = "positional_or_keyword self", "positional_or_keyword state"
@@ -58,6 +60,19 @@ ADDED = {
             "Sequences.__init__": _taking(f"self {_SEQUENCES}"),
             "Sequences.__repr__ Sequences.copy": [_SELF],
             "Sequences.torch": _taking("self device=None") + _TO_TORCH,
+        },
+    ),
+    "mprunner.EpisodeStats": None,
+    **_within(
+        "mprunner.EpisodeStats",
+        {
+            f"{_STATS} index": None,
+            "__bases__": ["object"],
+            "__init__": _taking(f"self {_STATS}"),
+            "__hash__ __reduce__ __repr__": [_SELF],
+            "__delattr__": _taking("self name"),
+            "__setattr__": _taking("self name value"),
+            "__eq__": _taking("self other"),
         },
     ),
     **_within("mprunner.replay.Sequences", {_SEQUENCES: None}),
@@ -139,12 +154,16 @@ def members(cls):
     for name in sorted(names):
         value = getattr(cls, name, None)
         is_function = inspect.isfunction(value) or inspect.ismethod(value)
-        if not name.startswith("_") or (name.endswith("__") and is_function and name != "__del__"):
+        if not name.startswith("_") or (
+            name.endswith("__") and is_function and name not in ("__del__", "__class_getitem__")
+        ):
             found[name] = parameters(value) if is_function else None
     return found
 
 
 def is_public(cls):
+    if cls is Generic:  # which matters only to type checkers
+        return False
     return not cls.__module__.startswith("mprunner") or cls.__name__ in importlib.import_module("mprunner").__all__
 
 

@@ -7,6 +7,7 @@ import pytest
 from gymnasium.spaces import Discrete
 
 import mprunner.remote
+from mprunner import installing
 from mprunner.replay import ReplayBuffer
 from tests.envs import Counting
 
@@ -37,7 +38,7 @@ try:
 except ModuleNotFoundError as error:
     print(error)
 """
-    assert f'pip install ".[{missing}]"' in python("-c", code)
+    assert installing.command(missing) in python("-c", code)
 
 
 def test_the_grpc_example_stores_its_robots_steps():

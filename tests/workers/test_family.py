@@ -2,16 +2,20 @@
 
 import atexit
 import functools
+import gzip
 import multiprocessing
 import multiprocessing.util
+import tempfile
 import threading
 import time
+import warnings
 
 import gymnasium as gym
 import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, make_runner
 from mprunner.vector import ShmVectorEnv
+from tests.envs import Counting
 from tests.workers.sabotage import Logged, Thing, closed
 from tests.workers.watching import START_METHODS, output_of
 
@@ -116,3 +120,68 @@ def test_registered_ids_reach_the_workers_of_a_wrapper(method, monkeypatch):
     monkeypatch.setitem(gym.registry, "Mine-v0", spec)
     with MultiProcWrapper([functools.partial(make_runner, "Mine-v0")], start_method=method) as wrapper:
         assert wrapper.exec_remote("is_done") == [False]
+
+
+SHARED = """
+import multiprocessing, sys, mprunner
+context = multiprocessing.get_context("spawn")
+class User:
+    def __init__(self, *things):
+        self.pipe, self.queue, self.value, self.event = things
+    def use(self):
+        self.pipe.send("piped")
+        self.queue.put("queued")
+        with self.value.get_lock():
+            self.value.value += 1
+        self.event.set()
+    def send(self, pipe):
+        pipe.send("lost")
+ours, theirs = context.Pipe()
+things = theirs, context.Queue(), context.Value("i", 5), context.Event()
+with mprunner.MultiProcWrapper([lambda: User(*things)] * 2, start_method=sys.argv[1]) as users:
+    users.exec_remote("use")
+    try:
+        users.exec_remote("send", (theirs,))
+    except OSError as error:
+        print(error)
+print(ours.recv(), ours.recv(), things[1].get(), things[1].get(), things[2].value, things[3].is_set())
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_pipes_queues_and_values_stay_shared_under_any_start_method(method):
+    assert output_of("-c", SHARED, method) == "handle is closed\npiped piped queued queued 7 True\n"
+
+
+@pytest.mark.needs_extras
+def test_a_shared_tensor_stays_shared_under_spawn_and_no_other_becomes_so():
+    script = (
+        "import torch, mprunner; shared, own = torch.zeros(2).share_memory_(), torch.zeros(2)\n"
+        "mprunner.MultiProcWrapper([lambda: (shared[1:].add_(1), own.add_(1))], start_method='spawn').stop()\n"
+        "print(shared.tolist(), own.tolist())"
+    )
+    assert output_of("-c", script) == "[0.0, 1.0] [0.0, 0.0]\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_files_that_an_env_leaves_open_are_written_once(method, tmp_path):
+    class Tracing(Counting):
+        def __init__(self):
+            super().__init__()
+            self.cycle, self.folder = self, tempfile.TemporaryDirectory(dir=tmp_path)
+            self.files = [open(tmp_path / "plain", "w"), gzip.open(tmp_path / "zipped", "wt")]  # noqa: SIM115
+
+        def step(self, action):
+            for file in self.files:
+                file.write("row\n")
+            return super().step(action)
+
+    with open(tmp_path / "parent's", "w") as own:
+        own.write("once")
+        with MultiEpisodeRunner(Tracing, n_runners=1, start_method=method) as runner, warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResourceWarning)
+            runner.rollout("random", 3)
+            runner.stop()
+    assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "zipped").read_bytes()) == b"row\n" * 3
+    assert (tmp_path / "parent's").read_text() == "once"
+    assert len(list(tmp_path.iterdir())) == 3

@@ -269,3 +269,39 @@ def test_coverage_counts_lines_in_workers_as_the_docs_say(method, tmp_path):
     output_of("-m", "coverage", "run", "--include=train.py", "train.py", method, cwd=tmp_path)
     output_of("-m", "coverage", "combine", "-q", cwd=tmp_path)
     assert output_of("-m", "coverage", "report", "--include=train.py", "--format=total", cwd=tmp_path) == "100\n"
+
+
+LOGGING_AS_PEOPLE_DO = """
+import logging, logging.handlers, multiprocessing, sys, mprunner
+logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(msg)s")
+logging.root.handlers[0].setLevel(logging.WARNING)
+queue = multiprocessing.Queue()
+logging.getLogger("filtered").addFilter(lambda record: setattr(record, "msg", f"[run] {record.msg}") or True)
+class Talker:
+    def talk(self):
+        logging.getLogger("own").addHandler(logging.StreamHandler(sys.stdout))
+        logging.getLogger("own").info("below the parent's level")
+        logging.getLogger("queued").addHandler(logging.handlers.QueueHandler(queue))
+        logging.getLogger("queued").warning("through the queue")
+        logging.getLogger("filtered").warning("once")
+        logging.getLogger("structured").warning({"event": 1})
+with mprunner.MultiProcWrapper([Talker], start_method="fork") as talker:
+    talker.exec_remote("talk")
+    logging.root.handle(queue.get())
+"""
+
+
+def test_own_handlers_queues_filters_and_structured_records_give_each_line_once():
+    expected = ["below the parent's level", "[run] once (in object 0)", "{'event': 1}", "through the queue"]
+    assert output_of("-c", LOGGING_AS_PEOPLE_DO).splitlines() == expected
+
+
+def test_filters_see_a_warnings_own_words():
+    with MultiEpisodeRunner(Talking, n_runners=1) as runner, warnings.catch_warnings(action="error"):
+        runner.set_attr("talk", slip)
+        warnings.filterwarnings("ignore", "the wheel slips$")
+        runner.rollout(cycle, 1)
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "the wheel slips$")
+        with pytest.raises(Slipping):
+            runner.rollout(cycle, 1)

@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
-from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied
+from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied, handlers
 from mprunner.vector import ShmVectorEnv
+from mprunner.workers import start
 from tests.engine.test_interrupts import PACKAGE
 from tests.envs import Counting, check_rollout, cycle
 from tests.reference import assert_same, fields
@@ -197,3 +198,36 @@ def test_and_wherever_it_lands_in_a_start():
         while lands_at(point := next(points), lambda: MultiEpisodeRunner(Counting, n_runners=1).stop()):
             pass
     assert point > 100
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_handled_signal_spares_an_interpreter_that_is_only_starting(method, monkeypatch):
+    launch = start._launch
+
+    def launch_and_signal(*args):
+        (process := launch(*args)).send_signal(signal.SIGTERM)
+        return process
+
+    monkeypatch.setattr(start, "_launch", launch_and_signal)
+    with handling(signal.SIGTERM, lambda *_: None), MultiEpisodeRunner(Counting, start_method=method) as runner:
+        check_rollout(runner.rollout(cycle, 5))
+
+
+def test_an_envs_own_child_leaves_a_handled_signal_to_the_parent_too():
+    def signal_a_child():
+        if (pid := os.fork()) == 0:
+            signal.raise_signal(signal.SIGUSR1)
+            os._exit(0)
+        return os.waitpid(pid, 0)[1]
+
+    with handling(signal.SIGUSR1, lambda *_: None), MultiProcWrapper([Thing]) as wrapper:
+        assert wrapper.exec_remote("run", (signal_a_child,)) == [0]
+
+
+def test_a_handler_is_known_although_it_has_deleted_its_arguments():
+    def handler(number, frame):
+        del number, frame
+        raise TimeoutError
+
+    with handling(signal.SIGUSR1, handler), pytest.raises(TimeoutError), handlers.suppress(OSError):
+        signal.raise_signal(signal.SIGUSR1)

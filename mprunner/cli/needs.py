@@ -1,0 +1,45 @@
+"""Checks for all the extras that a command line needs, before any of them is used."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable
+
+from mprunner import installing
+
+_OF_DATASETS = ("minari", "h5py", "isal", "PIL", "tqdm")
+_OF_ACCELERATE = ("onnx", "onnxruntime", "onnxscript", "filelock", "platformdirs")
+
+
+def require(
+    env: str | None = None,
+    policies: Iterable[str] = (),
+    *,
+    datasets: bool = False,
+    accelerate: bool = False,
+    video: bool = False,
+    plot: bool = False,
+) -> None:
+    needs = dict.fromkeys(_OF_DATASETS * datasets + ("matplotlib",) * plot, "datasets")
+    needs |= dict.fromkeys(_OF_ACCELERATE * accelerate, "onnx")
+    if video:
+        needs["imageio_ffmpeg"] = "video"
+    if env is not None:
+        needs |= _of_env(env, video)
+    if policies := list(policies):
+        from mprunner.cli.policies import is_sb3
+
+        needs |= {"stable_baselines3": "sb3"} if any(map(is_sb3, policies)) else {}
+    installing.require_all(needs)
+
+
+def _of_env(env: str, video: bool) -> dict[str, str]:
+    import gymnasium
+
+    if env.startswith(("ALE/", "ale_py:")) or "NoFrameskip" in env:
+        return {"ale_py": "atari"}
+    entry_point = str(getattr(gymnasium.registry.get(env), "entry_point", ""))
+    if entry_point.startswith("gymnasium.envs.mujoco"):
+        return {"mujoco": "mujoco"}
+    draws_with_pygame = entry_point.startswith("gymnasium.envs.") and importlib.util.find_spec("pygame") is None
+    return {"pygame": "video"} if video and draws_with_pygame else {}
