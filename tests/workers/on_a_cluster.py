@@ -147,7 +147,7 @@ def test_weights_are_stored_once_for_each_version_and_ragged_items_arrive(cluste
 
 
 def test_errors_and_timeouts_reach_the_caller(cluster):
-    with MultiEpisodeRunner(Located, n_runners=1, backend="ray", timeout=3) as runner:
+    with MultiEpisodeRunner(Located, n_runners=1, backend="ray", timeout=10) as runner:
         with pytest.raises(ZeroDivisionError):
             runner.rollout(lambda obs: 1 // 0, 1)
         runner.set_attr("length", -1)

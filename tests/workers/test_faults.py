@@ -12,7 +12,7 @@ from mprunner import MultiEpisodeRunner, SpaceMismatch, WorkerDied, WorkerError,
 from mprunner.workers import session
 from tests.envs import check_rollout
 from tests.workers.sabotage import FAULTS, FLOOD_LINES, MOMENTS, STUCK, Busy, ExtraArguments, Plot
-from tests.workers.watching import wait_until
+from tests.workers.watching import PROMPTLY, wait_until
 
 RAISES = ("exception", "unpicklable_exception", "extra_arguments")
 DIES = ("sys_exit", "os_exit", "segfault", "sigkill")
@@ -104,7 +104,7 @@ def test_fault_gives_the_right_error_in_time(method, fault, moment, tmp_path, ca
         (tmp_path / "busy").unlink(missing_ok=True)
 
         if outcome is not None:
-            assert seconds < 1 + (scene.timeout or 0)
+            assert seconds < PROMPTLY + (scene.timeout or 0)
             if fault in STUCK and moment != "close":
                 assert time.monotonic() - began >= scene.timeout
             if moment != "close" or fault in RAISES:

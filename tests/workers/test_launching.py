@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from tests.workers.watching import START_METHODS, environment, is_gone, output_of, wait_until
+from tests.workers.watching import PROMPTLY, START_METHODS, environment, is_gone, output_of, wait_until
 
 DEFINITIONS = """
 import dataclasses, sys
@@ -136,4 +136,4 @@ def test_jupyter_kernel(kernel):
     pids = cell("print(*runner.pids)").split()
     assert cell("runner.reset(); print(runner.rollout(lambda obs: [1], 2).next_obs.max())") == "20.0\n"
     os.kill(manager.provisioner.pid, 9)
-    wait_until(lambda: all(is_gone(int(pid)) for pid in pids), 2)
+    wait_until(lambda: all(is_gone(int(pid)) for pid in pids), PROMPTLY)

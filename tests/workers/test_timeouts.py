@@ -17,14 +17,14 @@ from tests.workers.watching import is_gone, python, wait_until
 
 def test_long_healthy_call_never_trips_it(tmp_path):
     (tmp_path / "busy").touch()
-    with MultiEpisodeRunner([Counting, functools.partial(Busy, tmp_path)], timeout=0.4) as runner:
-        check_rollout(runner.rollout(cycle, 100))
-        assert runner.get_stats()[1]["duration"] > 1
+    with MultiEpisodeRunner([Counting, functools.partial(Busy, tmp_path)], timeout=1.5) as runner:
+        check_rollout(runner.rollout(cycle, 200))
+        assert runner.get_stats()[1]["duration"] > 2
 
 
 def test_each_method_call_and_construction_is_progress():
-    with MultiProcWrapper([lambda: time.sleep(0.1) or Thing()] * 7, n_workers=1, timeout=0.4) as wrapper:
-        assert wrapper.exec_remote("run", (time.sleep, 0.1)) == [None] * 7
+    with MultiProcWrapper([lambda: time.sleep(0.1) or Thing()] * 17, n_workers=1, timeout=1.5) as wrapper:
+        assert wrapper.exec_remote("run", (time.sleep, 0.1)) == [None] * 17
 
 
 def test_time_that_the_caller_spends_elsewhere_does_not_count(tmp_path):

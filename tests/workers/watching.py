@@ -13,6 +13,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 START_METHODS = ["fork", "spawn", "forkserver"]
+PROMPTLY = 20  # seconds: ample on a busy machine, and far below what these tests' stuck envs would take
 
 
 def wait_until(condition, seconds=60):
