@@ -5,6 +5,8 @@ BIN := .venv/bin
 .PHONY: run test test-others lint bench clean
 
 PIP_FLAGS := --quiet
+# The tests start hundreds of interpreters, each of which would compile mprunner again.
+unexport PYTHONDONTWRITEBYTECODE
 
 run: PIP_FLAGS :=
 run: .venv/has-examples

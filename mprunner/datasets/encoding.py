@@ -146,7 +146,7 @@ def decode(stored: StoredEpisode, ours: bool) -> Episode:
         np.asarray(stored.read(("terminations",)), bool),
         np.asarray(stored.read(("truncations",)), bool),
         seed=None if attributes.get("seed") is None else int(attributes["seed"]),
-        options=objects.loads(attributes[_OPTIONS]) if _OPTIONS in attributes else _options(attributes),
+        options=objects.loads(attributes[_OPTIONS]) if _OPTIONS in attributes else _minaris_options(attributes),
         total_reward=float(attributes[_TOTAL] if _TOTAL in attributes else reward.sum()),
         extras=own.get(EXTRAS, {}),
         inputs=_with_tuples(own.get(INPUTS, {})),
@@ -164,7 +164,7 @@ def _is_group(node: Any) -> bool:
     return isinstance(node, dict)
 
 
-def _options(attributes: dict[str, Any]) -> Any:
+def _minaris_options(attributes: dict[str, Any]) -> Any:
     flat = [(tuple(name.split("/")), value) for name, value in attributes.items() if name.startswith("options/")]
     return tree.from_paths(flat).get("options", attributes.get("options"))
 

@@ -73,11 +73,11 @@ class Transitions(Batched):
         return len(self._obs_rows)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        rows = np.asarray(self._obs_rows[index])
-        item = take(self._fields | self._extras, index)
-        if not isinstance(index, np.ndarray):  # only that gives copies
-            item = tree.apply(copy.copy, item)
-        return {"obs": take(self._obs, rows), "next_obs": take(self._obs, rows + 1), **item}
+        rows = self._obs_rows[index]
+        item = {"obs": take(self._obs, rows), "next_obs": take(self._obs, rows + 1)}
+        item |= take(self._fields | self._extras, index)
+        is_copied = isinstance(index, np.ndarray | list) and rows.ndim > 0
+        return item if is_copied else tree.apply(copy.copy, item)
 
     def __repr__(self) -> str:
         return f"Transitions({len(self)} steps)"

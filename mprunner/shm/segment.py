@@ -1,7 +1,12 @@
-"""Anonymous shared memory, and the catalog of it that a parent keeps for its workers."""
+"""Anonymous shared memory, and the catalog of it that a parent keeps for its workers.
+
+A segment may end in the middle of any call. No Python code runs then, since a Ctrl-C that landed in it would be lost.
+So the callbacks of the weak references here are built-in functions.
+"""
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import weakref
@@ -9,7 +14,8 @@ from typing import Any
 
 from mprunner.shm import system
 
-_segments: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
+_segments: dict[int, weakref.ref[Segment]] = {}
+_closers: dict[int, weakref.ref[Segment]] = {}  # by descriptor
 
 
 class Segment:
@@ -22,10 +28,16 @@ class Segment:
     def __init__(self, segment_id: int, size: int, fds: list[int]) -> None:
         """Take over `fds`, of which the first is mapped on first use."""
         self.id, self.size, self.fds = segment_id, size, fds
-        weakref.finalize(self, _close_all, fds).atexit = False
+        for fd in fds:
+            self._close_at_end(fd)
         self.views: dict[Any, Any] = {}  # a cache for `attach`, which must end with the segment
         self._memory: mmap.mmap | None = None
-        _segments[segment_id] = self
+        _segments[segment_id] = weakref.ref(self, functools.partial(_segments.pop, segment_id))
+
+    def _close_at_end(self, fd: int) -> None:
+        _closers[fd] = weakref.ref(
+            self, functools.partial(next, map(os.close, [fd]))
+        )  # which takes the reference as a default
 
     @classmethod
     def create(cls, size: int) -> Segment:
@@ -34,6 +46,7 @@ class Segment:
         try:
             if not system.is_linux():
                 segment.fds.append(system.anonymous_file())
+                segment._close_at_end(segment.file)
             system.reserve(segment.fd, size)
             segment._memory = mmap.mmap(segment.fd, size)
         except BaseException:
@@ -44,10 +57,10 @@ class Segment:
     @staticmethod
     def find(segment_id: int) -> Segment:
         """The segment with this id, which this process made or was sent."""
-        try:
-            return _segments[segment_id]
-        except KeyError:
-            raise OSError("shared memory did not reach this worker: too many open files (ulimit -n)") from None
+        segment = _segments[segment_id]() if segment_id in _segments else None
+        if segment is None:
+            raise OSError("shared memory did not reach this worker: too many open files (ulimit -n)")
+        return segment
 
     @property
     def fd(self) -> int:
@@ -65,25 +78,24 @@ class Segment:
         return self._memory
 
 
-def _close_all(fds: list[int]) -> None:
-    for fd in fds:
-        os.close(fd)
-
-
 class Catalog:
     """The segments that workers should have. Holds none alive; `version` moves on any change."""
 
     def __init__(self) -> None:
-        self.version = 0
+        self._changes = 0  # that are not in `_dropped`
+        self._dropped: list[object] = []
         self._entries: dict[int, weakref.ref[Segment]] = {}
+
+    @property
+    def version(self) -> int:
+        return self._changes + len(self._dropped)
 
     def add(self, segment: Segment) -> None:
         if segment.id not in self._entries:
-            self.version += 1
-            self._entries[segment.id] = weakref.ref(segment, self._on_drop)
-
-    def _on_drop(self, _: object) -> None:
-        self.version += 1
+            seen = len(self._dropped)
+            self._changes += seen + 1
+            del self._dropped[:seen]
+            self._entries[segment.id] = weakref.ref(segment, self._dropped.append)
 
     def segments(self) -> list[Segment]:
         alive = [segment for ref in self._entries.values() if (segment := ref()) is not None]

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -52,7 +53,9 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
     def work() -> None:
         nonlocal code
         try:
-            _serve(channel, Dispatcher(pulse, recipe), pulse, settings.spins)
+            dispatcher = Dispatcher(pulse, recipe)
+            _serve(channel, dispatcher, pulse, settings.spins)
+            warnings.simplefilter("ignore", ResourceWarning)  # of the files that envs have left to their finalizers
             code = 0
         except ConnectionError:
             code = 0  # the parent has gone

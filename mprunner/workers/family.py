@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import gc
 import io
 import logging
@@ -13,6 +12,8 @@ import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from mprunner import handlers
 
 _parents: list[object] = []  # inherited objects that must not be finalised here
 
@@ -44,7 +45,7 @@ def flush_files() -> None:
     found = [one for one in gc.get_objects() if issubclass(type(one), kinds)]
     for kind in kinds:
         for one in found:
-            with contextlib.suppress(Exception):
+            with handlers.suppress(Exception):
                 if isinstance(one, kind):
                     one.flush()
 

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-from typing import Generic
 
 MODULES = "mprunner mprunner.datasets mprunner.remote mprunner.replay mprunner.vector mprunner.vector.sb3"
 
@@ -56,7 +55,7 @@ ADDED = {
             ],
             "ReplayBuffer.update_priorities": _taking("self sample priorities"),
             "Sample.__replace__": ["positional_only self", "var_keyword **fields"],
-            "Sequences.__bases__": ["object"],
+            "Sequences.__bases__": ["Generic", "object"],
             "Sequences.__init__": _taking(f"self {_SEQUENCES}"),
             "Sequences.__repr__ Sequences.copy": [_SELF],
             "Sequences.torch": _taking("self device=None") + _TO_TORCH,
@@ -113,6 +112,8 @@ APPENDED = {
 """Optional parameters that follow the released ones."""
 
 WIDENED = {
+    **_within("mprunner", {"Episode.__bases__ Rollout.__bases__": ["Generic", "object"]}),
+    **_within("mprunner", {"History.__bases__ replay.Sample.__bases__": ["tuple", "Generic", "object"]}),
     "mprunner.vector.make_vec": [
         "positional_or_keyword id",
         "positional_or_keyword num_envs=1",
@@ -132,7 +133,7 @@ WIDENED = {
         "keyword_only append=False",
     ],
 }
-"""Functions that take by position what they took only by keyword, or that now compress by default."""
+"""Generic classes, and functions that take by position what they took only by keyword, or compress by default."""
 
 
 def surface():
@@ -162,8 +163,6 @@ def members(cls):
 
 
 def is_public(cls):
-    if cls is Generic:  # which matters only to type checkers
-        return False
     return not cls.__module__.startswith("mprunner") or cls.__name__ in importlib.import_module("mprunner").__all__
 
 

@@ -8,7 +8,6 @@ import multiprocessing.util
 import tempfile
 import threading
 import time
-import warnings
 
 import gymnasium as gym
 import pytest
@@ -178,10 +177,8 @@ def test_files_that_an_env_leaves_open_are_written_once(method, tmp_path):
 
     with open(tmp_path / "parent's", "w") as own:
         own.write("once")
-        with MultiEpisodeRunner(Tracing, n_runners=1, start_method=method) as runner, warnings.catch_warnings():
-            warnings.simplefilter("ignore", ResourceWarning)
+        with MultiEpisodeRunner(Tracing, n_runners=1, start_method=method) as runner:
             runner.rollout("random", 3)
-            runner.stop()
     assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "zipped").read_bytes()) == b"row\n" * 3
     assert (tmp_path / "parent's").read_text() == "once"
     assert len(list(tmp_path.iterdir())) == 3
