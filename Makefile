@@ -13,7 +13,7 @@ run: .venv/has-examples
 	$(BIN)/python examples/ppo.py
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 2 -q
+	$(BIN)/python -m pytest -n 3 -q
 
 test-others:
 	PYTHON=$(PYTHON) .ci/other-pythons

@@ -99,6 +99,7 @@ def main() -> None:
         text = "\n\n".join(table.markdown() for table in tables)
         print(f"\n## {name} ({time.perf_counter() - began:.0f} s)\n\n{text}", flush=True)
         (args.out / f"{name}.md").write_text(f"## {name}\n\n{machine}\n\n{text}\n", encoding="utf-8")
+        (args.out / f"{name}.json").write_text(json.dumps([dataclasses.asdict(table) for table in tables]))
         draw(tables, args.out / f"{name}.png")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")

@@ -1,11 +1,13 @@
 """The benchmark command works. No test here looks at a speed."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks import publish
 from benchmarks.__main__ import discover
 from benchmarks.selection import chosen
 
@@ -39,3 +41,10 @@ def test_unknown_names_are_refused_with_the_known_ones(monkeypatch):
     monkeypatch.setenv("BENCH_WORKLOADS", "b,c")
     with pytest.raises(SystemExit, match="--workloads: expected any of a, b, found c"):
         chosen("workloads", {"a": 1, "b": 2})
+
+
+def test_the_readme_and_the_docs_show_the_published_figures():
+    figures = json.loads(publish.FIGURES.read_text())
+    assert [page.name for page, text in publish.pages(figures).items() if text != page.read_text("utf-8")] == []
+    figures["CartPole"]["EnvPool"] *= 2
+    assert all(text != page.read_text("utf-8") for page, text in publish.pages(figures).items())
