@@ -30,6 +30,16 @@ def test_links_lead_somewhere():
     assert {page.name for page in PAGES[1:]} <= {Path(target).name for page, target in links if page == PAGES[0]}
 
 
+def test_links_to_headings_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text())]
+    assert len(links) > 50
+    assert [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))] == []
+
+
 def test_the_reference_names_everything_public():
     import mprunner
 

@@ -16,7 +16,7 @@ _REMEMBERING = (
     ("gym.wrappers.normalize", "NormalizeReward"),
 )
 ONE_LIFE = ("stable_baselines3.common.atari_wrappers", "EpisodicLifeEnv")
-_FILMING = (("gymnasium.wrappers.rendering", "RecordVideo"), ("gym.wrappers.record_video", "RecordVideo"))
+_RECORDING = (("gymnasium.wrappers.rendering", "RecordVideo"), ("gym.wrappers.record_video", "RecordVideo"))
 SB3_MONITOR = ("stable_baselines3.common.monitor", "Monitor")
 
 
@@ -46,8 +46,8 @@ def is_envpool(env: Any) -> bool:
 
 
 def mind_spare_resets(envs: list[Any]) -> bool:
-    """Whether a layer makes a film of each reset, or refuses one before its episode has ended."""
-    filming, monitor = loaded_types(*_FILMING), loaded_types(SB3_MONITOR)
+    """Whether a layer records a video of each reset, or refuses one before its episode has ended."""
+    recording, monitor = loaded_types(*_RECORDING), loaded_types(SB3_MONITOR)
     layers: list[Any] = [layer for env in envs for layer in adapters.layers(env)]
     strict = any(isinstance(layer, monitor) and not vars(layer)["allow_early_resets"] for layer in layers)
-    return strict or any(isinstance(layer, filming) for layer in layers)
+    return strict or any(isinstance(layer, recording) for layer in layers)

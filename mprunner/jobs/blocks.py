@@ -106,7 +106,7 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
 
     Envs whose episodes are not wanted play too. The policy and the random streams serve the whole
     batch, so otherwise an episode would depend on how many follow it. The exception is an env that
-    would film or refuse such an episode.
+    would record a video of such an episode, or refuse it.
     """
     group = runner.group
     if (

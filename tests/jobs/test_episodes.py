@@ -204,12 +204,12 @@ def test_evaluate_takes_no_step_of_its_own():
 
 
 @pytest.mark.parametrize("width", [1, 2])
-def test_three_episodes_leave_three_films(width, tmp_path):
-    class Filmed(gym.wrappers.RecordVideo):
-        """Notes each film's frames instead of encoding them."""
+def test_three_episodes_leave_three_videos(width, tmp_path):
+    class Recorded(gym.wrappers.RecordVideo):
+        """Notes each video's frames instead of encoding them."""
 
         def stop_recording(self):
-            with open(tmp_path / "films", "a") as file:
+            with open(tmp_path / "videos", "a") as file:
                 print(len(self.recorded_frames), file=file)
             self.recorded_frames, self.recording = [], False
 
@@ -220,14 +220,14 @@ def test_three_episodes_leave_three_films(width, tmp_path):
             return np.zeros((2, 2, 3), np.uint8)
 
     def make():
-        env = Filmed.__new__(Filmed)
+        env = Recorded.__new__(Filmed)
         with contextlib.suppress(gym.error.DependencyNotInstalled), warnings.catch_warnings(action="ignore"):
             env.__init__(Visible(), str(tmp_path), lambda _: True)  # only encoding needs MoviePy
         return env
 
     with MultiEpisodeRunner(make, n_runners=1, envs_per_runner=width) as runner:
         lengths = runner.evaluate(cycle, 3, seed=0).lengths
-    assert sorted(map(int, (tmp_path / "films").read_text().split())) == sorted(lengths + 1)
+    assert sorted(map(int, (tmp_path / "videos").read_text().split())) == sorted(lengths + 1)
 
 
 def test_a_strict_monitor_is_never_reset_early():
