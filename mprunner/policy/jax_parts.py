@@ -7,7 +7,6 @@ A JAX array cannot be overwritten, so each call loads the policy again, and thes
 from __future__ import annotations
 
 import collections
-import functools
 import importlib
 import inspect
 import os
@@ -18,13 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import pickling
-from mprunner.policy import parts, script_code
+from mprunner.policy import parts
 from mprunner.policy.jax_arrays import is_jitted, is_typed_key
 from mprunner.workers import deadlocks
 
 LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
-_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _was_forked_too_late = False
 
 
@@ -80,10 +77,11 @@ def load_array(values: np.ndarray, key_impl: Any, is_weak: bool) -> Any:
     jax = sys.modules["jax"]
     if key_impl is not None:
         return jax.random.wrap_key_data(values, impl=key_impl)
-    array = jax.device_put(values)
-    if is_weak:
-        array.aval = array.aval.update(weak_type=True)
-    return array
+    if is_weak:  # only a Python number makes such an array, and an update keeps it so
+        weak = jax.numpy.full(values.shape, values.dtype.type(0).item())
+        if weak.dtype == values.dtype:
+            return weak.at[...].set(values)
+    return jax.device_put(values)
 
 
 def reduce_jitted(jitted: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -122,32 +120,3 @@ def _attributes(obj: Any) -> dict[str, Any]:
 
 def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(one) for one in code.co_consts if isinstance(one, types.CodeType)))
-
-
-def _registry() -> Any:
-    return sys.modules["jax._src.tree_util"]._registry
-
-
-def static_callables(obj: Any) -> list[Any]:
-    """The functions that a pytree node brings along, such as `apply_fn`. JAX compares them by identity."""
-    if type(obj) not in _registry():
-        return []
-    children, static = _registry()[type(obj)].to_iter(obj)
-    found = parts.walk((static, list(children)), lambda part: isinstance(part, tuple | list))
-    return [part.value for part in found if type(part.value) in _CALLABLES]
-
-
-def reduce_pytree_class(cls: type, reduced: Any) -> Any:
-    """`reduced` is cloudpickle's. It does not know that a class which travels by value has been registered."""
-    if cls not in _registry() or pickling.by_reference(cls):
-        return reduced
-    make, (*definition, _), state, _, _, set_state = reduced
-    entry, args = _registry()[cls], (*definition, script_code.fields_of(cls))
-    return make, args, (set_state, state, entry.to_iter, entry.from_iter), None, None, _set_pytree_class_state
-
-
-def _set_pytree_class_state(cls: type, whole: tuple[Any, ...]) -> None:
-    set_state, state, flatten, unflatten = whole
-    set_state(cls, state)
-    if cls not in _registry():
-        sys.modules["jax"].tree_util.register_pytree_node(cls, flatten, unflatten)

@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 
 from mprunner import pickling
-from mprunner.policy import generators, jax_arrays, jax_parts, overlaps, parts, torch_parts
+from mprunner.policy import generators, jax_arrays, jax_nodes, jax_parts, overlaps, parts, torch_parts
 from mprunner.policy.calling import Policy, eager, is_sb3_policy
 from mprunner.policy.learner import BaseLearner
 from mprunner.shm.layout import ALIGNMENT, aligned
@@ -196,14 +196,14 @@ class Dumped(pickling.Pickler):
             self.weight_bytes += values.nbytes
             return placeholder, ("jax", start, values.shape, values.dtype, *more)
         if isinstance(obj, type):
-            return jax_parts.reduce_pytree_class(obj, super().reducer_override(obj))
+            return jax_nodes.reduce_class(obj, super().reducer_override(obj))
         if jax_arrays.is_jitted(obj):
             return obj.__qualname__ if pickling.by_reference(obj) else self._reduce_jitted(obj)
         if self._is_inner:
             return None
         if id(obj) in self._static and not pickling.by_reference(obj):
             return self._reduce_inner(obj)
-        self._static |= {id(function): function for function in jax_parts.static_callables(obj)}
+        self._static |= {id(function): function for function in jax_nodes.static_callables(obj)}
         if not pickling.is_native(type(obj)) and jax_parts.has_jitted_methods(obj):
             function, args, *rest = obj.__reduce_ex__(5)
             if function is copyreg.__newobj__:  # type: ignore[attr-defined]

@@ -220,7 +220,7 @@ def test_three_episodes_leave_three_videos(width, tmp_path):
             return np.zeros((2, 2, 3), np.uint8)
 
     def make():
-        env = Recorded.__new__(Filmed)
+        env = Recorded.__new__(Recorded)
         with contextlib.suppress(gym.error.DependencyNotInstalled), warnings.catch_warnings(action="ignore"):
             env.__init__(Visible(), str(tmp_path), lambda _: True)  # only encoding needs MoviePy
         return env

@@ -1,6 +1,7 @@
 """JAX policies. `test_jax.py` runs this file."""
 
 import builtins
+import collections
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -101,6 +102,37 @@ class Registered:
     weights: jax.Array
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["name"], drop_fields=["log"])
+@dataclasses.dataclass(frozen=True, slots=True)
+class Mixed:
+    weights: jax.Array
+    log: str = "dropped"
+    name: str = "static"
+
+
+class Holder:
+    def __init__(self, weights):
+        self.weights = weights
+
+
+@jax.tree_util.register_pytree_node_class
+class Flattening(Holder):
+    def tree_flatten(self):
+        return [self.weights], None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+class Keyed(Holder):
+    pass
+
+
+jax.tree_util.register_pytree_node(Holder, lambda one: ([one.weights], None), lambda _, children: Holder(*children))
+jax.tree_util.register_pytree_with_keys(Keyed, lambda one: ([("w", one.weights)], None), lambda _, some: Keyed(*some))
+
+
 @struct.dataclass
 class Struct:
     weights: jax.Array
@@ -157,6 +189,10 @@ FORMS = {
     "static self": lambda: held_by(StaticSelf()),
     "named tuple": lambda: as_tree(Params),
     "registered dataclass": lambda: as_tree(Registered),
+    "static and dropped fields": lambda: as_tree(Mixed),
+    "registered class": lambda: as_tree(Flattening),
+    "registered functions": lambda: as_tree(Holder),
+    "registered with keys": lambda: as_tree(Keyed),
     "flax struct": lambda: as_tree(Struct),
     "train state": train_state,
     "equinox": equinox,
@@ -190,6 +226,12 @@ def test_new_parameters_arrive_and_nothing_is_traced_twice(runner, form):
 )
 def test_parameters_that_a_trace_takes_for_constants_are_never_stale(runner, policy_with):
     check_weights_arrive(runner, policy_with)
+
+
+def test_a_policy_may_hold_a_table_whose_keys_have_no_order(runner):
+    table = collections.defaultdict(float, {"scale": 2.0, 0: 1.0})
+    batch = runner.rollout(lambda obs: obs[:, :1] * table["scale"], 3)
+    np.testing.assert_array_equal(batch.action, batch.obs[..., :1] * 2)
 
 
 class Sampler:
@@ -279,3 +321,11 @@ def test_a_worker_that_was_forked_after_jax_had_run_refuses_at_once():
         with pytest.raises(TypeError, match='start_method="spawn"'):
             runner.rollout(policy, 1)
         assert runner.rollout(lambda obs: np.zeros((1, 1)), 1).action.shape == (1, 2, 1)
+
+
+@pytest.mark.parametrize("weak", [lambda: jnp.full(3, 0.1).at[1].set(2.5), lambda: jnp.full(3, 7).at[0].set(-1)])
+def test_a_weakly_typed_array_keeps_its_values(runner, weak):
+    scale = weak()
+    assert scale.weak_type
+    batch = runner.rollout(lambda obs: {"action": [[0.0]], "scale": scale[None], "is_weak": [scale.weak_type]}, 1)
+    assert batch.extras["is_weak"].all() and (batch.extras["scale"] == np.asarray(scale)).all()
