@@ -89,7 +89,9 @@ class Ragged:
     """
 
     def __init__(self, form: Form, parts: list[Part], rows: np.ndarray) -> None:
-        self._form, self._parts, self._rows = form, parts, rows
+        self._form = form
+        self._parts = parts
+        self._rows = rows
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -27,7 +27,10 @@ class StoredSteps:
     """The steps of some episodes, numbered end to end. It keeps two numbers for each episode."""
 
     def __init__(self, storage: Storage, numbers: np.ndarray, lengths: np.ndarray, ours: bool, name: str) -> None:
-        self._storage, self._numbers, self._ours, self._name = storage, numbers, ours, name
+        self._storage = storage
+        self._numbers = numbers
+        self._ours = ours
+        self._name = name
         self._starts = np.concatenate([[0], lengths.cumsum()])
 
     def __len__(self) -> int:

@@ -31,7 +31,9 @@ class Writer:
 
     def __init__(self, folder: Folder, metadata: dict[str, Any], method: str | None) -> None:
         """`method` is that of compression."""
-        self._folder, self._metadata, self._method = folder, metadata, method
+        self._folder = folder
+        self._metadata = metadata
+        self._method = method
         self._threads = ThreadPoolExecutor(available_cores(), "mprunner-compression")
         self.episodes: int = metadata["total_episodes"]  # added, whether committed or not
         self.steps: int = metadata["total_steps"]

@@ -47,11 +47,14 @@ class _Rows:
 
 
 class Answering:
-    """`use` a policy, `open` the lanes, and `serve` them. It runs in the parent, or in its deputy."""
+    """`use` a policy, `open` the lanes, and `serve` them. It runs in the parent, or in an `InferenceProcess`."""
 
     def __init__(self, schema: Schema, division: Division, shares: list[range], notices: Notices) -> None:
         """`shares` are each worker's runners."""
-        self.schema, self.division, self.shares, self.notices = schema, division, shares, notices
+        self.schema = schema
+        self.division = division
+        self.shares = shares
+        self.notices = notices
         self.cohorts = make_cohorts(division)
         self.passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=LATENCY_SAMPLES)  # seconds, envs
         self.lanes_of_worker = [division.lanes_of(share) for share in shares]
@@ -199,7 +202,7 @@ class Answering:
         pairs = zip(self.cohorts, self._rows, strict=True)
         return [Asked([leaf.copy() for leaf in rows.obs], cohort.inputs.columns) for cohort, rows in pairs]
 
-    def rehearse(self, questions: list[Asked]) -> list[np.ndarray]:
+    def answer_on_trial(self, questions: list[Asked]) -> list[np.ndarray]:
         """The actions, states and floats that the cohorts would give at the start of a call.
 
         Nothing moves on. It activates random streams.

@@ -29,7 +29,9 @@ class Builder:
     """Every env that it makes is closed if `on_error` unwinds."""
 
     def __init__(self, setup: Setup, pulse: Pulse, notices: Notices, on_error: contextlib.ExitStack) -> None:
-        self._setup, self._pulse, self._on_error = setup, pulse, on_error
+        self._setup = setup
+        self._pulse = pulse
+        self._on_error = on_error
         self._replicas = Replicas(len(setup.spans) + 1, notices)
         self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
 

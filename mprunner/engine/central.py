@@ -13,7 +13,7 @@ from mprunner.engine.answering import Answering
 from mprunner.engine.blueprint import Blueprint
 from mprunner.engine.central_actor import ASKING, EXTRAS, EXTRAS_BYTES, STARTING, CentralAddress
 from mprunner.engine.cohorts import Division
-from mprunner.engine.deputy import Deputy
+from mprunner.engine.inference_process import InferenceProcess
 from mprunner.engine.rng import borrowing_globals, on_torch_threads, rng_seed, torch_threads
 from mprunner.engine.schema import Schema
 from mprunner.policy import tensordicts
@@ -33,11 +33,14 @@ class Central:
     def __init__(
         self, pool: Pool, catalog: Catalog, schema: Schema, blueprint: Blueprint, division: Division, notices: Notices
     ) -> None:
-        self._pool, self._catalog, self._schema, self._blueprint = pool, catalog, schema, blueprint
+        self._pool = pool
+        self._catalog = catalog
+        self._schema = schema
+        self._blueprint = blueprint
         self.division = division
         self.answering = Answering(schema, division, blueprint.shares, notices)
         self.cohorts = self.answering.cohorts
-        self._deputy: Deputy | None = None
+        self._process: InferenceProcess | None = None
         self._versions = itertools.count()
         self._lanes: list[Mailbox] = []
         self._torch_threads: int | None = None
@@ -99,19 +102,19 @@ class Central:
             joined[cohort.envs] = rows
         return joined
 
-    def new_deputy(self) -> Deputy:
-        """One that answers in this process's place, once it is on duty. It lasts until a call is abandoned."""
-        self._dismiss_deputy()
-        self._deputy = Deputy(self.answering, self._pool, self.lanes)
-        return self._deputy
+    def new_process(self) -> InferenceProcess:
+        """One that answers in this process's place, once it has begun a batch. It lasts until a call is abandoned."""
+        self._stop_process()
+        self._process = InferenceProcess(self.answering, self._pool, self.lanes)
+        return self._process
 
     def serve(self, calls: Sequence[Call[Any]]) -> None:
         """Answer until each of these calls has ended. Raises the error of one that fails."""
         by_worker = {call.worker: call for call in calls}
         for lane in self.lanes:
             lane.calls = by_worker
-        if self._deputy is not None and self._deputy.is_on_duty:
-            self._deputy.serve(calls)
+        if self._process is not None and self._process.is_answering:
+            self._process.serve(calls)
         else:
             borrowing_globals(self.answering.serve, list(by_worker))
         self._pool.results(calls)
@@ -142,9 +145,9 @@ class Central:
     def release(self) -> None:
         self._lanes = []
         self.answering.open([])
-        self._dismiss_deputy()
+        self._stop_process()
 
-    def _dismiss_deputy(self) -> None:
-        if self._deputy is not None:
-            self._deputy.dismiss()
-            self._deputy = None
+    def _stop_process(self) -> None:
+        if self._process is not None:
+            self._process.stop()
+            self._process = None

@@ -30,12 +30,10 @@ class PlainAnswers:
         """`arrays` are the mailbox's. `name` says in the policy's exceptions which envs these are."""
         torch = sys.modules["torch"]
         caller.begin()
-        self._caller, self._obs, self._action, self._room = (
-            caller,
-            arrays["obs", 0],
-            arrays["action", 0],
-            arrays[EXTRAS],
-        )
+        self._caller = caller
+        self._obs = arrays["obs", 0]
+        self._action = arrays["action", 0]
+        self._room = arrays[EXTRAS]
         self._asking, self._starting = arrays[ASKING].view(np.uint8).data, arrays[STARTING].view(np.uint8).data
         self._name, self._nobody = name, bytes(len(self._obs))
         self._set_gradients, self._had_gradients = torch._C._set_grad_enabled, torch.is_grad_enabled()

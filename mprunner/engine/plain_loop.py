@@ -108,7 +108,10 @@ class PlainLoop:
     def __init__(self, runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
         group = runner.group
         assert isinstance(group, SerialGroup)
-        self._runner, self._group, self.trajectory, self._pulse = runner, group, trajectory, pulse
+        self._runner = runner
+        self._group = group
+        self.trajectory = trajectory
+        self._pulse = pulse
         (obs,), (action,), (action_leaf,) = trajectory.obs, trajectory.action, group.actions.leaves
         self._columns = obs, obs.dtype, obs.shape[2:], action, None if action_leaf.discrete else action_leaf.rows
         self._envs = list(enumerate(group.steps))
@@ -189,7 +192,10 @@ class PlainLoop:
                 if not resets and True in done:
                     break
         except Exception as error:
-            blame(error, group.name) if at < 0 else group.blame_step(error, at, terminated, truncated)
+            if at < 0:
+                blame(error, group.name)
+            else:
+                group.blame_step(error, at, terminated, truncated)
             raise
         effort = self._runner.effort
         effort.policy_seconds += policy_seconds

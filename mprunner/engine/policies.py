@@ -33,7 +33,10 @@ class Freezer:
     """Publishes a runner's policies, and remembers the last ones so that an unchanged one is not copied again."""
 
     def __init__(self, catalog: Catalog, host: Host, n_runners: int, central: Central | None) -> None:
-        self._catalog, self._host, self._n_runners, self._central = catalog, host, n_runners, central
+        self._catalog = catalog
+        self._host = host
+        self._n_runners = n_runners
+        self._central = central
         self._ring, self._versions = Ring(catalog), itertools.count()
         self._publishers: dict[int, Publisher] = {}  # by place in a list of policies
         self._broadcasts: dict[int, tuple[Snapshot, Any]] = {}  # likewise, for workers that share no memory

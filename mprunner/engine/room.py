@@ -19,7 +19,9 @@ class Room:
 
     def __init__(self, schema: Schema, kind: Kind, n_envs: int) -> None:
         self.guesses: Specs = {}  # with the shape of one row
-        self._schema, self._kind, self._n_envs = schema, kind, n_envs
+        self._schema = schema
+        self._kind = kind
+        self._n_envs = n_envs
         self._last: dict[tuple[int, int], Layout] = {}  # at most one
         self._calls = 0
         self._infos_seen: dict[Key, int] = {}  # the call that last had each, oldest first

@@ -47,7 +47,9 @@ class Runner:
     """Number `index` among the runners of a call. Several may take turns in one process."""
 
     def __init__(self, index: int, group: EnvGroup, rng: RngState, replicas: Replicas) -> None:
-        self.index, self.group, self.rng = index, group, rng
+        self.index = index
+        self.group = group
+        self.rng = rng
         self.schema = Schema(group.observations, group.actions, group.rules.info_paths)
         self.local = LocalActor(group.width, group.name)
         self.actor: Actor = self.local  # the one that the present call has chosen
@@ -132,7 +134,9 @@ class Runner:
         """Also after a failure."""
         self.rng.take_back()
         self.local.end()
-        self.actor, self.inputs, self.group.copies_infos = self.local, None, False
+        self.actor = self.local
+        self.inputs = None
+        self.group.copies_infos = False
         if self._audit is not None:
             audit, self._audit = self._audit, None
             audit.report(self._replicas.notices)

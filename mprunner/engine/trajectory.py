@@ -49,7 +49,9 @@ class Trajectory:
     def __init__(self, schema: Schema, kind: Kind, columns: Columns) -> None:
         """`columns` are those of `schema.specs`, wherever they lie."""
         self.schema, self.columns = schema, columns
-        self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
+        self.terminated = columns[TERMINATED]
+        self.truncated = columns[TRUNCATED]
+        self.first = columns[FIRST]
         self.steps, self.width = self.first.shape
         self.reward, self.valid = columns[REWARD], columns.get(VALID)
         self.done = columns[DONE] if DONE in columns else np.empty_like(self.first)
@@ -214,7 +216,11 @@ class Trajectory:
 
     def forget(self) -> None:
         """Let go of the private memory that the last stretch took, for a trajectory that is kept for the next."""
-        self.optional, self._inputs, self.rewards, self.finals, self._logs = {}, {}, [], [], None
+        self.optional = {}
+        self._inputs = {}
+        self.rewards = []
+        self.finals = []
+        self._logs = None
 
     # What a group of envs calls during a step. `envs.group.BatchRecorder` explains each.
 

@@ -92,7 +92,9 @@ class _OldInterface(gymnasium.Env[Any, Any]):
     """
 
     def __init__(self, env: Any) -> None:
-        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
+        self.env = env
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
         self.render, self.close = (getattr(env, name, lambda: None) for name in ("render", "close"))  # type: ignore[method-assign]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:

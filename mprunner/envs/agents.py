@@ -53,7 +53,9 @@ class Joint(gymnasium.Env[Any, Any]):
             raise TypeError(
                 f"expected a PettingZoo env with possible_agents, as results have arrays for each, found {env!r:.80}"
             )
-        self.env, self._agents, self._in_turns = env, list(env.possible_agents), _takes_turns(env)
+        self.env = env
+        self._agents = list(env.possible_agents)
+        self._in_turns = _takes_turns(env)
         self.action_space = spaces.Dict([(agent, copy.deepcopy(env.action_space(agent))) for agent in self._agents])
         own = {agent: env.observation_space(agent) for agent in self._agents}
         self._masks_in_info = any(MASK in info for info in self._start(0, None)[1].values() if isinstance(info, dict))

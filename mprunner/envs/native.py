@@ -65,7 +65,9 @@ class NativeGroup(EnvGroup):
             raise
         self.returns[:], self.lengths[:], self._unreported[:] = 0, 0, 0
         self.starting, self.resetting = np.arange(self.width), self.resetting[:0]
-        self.done, self.reported, self._first = [False] * self.width, [None] * self.width, None
+        self.done = [False] * self.width
+        self.reported = [None] * self.width
+        self._first = None
         self.torn = False
 
     def _seed(self, seed: int) -> dict[str, Any]:

@@ -27,7 +27,9 @@ class _Home:
         self.env: Any = None
         self.reset: Any = None
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        self._closed, self._lock, self._pid = False, threading.RLock(), os.getpid()
+        self._closed = False
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
         self._last: Future[None] = Future()
         self._thread = threading.Thread(target=self._serve, name="ThreadEnvironment", daemon=True)
         self._thread.start()

@@ -109,7 +109,9 @@ class CallOrder(Order[Answers | None, list[Any]]):
     ) -> None:
         """`function` must be importable, as it is pickled by name."""
         data = pickling.ByValue((args, kwargs or {}), "args and kwargs").data if args or kwargs else None
-        self.function, self.name, self._collector = function, name, collector
+        self.function = function
+        self.name = name
+        self._collector = collector
         self._positions: dict[int, list[int]] | None = None
         self._room = _NO_ROOM
         if envs is None:

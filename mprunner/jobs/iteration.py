@@ -52,7 +52,9 @@ class ResultIterator(Iterator[T]):
 
     def __init__(self, name: str, owner: object, iteration: Iteration[T]) -> None:
         """`owner` is the runner, which must not stop while this is in use."""
-        self._name, self._owner, self._collector = name, owner, iteration.collector
+        self._name = name
+        self._owner = owner
+        self._collector = iteration.collector
         self._iteration = weakref.ref(iteration)  # once it has been ended, its results must not hold the ring
         self._over = False
         self._collector.iteration = iteration

@@ -70,7 +70,10 @@ class PreparedStep:
     def __init__(self, job: StepJob, worker: Worker) -> None:
         assert worker.vector_mode is not None
         group, arrays = _group_of(worker, job.takeovers), attach(job.arrays)
-        self._job, self._worker, self._group, self._mode = job, worker, group, worker.vector_mode
+        self._job = job
+        self._worker = worker
+        self._group = group
+        self._mode = worker.vector_mode
         self._first = 0 if job.env is None else job.env - group.offset
         self._count = group.width if job.env is None else 1
         self._span = range(self._first, self._first + self._count)

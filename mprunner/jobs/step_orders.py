@@ -29,7 +29,9 @@ class VectorOrder(Order[StepAnswer, list[StepAnswer]]):
         """`job` is for all workers. With None, each gets its `job_for`."""
         self.columns = obs.columns
         self.may_deliver = not collector.schema.observations.fixed
-        self._collector, self._seen, self._obs = collector, seen, obs.block
+        self._collector = collector
+        self._seen = seen
+        self._obs = obs.block
         self._items: Columns = {}
         super().__init__(job or self.again(list(range(len(collector.pool)))), (obs, keep))
 
@@ -63,7 +65,9 @@ class StepOrder(VectorOrder):
         """`items` are the variable-size columns of the actions."""
         self.arrays, self._action_items = arrays, items
         columns = arrays.columns
-        self.reward, self.done, self.final_obs = columns[REWARD], columns[DONE], columns.get(FINAL_OBS)
+        self.reward = columns[REWARD]
+        self.done = columns[DONE]
+        self.final_obs = columns.get(FINAL_OBS)
         self.terminated, self.truncated = columns[TERMINATED], columns[TRUNCATED]
         self.info_rows = columns[INFO_ROWS]
         self.can_repeat = not items and not seen.has_untold()  # whether all it needs lies in the two leases
@@ -101,7 +105,9 @@ class SendOrder(Order[StepAnswer, StepAnswer]):
 
     def __init__(self, worker: int, job: StepJob, seen: LastSeen, obs: Lease, arrays: Lease) -> None:
         self.arrays = arrays
-        self._worker, self._job, self._seen = worker, job, seen
+        self._worker = worker
+        self._job = job
+        self._seen = seen
         super().__init__(self.again([worker]), (obs, arrays))
 
     def again(self, lost: list[int]) -> Jobs[Worker, StepAnswer]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mprunner.engine.collector import Collector
-from mprunner.engine.deputy import Deputy
+from mprunner.engine.inference_process import InferenceProcess
 from mprunner.engine.policies import Policies
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.reset import renew
@@ -23,9 +23,12 @@ class Stream(Iteration[Rollout]):
         require_storable(collector, next_obs)
         renew(collector)
         super().__init__(collector)
-        self._policy, self._steps, self._lag, self._next_obs = policy, steps, lag, next_obs
+        self._policy = policy
+        self._steps = steps
+        self._lag = lag
+        self._next_obs = next_obs
         self._in_flight: RolloutOrder | None = None
-        self._deputy: Deputy | None = None
+        self._process: InferenceProcess | None = None
         self._ready: collections.deque[Rollout] = collections.deque()
 
     def results(self) -> Iterator[Rollout]:
@@ -43,12 +46,12 @@ class Stream(Iteration[Rollout]):
             self.finish_work_ahead()
 
     def _first_batches(self, policies: Policies) -> contextlib.AbstractContextManager[None]:
-        """Nothing can overlap with these. Under central inference they show whether a deputy can act for the rest."""
+        """Nothing can overlap with these. Under central inference they show whether a copy can act for the rest."""
         options = self.collector.session.options
         if policies.central is None or not self._lag or not options.n_workers:
             return contextlib.nullcontext()
-        self._deputy = policies.central.new_deputy()
-        return self._deputy.try_out(self._policy, options.start_method)
+        self._process = policies.central.new_process()
+        return self._process.try_out(self._policy, options.start_method)
 
     def _start(self, policies: Policies) -> RolloutOrder:
         self._in_flight = RolloutOrder(self.collector, policies, self._steps, self._next_obs)
@@ -59,7 +62,7 @@ class Stream(Iteration[Rollout]):
         """The parent's own policy must not change under a batch, so it cannot act while the caller has control."""
         if order.central is None:
             return self._lag > 0
-        return self._deputy is not None and self._deputy.begin(self._policy, order.sent.calls, self._steps)
+        return self._process is not None and self._process.begin(self._policy, order.sent.calls, self._steps)
 
     def finish_work_ahead(self) -> None:
         if self._in_flight is not None:

@@ -28,7 +28,9 @@ class LastSeen:
     """What the caller was last given for each env, and which envs' workers have yet to be told that."""
 
     def __init__(self, collector: Collector) -> None:
-        self._pool, self._blueprint, self._codec = collector.pool, collector.blueprint, collector.schema.observations
+        self._pool = collector.pool
+        self._blueprint = collector.blueprint
+        self._codec = collector.schema.observations
         self.ended = np.zeros(self._blueprint.n_envs, bool)  # and not reset
         restartable = collector.session.options.max_restarts > 0
         self._obs = self._codec.empty(self._blueprint.n_envs) if restartable else []

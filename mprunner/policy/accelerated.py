@@ -35,7 +35,9 @@ class Accelerated(StandIn):
     """What `accelerate` returns. It holds the user's policy, so that it travels and changes as that does."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.rng, self.is_copy = policy, np.random.default_rng(), False
+        self.policy = policy
+        self.rng = np.random.default_rng()
+        self.is_copy = False
 
     def with_inputs(self, *sources: str, **keywords: str) -> Accelerated:
         """As `Policy.with_inputs`."""

@@ -1,4 +1,4 @@
-"""Actors: where the stepping loop gets its actions. `engine.central` has the one that asks the parent."""
+"""Actors: where the stepping loop gets its actions. `engine.central_actor` has the one that asks the parent."""
 
 from __future__ import annotations
 
@@ -80,7 +80,9 @@ class LocalActor:
 
     def use(self, caller: Caller, starting: Any) -> None:
         """Begin a call of `caller`. The envs in `starting` get its initial state."""
-        self._caller, self._decide, self.sources = caller, None, caller.sources
+        self._caller = caller
+        self._decide = None
+        self.sources = caller.sources
         self.plain_caller = None if caller.initial_state or caller.sources else caller
         caller.begin()
         if caller.initial_state is not None:

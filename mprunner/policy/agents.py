@@ -33,7 +33,7 @@ def make_caller(policy: Policy, observations: Codec, actions: Codec, setting: Se
 
 
 @dataclass
-class _Squad:
+class _AgentGroup:
     """Agents with one policy and like spaces, which share one call."""
 
     policy: Any
@@ -53,35 +53,37 @@ class AgentsCaller(Caller):
         given = policy.obj if isinstance(policy.obj, dict) else dict.fromkeys(agents, policy)
         if given.keys() != set(agents):
             raise ValueError(f"policy: expected one for each of the agents {list(agents)}, found {list(given)}")
-        self._observations, self._actions, self._agents = observations, actions, agents
+        self._observations = observations
+        self._actions = actions
+        self._agents = agents
         self.shortcuts = weakref.WeakKeyDictionary()
-        self._squads: list[_Squad] = []
+        self._groups: list[_AgentGroup] = []
         for agent in agents:
             codecs = Codec(observations.space["obs"][agent], "obs"), Codec(actions.space[agent], "action")  # type: ignore[index]
-            self._enlist(agent, given[agent], *codecs, setting)
-        self._callers = {agent: squad.caller for squad in self._squads if squad.caller for agent in squad.agents}
+            self._add_agent(agent, given[agent], *codecs, setting)
+        self._callers = {agent: group.caller for group in self._groups if group.caller for agent in group.agents}
         self.sources = tuple(
             source._replace(agent=agent) for agent, caller in self._callers.items() for source in caller.sources
         )
         is_recurrent = any(caller.initial_state for caller in self._callers.values())
         self.initial_state = self._initial_state if is_recurrent else None
 
-    def _enlist(self, agent: Any, policy: Any, observations: Codec, actions: Codec, setting: Setting) -> None:
-        for squad in self._squads:
-            if squad.policy is policy and squad.observations == observations and squad.actions.space == actions.space:
-                squad.agents.append(agent)
+    def _add_agent(self, agent: Any, policy: Any, observations: Codec, actions: Codec, setting: Setting) -> None:
+        for group in self._groups:
+            if group.policy is policy and group.observations == observations and group.actions.space == actions.space:
+                group.agents.append(agent)
                 return
         caller = None if is_named(policy) else Caller(policy, observations, actions, setting)
-        self._squads.append(_Squad(policy, observations, actions, [agent], caller))
+        self._groups.append(_AgentGroup(policy, observations, actions, [agent], caller))
 
     def _initial_state(self, count: int) -> dict[Any, Any]:
         return {agent: caller.new_state(count) for agent, caller in self._callers.items() if caller.initial_state}
 
     def begin(self) -> None:
-        for squad in self._squads:
-            if squad.caller is not None:
-                squad.caller.begin()
-                squad.form = StateForm(squad.caller) if squad.caller.initial_state else None
+        for group in self._groups:
+            if group.caller is not None:
+                group.caller.begin()
+                group.form = StateForm(group.caller) if group.caller.initial_state else None
 
     def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
         return np.asarray
@@ -95,40 +97,40 @@ class AgentsCaller(Caller):
         joint = self._observations.join(obs)
         decision = Decision(self._actions.zeros(count), {}, *state)
         by_agent = self._actions.join(decision.action)
-        for squad in self._squads:
-            alive = {agent: joint["alive"][:, self._agents.index(agent)] for agent in squad.agents}
+        for group in self._groups:
+            alive = {agent: joint["alive"][:, self._agents.index(agent)] for agent in group.agents}
             if any(rows.any() for rows in alive.values()):
-                _spread(squad, alive, _decide(squad, alive, joint["obs"], inputs, decision.state), by_agent, decision)
-            if not squad.actions.fixed:
-                _fill_in(squad, by_agent)
+                _spread(group, alive, _decide(group, alive, joint["obs"], inputs, decision.state), by_agent, decision)
+            if not group.actions.fixed:
+                _fill_in(group, by_agent)
         return decision
 
 
-def _decide(squad: _Squad, alive: dict[Any, np.ndarray], obs: Any, inputs: Columns, state: Any) -> Decision:
-    """The squad's decision for the rows `alive` of each of its agents."""
+def _decide(group: _AgentGroup, alive: dict[Any, np.ndarray], obs: Any, inputs: Columns, state: Any) -> Decision:
+    """The group's decision for the rows `alive` of each of its agents."""
     own = ([column[rows] for column in tree.leaves(obs[agent])] for agent, rows in alive.items())
     batch = [np.concatenate(same) for same in zip(*own, strict=True)]
-    if squad.caller is None:
-        return _random(squad, batch)
+    if group.caller is None:
+        return _random(group, batch)
     pieces: dict[Key, list[np.ndarray]] = {}
     for agent, rows in alive.items():
         for key, column in inputs.items():
             if key[1] == agent:
                 pieces.setdefault((INPUTS, *key[2:]), []).append(column[rows])
-    joined, form = {key: np.concatenate(same) for key, same in pieces.items()}, squad.form
-    squad.caller.binding.pad_to(sum(map(len, alive.values())), form.axes if form else [])
+    joined, form = {key: np.concatenate(same) for key, same in pieces.items()}, group.form
+    group.caller.binding.pad_to(sum(map(len, alive.values())), form.axes if form else [])
     if form is None:
-        return squad.caller(batch, len(batch[0]), joined)
+        return group.caller(batch, len(batch[0]), joined)
     chosen = ([leaf[rows] for leaf in _envs_first(form, state[agent])] for agent, rows in alive.items())
     leaves = [
         convert(np.moveaxis(np.concatenate(same), 0, axis).copy())
         for convert, axis, *same in zip(form.converters, form.axes, *chosen, strict=True)
     ]
-    return squad.caller(batch, len(batch[0]), joined, (form.join(leaves),))
+    return group.caller(batch, len(batch[0]), joined, (form.join(leaves),))
 
 
-def _spread(squad: _Squad, alive: dict[Any, np.ndarray], own: Decision, action: Any, whole: Decision) -> None:
-    """Write a squad's actions, extras and new state into those of all agents."""
+def _spread(group: _AgentGroup, alive: dict[Any, np.ndarray], own: Decision, action: Any, whole: Decision) -> None:
+    """Write a group's actions, extras and new state into those of all agents."""
     start = 0
     for agent, rows in alive.items():
         stop = start + int(rows.sum())
@@ -138,8 +140,8 @@ def _spread(squad: _Squad, alive: dict[Any, np.ndarray], own: Decision, action: 
             pairs.append((column, value))
         for column, value in pairs:
             column[rows] = value[start:stop]
-        if squad.form is not None:
-            kept, new = _envs_first(squad.form, whole.state[agent]), _envs_first(squad.form, own.state)
+        if group.form is not None:
+            kept, new = _envs_first(group.form, whole.state[agent]), _envs_first(group.form, own.state)
             for leaf, value in zip(kept, new, strict=True):
                 leaf[rows] = fit(value[start:stop], (stop - start, *leaf.shape[1:]), leaf.dtype, "the policy's state")
         start = stop
@@ -149,24 +151,24 @@ def _envs_first(form: StateForm, state: Any) -> list[np.ndarray]:
     return [np.moveaxis(leaf, axis, 0) for leaf, axis in zip(form.arrays(state), form.axes, strict=True)]
 
 
-def _sampler(squad: _Squad, seed: int) -> Any:
-    space = copy.deepcopy(squad.actions.space)
+def _sampler(group: _AgentGroup, seed: int) -> Any:
+    space = copy.deepcopy(group.actions.space)
     space.seed(seed)
     return space
 
 
-def _random(squad: _Squad, batch: list[np.ndarray]) -> Decision:
-    space, action = _sampler(squad, np.random.randint(2**31)), squad.actions.empty(len(batch[0]))
-    for at, obs in enumerate(squad.observations.rows(batch)):
-        squad.actions.write(action, at, sample(space, obs.get(MASK) if isinstance(obs, dict) else None))
+def _random(group: _AgentGroup, batch: list[np.ndarray]) -> Decision:
+    space, action = _sampler(group, np.random.randint(2**31)), group.actions.empty(len(batch[0]))
+    for at, obs in enumerate(group.observations.rows(batch)):
+        group.actions.write(action, at, sample(space, obs.get(MASK) if isinstance(obs, dict) else None))
     return Decision(action, {})
 
 
-def _fill_in(squad: _Squad, action: Any) -> None:
+def _fill_in(group: _AgentGroup, action: Any) -> None:
     """A variable-size action has no zero, so agents that do not act get some fixed item."""
-    blank = squad.actions.empty(1)
-    squad.actions.write(blank, 0, _sampler(squad, 0).sample())
-    for agent in squad.agents:
+    blank = group.actions.empty(1)
+    group.actions.write(blank, 0, _sampler(group, 0).sample())
+    for agent in group.agents:
         for column, item in zip(tree.leaves(action[agent]), blank, strict=True):
             if column.dtype == object:
                 column[column == 0] = item

@@ -42,10 +42,14 @@ class Caller:
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> None:
         self.binding = binding = Binding(policy, setting)
-        self._kind, self.function, self.outputs = binding.kind, binding.function, binding.outputs
+        self._kind = binding.kind
+        self.function = binding.function
+        self.outputs = binding.outputs
         self._observations, self._actions = observations, actions
         self.initial_state, self.takes_tensors = binding.initial_state, binding.takes_tensors
-        self._keywords, self._to_state, self._to_input = binding.keywords, binding.to_state, binding.to_input
+        self._keywords = binding.keywords
+        self._to_state = binding.to_state
+        self._to_input = binding.to_input
         self._only_reads = binding.accelerator is not None
         self._fetches: bool | None = None  # whether its outputs lie on a device, as the first one shows
         self.sources: tuple[Source, ...] = tuple({source.name: source for source in self._keywords.values()}.values())

@@ -25,7 +25,9 @@ class _Leaf:
     def __init__(self, array: np.ndarray, axis: int) -> None:
         """`array` is contiguous, batched on `axis`, and nobody else's."""
         self.value: Any = array
-        self.axis, self.shape, self.dtype = axis, array.shape, array.dtype
+        self.axis = axis
+        self.shape = array.shape
+        self.dtype = array.dtype
         self.is_large = array.nbytes >= _LARGE_BYTES
         self._convert: Convert = np.asarray
         self._is_private = True  # whether its memory was allocated here
@@ -102,7 +104,9 @@ class _Leaf:
         self._last_returned = None
 
     def _own(self, value: Any) -> None:
-        self.value, self._is_private, self._is_disposable = value, True, True
+        self.value = value
+        self._is_private = True
+        self._is_disposable = True
 
 
 def _is_like(new: Any, given: Any) -> bool:
@@ -156,7 +160,9 @@ class HiddenState:
             self._renest(form.nesting.axes, axes)
         if [(leaf.shape, leaf.dtype) for leaf in self._leaves] != kinds:
             self._leaves, starting = [_Leaf(array.copy(), axis) for array, axis in zip(fresh, axes, strict=True)], ()
-        self.nesting, self._form, self._starts_alike = form.nesting, form, None
+        self.nesting = form.nesting
+        self._form = form
+        self._starts_alike = None
         for leaf, array, convert in zip(self._leaves, fresh, form.converters, strict=True):
             leaf.hand_to(convert)
             if len(starting):

@@ -69,7 +69,9 @@ class _UsingOwnKeys:
     """Warns if a call leaves all of the policy's keys as they were."""
 
     def __init__(self, function: Any, paths: list[parts.Route], notices: Notices) -> None:
-        self._function, self._paths, self._notices = function, paths, notices
+        self._function = function
+        self._paths = paths
+        self._notices = notices
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         paths, self._paths = self._paths, []

@@ -33,7 +33,9 @@ class Publisher:
 
     def __init__(self, ring: Ring, versions: Iterator[int], as_original: bool = False) -> None:
         """`as_original` is `Dumped`'s."""
-        self._ring, self._versions, self._as_original = ring, versions, as_original
+        self._ring = ring
+        self._versions = versions
+        self._as_original = as_original
         self._given: Any = None
         self._dumped: Dumped | None = None
         self._watch: Watch | None = None

@@ -26,13 +26,13 @@ _DEAD_BYTES = 1 << 23  # of weights that only the garbage collector can free, pa
 class Replica:
     """One skeleton, loaded. Runners take turns on it, and none sees what another left behind."""
 
-    def __init__(self, notices: Notices, graveyard: _Graveyard, as_original: bool) -> None:
+    def __init__(self, notices: Notices, dropped_memory: _DroppedMemory, as_original: bool) -> None:
         self.loaded: Loaded | None = None
         self.name = ""
         self.is_inert = False  # whether it is accelerated, and so known not to change itself
         self.interaction: str | None = None  # as in `Header`
         self._derives = False
-        self._notices, self._graveyard = notices, graveyard
+        self._notices, self._dropped_memory = notices, dropped_memory
         self._caller: Caller | None = None
         self._watch: Watch | None = None
         self._as_original, self._loads = as_original, 0
@@ -79,14 +79,14 @@ class Replica:
     def drop(self) -> None:
         """Free the policy's memory."""
         if self.loaded is not None:
-            self._graveyard.add(self.loaded.memory)
+            self._dropped_memory.add(self.loaded.memory)
         if self._caller is not None:
             self._caller.shortcuts.clear()  # which refer to it
         self.loaded = self._caller = self._watch = None
-        self._graveyard.sweep()
+        self._dropped_memory.sweep()
 
 
-class _Graveyard:
+class _DroppedMemory:
     """A policy that refers to itself outlives its replica until a full collection, which may never come."""
 
     def __init__(self) -> None:
@@ -108,13 +108,15 @@ class Replicas:
     def __init__(self, most: int, notices: Notices, as_originals: bool = False) -> None:
         """`as_originals` is for copies that must act as the user's own objects do under central inference."""
         self.notices, self.auditor = notices, changes.Auditor()
-        self._most, self._graveyard, self._as_originals = most, _Graveyard(), as_originals
+        self._most = most
+        self._dropped_memory = _DroppedMemory()
+        self._as_originals = as_originals
         self._replicas: dict[int, Replica] = {}
 
     def find(self, skeleton_id: int, others: Collection[int] | None) -> Replica:
         """The replica of this skeleton. `others` are those that may yet be used again, or None if that is unknown."""
         replicas = self._replicas
-        replica = replicas.pop(skeleton_id, None) or Replica(self.notices, self._graveyard, self._as_originals)
+        replica = replicas.pop(skeleton_id, None) or Replica(self.notices, self._dropped_memory, self._as_originals)
         for other in list(replicas) if replicas else ():
             if len(replicas) >= self._most or (others is not None and other not in others):
                 replicas.pop(other).drop()

@@ -81,7 +81,10 @@ class Exploring:
     """
 
     def __init__(self, function: Callable[..., Any], owners: list[Any], period: int, as_arrays: bool) -> None:
-        self._function, self._owners, self._period, self._as_arrays = function, owners, period, as_arrays
+        self._function = function
+        self._owners = owners
+        self._period = period
+        self._as_arrays = as_arrays
         self._noise: list[dict[str, Any]] = []
         self._steps = self._count = 0
 

@@ -76,7 +76,9 @@ class Dumped(pickling.Pickler):
         self.left_out: list[Any] = []
         self.nbytes = self.weight_bytes = 0
         self.holds_itself = False  # known only of a jitted function
-        self._root, self._is_inner, self._root_was_met = obj, is_inner, False
+        self._root = obj
+        self._is_inner = is_inner
+        self._root_was_met = False
         self._pieces: list[tuple[slice, memoryview]] = []  # where each goes in the data
         self._on_device: list[tuple[int, Any]] = []
         self._extents: list[overlaps.Extent] = []
@@ -85,7 +87,9 @@ class Dumped(pickling.Pickler):
         self._static: dict[int, Any] = {}  # the callables of pytrees, by their `id`
         self._traced: dict[int, int] = {}  # the number of each object that traces are tied to, by its `id`
         self._jax_constants: list[int] = []
-        self._jax_bytes, self._uses_jax, self._is_compiled = 0, False, False
+        self._jax_bytes = 0
+        self._uses_jax = False
+        self._is_compiled = False
         self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(eager(obj).obj)
         body = self.dumps(obj)
         self.jax_start = self.nbytes

@@ -87,7 +87,9 @@ class RemoteEpisodes:
     def __init__(
         self, router: Router, policy: Any, n: int, seed: seeds.Seed, options: Any, timeout: float | None
     ) -> None:
-        self._router, self._timeout, self._seeded = router, timeout, seed is not None
+        self._router = router
+        self._timeout = timeout
+        self._seeded = seed is not None
         self._plan = Plan.checked(n, seed, options, seeds.root_of(None, "seed"))
         self.count = self._plan.stop
         self._policy: Policy | str = policy if is_named(policy) else Policy(policy)

@@ -25,7 +25,9 @@ class ReadyEnvs:
     """An `inputs.Situation`. An env's id is its client's."""
 
     def __init__(self, observations: Codec, actions: Codec, envs: list[Latest]) -> None:
-        self.observations, self.actions, self._envs = observations, actions, envs
+        self.observations = observations
+        self.actions = actions
+        self._envs = envs
         self.lengths = [env.steps for env in envs]
         self.starting = [row for row, env in enumerate(envs) if not env.steps]
         self.last_reward = np.array([env.answer.reward for env in envs], np.float64)

@@ -26,7 +26,9 @@ class _Rollout:
 
 class Pairing:
     def __init__(self, buffer: ReplayBuffer, format: Format) -> None:
-        self._buffer, self._observations, self._actions = buffer, format.observations.codec, format.actions.codec
+        self._buffer = buffer
+        self._observations = format.observations.codec
+        self._actions = format.actions.codec
         self._rollouts: dict[int, _Rollout] = {}
         self._lock = threading.Lock()
 
@@ -37,7 +39,9 @@ class Pairing:
             if rollout.session != session:
                 if resumed and rollout.session is not None:
                     raise _taken(rollout_id)
-                rollout.session, rollout.expected, rollout.waiting = session, number, None
+                rollout.session = session
+                rollout.expected = number
+                rollout.waiting = None
 
     def add(self, rollout_id: int, session: bytes, number: int, batch: Batch) -> int:
         """Store those of the steps from `number` on that are new. Returns the number that follows `batch`."""

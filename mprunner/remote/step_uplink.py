@@ -24,7 +24,9 @@ class Uplink:
     """Delivers steps in order, each exactly once. Gives up on a server that confirms none for `patience` seconds."""
 
     def __init__(self, host: str, port: int, rollout_id: int, keys: dict[str, bytes] | None, patience: float) -> None:
-        self._address, self._rollout_id, self._patience = addresses.joined(host, port), rollout_id, patience
+        self._address = addresses.joined(host, port)
+        self._rollout_id = rollout_id
+        self._patience = patience
         self._channel = _channel(host, self._address, keys)
         self._metadata = None if keys is None else [(protos.TOKEN_KEY, protos.bearer(keys["token"]))]
         self._session, self._confirmed = os.urandom(16), 0

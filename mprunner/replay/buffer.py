@@ -69,7 +69,9 @@ class ReplayBuffer(ParentOnly):
         actions = _fixed_codec(action_space, "action", "action_space")
         alpha = None if alpha is None else arguments.fraction("alpha", alpha)
         self._store = store = Store(capacity, observations, actions, self._frame_stack, checked_names(extras), alpha)
-        self._adder, self._fillers, self._rng = Adder(store), Fillers(store), np.random.default_rng(0)
+        self._adder = Adder(store)
+        self._fillers = Fillers(store)
+        self._rng = np.random.default_rng(0)
 
     @property
     def capacity(self) -> int:

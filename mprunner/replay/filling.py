@@ -195,7 +195,10 @@ class Filling:
                 f"steps: expected steps x n_envs to be at most the buffer's capacity of {store.links.capacity}, "
                 f"found {steps} x {collector.blueprint.n_envs}"
             )
-        self._store, self._fillers, self._collector, self._steps = store, fillers, collector, steps
+        self._store = store
+        self._fillers = fillers
+        self._collector = collector
+        self._steps = steps
 
     def __enter__(self) -> Filling:
         store, collector = self._store, self._collector

@@ -32,7 +32,9 @@ class Links:
     """Not thread-safe."""
 
     def __init__(self, rows: Rows, capacity: int, depth: int, reach: int) -> None:
-        self.rows, self.capacity, self.reach = rows, capacity, reach
+        self.rows = rows
+        self.capacity = capacity
+        self.reach = reach
         self.span, self.spare = Span(0, 0, 0), Spare(rows.frames)
         self.sources = np.zeros((rows.size, depth), np.int64)  # of each frame of `obs`: a slot, or ~(a spare's number)
         self.after = np.zeros(rows.size, np.int64)  # the slot of the sequence's next step, or -1

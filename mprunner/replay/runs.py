@@ -27,7 +27,9 @@ class Runs:
     """Not thread-safe. Rows are given by their numbers, and the arrays here are by slot."""
 
     def __init__(self, links: Links, within_episode: bool) -> None:
-        self._links, self._within_episode, self._size = links, within_episode, links.rows.size
+        self._links = links
+        self._within_episode = within_episode
+        self._size = links.rows.size
         self._known = _Known(0, 0, 0)
         self._gap = np.zeros(self._size, np.int64)  # to the row before. Where there is none, it leads past the tail
         self._place = np.zeros(self._size, np.int64)  # in its run. -1 for a hole

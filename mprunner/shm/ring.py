@@ -17,7 +17,7 @@ import numpy as np
 from mprunner import handlers
 from mprunner.errors import RingFull
 from mprunner.shm import forks, system
-from mprunner.shm.lanes import Lane, Slot
+from mprunner.shm.arenas import Arena, Slot
 from mprunner.shm.layout import ALIGNMENT, Block, Columns, Layout
 from mprunner.shm.segment import Catalog, Segment
 
@@ -43,9 +43,9 @@ class Ring:
         """New segments go into `catalog`. `max_bytes=None` is half of the memory available."""
         self.max_bytes = system.available_memory() // 2 if max_bytes is None else max_bytes
         self._catalog = catalog
-        self._lanes: list[Lane] = []
-        self._retired: list[Lane] = []  # which keep only the pages of their leases, and take no new ones
-        self._lane = 0
+        self._arenas: list[Arena] = []
+        self._retired: list[Arena] = []  # which keep only the pages of their leases, and take no new ones
+        self._arena = 0
         self._recent: collections.deque[Slot] = collections.deque(maxlen=_RECENT)
         self._period = self._leases_to_review = _FIRST_PERIOD
         self._largest = 0  # lease since the last review
@@ -54,7 +54,7 @@ class Ring:
     @property
     def capacity(self) -> int:
         """The bytes that count towards `max_bytes`."""
-        return sum(lane.segment.size for lane in self._lanes) + sum(lane.held_bytes() for lane in self._retired)
+        return sum(arena.segment.size for arena in self._arenas) + sum(arena.held_bytes() for arena in self._retired)
 
     def lease(self, layout: Layout) -> Lease:
         """Arrays of `layout` with arbitrary contents. Raises `RingFull` if there is no room."""
@@ -81,7 +81,7 @@ class Ring:
         return [owner for slot in self._slots() if (owner := slot.holder()) is not None]
 
     def _slots(self) -> list[Slot]:
-        return [slot for lane in (*self._lanes, *self._retired) for slot in list(lane.slots)]
+        return [slot for arena in (*self._arenas, *self._retired) for slot in list(arena.slots)]
 
     def keep_for(self, child: forks.Child) -> None:
         """Leave the memory of every live lease as it is until `child` has gone. Any thread may call this."""
@@ -91,15 +91,15 @@ class Ring:
 
     def close(self) -> None:
         """Let go of the memory. A live lease keeps its own until it ends."""
-        lanes = self._lanes + self._retired
+        arenas = self._arenas + self._retired
         self.forget()
-        for lane in lanes:
-            lane.trim_as_leases_end()
+        for arena in arenas:
+            arena.trim_as_leases_end()
 
     def forget(self) -> None:
         """`close` for a forked child, whose parent goes on using the memory."""
         self._recent.clear()
-        self._lanes, self._retired = [], []
+        self._arenas, self._retired = [], []
 
     def _review(self) -> None:
         """Give back what a burst has left. Ever more rarely, since bursts may well recur."""
@@ -112,16 +112,16 @@ class Ring:
     def _retire(self) -> None:
         """Afterwards the capacity is what leases hold, however they lie."""
         self._recent.clear()
-        spent = [lane for lane in self._lanes if lane.held_bytes() < lane.segment.size]
-        # In one statement, so that another thread's fork finds every lane.
-        self._lanes, self._retired = [one for one in self._lanes if one not in spent], self._retired + spent
-        self._lane = 0
+        spent = [arena for arena in self._arenas if arena.held_bytes() < arena.segment.size]
+        # In one statement, so that another thread's fork finds every arena.
+        self._arenas, self._retired = [one for one in self._arenas if one not in spent], self._retired + spent
+        self._arena = 0
         self._trim_retired()
 
     def _trim_retired(self) -> None:
-        for lane in self._retired:
-            lane.trim()
-        self._retired = [lane for lane in self._retired if lane.slots]
+        for arena in self._retired:
+            arena.trim()
+        self._retired = [arena for arena in self._retired if arena.slots]
 
     def _find_room(self, size: int) -> Slot:
         if size > self.max_bytes:
@@ -132,9 +132,9 @@ class Ring:
         slot = self._sweep(size)
         # A ring that is nearly all held would be swept whole for each lease, so it grows early.
         if slot is None and (self._held_bytes() * 8 < self.capacity * 7 or not self._try_to_grow(size)):
-            self._lane = 0
-            for lane in self._lanes:
-                lane.cursor = 0
+            self._arena = 0
+            for arena in self._arenas:
+                arena.cursor = 0
         slot = slot or self._sweep(size)
         if slot is None:
             self._grow(size)
@@ -143,15 +143,15 @@ class Ring:
         return slot
 
     def _sweep(self, size: int) -> Slot | None:
-        while self._lane < len(self._lanes):
-            if (slot := self._lanes[self._lane].sweep(size)) is not None:
+        while self._arena < len(self._arenas):
+            if (slot := self._arenas[self._arena].sweep(size)) is not None:
                 return slot
-            self._lane += 1
+            self._arena += 1
         return None
 
     def _try_to_grow(self, size: int) -> bool:
         try:
-            self._add_lane(size)
+            self._add_arena(size)
         except (OSError, MemoryError) as error:
             handlers.pass_on(error)
             return False
@@ -163,20 +163,19 @@ class Ring:
         if self._held_bytes() + size <= self.max_bytes:  # but no gap is large enough
             self._retire()
         try:
-            self._add_lane(size)
+            self._add_arena(size)
         except (OSError, MemoryError) as error:
             handlers.pass_on(error)
             count = sum(slot.is_held() for slot in self._slots())
             by_children = sum(slot.is_held() and slot.holder() is None for slot in self._slots())
+            forked = f" {by_children} are held only by processes that you forked while you had them, until those end."
             raise RingFull(
                 f"no room for a result of {_readable(size)}: {error}. {count} earlier results hold "
                 f"{_readable(self._held_bytes())}. Drop them, or keep a .copy() instead: any array, "
-                "slice or tensor of a result holds all of it."
-                + f" {by_children} are held only by processes that you forked while you had them, until those end."
-                * bool(by_children)
+                f"slice or tensor of a result holds all of it.{forked if by_children else ''}"
             ) from None
 
-    def _add_lane(self, size: int) -> None:
+    def _add_arena(self, size: int) -> None:
         """Add a segment of at least `size` bytes, and move the sweep there."""
         self._trim_retired()
         allowed, available = self.max_bytes - self.capacity, system.available_memory()
@@ -194,11 +193,11 @@ class Ring:
                 raise
             segment = Segment.create(size)
         self._catalog.add(segment)
-        self._lanes.append(Lane(segment))
-        self._lane = len(self._lanes) - 1
+        self._arenas.append(Arena(segment))
+        self._arena = len(self._arenas) - 1
 
     def _held_bytes(self) -> int:
-        return sum(lane.held_bytes() for lane in (*self._lanes, *self._retired))
+        return sum(arena.held_bytes() for arena in (*self._arenas, *self._retired))
 
 
 def _readable(size: float) -> str:

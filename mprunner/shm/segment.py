@@ -27,7 +27,9 @@ class Segment:
 
     def __init__(self, segment_id: int, size: int, fds: list[int]) -> None:
         """Take over `fds`, of which the first is mapped on first use."""
-        self.id, self.size, self.fds = segment_id, size, fds
+        self.id = segment_id
+        self.size = size
+        self.fds = fds
         for fd in fds:
             self._close_at_end(fd)
         self.views: dict[Any, Any] = {}  # a cache for `attach`, which must end with the segment
@@ -35,9 +37,9 @@ class Segment:
         _segments[segment_id] = weakref.ref(self, functools.partial(_segments.pop, segment_id))
 
     def _close_at_end(self, fd: int) -> None:
-        _closers[fd] = weakref.ref(
-            self, functools.partial(next, map(os.close, [fd]))
-        )  # which takes the reference as a default
+        # A callback is passed the dead reference, which `os.close` would refuse. `next` takes it as its default.
+        close = functools.partial(next, map(os.close, [fd]))
+        _closers[fd] = weakref.ref(self, close)
 
     @classmethod
     def create(cls, size: int) -> Segment:

@@ -25,7 +25,10 @@ class StepArrays:
     """
 
     def __init__(self, catalog: Catalog, schema: Schema, obs_layout: Layout, count: int, with_finals: bool) -> None:
-        self.ring, self._actions, self._obs_layout, self._count = Ring(catalog), schema.actions, obs_layout, count
+        self.ring = Ring(catalog)
+        self._actions = schema.actions
+        self._obs_layout = obs_layout
+        self._count = count
         self._final_obs = schema.observations.plain if with_finals else None
         self._by_dtypes: dict[tuple[Any, ...], Lease] = {}
         self._obs: Lease | None = None

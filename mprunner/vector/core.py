@@ -126,7 +126,10 @@ class VectorCore:
 
     def close(self, quickly: bool = False, timeout: float | None = None) -> None:
         try:
-            self._session.abort() if quickly else self._session.stop(timeout)
+            if quickly:
+                self._session.abort()
+            else:
+                self._session.stop(timeout)
         finally:
             self.sent = {}
             self._last_step = self._last_actions = self._last_call = None
@@ -288,10 +291,8 @@ class VectorCore:
         replies = [self._collector.finish(order) for order in orders]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
         if not self._codec.fixed:
-            delivery, manifests = (
-                Delivery(),
-                [reply.items for reply in replies if isinstance(reply, StepReply) and reply.items],
-            )
+            delivery = Delivery()
+            manifests = [reply.items for reply in replies if isinstance(reply, StepReply) and reply.items]
             delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
             delivery.lease(self._collector.ring)
             columns |= delivery.tables["obs"]

@@ -90,7 +90,10 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             arguments.choice("autoreset_mode", autoreset_mode, tuple(mode.value for mode in AutoresetMode))
         batching.check_mode(observation_mode)
         self.autoreset_mode, self.observation_mode = AutoresetMode(autoreset_mode), observation_mode
-        self.shared_memory, self.copy, self.context, self.daemon = shared_memory, copy, context, daemon
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
         self.worker, self.max_concurrency = worker, max_concurrency
         method = start_method or context
         self.env_fns, options = core.options_for(env_fns, n_workers, method, daemon, timeout, max_restarts)

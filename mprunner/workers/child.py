@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from mprunner import pickling
 from mprunner.shm import Segment
-from mprunner.workers import deadlocks, family, imports, interrupts, output, ports, reporting, system
+from mprunner.workers import deadlocks, imports, interrupts, multiprocessing_child, output, ports, reporting, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.failure import NO_DEBUGGER
 from mprunner.workers.pulse import ANSWERED, Pulse, bell_of, words_of
@@ -81,8 +81,8 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         imports.on_every_import(pulse.beat)
         pulse.beat()
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
-        family.live_as_child(settings.index, settings.parent, lifeline, work)
-        family.flush_files()
+        multiprocessing_child.live_as_child(settings.index, settings.parent, lifeline, work)
+        multiprocessing_child.flush_files()
         reporting.forget_names()
         gc.collect()  # for the envs' finalizers, which `os._exit` would skip
     except BaseException:

@@ -297,7 +297,9 @@ class WorkerMailbox:
     def __init__(self, address: MailboxAddress, worker: int, pulse: Pulse) -> None:
         self._memory = _Memory(address)
         self.arrays = self._memory.arrays
-        self._worker, self._pulse, self._pid = worker, pulse, os.getpid()
+        self._worker = worker
+        self._pulse = pulse
+        self._pid = os.getpid()
         self._go = self._memory.semaphore(2 * worker + 1)
         self._done = self._memory.semaphore(2 * worker + 2)
         self._bell = self._memory.semaphore(0) if address.rings else None

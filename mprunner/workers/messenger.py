@@ -100,7 +100,9 @@ class _MailboxReplies(Replies[R]):
     """The same through a mailbox, for one sending after another."""
 
     def __init__(self, pool: Pool, mailbox: Mailbox) -> None:
-        self.pool, self.calls, self.mailbox = pool, (), mailbox
+        self.pool = pool
+        self.calls = ()
+        self.mailbox = mailbox
         self.awaited: list[int] = []
         self.notes: dict[int, Any] = {}  # has its keys beforehand, in the order of the jobs
         self.lent: list[object] = []  # what the jobs need. The pool holds this list while workers serve
@@ -148,7 +150,7 @@ class Messenger:
         mailbox needs to be of use.
         """
         replies, pool = self._open, self._pool
-        pool.attune()
+        pool.send_log_settings()
         # New shared memory reaches a worker only between two calls of the pool.
         up_to_date = self._opened_at == (self._catalog.version, pool.restarts)
         if not (alone and replies is not None and pool.recall_workers is not None and up_to_date and not replies.lent):

@@ -32,8 +32,8 @@ from mprunner.workers import interrupts, service, system
 from mprunner.workers.call import Call, raise_first
 from mprunner.workers.echo import Echo
 from mprunner.workers.failure import WorkerLoss
-from mprunner.workers.heritage import Heritage
 from mprunner.workers.link import Host, Link
+from mprunner.workers.parent_state import ParentState
 from mprunner.workers.progress import TICK, Progress
 from mprunner.workers.service import LOST, Job, Lost
 from mprunner.workers.sharing import SharingPickler
@@ -78,7 +78,9 @@ class Pool:
         # Set while workers sit in a call that ends only on request. The pool runs it before it sends or cancels.
         self.recall_workers: Callable[[], None] | None = None
         self._workers = [_Member(name) for name in names]
-        self._recipes, self._timeout, self._max_restarts = recipes, timeout, max_restarts
+        self._recipes = recipes
+        self._timeout = timeout
+        self._max_restarts = max_restarts
         self._poller, self._spinner = select.poll(), Spinner()
         self._echo, self._last_words = Echo(), list[bytes]()  # of workers that have been reaped
         self._by_fd: dict[int, int] = {}
@@ -139,13 +141,15 @@ class Pool:
             raise
         return [call.value for call in calls]
 
-    def attune(self) -> None:
+    def send_log_settings(self) -> None:
         """Call this before a call's jobs are sent, so that workers report what this process wants to hear."""
         if (settings := self._echo.news()) is not None and self.host.is_apart:
             self._make_way()
             for worker in range(len(self)):
                 self._last_id += 1
-                call: Call[None] = Call(worker, self._last_id, service.encode_attune(self._last_id, settings), None)
+                call: Call[None] = Call(
+                    worker, self._last_id, service.encode_log_settings(self._last_id, settings), None
+                )
                 self._send(call).wanted = False
 
     def echo(self) -> None:
@@ -223,7 +227,9 @@ class Pool:
                 for call in waiting:
                     self._settle(call, None, ClosedError("stopped while this call was waiting"))
                 self.recall_workers = None
-                self.closing, self._stopping, self._closed = True, False, True
+                self.closing = True
+                self._stopping = False
+                self._closed = True
                 self.host.close()
 
     def _stop_services(self, patience: float) -> list[BaseException]:
@@ -250,7 +256,7 @@ class Pool:
                 if other.closings != (count := other.link.closings()):
                     other.closings, other.closed_at = count, time.monotonic()
             if time.monotonic() - max(since, worker.closed_at) > patience:
-                why = ", since threads or processes that it had started were still running" * stop.done
+                why = ", since threads or processes that it had started were still running" if stop.done else ""
                 late = WorkerTimeout(f"{worker.name} did not stop within {patience:g} s and was killed{why}")
                 return stop.error or late
             self._pump(0 if stop.done else TICK)
@@ -268,9 +274,9 @@ class Pool:
         inherits = worker.link.inherits
         pickler = SharingPickler if self.host.shares_memory and self.host.is_apart else Pickler
         shipped = None if inherits else ByValue(recipe, "the functions that workers call to start", pickler).data
-        heritage = Heritage.of_this_process(worker.name, inherits) if self.host.is_apart else None
+        parent_state = ParentState.of_this_process(worker.name, inherits) if self.host.is_apart else None
         self._last_id += 1
-        worker.build = Call(index, self._last_id, service.encode_build(self._last_id, heritage, shipped), None)
+        worker.build = Call(index, self._last_id, service.encode_build(self._last_id, parent_state, shipped), None)
         return worker.build
 
     def _send(self, call: Call[R]) -> Call[R]:
@@ -315,7 +321,10 @@ class Pool:
 
     def _settle(self, call: Call[Any], value: Any, error: BaseException | None) -> None:
         self._failures += error is not None
-        call.value, call.error, call.keep, call.done = value, error, None, True
+        call.value = value
+        call.error = error
+        call.keep = None
+        call.done = True
 
     def _pump(self, patience: float) -> None:
         """Take in the replies that arrive within `patience` seconds."""

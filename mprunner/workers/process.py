@@ -57,7 +57,9 @@ class ProcessHost(Host):
 
 class ProcessLink(Link):
     def __init__(self, host: ProcessHost, settings: child.ChildOptions, recipe: Recipe) -> None:
-        self._starter, self._catalog, self.inherits = host.starter, host.catalog, host.starter.inherits
+        self._starter = host.starter
+        self._catalog = host.catalog
+        self.inherits = host.starter.inherits
         self._words = pulse.words_of(host.control.memory, settings.index)
         for word in (pulse.BEATS, pulse.ANSWERED, pulse.EXCUSED, pulse.WRITTEN, pulse.READ):
             self._words[word] = 0

@@ -28,7 +28,9 @@ class Progress:
         """Call this for a worker that someone has waited for since `elapsed` seconds ago. Gives why it must go."""
         beats = link.beats()
         if self.silence is None or beats != self.beats:
-            self.beats, self.silence, self.looked_at = beats, 0.0, 0.0
+            self.beats = beats
+            self.silence = 0.0
+            self.looked_at = 0.0
             self.standstill, self.has_warned = None, False
             return None
         # A long gap means that this process was away or suspended, perhaps with the worker.

@@ -23,7 +23,7 @@ import ray
 from mprunner.workers import child, imports, interrupts, ray_cluster, reporting, reports
 from mprunner.workers.link import Host, Link
 from mprunner.workers.pulse import CANCELLED, Pulse, progress
-from mprunner.workers.ray_relays import FEWEST, GROUP, Errand, Numbered, Relay
+from mprunner.workers.ray_relays import FEWEST, GROUP, Numbered, Relay, RelayedCall
 from mprunner.workers.service import Dispatcher, Recipe
 
 PLACEMENT_PATIENCE = 120.0
@@ -81,7 +81,8 @@ class _Actor:
     def _report(self, data: bytes, spare: int) -> bool:
         """It goes with the next reply."""
         has_room = len(self._reports) + len(data) + spare <= reports.RING_BYTES
-        self._reports += data * has_room
+        if has_room:
+            self._reports += data
         return has_room
 
     async def beats(self) -> int:
@@ -119,7 +120,7 @@ class RayHost(Host):
         self._actors: Any = ray.remote(_Actor).options(**{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options})
         self.timeout, self._n_workers = timeout, n_workers
         self.broadcasts: weakref.WeakSet[_Broadcast] = weakref.WeakSet()
-        self.gathered: dict[int, list[Errand]] | None = None  # by group, inside `together`
+        self.gathered: dict[int, list[RelayedCall]] | None = None  # by group, inside `together`
         self._relays: dict[int, Relay] = {}
         self._connected_until, self.bell = 0.0, bytearray(1)
         self._cluster = contextlib.ExitStack()
@@ -137,17 +138,17 @@ class RayHost(Host):
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         with interrupts.held():  # a request that went missing would stall its actor
-            self.gathered = gathered = dict[int, list[Errand]]()
+            self.gathered = gathered = dict[int, list[RelayedCall]]()
             try:
                 yield
             finally:
                 self.gathered = None
-                for group, errands in gathered.items():
-                    if group in self._relays and self._relays[group].is_ready and len(errands) >= FEWEST:
-                        self._relays[group].send(errands)
+                for group, calls in gathered.items():
+                    if group in self._relays and self._relays[group].is_ready and len(calls) >= FEWEST:
+                        self._relays[group].send(calls)
                     else:
-                        for errand in errands:
-                            errand.reply.set_result(errand.actor.answer.remote(*errand.request))
+                        for one in calls:
+                            one.reply.set_result(one.actor.answer.remote(*one.request))
 
     def is_connected(self) -> bool:
         """Ray's answer is slow to come, and every link asks at once."""
@@ -174,13 +175,19 @@ class RayLink(Link):
     """
 
     def __init__(self, host: RayHost, group: int, place: Callable[[], Any]) -> None:
-        self._host, self._group, self._place, self._placements = host, group, place, 1
+        self._host = host
+        self._group = group
+        self._place = place
+        self._placements = 1
         self._actor, self._key = place(), os.urandom(16)
         self._ask_at = 0.0
         self._wake, self._waker = socket.socketpair()  # a byte for each reply that has arrived
         self._wake.setblocking(False)
         self._replies: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-        self._sent, self._beats, self._cancelled, self._launched = 0, 0, 0, time.monotonic()
+        self._sent = 0
+        self._beats = 0
+        self._cancelled = 0
+        self._launched = time.monotonic()
         self._cause: str | None = None
         self._reports = b""
         self._asked: concurrent.futures.Future[int] | None = self._actor.beats.remote().future()
@@ -198,7 +205,7 @@ class RayLink(Link):
                 reply = self._actor.answer.remote(*numbered).future()
             else:
                 reply = concurrent.futures.Future()
-                gathered.setdefault(self._group, []).append(Errand(self._actor, self._key, numbered, reply))
+                gathered.setdefault(self._group, []).append(RelayedCall(self._actor, self._key, numbered, reply))
             self._sent += 1
             self._replies.append(reply)
             reply.add_done_callback(self._on_reply)

@@ -27,7 +27,7 @@ class Numbered(NamedTuple):
     cancelled: int
 
 
-class Errand(NamedTuple):
+class RelayedCall(NamedTuple):
     actor: Any
     key: bytes  # which stands for the actor
     request: Numbered
@@ -70,21 +70,21 @@ class Relay:
     def is_ready(self) -> bool:
         return self._started.done() and self._started.exception() is None and not self._has_failed
 
-    def send(self, errands: list[Errand]) -> None:
-        new = {one.key: one.actor for one in errands if one.key not in self._known}
-        call = self._actor.forward.remote(new, {one.key: tuple(one.request) for one in errands})
-        call.future().add_done_callback(functools.partial(self._on_replies, errands))
+    def send(self, calls: list[RelayedCall]) -> None:
+        new = {one.key: one.actor for one in calls if one.key not in self._known}
+        call = self._actor.forward.remote(new, {one.key: tuple(one.request) for one in calls})
+        call.future().add_done_callback(functools.partial(self._on_replies, calls))
 
-    def _on_replies(self, errands: list[Errand], call: concurrent.futures.Future[list[Any]]) -> None:
+    def _on_replies(self, calls: list[RelayedCall], call: concurrent.futures.Future[list[Any]]) -> None:
         """On a thread of Ray's, which must not call Ray."""
         if (error := call.exception()) is not None:
             self._has_failed = True
-            for errand in errands:
-                errand.reply.set_exception(error)
+            for one in calls:
+                one.reply.set_exception(error)
             return
-        for errand, reply in zip(errands, call.result(), strict=True):
-            self._known.add(errand.key)
-            errand.reply.set_result(reply)
+        for one, reply in zip(calls, call.result(), strict=True):
+            self._known.add(one.key)
+            one.reply.set_result(reply)
 
     def close(self) -> None:
         if ray.is_initialized():

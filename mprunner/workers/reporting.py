@@ -38,7 +38,10 @@ _reporter: _Reporter | None = None
 
 class _Allowance:
     def __init__(self, most: int, spare: int) -> None:
-        self.spare, self._most, self._left, self._counted_at = spare, most, float(most), time.monotonic()
+        self.spare = spare
+        self._most = most
+        self._left = float(most)
+        self._counted_at = time.monotonic()
 
     def take(self) -> bool:
         before, self._counted_at = self._counted_at, time.monotonic()
@@ -54,7 +57,9 @@ class _Reporter(logging.Handler):
         super().__init__()
         self.settings = LogSettings({}, 0, frozenset())
         self.warned: set[tuple[Any, ...]] = set()
-        self._write, self._inherited, self._writing = write, {id(one): one for one in inherited}, threading.RLock()
+        self._write = write
+        self._inherited = {id(one): one for one in inherited}
+        self._writing = threading.RLock()
         self._chatter = _Allowance(MOST_LOGS, _KEPT_FOR_TROUBLE)
         self._trouble = _Allowance(MOST_LOGS, _KEPT_FOR_NOTICE)
         self._warnings = _Allowance(MOST_WARNINGS, _KEPT_FOR_NOTICE)
@@ -211,7 +216,7 @@ def _end() -> None:
 os.register_at_fork(after_in_child=_end)
 
 
-def attune(settings: LogSettings) -> None:
+def apply_settings(settings: LogSettings) -> None:
     """Follow the parent's changes of level, and report each warning once more."""
     if _reporter is None:
         return

@@ -49,7 +49,9 @@ def decode(data: bytes) -> list[Logged | Warned | Printed]:
 class ReportFile:
     def __init__(self, fd: int, words: memoryview, bell: memoryview) -> None:
         """`words` are the worker's. The first word of `bell` says that any worker has written."""
-        self._fd, self._words, self._bell = fd, words, bell
+        self._fd = fd
+        self._words = words
+        self._bell = bell
 
     def write(self, data: bytes, spare: int) -> bool:
         """False unless that leaves `spare` bytes."""

@@ -19,15 +19,15 @@ from mprunner import handlers, pickling
 from mprunner.errors import WorkerError
 from mprunner.workers import reporting
 from mprunner.workers.failure import Failure
-from mprunner.workers.heritage import Heritage
 from mprunner.workers.log_settings import LogSettings
+from mprunner.workers.parent_state import ParentState
 from mprunner.workers.pulse import Cancelled, Pulse
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 S_contra = TypeVar("S_contra", contravariant=True)
 
-_BUILD, _ATTUNE, _STOP, _FAILED, _IN_PARTS = b"!", b"~", b"$", b"?", b"+"  # no pickle starts with any of these
+_BUILD, _LOG_SETTINGS, _STOP, _FAILED, _IN_PARTS = b"!", b"~", b"$", b"?", b"+"  # no pickle starts with any of these
 
 
 class Job(Protocol[S_contra, R_co]):
@@ -64,13 +64,13 @@ def encode_job(call_id: int, job: Job[Any, Any]) -> bytes:
     return call_id.to_bytes(8) + pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
 
 
-def encode_build(call_id: int, heritage: Heritage | None, recipe: bytes | None) -> bytes:
+def encode_build(call_id: int, parent_state: ParentState | None, recipe: bytes | None) -> bytes:
     """A worker's first request. It brings the pickled recipe, unless the worker inherited it."""
-    return call_id.to_bytes(8) + _BUILD + pickle.dumps((heritage, recipe), pickle.HIGHEST_PROTOCOL)
+    return call_id.to_bytes(8) + _BUILD + pickle.dumps((parent_state, recipe), pickle.HIGHEST_PROTOCOL)
 
 
-def encode_attune(call_id: int, settings: LogSettings) -> bytes:
-    return call_id.to_bytes(8) + _ATTUNE + pickle.dumps(settings, pickle.HIGHEST_PROTOCOL)
+def encode_log_settings(call_id: int, settings: LogSettings) -> bytes:
+    return call_id.to_bytes(8) + _LOG_SETTINGS + pickle.dumps(settings, pickle.HIGHEST_PROTOCOL)
 
 
 def encode_stop(call_id: int) -> bytes:
@@ -148,8 +148,8 @@ class Dispatcher:
         kind = request[8:9]
         if kind == _BUILD:
             return self._build(request)
-        if kind == _ATTUNE:
-            return reporting.attune(pickle.loads(request[9:]))
+        if kind == _LOG_SETTINGS:
+            return reporting.apply_settings(pickle.loads(request[9:]))
         if kind == _STOP:
             self.stopped = True
             return None if self._service is None else self._service.stop()
@@ -159,9 +159,9 @@ class Dispatcher:
 
     def _build(self, request: bytes) -> None:
         try:
-            heritage, pickled = pickle.loads(request[9:])
-            if heritage is not None:
-                heritage.take_up()
+            parent_state, pickled = pickle.loads(request[9:])
+            if parent_state is not None:
+                parent_state.apply()
             recipe, self._recipe = self._recipe or pickling.loads(pickled), None
             self._service = recipe(self._pulse)
         except BaseException as error:

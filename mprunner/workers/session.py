@@ -190,9 +190,8 @@ class Session:
             return []
         if self.pool is not None:
             self.pool.closing = True  # ends another thread's wait, which has the lock
-            if not self._is_free_within(
-                min(max(patience, DROP_PATIENCE), STOP_PATIENCE)
-            ):  # it is stuck in the user's code
+            seconds = min(max(patience, DROP_PATIENCE), STOP_PATIENCE)
+            if not self._is_free_within(seconds):  # it is stuck in the user's code
                 self.stopped = True
                 self.pool.kill()
                 return [WorkerTimeout("another thread did not leave its call, so the workers were killed")]

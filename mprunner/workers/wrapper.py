@@ -89,7 +89,7 @@ class MultiProcWrapper:
         jobs = method_calls(fn_string, args, kwargs, proc, self.n_procs)
         homes = [worker for worker, share in enumerate(self._shares) for _ in share]
         with self._session as pool:
-            pool.attune()
+            pool.send_log_settings()
             results = pool.results([pool.submit(homes[job.target], job) for job in jobs])
         return results if proc is None else results[0]
 

@@ -159,7 +159,7 @@ def test_errors_and_timeouts_reach_the_caller(cluster):
 def relayed(monkeypatch, **options):
     """A runner whose relay has carried a call, and the list of all that it carries."""
     sent, send = [], ray_relays.Relay.send
-    monkeypatch.setattr(ray_relays.Relay, "send", lambda self, errands: sent.append(self) or send(self, errands))
+    monkeypatch.setattr(ray_relays.Relay, "send", lambda self, calls: sent.append(self) or send(self, calls))
     with MultiEpisodeRunner(Located, n_runners=4, envs_per_runner=2, backend="ray", **options) as runner:
         deadline = time.monotonic() + 60
         while not sent:

@@ -108,7 +108,10 @@ class Loader(pickling.Unpickler):
         """`saved` are the attributes, and the names of those that stay as they are."""
         attributes, kept = saved
         change = functools.partial(_replace_attributes, obj, attributes, kept)
-        self.changes.append(change) if id(obj) in self._claimed else change()
+        if id(obj) in self._claimed:
+            self.changes.append(change)
+        else:
+            change()
 
     def leave_unmade(self, fixed: dict[Path, OpenFile | None], drawn_on: list[Path]) -> None:
         """An env that has not opened its window yet must still look so, or it would never open one."""
@@ -137,8 +140,12 @@ class Loader(pickling.Unpickler):
 
     def _unmake(self, gap: Path, was_absent: bool) -> None:
         holder, name = paths.follow(self._layers, gap[:-1]), str(gap[-1])
-        if name in objects.attributes_of(holder):
-            objects.remove_attributes(holder, [name]) if was_absent else objects.set_attributes(holder, {name: None})
+        if name not in objects.attributes_of(holder):
+            return
+        if was_absent:
+            objects.remove_attributes(holder, [name])
+        else:
+            objects.set_attributes(holder, {name: None})
 
     def _open_again(self, path: Path, file: OpenFile) -> None:
         objects.set_attributes(paths.follow(self._layers, path[:-1]), {str(path[-1]): scenery.open_again(file)})

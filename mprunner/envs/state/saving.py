@@ -55,7 +55,9 @@ class _Graph:
     """What is known about one env's objects."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self.layers, self.paths, self.scenery = layers, paths.Paths(layers), Scenery()
+        self.layers = layers
+        self.paths = paths.Paths(layers)
+        self.scenery = Scenery()
         self.layer_ids = set(map(id, layers))
         self.functions = {id(value): name for name, value in (FUNCTIONS | loading.global_generators()).items()}
         self.known = {id(value): name for name, value in names.known_to(layers).items()}

@@ -52,7 +52,10 @@ class Accelerator:
         """Without `rng`, noise comes from torch's global generator."""
         self.most_rows = 0  # if set, a smaller batch runs in the graph for this many, where that gives the same
         self.state_axes: Sequence[int] = ()  # the batch's axis in each array of the state, for that
-        self._subject, self._loaded, self._rng, self._notices = subject, subject.loaded, rng, notices
+        self._subject = subject
+        self._loaded = subject.loaded
+        self._rng = rng
+        self._notices = notices
         self._entries: dict[Shapes, _Entry] = {}
         self._began = self._ended = perf_counter()  # the steps with the present weights
         self._credit = 0.0  # seconds that checks may take

@@ -38,7 +38,9 @@ class Sealed:
     """Stands for what changes from step to step outside a tensor. The policy may pass it on, but not look at it."""
 
     def __init__(self, reason: str, tensor: torch.Tensor | None = None, line: Line = None) -> None:
-        self.reason, self.sealed_tensor, self.line = reason, tensor, line
+        self.reason = reason
+        self.sealed_tensor = tensor
+        self.line = line
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Obstacle(self.reason, self.line)
@@ -111,7 +113,9 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: list[torch.Tensor], rng: np.random.Generator, generators: Sequence[Any]) -> None:
         super().__init__()
-        self.tape, self._rng, self._frame = Tape(), rng, sys._getframe(1)
+        self.tape = Tape()
+        self._rng = rng
+        self._frame = sys._getframe(1)
         self._own_generators = {getattr(one, "_cdata", None) for one in (*generators, torch.default_generator)}
         self._samplers = Samplers(self._draw, self._is_softmax)
         self._values: dict[tuple[Any, ...], int] = {}  # the latest at each place

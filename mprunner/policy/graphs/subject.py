@@ -37,7 +37,9 @@ class Subject:
     ) -> None:
         """`function` calls `policy`, a part of `loaded`. `casts` make tensors of observations, state and inputs."""
         self.loaded, self.name = loaded, changes.name_of(policy)
-        self._function, self._casts, self._policy = function, casts, policy
+        self._function = function
+        self._casts = casts
+        self._policy = policy
         self._arrays = [array for array in loaded.arrays if isinstance(array, np.ndarray)]
 
     def _tensors(self, question: Question) -> list[torch.Tensor]:

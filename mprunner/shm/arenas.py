@@ -36,7 +36,7 @@ class Slot:
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
+class Arena:
     """A segment and its slots, in order of address."""
 
     segment: Segment
@@ -66,14 +66,14 @@ class Lane:
         return sum(slot.size for slot in self.slots if slot.is_held())
 
     def trim(self) -> None:
-        """Give the system all pages that no lease has. Nothing may be put into this lane afterwards."""
+        """Give the system all pages that no lease has. Nothing may be put into this arena afterwards."""
         self.slots = [slot for slot in self.slots if slot.is_taken()]
         edges = [0, *(edge for slot in self.slots for edge in (slot.start, slot.start + slot.size)), self.segment.size]
         for start, stop in zip(edges[::2], edges[1::2], strict=True) if self.slots else ():
             system.give_back(self.segment.memory, start, stop)
 
     def trim_as_leases_end(self) -> None:
-        """For a lane that no ring will look at again."""
+        """For an arena that no ring will look at again."""
         self.trim()
         for slot in self.slots if len(self.slots) > 1 else ():
             if slot.size >= _WORTH_A_FINALIZER and not slot.children and (owner := slot.holder()) is not None:

@@ -1,10 +1,10 @@
-"""The *deputy*: a process that answers for central inference with a copy of the policy, while the user learns.
+"""`InferenceProcess`: a process that answers for central inference with a copy of the policy, while the user learns.
 
 A thread would share the GIL and the global random generators with the user's code. A process has its own, so the
 copy draws exactly what the policy would have drawn in the parent. The parent remains the owner of all that lasts:
-each shift takes the hidden state and the random streams along, and brings them back.
+each batch takes the hidden state and the random streams along, and brings them back.
 
-This module has the parent's side, and `shift` the deputy's.
+This module has the parent's side, and `inference_service` the other.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import handlers, own_modules, pickling
-from mprunner.engine import shift
+from mprunner.engine import inference_service
 from mprunner.engine.answering import Answering, Asked
 from mprunner.engine.rng import borrowing_globals
 from mprunner.errors import ClosedError, WorkerDied
@@ -39,23 +39,27 @@ _NAME = "the process that acts for stream()"
 _STEPS_BETWEEN_CHECKS = 64  # each costs as much as one
 
 
-class Deputy:
+class InferenceProcess:
     """`try_out` a policy, and then `begin` each batch that the user should not have to wait for."""
 
     def __init__(self, answering: Answering, workers: Pool, lanes: list[Mailbox]) -> None:
-        self._answering, self._workers, self._lanes = answering, workers, lanes
+        self._answering = answering
+        self._workers = workers
+        self._lanes = lanes
         self._session: Session | None = None
         self._ring: Ring | None = None
         self._publishers: dict[int, Publisher] = {}  # by place in a list of policies
-        self._duty: tuple[shift.Duty, object] | None = None  # of the batch in flight, and the memory that it names
-        self._call: Call[shift.ShiftReport] | None = None
+        self._setup: tuple[inference_service.PolicySetup, object] | None = (
+            None  # of the batch in flight, and the memory that it names
+        )
+        self._call: Call[inference_service.BatchReply] | None = None
         self._questions: list[Asked] = []
-        self._skeletons: set[int] = set()  # of the last duty
+        self._skeletons: set[int] = set()  # of the last setup
         self._unchecked_steps = 0
 
     @property
-    def is_on_duty(self) -> bool:
-        return self._duty is not None
+    def is_answering(self) -> bool:
+        return self._setup is not None
 
     @contextlib.contextmanager
     def try_out(self, policy: Any, start_method: str) -> Iterator[None]:
@@ -71,17 +75,19 @@ class Deputy:
         self._questions = self._answering.last_questions()
         self._check(policy, functools.partial(self._start, policy, start_method))
 
-    def _check(self, policy: Any, prepare: Callable[[], None] | None = None) -> tuple[shift.Duty, object] | None:
-        """The duty for `policy` as it is now, unless a copy cannot be trusted with it."""
+    def _check(
+        self, policy: Any, prepare: Callable[[], None] | None = None
+    ) -> tuple[inference_service.PolicySetup, object] | None:
+        """The setup for `policy` as it is now, unless a copy cannot be trusted with it."""
         try:
             if prepare is not None:
                 prepare()
-            duty, keep = self._duty_for(policy)
-            skeletons = {copy.skeleton_id for copy in shift.copies_of(duty)}
+            setup, keep = self._setup_for(policy)
+            skeletons = {copy.skeleton_id for copy in inference_service.copies_of(setup)}
             is_new, self._skeletons = skeletons != self._skeletons, skeletons
             problem = None
             if is_new or self._unchecked_steps >= _STEPS_BETWEEN_CHECKS:
-                problem, self._unchecked_steps = self._rehearse(duty, keep, is_new), 0
+                problem, self._unchecked_steps = self._compare(setup, keep, is_new), 0
         except ClosedError:
             raise
         except Exception as error:
@@ -90,7 +96,7 @@ class Deputy:
                 raise
             problem = f"a copy of the policy cannot act in another process ({type(error).__name__}: {error})"
         if problem is None:
-            return duty, keep
+            return setup, keep
         self._give_up(problem)
         return None
 
@@ -102,31 +108,33 @@ class Deputy:
         # A fork of a process that has used a device, or JAX, cannot use it.
         options = Options.checked(1, 1, "spawn" if uses_jax or uses_device else start_method, True, None)
         answering = self._answering
-        recipe = functools.partial(shift.Office, answering.schema, answering.division, answering.shares)
+        recipe = functools.partial(
+            inference_service.InferenceService, answering.schema, answering.division, answering.shares
+        )
         self._session = Session(options, [_NAME], lambda *_: recipe)
-        self._session.start(shift.__name__)
+        self._session.start(inference_service.__name__)
         self._ring = Ring(self._session.catalog)
         for lane in self._lanes:
             self._session.catalog.add(lane.segment)
 
-    def _rehearse(self, duty: shift.Duty, keep: object, is_new: bool) -> str | None:
+    def _compare(self, setup: inference_service.PolicySetup, keep: object, is_new: bool) -> str | None:
         """Put the same questions to both. Returns what is amiss. `is_new` says that more than weights have changed."""
         answering, questions = self._answering, self._questions
         states = [cohort.state() for cohort in answering.cohorts]
-        job = shift.Rehearsal(duty, states, pickling.ByValue(questions, "observations"), is_new)
+        job = inference_service.TrialJob(setup, states, pickling.ByValue(questions, "observations"), is_new)
         call = self._pool.submit(0, job, keep)
         # A policy that may have begun to change itself is not asked before its copy has been.
-        own = None if is_new else borrowing_globals(answering.rehearse, questions)
+        own = None if is_new else borrowing_globals(answering.answer_on_trial, questions)
         self._wait(call, ())
         assert call.value is not LOST
         copied, changed = call.value
         if changed:
             return _changes_itself(changed)
-        first = list(map(_bits, own or borrowing_globals(answering.rehearse, questions)))
+        first = list(map(_bits, own or borrowing_globals(answering.answer_on_trial, questions)))
         if first == list(map(_bits, copied)):
             return None
         # What the policy itself does not repeat, such as a time among its extras, says nothing about the copy.
-        second = borrowing_globals(answering.rehearse, questions)
+        second = borrowing_globals(answering.answer_on_trial, questions)
         columns = itertools.zip_longest(first, map(_bits, second), map(_bits, copied))
         if all(one != again or one == other for one, again, other in columns):
             return None
@@ -140,7 +148,7 @@ class Deputy:
         assert self._session is not None and self._session.pool is not None
         return self._session.pool
 
-    def _duty_for(self, policy: Any) -> tuple[shift.Duty, object]:
+    def _setup_for(self, policy: Any) -> tuple[inference_service.PolicySetup, object]:
         assert self._ring is not None
         distinct, copies, snapshots = _distinct(policy), {}, []
         with own_modules.by_value():
@@ -149,24 +157,28 @@ class Deputy:
                     self._publishers[place] = Publisher(self._ring, itertools.count(), as_original=True)
                 snapshots.append(self._publishers[place].publish(one))
                 skeleton_id, lease, _ = contents_of(snapshots[-1])
-                copies[id(one)] = shift.Copy(skeleton_id, lease.block, self._publishers[place].generator_states())
+                copies[id(one)] = inference_service.Copy(
+                    skeleton_id, lease.block, self._publishers[place].generator_states()
+                )
         chosen = [copies[id(one)] for one in policy] if isinstance(policy, list | tuple) else copies[id(policy)]
-        return shift.Duty(chosen, torch_settings.present(), dict(os.environ)), snapshots
+        return inference_service.PolicySetup(chosen, torch_settings.present(), dict(os.environ)), snapshots
 
     def begin(self, policy: Any, calls: Sequence[Call[Any]], steps: int) -> bool:
         """Have a copy of `policy` as it is now answer `calls` for `steps`. False if the parent must do that."""
-        self._duty = None  # first, so that its memory can serve again
-        self._duty = None if self._session is None else self._check(policy)
-        if self._duty is None:
+        self._setup = None  # first, so that its memory can serve again
+        self._setup = None if self._session is None else self._check(policy)
+        if self._setup is None:
             return False
         self._unchecked_steps += steps
         self._send(calls)
         return True
 
     def _send(self, calls: Sequence[Call[Any]]) -> None:
-        assert self._duty is not None
-        (duty, keep), states = self._duty, [cohort.state() for cohort in self._answering.cohorts]
-        job = shift.Shift(duty, states, [lane.address for lane in self._lanes], [call.worker for call in calls])
+        assert self._setup is not None
+        (setup, keep), states = self._setup, [cohort.state() for cohort in self._answering.cohorts]
+        job = inference_service.BatchJob(
+            setup, states, [lane.address for lane in self._lanes], [call.worker for call in calls]
+        )
         self._call = self._pool.submit(0, job, keep)
 
     def serve(self, calls: Sequence[Call[Any]]) -> None:
@@ -197,20 +209,20 @@ class Deputy:
         raise_first([own])
 
     def _give_up(self, reason: str) -> None:
-        self.dismiss()
+        self.stop()
         self._answering.notices.tell(
             f'stream: nothing overlaps, because {reason}. With inference="central" each batch is therefore collected '
             "before the one before it is handed out. lag=0 would give fresher data as fast."
         )
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """End the process. May be called twice."""
         if self._session is not None and self._session.pool is not None:
             self._session.pool.kill()  # it has nothing to close
             self._session.abort()
         if self._ring is not None:
             self._ring.close()
-        self._session = self._ring = self._duty = self._call = None
+        self._session = self._ring = self._setup = self._call = None
         self._publishers = {}
 
 

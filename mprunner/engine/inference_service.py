@@ -1,4 +1,4 @@
-"""What the deputy does. `deputy` has the parent's side."""
+"""What runs inside an `InferenceProcess`: copies of the policy, which answer the workers."""
 
 from __future__ import annotations
 
@@ -32,20 +32,20 @@ class Copy(NamedTuple):
     generator_states: list[Any]
 
 
-class Duty(NamedTuple):
-    """What to act with."""
+class PolicySetup(NamedTuple):
+    """What to act with, and the process-wide settings under which the parent would."""
 
     policy: Copy | list[Copy]
     torch: torch_settings.TorchSettings | None
     environment: dict[str, str]
 
 
-def copies_of(duty: Duty) -> list[Copy]:
-    return duty.policy if isinstance(duty.policy, list) else [duty.policy]
+def copies_of(setup: PolicySetup) -> list[Copy]:
+    return setup.policy if isinstance(setup.policy, list) else [setup.policy]
 
 
-class Office:
-    """The deputy's service."""
+class InferenceService:
+    """What the jobs below run on."""
 
     def __init__(self, schema: Schema, division: Division, shares: list[range], pulse: Pulse) -> None:
         self.pulse, self.notices = pulse, WorkerNotices()
@@ -55,7 +55,7 @@ class Office:
         # After a fork, OpenMP would wait for ever for the helpers of the main thread. Another thread gets new ones.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
 
-    def run(self, job: Job[Office, R]) -> R:
+    def run(self, job: Job[InferenceService, R]) -> R:
         return self._thread.submit(job.run, self).result()
 
     def stop(self) -> None:
@@ -67,12 +67,14 @@ class Office:
             self.answering.open(self._lanes)
 
     @contextlib.contextmanager
-    def acting(self, duty: Duty, states: list[CohortState], must_audit: bool = False) -> Iterator[list[changes.Audit]]:
+    def acting(
+        self, setup: PolicySetup, states: list[CohortState], must_audit: bool = False
+    ) -> Iterator[list[changes.Audit]]:
         """Be as the parent was. Gives the audits that are due."""
-        for name in os.environ.keys() - duty.environment.keys():
+        for name in os.environ.keys() - setup.environment.keys():
             del os.environ[name]
-        os.environ.update(duty.environment.items() - os.environ.items())
-        copies = copies_of(duty)
+        os.environ.update(setup.environment.items() - os.environ.items())
+        copies = copies_of(setup)
         distinct, policies, audits = {copy.skeleton_id: copy for copy in copies}, {}, []
         for skeleton_id, copy in distinct.items():
             replica = self._replicas.find(skeleton_id, distinct)
@@ -84,47 +86,47 @@ class Office:
             if must_audit or self._replicas.auditor.is_due(replica.name):
                 audits.append(changes.Audit(loaded.policy, with_streams=True))
         chosen = [policies[copy.skeleton_id] for copy in copies]
-        with torch_settings.applied(duty.torch):
-            self.answering.use(chosen if isinstance(duty.policy, list) else chosen[0], replica.interaction)
+        with torch_settings.applied(setup.torch):
+            self.answering.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
             for cohort, state in zip(self.answering.cohorts, states, strict=True):
                 cohort.restore(state)
                 cohort.inputs.clear()
             yield audits
 
 
-class Rehearsal(NamedTuple):
-    duty: Duty
+class TrialJob(NamedTuple):
+    setup: PolicySetup
     states: list[CohortState]
     questions: Any  # one `Asked` for each cohort
     must_audit: bool
 
-    def run(self, office: Office) -> tuple[list[np.ndarray], list[str]]:
+    def run(self, service: InferenceService) -> tuple[list[np.ndarray], list[str]]:
         """The answers, and what the copy has changed in itself."""
-        with office.acting(self.duty, self.states, self.must_audit) as audits:
-            answers = office.answering.rehearse(self.questions)
+        with service.acting(self.setup, self.states, self.must_audit) as audits:
+            answers = service.answering.answer_on_trial(self.questions)
         return answers, changes.changed_in(audits)
 
 
-class ShiftReport(NamedTuple):
+class BatchReply(NamedTuple):
     states: list[CohortState]
     passes: list[tuple[float, int]]
     notices: dict[str, str]
     changed: list[str]  # what the copy has changed in itself
 
 
-class Shift(NamedTuple):
+class BatchJob(NamedTuple):
     """Answers `workers` until they have left."""
 
-    duty: Duty
+    setup: PolicySetup
     states: list[CohortState]
     lanes: list[MailboxAddress]
     workers: list[int]
 
-    def run(self, office: Office) -> ShiftReport:
-        answering = office.answering
-        office.open(self.lanes)
+    def run(self, service: InferenceService) -> BatchReply:
+        answering = service.answering
+        service.open(self.lanes)
         answering.passes.clear()
-        with office.acting(self.duty, self.states) as audits:
+        with service.acting(self.setup, self.states) as audits:
             answering.serve(self.workers)
         states = [cohort.state() for cohort in answering.cohorts]
-        return ShiftReport(states, list(answering.passes), office.notices.pending, changes.changed_in(audits))
+        return BatchReply(states, list(answering.passes), service.notices.pending, changes.changed_in(audits))
