@@ -16,7 +16,7 @@ from mprunner.engine import loop, pieces
 from mprunner.engine.building import DEFAULT_MAX_STEPS
 from mprunner.engine.collector import Collector
 from mprunner.engine.order import Effect, Report
-from mprunner.engine.rng import RngState, as_in_a_worker, rng_seed
+from mprunner.engine.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
 from mprunner.engine.runner import Effort, Runner, SnapshotAddress
 from mprunner.engine.schema import Kind, Schema
 from mprunner.engine.trajectory import Trajectory
@@ -56,6 +56,7 @@ class EpisodeRunner:
     def __init__(self, env: Any, max_steps: int = DEFAULT_MAX_STEPS, *, seed: int | None = None) -> None:
         rules, pulse = Rules(arguments.integer("max_steps", max_steps)), Pulse()
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
+        guard_against_imports()
         group = SerialGroup([adapters.adapt(env)], 0, rules, pulse.beating)
         self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2, Notices())), pulse)
         self._run(self._runner.reset, [0], first)

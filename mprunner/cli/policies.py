@@ -16,7 +16,7 @@ from mprunner.cli import sources
 from mprunner.cli.options import POLICY_HELP
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.evaluate import with_deterministic
-from mprunner.policy import accelerated
+from mprunner.policy import accelerated, hints
 from mprunner.policy.calling import is_named
 
 
@@ -48,6 +48,7 @@ def explaining_batches(policies: Iterable[Any], space: Any) -> Iterator[None]:
         is_misshapen = isinstance(error, SpaceMismatch) and "the policy's action: expected shape" in str(error)
         if is_misshapen or any(_takes_only_one(policy, space) for policy in policies):
             shape = "" if not space.shape else f" of shape [envs, {', '.join(map(str, space.shape))}]"
+            error.__notes__ = [note for note in getattr(error, "__notes__", ()) if note != hints.BATCHES]
             error.add_note(f"a policy gets a batch of observations{shape}, and returns an action for each")
         raise
 
@@ -121,10 +122,13 @@ def _from_torch_file(path: Path) -> Any:
                 return torch.jit.load(path, map_location="cpu").eval()
             saved = torch.load(path, map_location="cpu", weights_only=False)
     except (AttributeError, ImportError) as error:
-        raise ImportError(
-            f"--policy: {path} needs a class that cannot be imported here ({error}). Run from the folder that has "
-            "its module, or save it with torch.export"
-        ) from error
+        advice = "Run from the folder that has its module, or save it with torch.export"
+        if "'__main__'" in str(error):
+            advice = (
+                "It was defined in the script that saved it. Save its state_dict, and pass --policy agent.py:policy "
+                "for a file that builds the network and loads that"
+            )
+        raise ImportError(f"--policy: {path} needs a class that cannot be imported here ({error}). {advice}") from error
     except Exception as error:
         raise ValueError(f"--policy: cannot read {path} ({error!r:.200}). Expected {POLICY_HELP}") from error
     if isinstance(saved, dict):

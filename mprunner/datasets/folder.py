@@ -23,6 +23,7 @@ from typing import Any, TypeAlias
 from mprunner import handlers
 from mprunner.datasets import hdf5
 from mprunner.datasets.hdf5 import INDEX
+from mprunner.errors import of_both_types
 
 METADATA = "metadata.json"
 _LOCK, _STAGING, _NEXT = ".writer.lock", ".data-in-the-making", ".next"
@@ -82,10 +83,6 @@ def locate(dataset_id: Target, root: str | os.PathLike[str] | None) -> Path:
     return root_of(root) / dataset_id
 
 
-class _NoSuchDataset(FileNotFoundError, ValueError):
-    """For text that may have been meant as a path or as an id."""
-
-
 def find(name: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> Path:
     """The folder of a dataset that exists. Text is tried in `root` first, and a path as it is."""
     if not isinstance(name, str | os.PathLike):
@@ -99,8 +96,9 @@ def find(name: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> P
             return path.parent
     close = difflib.get_close_matches(text, names_in(top))
     problem = f"dataset_id: there is no dataset {text!r:.200} in {top}, and no file {given / 'data' / METADATA}"
-    kind = FileNotFoundError if _ID.fullmatch(text) else _NoSuchDataset
-    raise kind(problem + f". Close ids: {', '.join(close)}" * bool(close))
+    # Other text may have been meant as a path, or as an id.
+    kind = FileNotFoundError if _ID.fullmatch(text) else of_both_types(FileNotFoundError, ValueError)
+    raise kind(f"{problem}. Close ids: {', '.join(close)}" if close else problem)
 
 
 def root_of(root: str | os.PathLike[str] | None) -> Path:

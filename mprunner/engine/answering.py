@@ -13,13 +13,13 @@ from mprunner.engine import plain_answers
 from mprunner.engine.central_actor import ASKING, LATENCY_SAMPLES, STARTING, NoteReader, write_note
 from mprunner.engine.cohorts import Cohort, Division, make_cohorts
 from mprunner.engine.schema import Schema
-from mprunner.envs.casting import blame
 from mprunner.envs.spaces import Codec
 from mprunner.policy import generators
 from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Decision
 from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.hints import blame_policy
 from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import Snapshot
 from mprunner.shm import Columns
@@ -234,7 +234,7 @@ def _ask(cohort: Cohort, question: Asked, starting: Any, idle: Any) -> Decision:
         try:
             actor.use(cohort.caller, starting)
         except Exception as error:
-            blame(error, cohort.name)
+            blame_policy(error, cohort.name)
             raise
         cohort.initial = actor.hidden.saved()[1]
     actor.idle = idle

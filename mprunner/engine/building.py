@@ -9,7 +9,7 @@ from typing import Any
 
 from mprunner import handlers, seeds
 from mprunner.engine.blueprint import Setup, WorkerInit
-from mprunner.engine.rng import CallersRng, RngState, rng_seed
+from mprunner.engine.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.engine.runner import Runner
 from mprunner.envs import adapters, known, make, native_seeds
 from mprunner.envs.agents import agents_in
@@ -39,6 +39,7 @@ class Builder:
         """Runner `index`, whose envs have not been reset yet."""
         setup = self._setup
         if setup.vector_mode is None:
+            guard_against_imports()
             rng = RngState(rng_seed(setup.seeds[index], index))
         elif setup.backend == "caller":
             rng = CallersRng(0)

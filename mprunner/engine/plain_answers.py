@@ -12,8 +12,8 @@ import numpy as np
 
 from mprunner.engine.central_actor import AS_BEFORE, ASKING, EXTRAS, STARTING, describe_room, views_of, write_note
 from mprunner.engine.schema import Schema
-from mprunner.envs.casting import blame
 from mprunner.policy.caller import Caller, Decision
+from mprunner.policy.hints import blame_policy
 from mprunner.policy.slots import NO_SLOTS, Slots
 from mprunner.shm import Columns
 
@@ -54,7 +54,7 @@ class PlainAnswers:
                 return AS_BEFORE, asking
             return self._store(output, caller.read(output, len(self._obs))), asking
         except Exception as error:
-            blame(error, self._name)
+            blame_policy(error, self._name)
             raise
         finally:
             self._set_gradients(self._had_gradients)

@@ -20,9 +20,10 @@ from mprunner.engine.central_actor import CentralActor
 from mprunner.engine.runner import Runner
 from mprunner.engine.trajectory import Ends, Trajectory
 from mprunner.envs import usual_wrappers
-from mprunner.envs.casting import as_flag, as_reward, blame
+from mprunner.envs.casting import as_flag, as_reward
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.caller import Caller
+from mprunner.policy.hints import blame_policy
 from mprunner.policy.slots import NO_SLOTS, Slots
 from mprunner.workers.pulse import CANCELLED, Cancelled, Pulse
 
@@ -193,7 +194,7 @@ class PlainLoop:
                     break
         except Exception as error:
             if at < 0:
-                blame(error, group.name)
+                blame_policy(error, group.name)
             else:
                 group.blame_step(error, at, terminated, truncated)
             raise

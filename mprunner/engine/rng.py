@@ -24,6 +24,7 @@ from mprunner.workers import imports, interrupts
 T = TypeVar("T")
 
 _active: RngState | None = None
+_active_in = 0  # the thread that activated it
 _borrowing = threading.RLock()
 
 
@@ -64,11 +65,11 @@ class RngState:
                 self._swap_in()
 
     def _swap_in(self) -> None:
-        global _active
+        global _active, _active_in
         if _active is not None:
             _active._save()
         imports.when_torch_loads(_on_torch)
-        _active = self
+        _active, _active_in = self, threading.get_ident()
         self._load()
 
     def lend(self, found: Sequence[generators.Found]) -> None:
@@ -168,11 +169,12 @@ def rng_seed(env_seeds: Sequence[int], label: int) -> int:
 
 def borrowing_globals(function: Callable[..., T], /, *args: Any) -> T:
     """Call `function`, which may activate any `RngState`, and then give the global generators their state back."""
-    global _active
+    global _active, _active_in
     with _borrowing:
         before = _active
         outer = before or RngState(int.from_bytes(os.urandom(7)))
         try:
+            _active_in = threading.get_ident()
             _active = outer  # the first `activate` saves the caller's state into it
             return function(*args)
         finally:
@@ -199,6 +201,18 @@ def _on_torch(torch: Any) -> None:
     """An env or a policy has just imported torch, and may draw from it at once."""
     if _active is not None:
         _active._load_torch(torch)
+
+
+def guard_against_imports() -> None:
+    """From now on a module that draws or seeds while it is imported leaves the active streams as they were.
+
+    A process imports it once, so otherwise a runner's data would depend on whether it is the first to need it.
+    """
+    imports.guard_with(_import_guard)
+
+
+def _import_guard() -> contextlib.AbstractContextManager[None] | None:
+    return _active.left_alone() if _active is not None and _active_in == threading.get_ident() else None
 
 
 def as_in_a_worker(function: Callable[..., T], /, *args: Any) -> T:

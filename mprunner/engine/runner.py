@@ -105,7 +105,8 @@ class Runner:
 
     def _use_snapshot(self, address: SnapshotAddress) -> None:
         group, replica = self.group, self._replicas.find(address.skeleton_id, address.others)
-        loaded = replica.renew(attach(address.where) if isinstance(address.where, tuple) else address.where)
+        columns = attach(address.where) if isinstance(address.where, tuple) else address.where
+        loaded = replica.renew(columns, self.rng.left_alone)
         caller = replica.caller(group.observations, group.actions)
         is_audited = not replica.is_inert and self._replicas.auditor.is_due(replica.name)
         self._audit = Audit(loaded.policy) if is_audited else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import inspect
 import itertools
@@ -15,7 +16,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from mprunner import handlers, installing, pickling
+from mprunner import arguments, handlers, installing, pickling
 from mprunner.envs.agents import Joint
 
 _INTERFACE = ("reset", "step", "observation_space", "action_space")
@@ -40,7 +41,13 @@ def has_agents(env: Any) -> bool:
 def adapt(env: Any) -> Any:
     """`env` with Gymnasium's interface, if it is a PettingZoo env or an old Gym one."""
     if missing := _first_missing(env):
-        raise TypeError(f"expected an env, found {env!r}, which has no {missing}")
+        hint = ". Pass this function itself, as in make_env(...) where you had make_env" if callable(env) else ""
+        raise TypeError(f"expected an env, found {env!r}, which has no {missing}{hint}")
+    if isinstance(env, gymnasium.vector.VectorEnv) and env.num_envs > 1:
+        raise TypeError(
+            f"expected one env, found a vector env of {env.num_envs}. Pass a function that makes one env, or give "
+            "MultiEpisodeRunner a function num_envs -> VectorEnv with native=True"
+        )
     if has_agents(env):
         return Joint(env)
     gym = sys.modules.get("gym")
@@ -167,7 +174,20 @@ def get_attribute(env: Any, name: str, *default: Any) -> Any:
 
 def set_attribute(env: Any, name: str, value: Any) -> None:
     """Set it where `get_attribute` finds it. A new attribute is set on the env itself."""
-    setattr(_owner(env, name), name, value)
+    owner = _owner(env, name)
+    if not hasattr(type(owner), name) and _stored(owner, name) is _MISSING:
+        _warn_if_misspelt(env, name)
+    setattr(owner, name, value)
+
+
+def _warn_if_misspelt(env: Any, name: str) -> None:
+    """Names such as `goal2` beside `goal`, or `goal_x` beside `goal_y`, are taken as meant."""
+    known = {one for layer in holders(env) for one in dir(layer)}
+    for other in difflib.get_close_matches(name, known, cutoff=0.85):
+        is_slip = len(other) != len(name) or sorted(other) == sorted(name)
+        if is_slip and name not in other and other not in name:
+            arguments.warn(f"set_attr: the env had no attribute {name!r}, and now has one. Did you mean {other!r}?")
+            return
 
 
 def call_method(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -227,6 +227,8 @@ def load(collector: Collector, saved: Mapping[str, Any]) -> None:
     """All of `saved` is read before anything changes."""
     if not isinstance(saved, Mapping) or saved.get("format") not in (1, FORMAT):
         found = f"format {saved.get('format')!r}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
+        if isinstance(saved, Mapping) and "format" not in saved:
+            found = f"a dict with the keys {list(saved)!r:.200}. Pass the entry that has the runner's state"
         raise ValueError(f"state: expected what state_dict() returned, in format 1 or {FORMAT}, found {found}")
     with _reading():
         stored = {"cohorts": 1} | dict(saved["shape"])  # which older states leave out

@@ -253,5 +253,6 @@ def warn_if_known_to_remember(collector: Collector, call: str) -> bool:
 def warn_of_remembering(call: str, layer: str) -> None:
     arguments.warn(
         f"{call}: {layer} remembers earlier episodes through a seeded reset, so an episode depends on those that "
-        "its env ran before and cannot be replayed from its seed. Freeze its statistics or leave it out."
+        "its env ran before and cannot be replayed from its seed. Leave it out, or freeze a normaliser's "
+        'statistics with runner.set_attr("update_running_mean", False, wrapper=TheWrapper).'
     )

@@ -100,7 +100,13 @@ def _evaluate(function: Callable[[Any], Any], batch: Rollout, cut: np.ndarray) -
     if torch is not None and isinstance(function, torch.nn.Module) and not is_tensor(tree.leaves(obs)[0]):
         raise TypeError("next_values: a torch module needs tensors, so pass batch.torch()")
     with contextlib.nullcontext() if torch is None else torch.no_grad():
-        return _shaped("what next_values returned", function(obs), (len(steps),))
+        try:
+            values = function(obs)
+        except RuntimeError as error:
+            if "Double" in str(error):
+                error.add_note("for observations in float64, such as MuJoCo's, pass batch.torch(dtype=torch.float32)")
+            raise
+    return _shaped("what next_values returned", values, (len(steps),))
 
 
 def _rows(column: Any, steps: np.ndarray, envs: np.ndarray) -> Any:

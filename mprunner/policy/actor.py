@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from mprunner.envs.agents import MASK
-from mprunner.envs.casting import blame
 from mprunner.envs.inputs import INPUTS, Source, nested
 from mprunner.envs.spaces import Codec
 from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
 from mprunner.policy.hidden import HiddenState
+from mprunner.policy.hints import blame_policy
 from mprunner.shm import Columns
 
 
@@ -111,5 +111,5 @@ class LocalActor:
                 return caller(obs, self.hidden.count, inputs)
             return self.hidden.decide(caller, obs, starting, inputs, self.idle)
         except Exception as error:
-            blame(error, self._name)
+            blame_policy(error, self._name)
             raise

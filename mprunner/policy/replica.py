@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from mprunner.envs.spaces import Codec
@@ -37,8 +38,10 @@ class Replica:
         self._watch: Watch | None = None
         self._as_original, self._loads = as_original, 0
 
-    def renew(self, columns: Columns) -> Loaded:
-        """The policy exactly as it was frozen."""
+    def renew(
+        self, columns: Columns, around_loading: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> Loaded:
+        """The policy exactly as it was frozen. Loading it may run its code, such as a `__setstate__`."""
         loaded, watching = self.loaded, self._watch
         if loaded is not None and self.is_inert:
             if loaded.holds(columns[DATA]):
@@ -56,8 +59,11 @@ class Replica:
         self.drop()
         header = header_of(columns)
         sys.path += [folder for folder in header.path if folder not in sys.path]
-        loaded = loading.load(header.skeleton, columns[DATA], earlier)
-        self.loaded, self.name, self.interaction = loaded, changes.name_of(loaded.policy), header.interaction
+        with around_loading():
+            loaded = loading.load(header.skeleton, columns[DATA], earlier)
+        self.name = changes.name_of(loaded.policy)
+        self.interaction = header.interaction
+        self.loaded = loaded
         for stand_in in loaded.stand_ins if self._as_original else ():
             stand_in.is_copy = False
         self._loads += 1

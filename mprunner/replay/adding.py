@@ -10,6 +10,7 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.envs.casting import as_array, describe, fit
+from mprunner.envs.known import loaded_types
 from mprunner.envs.spaces import Codec
 from mprunner.replay import extras
 from mprunner.replay.rows import require_shifted, same
@@ -40,6 +41,8 @@ def steps_of(data: Any, observations: Codec, actions: Codec, names: Sequence[str
     if not isinstance(data, History | Rollout | Episode):
         hint = "; add its items one by one" if isinstance(data, list) else ""
         hint = "; pass store=True to collect" if data is None else hint
+        if isinstance(data, loaded_types(("minari", "MinariDataset"))):
+            raise TypeError("data: expected one of mprunner's datasets, found Minari's; open it with datasets.load")
         raise TypeError(f"data: expected a History, Rollout or Episode, or a Dataset, found {describe(data)}{hint}")
     if data.alive is not None or isinstance(data.reward, dict):
         raise TypeError(f"data: expected the steps of one agent, found a multi-agent {type(data).__name__}")

@@ -140,6 +140,10 @@ class ReplayBuffer(ParentOnly):
                 if at:
                     error.add_note(f"in episode {at} of the dataset. Those before it have been added")
                 raise
+        if (total := getattr(data, "total_steps", 0)) > self.capacity:
+            arguments.warn(
+                f"add: the dataset has {total} steps, of which the buffer keeps only the last {self.capacity}"
+            )
 
     def sample(
         self, batch_size: int, rng: np.random.Generator | None = None, *, beta: float | None = None

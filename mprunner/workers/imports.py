@@ -1,12 +1,21 @@
-"""Hooks on imports, by which a worker sets up torch without being the one to import it."""
+"""Hooks on imports, by which a worker sets up torch without importing it, and guards its random streams."""
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
 import sys
+import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from typing import Any
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from typing import Any, TypeAlias
+
+Guard: TypeAlias = Callable[[], contextlib.AbstractContextManager[None] | None]
+"""Gives what to hold while a module's code runs, or None for nothing."""
+
+
+class _ThreadState(threading.local):
+    is_searching = False
+    is_importing = False
 
 
 class _Watcher:
@@ -15,29 +24,46 @@ class _Watcher:
     def __init__(self) -> None:
         self.on_any: Callable[[], None] | None = None
         self.on_torch: list[Callable[[Any], None]] = []
-        self._searching = False
+        self.guard: Guard = lambda: None
+        self._thread = _ThreadState()
         self._seen: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if self.on_any is not None and name not in self._seen:  # retrying for ever is no progress
             self._seen.add(name)
             self.on_any()
-        if name != "torch" or self._searching:
+        is_torch = name == "torch"
+        if self._thread.is_searching or not (is_torch or self._guard_now() is not None):
             return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            self._follow(spec.loader)
+        spec = self._ask_the_others(name, path, target)
+        # Other kinds of loader may serve many modules.
+        if spec is not None and spec.loader is not None and (is_torch or type(spec.loader) is SourceFileLoader):
+            self._follow(spec.loader, is_torch)
         return spec
 
-    def _follow(self, loader: Any) -> None:
+    def _guard_now(self) -> contextlib.AbstractContextManager[None] | None:
+        return None if self._thread.is_importing else self.guard()
+
+    def _ask_the_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        self._thread.is_searching = True
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            return next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._thread.is_searching = False
+
+    def _follow(self, loader: Any, is_torch: bool) -> None:
         def exec_module(module: Any) -> None:
             del loader.exec_module
-            loader.exec_module(module)
-            for callback in self.on_torch:
+            guard = None if is_torch else self._guard_now()  # a guard may use torch, which is still empty
+            with guard or contextlib.nullcontext():
+                was_importing = self._thread.is_importing
+                try:
+                    self._thread.is_importing = True
+                    loader.exec_module(module)
+                finally:
+                    self._thread.is_importing = was_importing
+            for callback in self.on_torch if is_torch else ():
                 callback(module)
 
         loader.exec_module = exec_module
@@ -61,3 +87,9 @@ def when_torch_loads(callback: Callable[[Any], None]) -> None:
     if "torch" not in sys.modules and callback not in _watcher.on_torch:
         _watcher.on_torch.append(callback)
         _install()
+
+
+def guard_with(guard: Guard) -> None:
+    """For each import of Python source that does not lie inside another."""
+    _watcher.guard = guard
+    _install()

@@ -380,3 +380,20 @@ def test_a_policy_for_one_observation_is_told_of_batches(run, body, is_told):
     Path("one.py").write_text(f"def act(obs):\n    {body if '=' in body else 'return ' + body}")
     code, _, err = run("eval CartPole-v1 --policy one.py:act")
     assert (code, "gets a batch of observations of shape [envs, 4]" in err) == (1, is_told)
+
+
+def test_a_file_that_builds_its_network_gives_the_same_episodes_on_any_runners(run):
+    source = "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, obs): return torch.randn(len(obs), 1)\n"
+    returns = []
+    for runners in (1, 3):
+        Path(f"agent{runners}.py").write_text(f"{source}policy = Net(3, 1)")
+        line = f"eval Pendulum-v1 --policy agent{runners}.py:policy --episodes 4 --runners {runners} --json"
+        returns += [scores["returns"] for scores in run(line).data["policies"].values()]
+    assert returns[0] == returns[1]
+
+
+def test_a_module_whose_class_lay_in_the_training_script(run):
+    script = "import torch\nclass Agent(torch.nn.Linear): pass\ntorch.save(Agent(4, 2), 'whole.pt')"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    code, _, err = run("eval CartPole-v1 --policy whole.pt")
+    assert code == 1 and "defined in the script that saved it" in err
