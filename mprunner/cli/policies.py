@@ -123,7 +123,7 @@ def _from_torch_file(path: Path) -> Any:
             saved = torch.load(path, map_location="cpu", weights_only=False)
     except (AttributeError, ImportError) as error:
         advice = "Run from the folder that has its module, or save it with torch.export"
-        if "'__main__'" in str(error):
+        if "__main__'" in str(error):
             advice = (
                 "It was defined in the script that saved it. Save its state_dict, and pass --policy agent.py:policy "
                 "for a file that builds the network and loads that"
