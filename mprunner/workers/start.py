@@ -181,8 +181,8 @@ class ForkServer(Starter):
         with interrupts.held():
             if self._server is not None:
                 server, self._server = self._server, None
+                server.kill()  # first, or it would begin to exit and be cut off in an exit handler, such as coverage's
                 self._channel.close()
-                server.kill()
                 server.wait()
 
 
