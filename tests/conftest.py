@@ -12,6 +12,9 @@ from mprunner.policy.skeleton import Dumped
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Tests run side by side, so torch's threads should sleep between operations rather than hold a core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # The graphs of `accelerate`, which tests share, and keep out of the user's own cache.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "user")
 
