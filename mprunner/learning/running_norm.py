@@ -40,7 +40,7 @@ class RunningNorm(torch.nn.Module):
     def __init__(self, shape: int | Sequence[int], clip: float = 10.0) -> None:
         super().__init__()
         if isinstance(shape, Space):
-            raise TypeError(f"shape: expected a shape, found the space {shape}. Pass its .shape")
+            raise TypeError(f"shape: expected an integer or a tuple, found the space {shape}. Pass its .shape")
         self.shape = tuple(arguments.integer("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape]))
         self.clip = arguments.positive("clip", clip)
         # Acting uses these two, in the network's dtype. The statistics need float64 to go on moving.

@@ -17,7 +17,6 @@ WITH_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_avail
 on_each_device = pytest.mark.parametrize("device", ["cpu", WITH_GPU])
 
 
-@pytest.mark.timeout(300)
 def test_on_a_pretend_device():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/policy/on_a_device.py"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])

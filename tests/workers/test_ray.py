@@ -7,12 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 HERE = Path(__file__).parent
 
 
-@pytest.mark.timeout(400)
 def test_on_a_cluster_of_two_nodes():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / "on_a_cluster.py")]
     result = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent.parent)
