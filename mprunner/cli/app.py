@@ -75,15 +75,8 @@ def run(argv: Sequence[str] | None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", ".*LeafSpec")  # torch warns of its own code in an exported program
-            return int(
-                group.main(
-                    values.spread(list(sys.argv[1:] if argv is None else argv)),
-                    "mprunner",
-                    standalone_mode=False,
-                    obj=flags,
-                )
-                or 0
-            )
+            words = values.spread(list(sys.argv[1:] if argv is None else argv))
+            return int(group.main(words, "mprunner", standalone_mode=False, obj=flags) or 0)
     except click.Abort as abort:
         _say("interrupted", *getattr(abort.__cause__, "__notes__", ()))
         return _INTERRUPTED

@@ -109,7 +109,7 @@ def _sweep(
             if not (forgiving or best):
                 raise
             reason = " ".join(str(error).split())
-            click.echo(f"warning: left out {count} x {width}{' native' * native}: {reason:.200}", err=True)
+            click.echo(f"warning: left out {count} x {_width(width, native)}: {reason:.200}", err=True)
             return
         yield result
         if widths is None and result["steps_per_second"] < _WORTH_WIDENING * best:
@@ -147,7 +147,7 @@ def _report(
     rows = [
         [
             str(result["n_runners"]),
-            f"{result['envs_per_runner']}{' native' * result['native']}",
+            _width(result["envs_per_runner"], result["native"]),
             f"{result['steps_per_second']:,.0f}",
             *(f"{result['time'][part]:.0%}" for part in _PARTS),
         ]
@@ -175,4 +175,9 @@ def _as_code(env: str, env_kwargs: dict[str, Any]) -> str:
 
 def _call(source: str, result: Timing) -> str:
     layout = f"n_runners={result['n_runners']}, envs_per_runner={result['envs_per_runner']}"
-    return f"mprunner.MultiEpisodeRunner({source}, {layout}{', native=True' * result['native']})"
+    native = ", native=True" if result["native"] else ""
+    return f"mprunner.MultiEpisodeRunner({source}, {layout}{native})"
+
+
+def _width(envs_per_runner: int, native: bool) -> str:
+    return f"{envs_per_runner} native" if native else str(envs_per_runner)

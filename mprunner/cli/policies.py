@@ -14,7 +14,6 @@ from gymnasium.vector.utils import batch_space
 
 from mprunner.cli import sources
 from mprunner.cli.options import POLICY_HELP
-from mprunner.errors import SpaceMismatch
 from mprunner.jobs.evaluate import with_deterministic
 from mprunner.policy import accelerated, hints
 from mprunner.policy.calling import is_named
@@ -45,10 +44,10 @@ def explaining_batches(policies: Iterable[Any], space: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_misshapen = isinstance(error, SpaceMismatch) and "the policy's action: expected shape" in str(error)
-        if is_misshapen or any(_takes_only_one(policy, space) for policy in policies):
+        notes = getattr(error, "__notes__", ())
+        if hints.BATCHES in notes or any(_takes_only_one(policy, space) for policy in policies):
             shape = "" if not space.shape else f" of shape [envs, {', '.join(map(str, space.shape))}]"
-            error.__notes__ = [note for note in getattr(error, "__notes__", ()) if note != hints.BATCHES]
+            error.__notes__ = [note for note in notes if note != hints.BATCHES]
             error.add_note(f"a policy gets a batch of observations{shape}, and returns an action for each")
         raise
 

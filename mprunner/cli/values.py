@@ -85,8 +85,9 @@ def _is_meant_as_text(key: str, value: str, parsed: Any) -> bool:
     if isinstance(parsed, str):
         return False
     is_bare_tuple = isinstance(parsed, tuple) and not value.lstrip().startswith("(")
-    is_no_json = isinstance(parsed, complex | bytes) or parsed is ... or "#" in value * isinstance(parsed, int | float)
-    return key in _TEXT_METADATA or is_bare_tuple or is_no_json
+    is_no_json = isinstance(parsed, complex | bytes) or parsed is ...
+    has_lost_comment = isinstance(parsed, int | float) and "#" in value
+    return key in _TEXT_METADATA or is_bare_tuple or is_no_json or has_lost_comment
 
 
 def _as_dict(text: str) -> dict[str, Any]:

@@ -26,17 +26,11 @@ from mprunner.datasets import compression
 from mprunner.datasets.hdf5 import INDEX, type_of
 
 FLAT = ("rewards", "terminations", "truncations")
-_DAMAGE: tuple[Any, ...] = (
-    KeyError,
-    OSError,
-    RuntimeError,
-    isal_zlib.error,
-)  # how a missing or damaged part shows
+_DAMAGE: tuple[Any, ...] = (KeyError, OSError, RuntimeError, isal_zlib.error)  # how a missing or damaged part shows
 _MOST_OPEN_FILES = 16
 _WORTH_THREADS = 1 << 23  # bytes
-_USUAL_TYPES = [
-    (type_of(dtype), dtype) for dtype in map(np.dtype, ("f4", "f8", "i8", "u1", "?"))
-]  # quicker than asking h5py
+# Comparing with these is quicker than asking h5py.
+_USUAL_TYPES = [(type_of(dtype), dtype) for dtype in map(np.dtype, ("f4", "f8", "i8", "u1", "?"))]
 
 
 class StoredEpisode:

@@ -22,6 +22,7 @@ from mprunner.policy.calling import Policy
 from mprunner.shm import Columns
 
 NO_INPUTS: Columns = {}  # never changed
+_NAME_THE_PARTS = '. Name the parts of a tuple: Policy(policy, outputs=("action", ...))'
 
 
 @dataclass(slots=True)
@@ -193,7 +194,7 @@ class Caller:
             parts = zip(self._actions.leaves, self._actions.split(action), strict=True)
             return [leaf.fit(self._squeezed(part, (count, 1, *leaf.shape)), count) for leaf, part in parts]
         except SpaceMismatch as error:
-            hint = '. Name the parts of a tuple: Policy(policy, outputs=("action", ...))' * isinstance(action, tuple)
+            hint = _NAME_THE_PARTS if isinstance(action, tuple) else ""
             raise SpaceMismatch(f"the policy's {error}, for a batch of {count}{hint}") from None
 
     def _squeezed(self, part: Any, padded: tuple[int, ...]) -> Any:

@@ -27,9 +27,9 @@ class Dealer:
         socket.rcvtimeo = _BRISK_MS
         self._address, self._keys = (host, port), keys
         self._monitor = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED)
-        self._bell, self._rope = plain_socket.socketpair()
+        self._wake, self._waker = plain_socket.socketpair()
         self._poller = zmq.Poller()
-        for source in (socket, self._monitor, self._bell.fileno()):
+        for source in (socket, self._monitor, self._wake.fileno()):
             self._poller.register(source, zmq.POLLIN)
         self.heard = False  # whether a server is there to hear what is sent
 
@@ -46,7 +46,7 @@ class Dealer:
                 f"cannot dial {self._endpoint} with this hostname and these credentials: {error}"
             ) from None
         deadline, was_answered = time.monotonic() + timeout, False
-        while self._bell.fileno() not in dict(self._poller.poll(sockets.milliseconds(deadline - time.monotonic()))):
+        while self._wake.fileno() not in dict(self._poller.poll(sockets.milliseconds(deadline - time.monotonic()))):
             events = self._events_so_far()
             if events and zmq.EVENT_HANDSHAKE_SUCCEEDED not in events and not was_answered:
                 was_answered = self._is_answered(deadline)
@@ -92,7 +92,7 @@ class Dealer:
         """The next message, or None if woken. A brisk server is awaited on the socket alone, which is cheaper."""
         while (message := sockets.receive(self._socket)) is None:
             ready = dict(self._poller.poll())
-            if self._bell.fileno() in ready:
+            if self._wake.fileno() in ready:
                 return None
             if self._monitor in ready and not sockets.readable(self._socket):
                 raise ConnectionError(f"lost the server at {self._endpoint}")
@@ -100,11 +100,11 @@ class Dealer:
 
     def wake(self) -> None:
         with handlers.suppress(OSError):  # closed meanwhile
-            self._rope.send(b"!")
+            self._waker.send(b"!")
 
     def close(self) -> None:
         self._socket.disable_monitor()
         self._monitor.close(0)
-        for part in (self._socket, self._bell, self._rope):
+        for part in (self._socket, self._wake, self._waker):
             part.close()
         self._context.term()

@@ -48,17 +48,17 @@ class Router:
         self._unfinished = False  # stays True if Ctrl-C lands in a call
         self._arrived: dict[int, RemoteStep] = {}
         self._errors: collections.deque[Exception] = collections.deque()
-        self._heartbeat, self._next_roll_call = heartbeat, monotonic() + heartbeat
+        self._heartbeat, self._next_ping = heartbeat, monotonic() + heartbeat
         self._wait_ms: int | None = None  # the socket's, which is slow to set
         self._closed, self._busy = False, threading.RLock()
-        self._context, self._doorman = zmq.Context(), None
+        self._context, self._authenticator = zmq.Context(), None
         self._socket = sockets.make(self._context, zmq.ROUTER, host, heartbeat)
         self._socket.router_mandatory = True
         try:
             if keys is not None:
-                self._doorman = ThreadAuthenticator(self._context)
-                self._doorman.configure_curve_callback(credentials_provider=_OneKey(keys["client_public"]))
-                self._doorman.start()
+                self._authenticator = ThreadAuthenticator(self._context)
+                self._authenticator.configure_curve_callback(credentials_provider=_OneKey(keys["client_public"]))
+                self._authenticator.start()
                 self._socket.curve_secretkey, self._socket.curve_server = keys["server_secret"], True
             self._socket.bind(sockets.endpoint(host, port))
         except zmq.ZMQError as error:
@@ -98,8 +98,8 @@ class Router:
                 wait = 0 if self._arrived or self._errors else min(deadline - now, self._heartbeat)
                 self._begin()
                 self._read(sockets.milliseconds(wait))
-                if (now := monotonic()) >= self._next_roll_call:
-                    self._call_roll(now)
+                if (now := monotonic()) >= self._next_ping:
+                    self._ping_all(now)
                 self._unfinished = False
                 self.check_open()
                 if self._errors:
@@ -120,8 +120,8 @@ class Router:
                 self._send(peer.identity, _END)
             self.peers.clear()
             self._socket.close(sockets.LINGER_MS)
-            if self._doorman is not None:
-                self._doorman.stop()
+            if self._authenticator is not None:
+                self._authenticator.stop()
             self._context.term()
 
     def _begin(self) -> None:
@@ -202,9 +202,9 @@ class Router:
         peer = Peer(next(self._numbers), identity)
         self.peers[peer.number] = self._by_identity[identity] = peer
 
-    def _call_roll(self, now: float) -> None:
+    def _ping_all(self, now: float) -> None:
         """Heartbeats end a dead client's connection, but a ROUTER shows that only by failing to send."""
-        self._next_roll_call = now + self._heartbeat / 2
+        self._next_ping = now + self._heartbeat / 2
         for peer in list(self.peers.values()):
             if not self._send(peer.identity, _PING):
                 self._drop(peer, "its connection is lost")

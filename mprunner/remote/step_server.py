@@ -99,10 +99,8 @@ class StepServer:
                 pair = (self._keys["key"], self._keys["certificate"])
                 port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         if not port:
-            raise OSError(
-                f"cannot listen on {address}: the port is taken, the address is not this machine's"
-                + ", or the credentials are damaged" * (self._keys is not None)
-            )
+            keys = "" if self._keys is None else ", or the credentials are damaged"
+            raise OSError(f"cannot listen on {address}: the port is taken, the address is not this machine's{keys}")
         self._server, self.port = server, port
         ports.of_servers[self] = port
 

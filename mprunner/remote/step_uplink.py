@@ -56,7 +56,7 @@ class Uplink:
                     f"lost the kiox server at {self._address}, where a retry could double a step: {details}"
                 )
             elif time.monotonic() + pause >= deadline:
-                hint = ". Does it run, and do both ends have the same credentials?" * (self._format is None)
+                hint = ". Does it run, and do both ends have the same credentials?" if self._format is None else ""
                 raise ConnectionError(f"could not reach {self._address} for {self._patience:g} s: {details}{hint}")
             else:
                 time.sleep(pause)
