@@ -2,7 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-others lint bench clean
+# Each folder of tests has an interpreter of its own: a fork takes twice as long in one that has imported every library.
+# "top" is the files in tests/ itself. The longest start first, so that no core is idle at the end.
+LONGEST := workers examples top engine policy envs
+FOLDERS := $(sort $(shell find tests -mindepth 2 -name 'test_*.py' | cut -d/ -f2))
+GROUPS := $(addprefix test/,$(LONGEST) $(filter-out $(LONGEST),$(FOLDERS)))
+
+.PHONY: run test $(GROUPS) test-others lint bench clean
 
 PIP_FLAGS := --quiet
 # The tests start hundreds of interpreters, each of which would compile mprunner again.
@@ -13,7 +19,10 @@ run: .venv/has-examples
 	$(BIN)/python examples/ppo.py
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 3 -q
+	@$(MAKE) --no-print-directory --keep-going --jobs 3 --output-sync $(GROUPS)
+
+$(GROUPS): test/%: .venv/has-dev
+	$(BIN)/python -m pytest -q $(if $(filter top,$*),tests/test_*.py,tests/$*)
 
 test-others:
 	PYTHON=$(PYTHON) .ci/other-pythons
