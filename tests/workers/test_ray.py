@@ -7,7 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def normal_priority(monkeypatch):
+    """Ray lowers its workers' priority, so that they hardly run on a busy machine."""
+    monkeypatch.setenv("RAY_worker_niceness", "0")
 
 
 def test_on_a_cluster_of_two_nodes():
