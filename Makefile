@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 # Each folder of tests has an interpreter of its own: a fork takes twice as long in one that has imported every library.
 # "top" is the files in tests/ itself. The longest start first, so that no core is idle at the end.
-LONGEST := workers examples top engine policy envs
+LONGEST := workers examples top core acceleration policy envs
 FOLDERS := $(sort $(shell find tests -mindepth 2 -name 'test_*.py' | cut -d/ -f2))
 GROUPS := $(addprefix test/,$(LONGEST) $(filter-out $(LONGEST),$(FOLDERS)))
 

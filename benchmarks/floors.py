@@ -23,7 +23,7 @@ from benchmarks.contenders import Task
 from benchmarks.workloads import CORES, nudge
 from mprunner.envs.adapters import call_method
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.watch import Watch
+from mprunner.serialize.detector import Watch
 from mprunner.workers.spinner import Spinner
 from mprunner.workers.system import SEMAPHORE_BYTES, PosixSemaphore
 

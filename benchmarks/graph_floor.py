@@ -23,9 +23,9 @@ from benchmarks.bare import Work
 from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
 from benchmarks.workloads import Greedy, nudge
-from mprunner.policy.graphs import sessions
+from mprunner.acceleration import sessions
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.watch import Watch
+from mprunner.serialize.detector import Watch
 
 Step = Callable[[int], None]
 """Steps a process's envs with the actions of a row, and stores the rest of that row."""

@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from mprunner.formats import old_names
+
 if sys.platform == "win32":
     raise ImportError(
         "mprunner does not run on Windows itself, since it needs POSIX processes and shared memory. "
@@ -35,10 +37,12 @@ if TYPE_CHECKING:
     from mprunner.policy.calling import Policy
     from mprunner.policy.learner import BaseLearner
     from mprunner.policy.snapshot import Snapshot
-    from mprunner.ragged import Ragged
     from mprunner.results import Episode, EpisodeStats, History, Rollout
     from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner, make_runner
+    from mprunner.spaces.ragged import Ragged
     from mprunner.workers.wrapper import MultiProcWrapper
+
+old_names.install()
 
 __version__ = "0.2.0"
 __all__ = [
@@ -87,7 +91,7 @@ _HOMES = {
     "policy.calling": "Policy",
     "policy.learner": "BaseLearner",
     "policy.snapshot": "Snapshot",
-    "ragged": "Ragged",
+    "spaces.ragged": "Ragged",
     "results": "Episode EpisodeStats History Rollout",
     "runner": "DEFAULT_MAX_STEPS EpisodeRunner make_runner",
     "workers.wrapper": "MultiProcWrapper",

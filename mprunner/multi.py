@@ -10,7 +10,7 @@ import numpy as np
 
 from mprunner import arguments, seeds
 from mprunner.choices import BackendName, Inference, StartMethod
-from mprunner.engine.collector import Collector, session_for
+from mprunner.core.collector import Collector, session_for
 from mprunner.envs import adapters
 from mprunner.errors import ClosedError
 from mprunner.evaluation import Comparison, Evaluation

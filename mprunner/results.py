@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 import numpy as np
 from typing_extensions import TypeVar
 
-from mprunner import devices, info_columns, ragged, tree
-from mprunner.ragged import Ragged
+from mprunner import devices, info_columns, tree
+from mprunner.spaces import ragged
+from mprunner.spaces.ragged import Ragged
 
 if TYPE_CHECKING:
     from torch import Tensor

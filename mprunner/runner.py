@@ -12,19 +12,18 @@ import gymnasium
 import numpy as np
 
 from mprunner import arguments, results, seeds
-from mprunner.engine import loop, pieces
-from mprunner.engine.building import DEFAULT_MAX_STEPS
-from mprunner.engine.collector import Collector
-from mprunner.engine.order import Effect, Report
-from mprunner.engine.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
-from mprunner.engine.runner import Effort, Runner, SnapshotAddress
-from mprunner.engine.schema import Kind, Schema
-from mprunner.engine.trajectory import Trajectory
-from mprunner.engine.worker import Worker
+from mprunner.core import loop, pieces
+from mprunner.core.builder import DEFAULT_MAX_STEPS
+from mprunner.core.collector import Collector
+from mprunner.core.request import Effect, Report
+from mprunner.core.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
+from mprunner.core.runner import Effort, Runner, SnapshotAddress
+from mprunner.core.schema import Kind, Schema
+from mprunner.core.trajectory import Trajectory
+from mprunner.core.worker import Worker
 from mprunner.envs import adapters, make
 from mprunner.envs.group import Rules
 from mprunner.envs.serial import SerialGroup
-from mprunner.envs.spaces import Codec
 from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
@@ -37,8 +36,9 @@ from mprunner.policy.snapshot import Snapshot, contents_of
 from mprunner.results import History
 from mprunner.shm import Catalog, Ring
 from mprunner.shm.system import available_memory
+from mprunner.spaces.codec import Codec
+from mprunner.workers.heartbeat import Pulse
 from mprunner.workers.objects import MethodCall
-from mprunner.workers.pulse import Pulse
 
 __all__ = ["DEFAULT_MAX_STEPS", "EpisodeRunner", "exec_on_runners", "make_runner"]
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from mprunner import arguments, seeds
 from mprunner.arguments import MAX_ENVS
-from mprunner.engine.blueprint import Blueprint, checked_worker_init
-from mprunner.engine.building import DEFAULT_MAX_STEPS
-from mprunner.engine.cohorts import Division
-from mprunner.engine.collector import Collector
+from mprunner.core.builder import DEFAULT_MAX_STEPS
+from mprunner.core.collector import Collector
+from mprunner.core.config import Blueprint, checked_worker_init
 from mprunner.envs import make
 from mprunner.envs.group import Rules
+from mprunner.inference.cohorts import Division
 from mprunner.workers.session import Options, Session
 
 MAX_COHORTS = 64

@@ -118,7 +118,7 @@ def _sweep(
 
 
 def _timed(runner: Any, policy: Any, seconds: float) -> Timing:
-    from mprunner.engine.schema import Kind
+    from mprunner.core.schema import Kind
     from mprunner.multi import collector_of
 
     most = max(1, _CALL_BYTES // (collector_of(runner).schema.row_bytes(Kind.ROLLOUT) * runner.n_envs))

@@ -88,8 +88,8 @@ def _videos(name: str | None, policies: tuple[str, ...]) -> dict[str, Video]:
 def _write_video(video: Video, make_env: Callable[..., Any], episode: Episode, action_space: Any) -> None:
     """The workers draw nothing, so the episode's actions are taken again in an env that does."""
     from mprunner.envs import adapters
-    from mprunner.envs.casting import as_reward
-    from mprunner.envs.spaces import Codec
+    from mprunner.spaces.casting import as_reward
+    from mprunner.spaces.codec import Codec
 
     if episode.alive is not None:
         raise TypeError("--video: expected an env with one agent")

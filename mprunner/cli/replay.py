@@ -76,8 +76,8 @@ def _mismatch(env: Any, dataset: Dataset, episode: Episode, add_frame: Callable[
     import numpy as np
 
     from mprunner import tree
-    from mprunner.envs.casting import as_reward
-    from mprunner.envs.spaces import Codec
+    from mprunner.spaces.casting import as_reward
+    from mprunner.spaces.codec import Codec
 
     def row(field: Any, step: int) -> Any:
         return tree.apply(lambda rows: rows[step], field)
@@ -107,7 +107,7 @@ def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
     import numpy as np
     from minari.dataset.minari_storage import is_image_space
 
-    from mprunner.envs.spaces import Codec
+    from mprunner.spaces.codec import Codec
 
     codec = Codec(dataset.observation_space, "obs")
     jpeg = dataset.metadata.get("jpeg_encoding", True) or dataset.metadata.get("mprunner", {}).get("had_jpeg")

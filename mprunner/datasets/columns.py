@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe
 from mprunner.shm.system import available_memory
+from mprunner.spaces.casting import as_array, describe
 
 
 def take(columns: Any, index: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.ragged import Ragged
 from mprunner.results import Episode
+from mprunner.spaces.ragged import Ragged
 
 
 class Difference(NamedTuple):

@@ -16,15 +16,17 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from minari.serialization import serialize_space
 
-from mprunner import __version__, arguments, handlers, pickling
+from mprunner import __version__, arguments, handlers
+from mprunner.core.config import Blueprint
 from mprunner.datasets import encoding
 from mprunner.datasets.reading import Dataset
-from mprunner.engine.blueprint import Blueprint
-from mprunner.envs import adapters, forms
+from mprunner.envs import adapters
 from mprunner.envs.agents import agents_in
 from mprunner.errors import SpaceMismatch
 from mprunner.multi import MultiEpisodeRunner, collector_of
 from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner
+from mprunner.serialize import pickling
+from mprunner.spaces import forms
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 _LOOSE_TEXT_LENGTH = 1024  # only declared; longer strings are stored whole

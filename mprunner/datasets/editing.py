@@ -18,11 +18,11 @@ from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.folder import Folder, Target, id_of, locate
 from mprunner.datasets.reading import Dataset, attributes_for_copy, load
 from mprunner.datasets.writer import Writer
-from mprunner.envs.casting import as_array, describe, fit
-from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
-from mprunner.ragged import Ragged
 from mprunner.results import Episode
+from mprunner.spaces.casting import as_array, describe, fit
+from mprunner.spaces.codec import Codec
+from mprunner.spaces.ragged import Ragged
 
 _BOOL, _FLOAT64 = np.dtype(bool), np.dtype(np.float64)
 

@@ -16,8 +16,8 @@ from mprunner import tree
 from mprunner.datasets import infos, objects
 from mprunner.datasets.infos import UNSAFE_TEXT
 from mprunner.datasets.storage import StoredEpisode
-from mprunner.ragged import Ragged
 from mprunner.results import Episode
+from mprunner.spaces.ragged import Ragged
 
 FORMAT = 1
 EXTRAS, INPUTS = "policy_extras", "policy_inputs"

@@ -19,9 +19,9 @@ from mprunner.datasets.comparing import as_array, differing_rows
 from mprunner.datasets.compression import AUTO
 from mprunner.datasets.folder import Target, id_of, locate
 from mprunner.datasets.reading import Dataset
-from mprunner.envs.spaces import Codec
 from mprunner.results import Episode, History, rows_of
 from mprunner.runner import EpisodeRunner
+from mprunner.spaces.codec import Codec
 
 _MOST_WAITING = 256  # episodes that have ended, behind one that began earlier and has not
 

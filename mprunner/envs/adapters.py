@@ -16,8 +16,9 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
-from mprunner import arguments, handlers, installing, pickling
+from mprunner import arguments, handlers, installing
 from mprunner.envs.agents import Joint
+from mprunner.serialize import pickling
 
 _INTERFACE = ("reset", "step", "observation_space", "action_space")
 _INNER = ("env", "gym_env", "aec_env")  # where wrappers keep what they wrap

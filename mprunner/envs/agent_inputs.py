@@ -10,7 +10,7 @@ from mprunner.envs import infos
 from mprunner.envs.agents import MASK, agents_in
 from mprunner.envs.inputs import INFO, Inputs, Situation, Source, require_fixed, rows_of
 from mprunner.envs.serial import SerialGroup
-from mprunner.envs.spaces import Codec
+from mprunner.spaces.codec import Codec
 
 
 class AgentInputs(Inputs):

@@ -17,8 +17,8 @@ import numpy as np
 from gymnasium import spaces
 
 from mprunner import tree
-from mprunner.envs.casting import as_reward
-from mprunner.envs.spaces import Codec
+from mprunner.spaces.casting import as_reward
+from mprunner.spaces.codec import Codec
 
 MASK = "action_mask"
 _FLAGS = ("alive", "first", "terminated", "truncated")

@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from mprunner.envs.casting import blame
 from mprunner.envs.infos import Picked
-from mprunner.envs.spaces import Codec
 from mprunner.shm import Key
+from mprunner.spaces.casting import blame
+from mprunner.spaces.codec import Codec
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mprunner.envs.casting import as_array, is_tensor
 from mprunner.shm import Key
+from mprunner.spaces.casting import as_array, is_tensor
 
 Picked: TypeAlias = list[tuple[Key, Any]]
 """Values by their paths. Numbers are arrays. A dict is an empty one, and its entries have paths of their own."""

@@ -10,10 +10,10 @@ import numpy as np
 from mprunner import tree
 from mprunner.envs import masks
 from mprunner.envs.agents import MASK
-from mprunner.envs.casting import as_array, blame, mismatch
-from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.shm import Columns, Key
+from mprunner.spaces.casting import as_array, blame, mismatch
+from mprunner.spaces.codec import Codec
 
 INPUTS = "inputs"
 INFO = "info."

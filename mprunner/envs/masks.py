@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 from mprunner.envs import adapters
 from mprunner.envs.agents import MASK
-from mprunner.envs.casting import as_array, mismatch
 from mprunner.errors import SpaceMismatch
+from mprunner.spaces.casting import as_array, mismatch
 
 METHOD = "action_masks"
 _BOOL = np.dtype(bool)

@@ -13,12 +13,12 @@ from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
 from mprunner.envs import adapters, infos, known, masks, scores
-from mprunner.envs.casting import as_array, blame, fit
 from mprunner.envs.group import BatchRecorder, EnvGroup, Rules
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.native_episodes import FirstEpisodes
 from mprunner.envs.native_seeds import Remake
 from mprunner.shm import Key
+from mprunner.spaces.casting import as_array, blame, fit
 
 _BOOL = np.dtype(bool)
 _VECTOR_MONITOR = ("gymnasium.wrappers.vector.common", "RecordEpisodeStatistics")

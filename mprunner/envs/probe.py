@@ -8,8 +8,8 @@ from typing import Any
 
 from mprunner import handlers
 from mprunner.envs import adapters
-from mprunner.envs.casting import as_reward
-from mprunner.envs.spaces import Codec
+from mprunner.spaces.casting import as_reward
+from mprunner.spaces.codec import Codec
 
 _STEPS = 3
 _MOST_STEPS_TO_FINISH = 100_000

@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from mprunner import seeds
-from mprunner.envs.spaces import Codec, copy_of
 from mprunner.errors import SpaceMismatch
+from mprunner.spaces.codec import Codec, copy_of
 
 
 def _bounds(space: Any) -> Any:

@@ -11,7 +11,7 @@ import itertools
 from typing import Any, Protocol, TypeAlias
 
 from mprunner.envs import adapters, known
-from mprunner.envs.casting import as_reward
+from mprunner.spaces.casting import as_reward
 
 Totals: TypeAlias = tuple[float, int]
 """A return and a length."""

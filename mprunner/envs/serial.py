@@ -12,12 +12,12 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.envs import adapters, infos, masks
 from mprunner.envs.agents import agents_in
-from mprunner.envs.casting import as_flag, as_reward, blame, mismatch
 from mprunner.envs.group import EnvGroup, Recorder, Rules
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
 from mprunner.envs.scores import Scorekeeper, Totals
-from mprunner.envs.spaces import Codec, copy_of, require_alike
+from mprunner.spaces.casting import as_flag, as_reward, blame, mismatch
+from mprunner.spaces.codec import Codec, copy_of, require_alike
 
 _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
 _MOST_STEPS_TO_FINISH = 100_000  # a game that an earlier call has left

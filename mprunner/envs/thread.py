@@ -14,9 +14,9 @@ from gymnasium import spaces
 
 from mprunner import arguments, seeds, tree
 from mprunner.envs import make
-from mprunner.envs.casting import as_array, as_reward, is_tensor, mismatch
 from mprunner.envs.pinned import PinnedEnv
-from mprunner.envs.spaces import Codec
+from mprunner.spaces.casting import as_array, as_reward, is_tensor, mismatch
+from mprunner.spaces.codec import Codec
 
 if TYPE_CHECKING:
     import torch

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers, pickling
-from mprunner.engine.blueprint import Assignment, Blueprint
-from mprunner.engine.collector import Collector
-from mprunner.engine.order import Order
-from mprunner.engine.runner import Runner
-from mprunner.engine.worker import Worker
+from mprunner import handlers
+from mprunner.core.collector import Collector
+from mprunner.core.config import Assignment, Blueprint
+from mprunner.core.request import Order
+from mprunner.core.runner import Runner
+from mprunner.core.worker import Worker
 from mprunner.envs.adapters import Layer
-from mprunner.envs.casting import blame
+from mprunner.serialize import pickling
 from mprunner.shm import Block, Layout, Ring, attach
+from mprunner.spaces.casting import blame
 from mprunner.workers.failure import Failure
 from mprunner.workers.service import decode_result, encode_result
 

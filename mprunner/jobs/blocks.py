@@ -13,21 +13,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mprunner import handlers
-from mprunner.engine import loop, outbox, pieces
-from mprunner.engine.collector import Collector
-from mprunner.engine.delivery import Delivery, Share
-from mprunner.engine.infos import LastValues
-from mprunner.engine.order import Order
-from mprunner.engine.outbox import Manifest
-from mprunner.engine.policies import Policies
-from mprunner.engine.runner import Runner
-from mprunner.engine.schema import Kind
-from mprunner.engine.worker import PolicyAddress, Worker
+from mprunner.core import loop, outbox, pieces
+from mprunner.core.collector import Collector
+from mprunner.core.delivery import Delivery, Share
+from mprunner.core.infos import LastValues
+from mprunner.core.outbox import Manifest
+from mprunner.core.request import Order
+from mprunner.core.runner import Runner
+from mprunner.core.schema import Kind
+from mprunner.core.snapshots import Policies
+from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.envs import known
 from mprunner.envs.serial import SerialGroup
 from mprunner.jobs.plan import Plan
-from mprunner.pickling import ByValue
 from mprunner.results import Episode
+from mprunner.serialize.pickling import ByValue
 from mprunner.shm import Key
 from mprunner.workers.failure import Failure
 

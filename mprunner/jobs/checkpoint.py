@@ -8,14 +8,15 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mprunner import arguments, handlers, pickling, seeds
-from mprunner.engine.blueprint import Assignment
-from mprunner.engine.collector import Collector, Counts
-from mprunner.engine.order import Effect, Order, Report
-from mprunner.engine.runner import Runner
-from mprunner.engine.worker import Worker
+from mprunner import arguments, handlers, seeds
+from mprunner.core.collector import Collector, Counts
+from mprunner.core.config import Assignment
+from mprunner.core.request import Effect, Order, Report
+from mprunner.core.runner import Runner
+from mprunner.core.worker import Worker
 from mprunner.envs import adapters, state
 from mprunner.envs.state import released
+from mprunner.serialize import pickling
 from mprunner.workers.service import Job
 
 FORMAT = 2

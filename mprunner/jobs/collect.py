@@ -7,16 +7,16 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mprunner.engine import loop, pieces
-from mprunner.engine.collector import Collector
-from mprunner.engine.delivery import Delivery, Share
-from mprunner.engine.order import Effect, Order, Report
-from mprunner.engine.outbox import Manifest
-from mprunner.engine.policies import Policies
-from mprunner.engine.runner import Runner
-from mprunner.engine.schema import Kind, is_guessed
-from mprunner.engine.trajectory import Trajectory
-from mprunner.engine.worker import PolicyAddress, Worker
+from mprunner.core import loop, pieces
+from mprunner.core.collector import Collector
+from mprunner.core.delivery import Delivery, Share
+from mprunner.core.outbox import Manifest
+from mprunner.core.request import Effect, Order, Report
+from mprunner.core.runner import Runner
+from mprunner.core.schema import Kind, is_guessed
+from mprunner.core.snapshots import Policies
+from mprunner.core.trajectory import Trajectory
+from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs.reset import renew
 from mprunner.results import History, rows_of

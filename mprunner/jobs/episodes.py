@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mprunner import arguments, seeds
-from mprunner.engine.collector import Collector
-from mprunner.engine.order import Effect, Stage
-from mprunner.engine.schema import Kind
-from mprunner.engine.worker import Worker
+from mprunner.core.collector import Collector
+from mprunner.core.request import Effect, Stage
+from mprunner.core.schema import Kind
+from mprunner.core.worker import Worker
 from mprunner.envs import known, scores
 from mprunner.jobs.blocks import BlocksOrder, BlocksReply, Request, Score
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
-from mprunner.workers.messenger import Jobs
+from mprunner.workers.transport import Jobs
 
 BLOCKS_AHEAD = 24
 """How far each runner may get beyond the block that the caller is at. A change to the envs lands there."""

@@ -7,10 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mprunner import arguments, pickling
-from mprunner.engine.collector import Collector
-from mprunner.engine.policies import Policies
-from mprunner.engine.worker import Worker
+from mprunner import arguments
+from mprunner.core.collector import Collector
+from mprunner.core.snapshots import Policies
+from mprunner.core.worker import Worker
 from mprunner.envs import known
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import episodes
@@ -18,6 +18,7 @@ from mprunner.jobs.blocks import Request, Score
 from mprunner.jobs.iteration import ResultIterator
 from mprunner.jobs.plan import Plan
 from mprunner.policy.calling import with_keyword
+from mprunner.serialize import pickling
 from mprunner.shm import Key
 
 _MOST_FROZEN = 64  # policies that are queued together, which spares the waits between them

@@ -9,14 +9,14 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner.engine import loop
-from mprunner.engine.collector import Collector
-from mprunner.engine.order import Effect, Order
-from mprunner.engine.policies import Policies
-from mprunner.engine.runner import Runner
-from mprunner.engine.schema import Kind
-from mprunner.engine.trajectory import Trajectory, episode_stats
-from mprunner.engine.worker import PolicyAddress, Worker
+from mprunner.core import loop
+from mprunner.core.collector import Collector
+from mprunner.core.request import Effect, Order
+from mprunner.core.runner import Runner
+from mprunner.core.schema import Kind
+from mprunner.core.snapshots import Policies
+from mprunner.core.trajectory import Trajectory, episode_stats
+from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
 from mprunner.results import EpisodeStats, of_fill
 from mprunner.shm import Key

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from mprunner.engine.collector import Collector
+from mprunner.core.collector import Collector
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import functools
 from typing import NamedTuple
 
 from mprunner import arguments, handlers
-from mprunner.engine.collector import Collector
-from mprunner.engine.order import Effect
-from mprunner.engine.worker import Worker
+from mprunner.core.collector import Collector
+from mprunner.core.request import Effect
+from mprunner.core.worker import Worker
 from mprunner.envs import known, probe
 from mprunner.jobs.episodes import warn_if_known_to_remember, warn_of_remembering
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mprunner import arguments, seeds
-from mprunner.engine.collector import Collector, Counts
-from mprunner.engine.order import Effect, Order, Report
-from mprunner.engine.worker import Worker
-from mprunner.pickling import ByValue
+from mprunner.core.collector import Collector, Counts
+from mprunner.core.request import Effect, Order, Report
+from mprunner.core.worker import Worker
+from mprunner.serialize.pickling import ByValue
 
 
 class ResetAll(NamedTuple):

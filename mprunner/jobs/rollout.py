@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner.engine import loop, pieces
-from mprunner.engine.collector import Collector
-from mprunner.engine.delivery import Delivery, Share
-from mprunner.engine.order import Effect, Order
-from mprunner.engine.outbox import Manifest
-from mprunner.engine.plain_loop import PlainLoop, suits
-from mprunner.engine.policies import Policies
-from mprunner.engine.runner import Runner, SnapshotAddress
-from mprunner.engine.schema import DONE, FIRST, REWARD, STATES, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
-from mprunner.engine.trajectory import Trajectory, episode_stats
-from mprunner.engine.worker import PolicyAddress, Worker
+from mprunner.core import loop, pieces
+from mprunner.core.collector import Collector
+from mprunner.core.delivery import Delivery, Share
+from mprunner.core.outbox import Manifest
+from mprunner.core.plain_loop import PlainLoop, suits
+from mprunner.core.request import Effect, Order
+from mprunner.core.runner import Runner, SnapshotAddress
+from mprunner.core.schema import DONE, FIRST, REWARD, STATES, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
+from mprunner.core.snapshots import Policies
+from mprunner.core.trajectory import Trajectory, episode_stats
+from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
 from mprunner.policy.state_form import Nesting, States
 from mprunner.results import Rollout

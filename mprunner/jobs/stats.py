@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.engine.collector import Collector
-from mprunner.engine.worker import Worker
+from mprunner.core.collector import Collector
+from mprunner.core.worker import Worker
 
 PERCENTILES = (50, 75, 90, 95)
 

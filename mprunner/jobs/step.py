@@ -15,15 +15,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mprunner import pickling
-from mprunner.engine import pieces
-from mprunner.engine.outbox import Manifest
-from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
-from mprunner.engine.worker import Worker
+from mprunner.core import pieces
+from mprunner.core.outbox import Manifest
+from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
+from mprunner.core.worker import Worker
 from mprunner.envs.serial import SerialGroup
 from mprunner.jobs import step_infos
 from mprunner.jobs.step_infos import IN_PLACE, INFO_ROWS, KeptInfo, SharedRows
 from mprunner.jobs.takeover import Takeover
+from mprunner.serialize import pickling
 from mprunner.shm import Block, Columns, attach
 from mprunner.workers.service import encode_result
 

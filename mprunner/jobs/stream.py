@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from mprunner.engine.collector import Collector
-from mprunner.engine.inference_process import InferenceProcess
-from mprunner.engine.policies import Policies
+from mprunner.core.collector import Collector
+from mprunner.core.snapshots import Policies
+from mprunner.inference.process import InferenceProcess
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.reset import renew
 from mprunner.jobs.rollout import RolloutOrder, require_storable

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import pickling
-from mprunner.engine.collector import Collector
+from mprunner.core.collector import Collector
 from mprunner.envs.serial import SerialGroup
-from mprunner.ragged import Ragged
+from mprunner.serialize import pickling
+from mprunner.spaces.ragged import Ragged
 
 
 class Takeover(NamedTuple):

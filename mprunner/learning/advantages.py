@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments, tree
-from mprunner.envs.casting import is_tensor
 from mprunner.learning.signals import Signals, as_numpy, like, signals_of
-from mprunner.ragged import Ragged
 from mprunner.results import Rollout, stores_next_obs
+from mprunner.spaces.casting import is_tensor
+from mprunner.spaces.ragged import Ragged
 
 
 def gae(

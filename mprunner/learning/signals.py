@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.envs.casting import is_tensor
 from mprunner.results import Rollout
+from mprunner.spaces.casting import is_tensor
 
 
 class Signals(NamedTuple):

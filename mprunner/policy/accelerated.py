@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from mprunner import installing, tree
-from mprunner.envs.casting import as_array, is_tensor
 from mprunner.policy import sb3, sb3_in_torch, tensordicts
 from mprunner.policy.binding import Binding, Setting
 from mprunner.policy.calling import Policy, StandIn, convention, is_module, is_named, stand_in, uncompiled
 from mprunner.policy.notices import Notices
+from mprunner.spaces.casting import as_array, is_tensor
 
 _NEEDED = ("onnx", "onnxruntime", "onnxscript", "platformdirs", "filelock")
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from mprunner.envs.agents import MASK
 from mprunner.envs.inputs import INPUTS, Source, nested
-from mprunner.envs.spaces import Codec
 from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
 from mprunner.policy.hidden import HiddenState
 from mprunner.policy.hints import blame_policy
 from mprunner.shm import Columns
+from mprunner.spaces.codec import Codec
 
 
 class Actor(Protocol):

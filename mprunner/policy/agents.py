@@ -13,14 +13,14 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.envs.agents import MASK, agents_in, sample
-from mprunner.envs.casting import fit
 from mprunner.envs.inputs import INPUTS
-from mprunner.envs.spaces import Codec
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
 from mprunner.policy.calling import Policy, is_named
 from mprunner.policy.state_form import StateForm
 from mprunner.shm import Columns, Key
+from mprunner.spaces.casting import fit
+from mprunner.spaces.codec import Codec
 
 
 def make_caller(policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> Caller:

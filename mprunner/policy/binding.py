@@ -10,7 +10,6 @@ import numpy as np
 
 from mprunner import devices
 from mprunner.envs.agents import MASK
-from mprunner.envs.casting import describe
 from mprunner.envs.inputs import Source
 from mprunner.errors import SpaceMismatch
 from mprunner.policy import jax_arrays, mirror, sb3, sb3_in_torch, tensordicts
@@ -26,9 +25,10 @@ from mprunner.policy.calling import (
 )
 from mprunner.policy.loading import Loaded
 from mprunner.policy.notices import Notices
+from mprunner.spaces.casting import describe
 
 if TYPE_CHECKING:
-    from mprunner.policy.graphs.accelerator import Accelerator
+    from mprunner.acceleration.accelerator import Accelerator
 
 
 class Setting(NamedTuple):
@@ -145,8 +145,8 @@ class Binding:
 
     def _accelerate(self, policy: Policy, accelerated: Any, setting: Setting) -> None:
         """From here on `function` takes arrays as they are, and its outputs have their names."""
-        from mprunner.policy.graphs.accelerator import Accelerator
-        from mprunner.policy.graphs.subject import Subject
+        from mprunner.acceleration.accelerator import Accelerator
+        from mprunner.acceleration.tracer import Subject
 
         assert self._loaded is not None
         kept = {} if self._followed is None else self._followed[0].accelerators

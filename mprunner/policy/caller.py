@@ -12,14 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mprunner import devices, handlers, tree
-from mprunner.envs.casting import as_array, describe, is_tensor
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
-from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.policy import jax_arrays
 from mprunner.policy.binding import Binding, Setting, named_outputs
 from mprunner.policy.calling import Policy
 from mprunner.shm import Columns
+from mprunner.spaces.casting import as_array, describe, is_tensor
+from mprunner.spaces.codec import Codec
 
 NO_INPUTS: Columns = {}  # never changed
 _NAME_THE_PARTS = '. Name the parts of a tuple: Policy(policy, outputs=("action", ...))'

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from mprunner import handlers
-from mprunner.envs.casting import is_tensor
 from mprunner.envs.known import loaded_types
-from mprunner.policy import generators, jax_arrays, jax_parts, parts
+from mprunner.policy import generators, jax_arrays, jax_parts
 from mprunner.policy.calling import Policy, is_module
 from mprunner.policy.notices import Notices
+from mprunner.serialize import walk
+from mprunner.spaces.casting import is_tensor
 
 _MOST_NAMED = 3
 _CALLABLE = "callable"  # a new attribute of this kind is taken for a cache
@@ -40,7 +41,7 @@ class Audit:
     def __init__(self, policy: Policy, with_streams: bool = False) -> None:
         """`with_streams` counts a draw from one of its generators, or a new key, as a change."""
         self._policy, self._with_streams = policy, with_streams
-        self._before: dict[parts.Route, Any] | None = None
+        self._before: dict[walk.Route, Any] | None = None
         with handlers.suppress(Exception):  # a warning is not worth a call
             self._before = fingerprints(policy, with_streams)
 
@@ -63,7 +64,7 @@ class Audit:
         with handlers.suppress(Exception):
             if self._before is not None:
                 paths = differing(self._before, fingerprints(self._policy, self._with_streams))
-        return list(dict.fromkeys(parts.name_of(path) or "itself" for path in paths))
+        return list(dict.fromkeys(walk.name_of(path) or "itself" for path in paths))
 
 
 def changed_in(audits: list[Audit]) -> list[str]:
@@ -91,9 +92,9 @@ def name_of(policy: Policy) -> str:
     return obj.__qualname__ if inspect.isfunction(obj) or inspect.ismethod(obj) else type(obj).__qualname__
 
 
-def differing(before: dict[parts.Route, Any], after: dict[parts.Route, Any]) -> list[parts.Route]:
+def differing(before: dict[walk.Route, Any], after: dict[walk.Route, Any]) -> list[walk.Route]:
     """The first few outermost places whose fingerprints differ."""
-    paths: list[parts.Route] = []
+    paths: list[walk.Route] = []
     for path, now in after.items():
         is_changed = now != before[path] if path in before else path[:-1] in before and now != _CALLABLE
         if is_changed and not any(path[: len(outer)] == outer for outer in paths):
@@ -103,10 +104,10 @@ def differing(before: dict[parts.Route, Any], after: dict[parts.Route, Any]) -> 
     return paths
 
 
-def fingerprint_at(policy: Policy, path: parts.Route) -> Any:
+def fingerprint_at(policy: Policy, path: walk.Route) -> Any:
     """It also differs once the place holds another object with the same values."""
     try:
-        value = parts.get(_root(policy), path)
+        value = walk.get(_root(policy), path)
     except LookupError:
         return None
     return id(value), _fingerprint(value)
@@ -116,7 +117,7 @@ def _root(policy: Policy) -> Any:
     return policy.obj, functools.partial(print, **policy.kwargs)
 
 
-def fingerprints(policy: Policy, with_streams: bool = False) -> dict[parts.Route, Any]:
+def fingerprints(policy: Policy, with_streams: bool = False) -> dict[walk.Route, Any]:
     """Something to compare for each place. An empty one, such as an attribute that is None, has one too."""
     scratch, found = loaded_types(*_SCRATCH), {}
 
@@ -124,8 +125,8 @@ def fingerprints(policy: Policy, with_streams: bool = False) -> dict[parts.Route
         is_library = str(type(obj).__module__).startswith(_SELF_CONTAINED) and not is_module(obj)
         return not (is_library or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
 
-    skipped: set[parts.Route] = set()
-    for value, path, holder in parts.walk(_root(policy), enters):
+    skipped: set[walk.Route] = set()
+    for value, path, holder in walk.walk(_root(policy), enters):
         if path[:-1] in skipped or (path and _is_derived(holder, path[-1][1])):
             skipped.add(path)
         elif generators.kind_of(value) or jax_arrays.is_key(value):
@@ -165,7 +166,7 @@ def _fingerprint(value: Any) -> Any:
         array = np.ascontiguousarray(value)
         return array.shape, zlib.crc32(array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8).data)
     if issubclass(type(value), _CONTAINERS):
-        is_long = len(value) > parts.MOST_ITEMS and isinstance(value, list | collections.deque)
+        is_long = len(value) > walk.MOST_ITEMS and isinstance(value, list | collections.deque)
         return len(value), id(value[-1]) if is_long else None
     return _CALLABLE if callable(value) else value is None
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import pickling
-from mprunner.policy import parts
+from mprunner.serialize import pickling, walk
 
 GeneratorKind = tuple[Any, ...]
 """The library's class of a generator, followed by its bit generator's if it has one. It names a stored stream."""
@@ -68,7 +67,7 @@ def seed(generator: Any, kind: GeneratorKind, value: int) -> None:
 def held_by(policy: Any) -> list[Found]:
     """The generators of a policy in this process that can be given another state."""
     found = {}
-    for part in parts.walk(policy, lambda obj: kind_of(obj) is None):
+    for part in walk.walk(policy, lambda obj: kind_of(obj) is None):
         if (kind := kind_of(part.value)) is not None and _has_usual_state(part.value):
             found[id(part.value)] = (kind, part.value)
     return list(found.values())

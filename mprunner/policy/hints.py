@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from mprunner.envs.casting import blame
 from mprunner.errors import SpaceMismatch
+from mprunner.spaces.casting import blame
 
 BATCHES = "a policy gets a batch of observations, [envs, ...], and returns an action for each"
 _NO_FORWARD = (

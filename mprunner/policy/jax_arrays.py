@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.policy import parts
 from mprunner.policy.notices import Notices
+from mprunner.serialize import walk
 
 
 def is_array(obj: Any) -> bool:
@@ -39,14 +39,14 @@ def with_fresh_keys(function: Any, only_arguments: bool, notices: Notices) -> Ca
     """`function`, with new keys on each call in the places where it holds some. `only_arguments` are a partial's."""
     if "jax" not in sys.modules:
         return function  # type: ignore[no-any-return]
-    found = list(parts.walk(function, _may_hold_keys))
+    found = list(walk.walk(function, _may_hold_keys))
     paths = [part.path for part in found if is_key(part.value) and (not only_arguments or _is_argument(part.path))]
     held = {id(part.value) for part in found if is_key(part.value)}
     for jitted in (part.value for part in found if is_jitted(part.value)):
-        for part in parts.walk(jitted.__wrapped__, _may_hold_keys):
+        for part in walk.walk(jitted.__wrapped__, _may_hold_keys):
             if is_key(part.value) and id(part.value) not in held:
                 notices.tell(
-                    f"the key {parts.name_of(part.path)!r} is compiled into a jitted function, which therefore draws "
+                    f"the key {walk.name_of(part.path)!r} is compiled into a jitted function, which therefore draws "
                     "the same numbers on every step. Pass it as an argument: Policy(act, params=params, key=key)"
                 )
     if paths:
@@ -59,28 +59,28 @@ def _may_hold_keys(obj: Any) -> bool:
     return not (is_array(obj) or is_jitted(obj) or type(obj).__module__.startswith(("torch", "logging")))
 
 
-def _is_argument(path: parts.Route) -> bool:
-    while path[0] == (parts.Way.ATTRIBUTE, "func"):
+def _is_argument(path: walk.Route) -> bool:
+    while path[0] == (walk.Way.ATTRIBUTE, "func"):
         path = path[1:]
-    return path[0] in ((parts.Way.ATTRIBUTE, "args"), (parts.Way.ATTRIBUTE, "keywords"))
+    return path[0] in ((walk.Way.ATTRIBUTE, "args"), (walk.Way.ATTRIBUTE, "keywords"))
 
 
 class _UsingOwnKeys:
     """Warns if a call leaves all of the policy's keys as they were."""
 
-    def __init__(self, function: Any, paths: list[parts.Route], notices: Notices) -> None:
+    def __init__(self, function: Any, paths: list[walk.Route], notices: Notices) -> None:
         self._function = function
         self._paths = paths
         self._notices = notices
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         paths, self._paths = self._paths, []
-        before = [parts.get(self._function, path) for path in paths]
+        before = [walk.get(self._function, path) for path in paths]
         output = self._function(*args, **kwargs)
         with contextlib.suppress(LookupError):
-            if paths and all(parts.get(self._function, path) is key for path, key in zip(paths, before, strict=True)):
+            if paths and all(walk.get(self._function, path) is key for path, key in zip(paths, before, strict=True)):
                 self._notices.tell(
-                    f'with inference="central" the key {parts.name_of(paths[0])!r} is used as it is, and the policy '
+                    f'with inference="central" the key {walk.name_of(paths[0])!r} is used as it is, and the policy '
                     "does not renew it. If it samples with that key, it draws the same numbers on every step. Pass it "
                     "as an argument: Policy(act, params=params, key=key)"
                 )
@@ -90,24 +90,24 @@ class _UsingOwnKeys:
 class _Rekeyed:
     """The keys come from `random`, which has a stream in each runner. Afterwards the policy has its own again."""
 
-    def __init__(self, function: Any, paths: list[parts.Route]) -> None:
+    def __init__(self, function: Any, paths: list[walk.Route]) -> None:
         self._function, self._paths = function, paths
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         own = self._keys()
         try:
             for path, key in own.items():
-                self._function = parts.put(self._function, path, _key_like(key))
+                self._function = walk.put(self._function, path, _key_like(key))
             return self._function(*args, **kwargs)
         finally:
             for path in self._keys().keys() & own.keys():
-                self._function = parts.put(self._function, path, own[path])
+                self._function = walk.put(self._function, path, own[path])
 
-    def _keys(self) -> dict[parts.Route, Any]:
+    def _keys(self) -> dict[walk.Route, Any]:
         keys = {}
         for path in self._paths:
             try:
-                keys[path] = parts.get(self._function, path)
+                keys[path] = walk.get(self._function, path)
             except LookupError:
                 continue
         return {path: key for path, key in keys.items() if is_key(key)}

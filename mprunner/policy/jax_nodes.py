@@ -11,8 +11,7 @@ import sys
 import types
 from typing import Any
 
-from mprunner import pickling
-from mprunner.policy import parts, script_code
+from mprunner.serialize import pickling, script_code, walk
 
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
@@ -31,7 +30,7 @@ def static_callables(obj: Any) -> list[Any]:
     if flat is None:
         return []
     children, static = flat
-    found = parts.walk((static, list(children)), lambda part: isinstance(part, tuple | list))
+    found = walk.walk((static, list(children)), lambda part: isinstance(part, tuple | list))
     return [part.value for part in found if type(part.value) in _CALLABLES]
 
 

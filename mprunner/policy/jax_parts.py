@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.policy import parts
 from mprunner.policy.jax_arrays import is_jitted, is_typed_key
+from mprunner.serialize import walk
 from mprunner.workers import deadlocks
 
 LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
@@ -40,7 +40,7 @@ def belongs_to_jax(obj: Any) -> bool:
 
 
 def is_held_by(policy: Any) -> bool:
-    return "jax" in sys.modules and any(belongs_to_jax(part.value) for part in parts.walk(policy, lambda _: True))
+    return "jax" in sys.modules and any(belongs_to_jax(part.value) for part in walk.walk(policy, lambda _: True))
 
 
 def runs_on_cpu() -> bool:
@@ -110,12 +110,12 @@ def digest_of_constants(obj: Any) -> int:
         new = set() if code is None else (_names(code) & attributes.keys()) - named
         named |= new
         waiting += [attributes[name] for name in new if type(attributes[name]) is types.FunctionType]
-    found = parts.walk([attributes[name] for name in sorted(named)], lambda part: not callable(part))
+    found = walk.walk([attributes[name] for name in sorted(named)], lambda part: not callable(part))
     return zlib.crc32(b"".join(part.value.tobytes() for part in found if type(part.value) is np.ndarray))
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
-    return dict(collections.ChainMap(parts.fields_of(obj), *(dict(vars(cls)) for cls in type(obj).__mro__[:-1])))
+    return dict(collections.ChainMap(walk.fields_of(obj), *(dict(vars(cls)) for cls in type(obj).__mro__[:-1])))
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import pickling
-from mprunner.envs.casting import as_array
-from mprunner.policy import generators, jax_arrays, jax_parts, parts, script_code, skeleton, torch_parts
+from mprunner.policy import generators, jax_arrays, jax_parts, skeleton, torch_parts
 from mprunner.policy.calling import StandIn
-from mprunner.policy.watch import Watch, watch
+from mprunner.serialize import pickling, script_code, walk
+from mprunner.serialize.detector import Watch, watch
 from mprunner.shm.layout import ALIGNMENT, aligned
+from mprunner.spaces.casting import as_array
 
 _LARGEST_CACHED = 1 << 20  # bytes of an inner part that is kept for other skeletons too
 
@@ -141,7 +141,7 @@ class Loaded(pickling.Unpickler):
         if number in self._earlier:
             obj = self._earlier[number]
             if what == "instance":
-                parts.fields_of(obj).clear()  # its state follows
+                walk.fields_of(obj).clear()  # its state follows
         elif what == "inner":
             obj = (_load_inner_once if len(one) + len(other) <= _LARGEST_CACHED else _load_inner)(one, other)
         else:

@@ -15,7 +15,7 @@ from mprunner.policy.calling import Policy, StandIn
 from mprunner.policy.loading import Loaded
 from mprunner.policy.publish import dumped_or_explained
 from mprunner.policy.skeleton import Dumped
-from mprunner.policy.watch import Watch, watch
+from mprunner.serialize.detector import Watch, watch
 
 _mirrors: weakref.WeakKeyDictionary[StandIn, Mirror] = weakref.WeakKeyDictionary()
 

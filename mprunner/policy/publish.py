@@ -18,7 +18,7 @@ from mprunner.policy import generators, tensordicts
 from mprunner.policy.calling import Policy, eager, is_module
 from mprunner.policy.skeleton import Dumped, same_bytes
 from mprunner.policy.snapshot import DATA, SKELETON, Contents, Header, Snapshot
-from mprunner.policy.watch import Watch, watch
+from mprunner.serialize.detector import Watch, watch
 from mprunner.shm import Layout, Ring, Segment
 
 _BAGGAGE_BESIDE_WEIGHTS = 1 << 18

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from mprunner.envs.spaces import Codec
 from mprunner.policy import changes, loading
 from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
@@ -18,8 +17,9 @@ from mprunner.policy.calling import is_wholly_accelerated
 from mprunner.policy.loading import Loaded
 from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import DATA, header_of
-from mprunner.policy.watch import Watch
+from mprunner.serialize.detector import Watch
 from mprunner.shm import Columns
+from mprunner.spaces.codec import Codec
 
 _DEAD_BYTES = 1 << 23  # of weights that only the garbage collector can free, past which it is called
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe
 from mprunner.envs.known import loaded_types
+from mprunner.spaces.casting import as_array, describe
 
 MASKS, NORMALIZE = "action_masks", "vec_normalize"
 """Keywords. The first is sb3-contrib's, and the second is ours."""

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, cast
 import gymnasium
 import numpy as np
 
-from mprunner import pickling
-from mprunner.policy import generators, jax_arrays, jax_nodes, jax_parts, overlaps, parts, torch_parts
+from mprunner.policy import generators, jax_arrays, jax_nodes, jax_parts, torch_parts
 from mprunner.policy.calling import Policy, eager, is_sb3_policy
 from mprunner.policy.learner import BaseLearner
+from mprunner.serialize import overlaps, pickling, walk
 from mprunner.shm.layout import ALIGNMENT, aligned
 
 _PADDING = memoryview(bytes(ALIGNMENT))
@@ -131,7 +131,7 @@ class Dumped(pickling.Pickler):
         if (kind := generators.kind_of(obj)) is not None:
             self.generators.append(obj)
             subclass = generators.subclass_of(obj, kind)
-            attributes = {name: value for name, value in parts.fields_of(obj).items() if name != "gauss_next"}
+            attributes = {name: value for name, value in walk.fields_of(obj).items() if name != "gauss_next"}
             return placeholder, ("generator", kind, subclass), attributes or None, None, None, _set_attributes
         if isinstance(obj, ParentOnly):
             return _LeftOut, ()
@@ -141,7 +141,7 @@ class Dumped(pickling.Pickler):
             function, args, state, *rest = cast(tuple[Any, ...], obj.__reduce_ex__(5))
             return (function, args, state | {"is_cuda": False} if isinstance(state, dict) else state, *rest)
         if isinstance(obj, functools.partial):
-            parts.fields_of(obj)  # its pickle differs once it has a dict, which a `Watch` will give it
+            walk.fields_of(obj)  # its pickle differs once it has a dict, which a `Watch` will give it
         reduced = self._reduce_torch(sys.modules["torch"], obj) if "torch" in sys.modules else None
         if reduced is None and "jax" in sys.modules:
             reduced = self._reduce_jax(obj)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.caller import Caller
+from mprunner.spaces.casting import as_array, describe
 
 Convert: TypeAlias = Callable[[np.ndarray], Any]
 """Gives an array as the policy takes it, on the same memory where it can."""

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from mprunner import pickling
 from mprunner.envs.known import loaded_types
+from mprunner.serialize import pickling
 
 _PARAMETRIZE = "torch.nn.utils.parametrize"
 _DYNAMO = "torch._dynamo.eval_frame"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mprunner import devices, handlers
-from mprunner.policy import parts
+from mprunner.serialize import walk
 
 _SETTERS = {
     "get_num_threads": "set_num_threads",
@@ -74,4 +74,4 @@ def applied(settings: TorchSettings | None) -> Iterator[None]:
 
 def is_on_device(policy: Any) -> bool:
     """Whether it holds a tensor that is not on the CPU."""
-    return any(devices.is_on_device(part.value) for part in parts.walk(policy, lambda _: True))
+    return any(devices.is_on_device(part.value) for part in walk.walk(policy, lambda _: True))

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from mprunner import ragged
-from mprunner.envs.casting import as_array
-from mprunner.envs.spaces import Codec, Leaf
 from mprunner.errors import SpaceMismatch
 from mprunner.remote import protos, wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.errors import RefusedError
 from mprunner.remote.step_queue import StepData
+from mprunner.spaces import ragged
+from mprunner.spaces.casting import as_array
+from mprunner.spaces.codec import Codec, Leaf
 
 _OUTCOMES = {"reward": wire.DTYPES["f8"], "terminal": wire.DTYPES["b1"], "timeout": wire.DTYPES["b1"]}
 

@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium import spaces
 
 from mprunner import handlers
-from mprunner.envs.spaces import SIZES, Codec, VariableLeaf
-from mprunner.ragged import offsets_of
 from mprunner.remote import descriptions, wire
 from mprunner.remote.errors import RefusedError
 from mprunner.shm import Columns, Key
+from mprunner.spaces.codec import SIZES, Codec, VariableLeaf
+from mprunner.spaces.ragged import offsets_of
 
 MAX_ELEMENTS = 1 << 22  # of one part of a variable-size value, such as a text's bytes or a graph's nodes
 _LENGTH = np.dtype("<i8")

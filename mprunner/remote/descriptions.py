@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium import spaces
 
 from mprunner import handlers
-from mprunner.envs import forms
 from mprunner.remote import wire
 from mprunner.remote.errors import RefusedError
+from mprunner.spaces import forms
 
 MAX_SPACES = 1 << 13
 _BYTES_PER_SPACE = 1 << 13  # how a stacked element's size counts towards that limit

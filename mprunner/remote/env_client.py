@@ -9,13 +9,13 @@ from typing import Any, Self
 from mprunner import arguments
 from mprunner.envs import adapters, make
 from mprunner.envs.agents import agents_in
-from mprunner.envs.casting import as_reward, mismatch
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses, carrier, env_protocol, wire
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.dealer import Dealer
 from mprunner.remote.env_protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.remote.errors import RefusedError
+from mprunner.spaces.casting import as_reward, mismatch
 
 
 class RemoteEnvClient:

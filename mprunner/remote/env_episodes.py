@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from mprunner import seeds
-from mprunner.engine import loop, pieces
-from mprunner.engine.schema import REWARD, Kind, Schema
-from mprunner.engine.trajectory import Trajectory
+from mprunner.core import loop, pieces
+from mprunner.core.schema import REWARD, Kind, Schema
+from mprunner.core.trajectory import Trajectory
 from mprunner.envs import masks
-from mprunner.envs.casting import as_reward
 from mprunner.envs.inputs import Inputs, Source, rows_of
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.plan import Plan
@@ -32,6 +31,7 @@ from mprunner.remote.env_protocol import CLOSED, RemoteStep
 from mprunner.remote.router import Router
 from mprunner.results import Episode
 from mprunner.shm import Columns
+from mprunner.spaces.casting import as_reward
 
 _AHEAD = 64  # episodes for each client that may wait, finished, behind a slow one
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner.envs import infos
-from mprunner.envs.spaces import Codec
 from mprunner.remote.env_protocol import RemoteStep
+from mprunner.spaces.codec import Codec
 
 
 class Latest(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from mprunner.envs.casting import describe, fit
-from mprunner.envs.spaces import Codec, Leaf
 from mprunner.remote import protos, wire
 from mprunner.remote.batches import Batch, fit_number
 from mprunner.remote.errors import RefusedError
 from mprunner.remote.step_queue import StepData
+from mprunner.spaces.casting import describe, fit
+from mprunner.spaces.codec import Codec, Leaf
 
 SUCCESS = "success"
 _DTYPES = _UINT8, _INT32, _FLOAT32 = wire.DTYPES["u1"], wire.DTYPES["i4"], wire.DTYPES["f4"]

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs.casting import as_array, describe
-from mprunner.envs.spaces import MAX_DEPTH
+from mprunner.spaces.casting import as_array, describe
+from mprunner.spaces.codec import MAX_DEPTH
 
 _STEP_BYTES = 512  # roughly what a step's Python objects take
 

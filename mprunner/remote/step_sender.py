@@ -8,13 +8,13 @@ import threading
 from typing import Any, Self
 
 from mprunner import arguments, handlers
-from mprunner.envs.casting import as_reward
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.errors import SendError
 from mprunner.remote.step_queue import StepData, StepQueue, snapshot
 from mprunner.remote.step_uplink import Uplink
+from mprunner.spaces.casting import as_reward
 
 
 class StepSender:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe, fit
 from mprunner.envs.known import loaded_types
-from mprunner.envs.spaces import Codec
 from mprunner.replay import extras
 from mprunner.replay.rows import require_shifted, same
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout
+from mprunner.spaces.casting import as_array, describe, fit
+from mprunner.spaces.codec import Codec
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 

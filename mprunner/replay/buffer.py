@@ -11,8 +11,7 @@ import gymnasium
 import numpy as np
 
 from mprunner import arguments
-from mprunner.engine.collector import Collector
-from mprunner.envs.spaces import Codec, VariableLeaf
+from mprunner.core.collector import Collector
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs import fill
 from mprunner.policy.skeleton import ParentOnly
@@ -24,6 +23,7 @@ from mprunner.replay.priorities import checked_priorities
 from mprunner.replay.sample import Sample, Sequences, numbers_of
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout, parts_of
+from mprunner.spaces.codec import Codec, VariableLeaf
 
 _SETTINGS = ("capacity", "n_step", "gamma", "frame_stack")
 _LATER_SETTINGS = ("extras", "alpha")

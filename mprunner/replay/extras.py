@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.casting import as_array, describe
 from mprunner.envs.inputs import INFO, INPUTS, SOURCES
 from mprunner.errors import SpaceMismatch
 from mprunner.replay.rows import Place
 from mprunner.shm import Key, system
+from mprunner.spaces.casting import as_array, describe
 
 _INPUT = f"{INPUTS}."
 _MOST_DOTS = 8

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.engine.collector import Collector
-from mprunner.engine.schema import REWARD, VALID
-from mprunner.engine.trajectory import Trajectory
+from mprunner.core.collector import Collector
+from mprunner.core.schema import REWARD, VALID
+from mprunner.core.trajectory import Trajectory
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.fill import Sink
 from mprunner.replay import extras

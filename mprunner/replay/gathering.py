@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs.casting import as_array, describe
 from mprunner.replay.links import Links
 from mprunner.replay.sample import Sample, Sequences, new_sample
 from mprunner.replay.store import Store
+from mprunner.spaces.casting import as_array, describe
 
 
 def numbers_at(links: Links, index: Any) -> np.ndarray:

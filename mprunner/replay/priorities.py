@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs.casting import as_array, describe
 from mprunner.replay.links import Links
 from mprunner.replay.sum_tree import SumTree
+from mprunner.spaces.casting import as_array, describe
 
 _LARGEST = 1e250  # so that no sum overflows
 

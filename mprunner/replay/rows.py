@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mprunner.envs.spaces import Codec
 from mprunner.errors import SpaceMismatch
 from mprunner.shm import Columns
 from mprunner.shm.layout import Specs
+from mprunner.spaces.codec import Codec
 
 _REWARD = ("reward",)
 _FLAGS = (("terminated",), ("truncated",), ("first",))

@@ -8,7 +8,6 @@ import threading
 
 import numpy as np
 
-from mprunner.envs.spaces import Codec
 from mprunner.errors import ClosedError
 from mprunner.replay import rows
 from mprunner.replay.extras import Extras
@@ -17,6 +16,7 @@ from mprunner.replay.links import Links
 from mprunner.replay.priorities import Priorities
 from mprunner.replay.runs import Runs
 from mprunner.shm import Block, Layout, Segment, attach, system
+from mprunner.spaces.codec import Codec
 
 _TICKET = ("ticket",)
 _REACH_BYTES = 1 << 25

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
-from mprunner.envs.casting import as_array
-from mprunner.envs.spaces import Leaf, VariableLeaf
+from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
 from mprunner.errors import SpaceMismatch, of_both_types
 from mprunner.jobs.step import ACTION, FINAL_OBS
 from mprunner.jobs.step_infos import INFO_ROWS, ROW_BYTES
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
 from mprunner.shm.layout import Specs
+from mprunner.spaces.casting import as_array
+from mprunner.spaces.codec import Leaf, VariableLeaf
 
 
 class StepArrays:

@@ -8,8 +8,8 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from mprunner import pickling
-from mprunner.envs.spaces import Codec
+from mprunner.serialize import pickling
+from mprunner.spaces.codec import Codec
 
 
 def check_mode(mode: Any) -> None:

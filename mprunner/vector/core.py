@@ -13,21 +13,21 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from mprunner import arguments
-from mprunner.engine.blueprint import Blueprint, checked_worker_init
-from mprunner.engine.collector import Collector, session_for
-from mprunner.engine.delivery import Delivery, Share
-from mprunner.engine.order import Order, Stage
-from mprunner.engine.schema import DONE, REWARD, TERMINATED, TRUNCATED
+from mprunner.core.collector import Collector, session_for
+from mprunner.core.config import Blueprint, checked_worker_init
+from mprunner.core.delivery import Delivery, Share
+from mprunner.core.request import Order, Stage
+from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
 from mprunner.envs.adapters import Layer
 from mprunner.envs.group import Rules
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
 from mprunner.jobs.step import FINAL_OBS, OBS, StepAnswer, StepJob, StepReply
-from mprunner.jobs.step_orders import ResetEnvsOrder, SendOrder, StepOrder
+from mprunner.jobs.step_requests import ResetEnvsOrder, SendOrder, StepOrder
 from mprunner.jobs.takeover import LastSeen
-from mprunner.ragged import Ragged
 from mprunner.shm import Columns, Layout
+from mprunner.spaces.ragged import Ragged
 from mprunner.vector import infos, lookups
 from mprunner.vector.arrays import StepArrays
 from mprunner.vector.items import Items

@@ -17,8 +17,8 @@ from gymnasium.vector.utils import batch_space
 from mprunner import arguments, handlers
 from mprunner.choices import StartMethod
 from mprunner.envs import adapters
-from mprunner.envs.casting import describe
 from mprunner.errors import of_both_types
+from mprunner.spaces.casting import describe
 from mprunner.vector import batching, core, infos, lookups
 from mprunner.workers import system
 from mprunner.workers.session import ABORT_PATIENCE

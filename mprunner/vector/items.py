@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Self
 
-from mprunner.ragged import Ragged
+from mprunner.spaces.ragged import Ragged
 
 
 class Items(Ragged, tuple[Any, ...]):

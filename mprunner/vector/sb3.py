@@ -15,7 +15,7 @@ from mprunner.choices import StartMethod
 from mprunner.envs import adapters
 from mprunner.envs.adapters import Layer
 from mprunner.errors import SpaceMismatch
-from mprunner.jobs.step_orders import StepOrder
+from mprunner.jobs.step_requests import StepOrder
 from mprunner.vector import batching, core, infos, lookups
 
 if TYPE_CHECKING:

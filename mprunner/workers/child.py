@@ -17,12 +17,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from mprunner import pickling
+from mprunner.serialize import pickling
 from mprunner.shm import Segment
 from mprunner.workers import deadlocks, imports, interrupts, multiprocessing_child, output, ports, reporting, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.failure import NO_DEBUGGER
-from mprunner.workers.pulse import ANSWERED, Pulse, bell_of, words_of
+from mprunner.workers.heartbeat import ANSWERED, Pulse, bell_of, words_of
 from mprunner.workers.reports import ReportFile
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
 from mprunner.workers.spinner import Spinner

@@ -8,7 +8,8 @@ import sys
 import warnings
 from typing import Any
 
-from mprunner import handlers, pickling
+from mprunner import handlers
+from mprunner.serialize import pickling
 from mprunner.workers import log_settings, reporting, reports
 from mprunner.workers.log_settings import LogSettings
 from mprunner.workers.reports import Logged, Printed, Warned

@@ -7,8 +7,9 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from mprunner import handlers, pickling
+from mprunner import handlers
 from mprunner.errors import MPRunnerError, WorkerError
+from mprunner.serialize import pickling
 
 NO_DEBUGGER = "a worker has no terminal for a debugger. With n_workers=0 this code runs in your own process"
 

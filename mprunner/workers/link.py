@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from mprunner import handlers, pickling
-from mprunner.workers.pulse import Pulse
+from mprunner import handlers
+from mprunner.serialize import pickling
+from mprunner.workers.heartbeat import Pulse
 from mprunner.workers.service import Dispatcher, Recipe
 
 

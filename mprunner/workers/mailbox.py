@@ -29,10 +29,10 @@ from mprunner.shm import Block, Catalog, Columns, Layout, Segment, attach
 from mprunner.shm.layout import Specs
 from mprunner.workers import system
 from mprunner.workers.call import Call, raise_first
+from mprunner.workers.heartbeat import BEATS, Cancelled, Pulse
 from mprunner.workers.placement import MAX_CORES, Placement, worker_on_this_core
 from mprunner.workers.pool import Pool
 from mprunner.workers.progress import TICK
-from mprunner.workers.pulse import BEATS, Cancelled, Pulse
 from mprunner.workers.spinner import Spinner
 
 NOTE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from mprunner import arguments, handlers, pickling
+from mprunner import arguments, handlers
+from mprunner.serialize import pickling
 from mprunner.workers import reporting
-from mprunner.workers.pulse import Pulse
+from mprunner.workers.heartbeat import Pulse
 from mprunner.workers.service import Job
 
 R = TypeVar("R")

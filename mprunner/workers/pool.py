@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 
 from mprunner import arguments, handlers
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
-from mprunner.pickling import ByValue, Pickler
+from mprunner.serialize.pickling import ByValue, Pickler
 from mprunner.workers import interrupts, service, system
 from mprunner.workers.call import Call, raise_first
 from mprunner.workers.echo import Echo

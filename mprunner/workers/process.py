@@ -14,7 +14,7 @@ import weakref
 from mprunner import handlers
 from mprunner.shm import Catalog, Segment
 from mprunner.shm.system import anonymous_file
-from mprunner.workers import child, deadlocks, interrupts, pulse, start, system
+from mprunner.workers import child, deadlocks, heartbeat, interrupts, start, system
 from mprunner.workers.channel import INLINE_BYTES, Channel, Unreadable
 from mprunner.workers.link import Host, Link
 from mprunner.workers.reports import ReportFile
@@ -30,8 +30,8 @@ _links: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
 class ProcessHost(Host):
     def __init__(self, method: str, n_workers: int, catalog: Catalog, timed: bool, preload: str) -> None:
         self.catalog = catalog
-        self.control = Segment.create((n_workers + 1) * pulse.STRIDE)
-        self.bell = pulse.bell_of(self.control.memory)
+        self.control = Segment.create((n_workers + 1) * heartbeat.STRIDE)
+        self.bell = heartbeat.bell_of(self.control.memory)
         # Linux lets a user have as many descriptors under way as a process may open. Replies need some of them.
         self.most_large_requests = max(1, os.sysconf("SC_OPEN_MAX") // (4 * n_workers))
         self._timed, self._spins = timed, n_workers <= system.available_cores()
@@ -60,8 +60,8 @@ class ProcessLink(Link):
         self._starter = host.starter
         self._catalog = host.catalog
         self.inherits = host.starter.inherits
-        self._words = pulse.words_of(host.control.memory, settings.index)
-        for word in (pulse.BEATS, pulse.ANSWERED, pulse.EXCUSED, pulse.WRITTEN, pulse.READ):
+        self._words = heartbeat.words_of(host.control.memory, settings.index)
+        for word in (heartbeat.BEATS, heartbeat.ANSWERED, heartbeat.EXCUSED, heartbeat.WRITTEN, heartbeat.READ):
             self._words[word] = 0
         self._log_start = 0
         self._sent: set[int] = set()
@@ -134,10 +134,10 @@ class ProcessLink(Link):
             return failure_reply(error.head, OSError(*error.args))
 
     def beats(self) -> int:
-        return pulse.progress(self._words)
+        return heartbeat.progress(self._words)
 
     def closings(self) -> int:
-        return self._words[pulse.CLOSED]
+        return self._words[heartbeat.CLOSED]
 
     def reports(self) -> bytes:
         return ReportFile(self._log, self._words, self._words).read()
@@ -146,10 +146,10 @@ class ProcessLink(Link):
         return deadlocks.standstill(self.pid) if self.inherits and self.pid is not None else None
 
     def answered(self) -> int:
-        return self._words[pulse.ANSWERED]
+        return self._words[heartbeat.ANSWERED]
 
     def cancel(self, call_id: int) -> None:
-        self._words[pulse.CANCELLED] = call_id
+        self._words[heartbeat.CANCELLED] = call_id
 
     def end(self, patience: float = 0) -> str | None:
         if not self._reaped(patience):
@@ -216,7 +216,7 @@ class ProcessLink(Link):
 
     def release(self) -> None:
         """Close this process's descriptors of the link, and leave the worker alone."""
-        self._words = memoryview(bytearray(pulse.STRIDE)).cast("q")
+        self._words = memoryview(bytearray(heartbeat.STRIDE)).cast("q")
         self._ours.close()
 
 

@@ -14,7 +14,8 @@ import sys
 import warnings
 from typing import Any
 
-from mprunner import handlers, pickling
+from mprunner import handlers
+from mprunner.serialize import pickling
 
 
 def entries() -> dict[str, bytes]:

@@ -10,7 +10,7 @@ import os
 import pickle
 from typing import Any, NamedTuple
 
-from mprunner.workers.pulse import READ, WRITTEN
+from mprunner.workers.heartbeat import READ, WRITTEN
 
 RING_BYTES = 1 << 23
 _START = 1 << 20  # before it the file has the worker's last words, such as a stack

@@ -15,13 +15,14 @@ import struct
 from collections.abc import Callable
 from typing import Any, Final, Protocol, TypeVar
 
-from mprunner import handlers, pickling
+from mprunner import handlers
 from mprunner.errors import WorkerError
+from mprunner.serialize import pickling
 from mprunner.workers import reporting
 from mprunner.workers.failure import Failure
+from mprunner.workers.heartbeat import Cancelled, Pulse
 from mprunner.workers.log_settings import LogSettings
 from mprunner.workers.parent_state import ParentState
-from mprunner.workers.pulse import Cancelled, Pulse
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)

@@ -13,7 +13,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from mprunner import pickling
+from mprunner.serialize import pickling
 
 _CTYPES = ctypes.Array.__mro__[1]
 

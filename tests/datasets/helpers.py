@@ -5,7 +5,7 @@ import numpy as np
 from gymnasium import spaces
 
 from mprunner import tree
-from mprunner.ragged import Ragged
+from mprunner.spaces.ragged import Ragged
 
 ID = "test/data-v0"
 NO_SPEC = "ignore:.*cannot be rebuilt from its spec"

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from mprunner import MultiEpisodeRunner, SpaceMismatch, pickling
+from mprunner import MultiEpisodeRunner, SpaceMismatch
 from mprunner.jobs import checkpoint
 from mprunner.multi import collector_of
+from mprunner.serialize import pickling
 from tests.envs import Counting
 from tests.reference import assert_same
 

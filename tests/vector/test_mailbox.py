@@ -13,7 +13,7 @@ from gymnasium.vector import SyncVectorEnv
 from mprunner import ClosedError, WorkerDied
 from mprunner.vector import ShmVectorEnv
 from mprunner.workers import mailbox, system
-from tests.engine.test_interrupts import interrupts
+from tests.core.test_interrupts import interrupts
 from tests.envs import Counting
 from tests.vector.envs import Noisy, Troubled, assert_same, box
 from tests.vector.test_like_sync import random_calls, run

@@ -19,7 +19,8 @@ from ray.cluster_utils import Cluster
 
 from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
 from mprunner.replay import ReplayBuffer
-from mprunner.workers import ray_cluster, ray_relays
+from mprunner.workers.ray import relays
+from mprunner.workers.ray.cluster import environment, loopback_only
 from tests.envs import Counting, check_rollout, cycle
 from tests.policy import test_inputs
 from tests.reference import assert_same, fields
@@ -34,11 +35,11 @@ def no_process_is_left():
 
 @pytest.fixture(scope="module")
 def cluster():
-    with ray_cluster.loopback_only() as variables, ray_cluster.environment(variables):
+    with loopback_only() as variables, environment(variables):
         cluster = Cluster()
         try:
             for _ in range(2):
-                cluster.add_node(num_cpus=2, **ray_cluster.NODE_OPTIONS)
+                cluster.add_node(num_cpus=2, **cluster.NODE_OPTIONS)
             cluster.connect()
             yield cluster
         finally:
@@ -158,8 +159,8 @@ def test_errors_and_timeouts_reach_the_caller(cluster):
 @contextlib.contextmanager
 def relayed(monkeypatch, **options):
     """A runner whose relay has carried a call, and the list of all that it carries."""
-    sent, send = [], ray_relays.Relay.send
-    monkeypatch.setattr(ray_relays.Relay, "send", lambda self, calls: sent.append(self) or send(self, calls))
+    sent, send = [], relays.Relay.send
+    monkeypatch.setattr(relays.Relay, "send", lambda self, calls: sent.append(self) or send(self, calls))
     with MultiEpisodeRunner(Located, n_runners=4, envs_per_runner=2, backend="ray", **options) as runner:
         deadline = time.monotonic() + 60
         while not sent:

@@ -14,7 +14,7 @@ import pytest
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied, handlers
 from mprunner.vector import ShmVectorEnv
 from mprunner.workers import start
-from tests.engine.test_interrupts import PACKAGE
+from tests.core.test_interrupts import PACKAGE
 from tests.envs import Counting, check_rollout, cycle
 from tests.reference import assert_same, fields
 from tests.workers.sabotage import Thing

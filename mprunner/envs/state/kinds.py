@@ -11,10 +11,11 @@ import types
 import weakref
 from typing import Any, TypeAlias
 
-from mprunner import handlers, pickling
+from mprunner import handlers
 from mprunner.envs.state import objects
 from mprunner.envs.state.loading import FUNCTIONS
 from mprunner.envs.state.objects import attributes_of
+from mprunner.serialize import pickling
 
 Reduced: TypeAlias = tuple[Any, ...]
 """What `__reduce__` returns."""

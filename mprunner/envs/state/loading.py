@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import pickling
 from mprunner.envs import adapters
 from mprunner.envs.state import atari, memory, mujoco, names, objects, paths, scenery
 from mprunner.envs.state.objects import Unsaveable
 from mprunner.envs.state.paths import ABSENT, Path
 from mprunner.envs.state.scenery import OpenFile
+from mprunner.serialize import pickling
 
 
 def _constant(present: Any, kind: type, attributes: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from mprunner import pickling
+from mprunner.serialize import pickling
 
 _CODE = (type, types.FunctionType)
 

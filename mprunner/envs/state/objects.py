@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from mprunner import pickling
+from mprunner.serialize import pickling
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 # Packages whose pickles hold the whole state of their objects.

@@ -6,9 +6,9 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from mprunner import pickling
 from mprunner.envs import adapters
 from mprunner.envs.state import mujoco
+from mprunner.serialize import pickling
 
 
 class _Unpickler(pickling.Unpickler):

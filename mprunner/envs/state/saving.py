@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers, pickling
+from mprunner import handlers
 from mprunner.envs import adapters
 from mprunner.envs.known import loaded_types
 from mprunner.envs.state import atari, kinds, loading, memory, mujoco, names, objects, paths, scenery
@@ -24,6 +24,7 @@ from mprunner.envs.state.loading import FUNCTIONS
 from mprunner.envs.state.memory import SharedMemory
 from mprunner.envs.state.objects import Unsaveable, attributes_of
 from mprunner.envs.state.scenery import OpenFile, Scenery
+from mprunner.serialize import pickling
 
 _ENVS = (("gymnasium", "Env"), ("gymnasium.vector", "VectorEnv"), ("gym", "Env"))
 _EZPICKLES = (("gymnasium.utils.ezpickle", "EzPickle"), ("gym.utils.ezpickle", "EzPickle"))

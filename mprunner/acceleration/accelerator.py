@@ -1,0 +1,215 @@
+"""`Accelerator`: calls a policy as a graph, and keeps that graph true to the policy."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from mprunner import handlers
+from mprunner.acceleration import arguments, verify
+from mprunner.acceleration.arguments import Shapes
+from mprunner.acceleration.graph import Graph
+from mprunner.acceleration.refusal import refusal
+from mprunner.acceleration.runtime import Padded, Program, Runnable
+from mprunner.acceleration.samplers import UNIFORM
+from mprunner.acceleration.tracer import Question, Subject, bytes_of
+from mprunner.policy.notices import Notices
+from mprunner.spaces.casting import as_array
+
+_CHECKING_SHARE = 0.01  # of the time spent stepping
+_MOST_SHAPES = 256
+_USUAL_GRAPHS = 8
+_TRYING = -1  # in the place of a version of the weights
+
+_tried: dict[tuple[str, int], set[tuple[str, int]]] = collections.defaultdict(set)
+"""The graphs that have passed their trials in this process, by their policy's name and size."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What serves one form of arguments."""
+
+    graph: Graph
+    runnable: Runnable
+    draws: list[Callable[[], Any]]  # each fills one array of noise
+    seen: list[Any]  # the policy's arrays whose values the graph is right for
+    seen_bytes: list[bytes]
+    version: int  # of the weights
+
+
+class Accelerator:
+    """Takes and gives arrays. Those that it gives last until the next call, and it changes none that it takes."""
+
+    def __init__(self, subject: Subject, rng: np.random.Generator | None, notices: Notices) -> None:
+        """Without `rng`, noise comes from torch's global generator."""
+        self.most_rows = 0  # if set, a smaller batch runs in the graph for this many, where that gives the same
+        self.state_axes: Sequence[int] = ()  # the batch's axis in each array of the state, for that
+        self._subject = subject
+        self._loaded = subject.loaded
+        self._rng = rng
+        self._notices = notices
+        self._entries: dict[Shapes, _Entry] = {}
+        self._began = self._ended = perf_counter()  # the steps with the present weights
+        self._credit = 0.0  # seconds that checks may take
+
+    def __call__(self, obs: Any, /, *state: Any, **inputs: Any) -> Any:
+        shapes: Shapes
+        if type(obs) is np.ndarray and not (state or inputs):
+            shapes, arrays = (obs.shape, obs.dtype), [obs]
+        else:
+            arrays = []
+            shapes = arguments.split((obs, state, inputs), arrays)
+        entry = self._entries.get(shapes)
+        if entry is None or entry.version != self._loaded.version:
+            question = _question(obs, state, inputs)
+            entry, arrays = self._prepare(shapes, question), question.arrays
+        runnable = entry.runnable
+        for draw in entry.draws:
+            draw()
+        try:
+            runnable.run(arrays)
+        except RuntimeError:  # such as an index out of range
+            self._subject.call_in_torch(_question(obs, state, inputs))
+            raise
+        if (alarm := runnable.alarm[0]) != alarm:
+            self._subject.call_in_torch(_question(obs, state, inputs))
+        self._ended = perf_counter()
+        return runnable.answer
+
+    def repeating(
+        self, like: np.ndarray, stores: list[tuple[np.ndarray, np.ndarray]]
+    ) -> Callable[[np.ndarray, int, object], None] | None:
+        """A short cut for more calls like the last, which had only `like`, for as long as the weights stay.
+
+        `stores` has columns, each with an array of that call's answer. It is told which of their rows to write.
+        """
+        entry = self._entries[like.shape, like.dtype]
+        program, draws = entry.runnable, entry.draws
+        parts = program.taken_apart() if isinstance(program, Program) else None
+        if parts is None:
+            return None
+        (room, run), alarm = parts, program.alarm
+
+        def step(obs: np.ndarray, row: int, _: object) -> None:
+            room[...] = obs
+            for draw in draws:
+                draw()
+            try:
+                run()
+            except RuntimeError:
+                self._subject.call_in_torch(_question(obs, (), {}))
+                raise
+            if alarm[0] != alarm[0]:
+                self._subject.call_in_torch(_question(obs, (), {}))
+            for column, array in stores:
+                column[row] = array
+            self._ended = perf_counter()
+
+        return step
+
+    def _prepare(self, key: Shapes, question: Question) -> _Entry:
+        """For a new form of arguments, or new weights."""
+        self._credit += _CHECKING_SHARE * (self._ended - self._began)
+        entry = self._entries.pop(key, None)
+        if entry is None or bytes_of(entry.seen) != entry.seen_bytes:
+            entry = self._new_entry(question)
+        else:
+            entry.runnable.refresh(self._loaded.version)
+            entry.version = self._loaded.version
+            if self._credit > 0:
+                began = perf_counter()
+                self._require_same(entry.graph, entry.runnable, question, self._subject.graph(question))
+                self._credit = began - perf_counter()
+        if len(self._entries) >= _MOST_SHAPES:
+            del self._entries[next(iter(self._entries))]
+        self._entries[key] = entry
+        self._began = self._ended = perf_counter()
+        return entry
+
+    def _new_entry(self, question: Question) -> _Entry:
+        began = perf_counter()
+        graph = self._subject.graph(question)
+        self._credit = began - perf_counter()
+        seen = self._subject.seen_by_python(graph.tape)
+        runnable = self._padded(graph, question) or self._program(graph, question, seen)
+        draws = [self._drawing(one.kind, array) for one, array in zip(graph.tape.noise, runnable.noise, strict=True)]
+        return _Entry(graph, runnable, draws, seen, bytes_of(seen), self._loaded.version)
+
+    def _drawing(self, kind: str, array: np.ndarray) -> Callable[[], Any]:
+        if self._rng is not None:
+            return functools.partial(getattr(self._rng, kind), None, array.dtype, array)
+        with torch.inference_mode(False):
+            tensor = torch.from_numpy(array)
+        return tensor.uniform_ if kind == UNIFORM else tensor.normal_
+
+    def _program(self, graph: Graph, question: Question, seen: list[Any]) -> Program:
+        program, name = Program(graph, self._loaded.version, self._notices), self._subject.name
+        tried, identity = _tried[name, self._loaded.memory.nbytes], (graph.key, len(graph.setup))
+        if identity not in tried:
+            self._try_out(program, question, seen)
+            tried.add(identity)
+            if len({key for key, _ in tried}) > _USUAL_GRAPHS:
+                self._notices.tell(
+                    f"accelerate: the policy {name} has needed over {_USUAL_GRAPHS} graphs, and each takes an export. "
+                    "A new one comes with each shape of the arguments, and each setting that changes its operations."
+                )
+        self._require_same(graph, program, question, graph)
+        return program
+
+    def _try_out(self, program: Program, question: Question, seen: list[Any]) -> None:
+        """Compare it with the policy on other observations, weights and noise."""
+        graph, rng = program.graph, np.random.default_rng(0)
+        with verify.other_weights(self._loaded.memory, graph.tape, list(map(as_array, seen)), rng):
+            program.refresh(_TRYING)
+            for seed, boldly in enumerate((False, True, True), 1):
+                other = question._replace(arrays=verify.other_inputs(question.arrays, rng, boldly))
+                try:
+                    later = self._subject.graph(other, seed)
+                except Exception as error:
+                    handlers.pass_on(error)
+                    if str(error).startswith("accelerate:") and error.__cause__ is None:
+                        raise
+                    continue  # the policy does not take these values
+                self._require_same(graph, program, other, later)
+        program.refresh(self._loaded.version)
+
+    def _require_same(self, graph: Graph, runnable: Runnable, question: Question, later: Graph) -> None:
+        for line in verify.other_work(graph, later) if later is not graph else ():
+            self._subject.refuse_as_unsteady(question, line)
+        for line in verify.other_results(runnable, later.tape):
+            raise refusal("the exported graph gives other results than torch", line)
+
+    def _padded(self, graph: Graph, question: Question) -> Padded | None:
+        """Agents come and go, and an export for each number of them would take minutes."""
+        arrays = question.arrays
+        if not arrays or not 0 < len(arrays[0]) < self.most_rows:
+            return None
+        before_state = arguments.count(question.shapes[1][0])
+        axes = [0] * before_state + [*self.state_axes] + [0] * (len(arrays) - before_state - len(self.state_axes))
+        rows = np.arange(self.most_rows) % len(arrays[0])
+        longer = (array.take(rows, axis) for array, axis in zip(arrays, axes, strict=True))
+        obs, state, inputs = arguments.join(question.shapes, longer)
+        whole_question = _question(obs, state, inputs)
+        key = (obs.shape, obs.dtype) if type(obs) is np.ndarray and not (state or inputs) else whole_question.shapes
+        whole = self._prepare(key, whole_question).runnable
+        assert isinstance(whole, Program)
+        with contextlib.suppress(ValueError, KeyError):
+            padded = Padded(whole, graph.tape)
+            if verify.rows_are_independent(padded, graph.tape) and not verify.other_results(padded, graph.tape):
+                return padded
+        return None
+
+
+def _question(obs: Any, state: Any, inputs: Any) -> Question:
+    """With copies, since a state lies in the arrays that the next run overwrites."""
+    arrays: list[np.ndarray] = []
+    shapes = arguments.split((obs, state, inputs), arrays)
+    return Question(shapes, [array.copy() for array in arrays])

@@ -1,0 +1,156 @@
+"""`Graph`: the part of a tape that must run on every step, apart from what follows from the weights alone."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mprunner.acceleration.refusal import refusal
+from mprunner.acceleration.simplifier import shortened
+from mprunner.acceleration.tape import Operation, Tape, Value, mapped, written_by
+
+aten = torch.ops.aten
+
+_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+_TAKING_NUMBERS = _COMPARISONS | {"add", "sub", "rsub", "mul", "div", "pow", "remainder", "fmod", "lerp"}
+_TAKING_NUMBERS |= {"clamp", "clamp_min", "clamp_max", "masked_fill", "fill"}
+_FREE_IN_GRAPH = (aten.t.default,)  # the runtime folds it into the product that follows
+_PRODUCTS_TO_BAKE = 5_000_000
+"""From this many multiplications in convolutions, a step gains far more from constant weights than they cost."""
+
+
+class Graph:
+    """`steps` make `outputs` from `inputs`. `setup` makes those inputs that are neither given nor noise.
+
+    The plain numbers of `steps` are inputs too. So `key` covers all that an export depends on, and nothing else.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        operations, self.outputs = shortened(tape, tape.outputs if tape.alarm is None else [*tape.outputs, tape.alarm])
+        needed = _needed(tape, operations, self.outputs)
+        self.used = {at for operation in needed for at in operation.reads} | {*self.outputs, *tape.read_in_python}
+        self._require_no_memory()
+        moving = _moving(tape, needed)
+        self.setup = [operation for operation in needed if operation.results not in moving]
+        self.steps = [_with_numbers_as_inputs(tape, operation) for operation in needed if operation.results in moving]
+        made = {at for operation in self.steps for at in operation.results}
+        read = [*(at for operation in self.steps for at in operation.reads), *self.outputs]
+        self.inputs = [at for at in dict.fromkeys(read) if at not in made]
+        varying = {*tape.inputs, *(one.value for one in tape.noise)}
+        self.fixed = [at for at in self.inputs if at not in varying]
+        self.baked = self._worth_baking()
+        self.key = self._digest()
+
+    def _require_no_memory(self) -> None:
+        tape = self.tape
+        used = {tape.storages[at] for at in self.used} & tape.lasting
+        for operation in tape.operations:
+            if used.intersection(operation.writes):
+                raise refusal("it changes itself: it writes to a tensor that it keeps and reads", operation.line)
+
+    def _worth_baking(self) -> list[int]:
+        """The inputs that are given to the runtime as constants, which takes a new session for new values."""
+        tensors = self.tape.tensors
+        products = sum(
+            tensors[operation.results[0]].numel() * math.prod(tensors[operation.reads[1]].shape[1:])
+            for operation in self.steps
+            if operation.function is aten.convolution.default
+        )
+        return [at for at in self.fixed if tensors[at].numel() > 1] if products >= _PRODUCTS_TO_BAKE else []
+
+    def _digest(self) -> str:
+        tape, written = self.tape, written_by(self.steps)
+        order = [*self.inputs, *(at for operation in self.steps for at in operation.results)]
+        numbers = {at: Value(number) for number, at in enumerate(order)}
+        inputs = [
+            (tape.tensors[at].shape, tape.tensors[at].dtype, tape.storages[at] in written, at in self.baked)
+            for at in self.inputs
+        ]
+        steps = [
+            (operation.function.name(), mapped((operation.args, operation.kwargs), Value, lambda v: numbers[v.number]))
+            for operation in self.steps
+        ]
+        described = (inputs, steps, [numbers[at] for at in self.outputs], torch.get_default_dtype())
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _needed(tape: Tape, operations: list[Operation], outputs: Sequence[int]) -> list[Operation]:
+    """Without those whose results nobody wants, such as an entropy that is not stored."""
+    values, storages = set(outputs), {tape.storages[at] for at in outputs}
+    needed = []
+    for operation in reversed(operations):
+        if values.intersection(operation.results) or storages.intersection(operation.writes):
+            needed.append(operation)
+            values.update(operation.reads)
+            storages.update(tape.storages[at] for at in operation.reads)
+    return needed[::-1]
+
+
+def _moving(tape: Tape, operations: list[Operation]) -> set[tuple[int, ...]]:
+    """The results of the operations that must run on every step.
+
+    Those read a storage that is an input or noise, that such an operation makes or changes, or that changes after
+    one has read it.
+    """
+    storages = {tape.storages[at] for at in (*tape.inputs, *(one.value for one in tape.noise))}
+    while True:
+        moving, seen, count = set(), set[int](), len(storages)
+        for operation in operations:
+            read = {tape.storages[at] for at in operation.reads}
+            if read & storages or seen.intersection(operation.writes):
+                moving.add(operation.results)
+                storages.update(operation.writes, (tape.storages[at] for at in operation.results))
+                seen |= read
+        if len(storages) == count:
+            return moving | _free_in_graph(operations, moving)
+
+
+def _free_in_graph(operations: list[Operation], moving: set[tuple[int, ...]]) -> set[tuple[int, ...]]:
+    wanted_outside = {at for operation in operations if operation.results not in moving for at in operation.reads}
+    free = (operation.results for operation in operations if operation.function in _FREE_IN_GRAPH)
+    return {results for results in free if results[0] not in wanted_outside}
+
+
+def _with_numbers_as_inputs(tape: Tape, operation: Operation) -> Operation:
+    """Such as an epsilon, a temperature or the bound of a clip. They become constants of the tape."""
+    name = operation.function.overloadpacket.__name__.removesuffix("_")
+    if name not in _TAKING_NUMBERS or (name == "pow" and type(operation.args[1]) is int):
+        return operation
+    places = tuple(at for at, one in enumerate(operation.args) if type(one) in (int, float))
+    function = _taking_tensors(operation.function, places) if places else None
+    if function is None:
+        return operation
+    args, dtype = list(operation.args), tape.tensors[operation.results[0]].dtype
+    if name in _COMPARISONS:
+        dtype = torch.result_type(tape.tensors[operation.reads[0]], args[places[0]])
+    if not all(_holds(dtype, args[at]) for at in places):
+        return operation
+    for at in places:
+        tape.held.append(tape.add(torch.tensor(args[at], dtype=dtype)))
+        args[at] = Value(tape.held[-1])
+    return operation._replace(function=function, args=tuple(args), reads=(*operation.reads, *tape.held[-len(places) :]))
+
+
+def _holds(dtype: torch.dtype, number: float) -> bool:
+    if dtype.is_floating_point or dtype == torch.bool:
+        return dtype.is_floating_point
+    return type(number) is int and torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+@functools.cache
+def _taking_tensors(function: Any, places: tuple[int, ...]) -> Any:
+    """The overload with the same parameters, and tensors in these places. None if there is none."""
+    packet, own = function.overloadpacket, function._schema.arguments
+    wanted = {at for at, one in enumerate(own) if "Tensor" in str(one.type)} | set(places)
+    for other in (getattr(packet, name) for name in packet.overloads()):
+        theirs = other._schema.arguments
+        is_alike = [one.name for one in theirs] == [one.name for one in own]
+        if is_alike and all("Tensor" in str(theirs[at].type) for at in wanted):
+            return other
+    return None

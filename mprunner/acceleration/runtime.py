@@ -1,0 +1,166 @@
+"""`Program`: a graph in ONNX Runtime, bound to fixed arrays and to the weights of one copy of a policy."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from mprunner import tree
+from mprunner.acceleration import cache, sessions
+from mprunner.acceleration.graph import Graph
+from mprunner.acceleration.tape import Tape, replay, written_by
+from mprunner.policy.notices import Notices
+
+_READ_IN_PLACE_BYTES = 1 << 16  # from here on, copying an input costs more than binding it anew
+_MOST_MODELS = 32
+
+_models: collections.OrderedDict[str, tuple[bytes, Any]] = collections.OrderedDict()
+"""By a graph's key, with a session if that holds no weights."""
+
+
+class Runnable(Protocol):
+    noise: list[np.ndarray]  # to be filled before each run
+    answer: Any  # nested arrays, which each run overwrites
+    alarm: Any  # its one item is NaN after a run that torch might have refused
+
+    def refresh(self, version: int) -> None:
+        """Take up the values of the weights, unless it has for this version."""
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        """It does not write to `inputs`."""
+
+
+def leaves_of(answer: Any) -> list[np.ndarray]:
+    found: list[np.ndarray] = []
+    tree.apply_with_lists(found.append, answer)
+    return found
+
+
+def fixed_values(graph: Graph) -> dict[int, torch.Tensor]:
+    """The inputs that are the same on each step, for the weights as they are."""
+    tape = graph.tape
+    values = replay(graph.setup, {at: tape.tensors[at] for at in tape.held}, tape.storages)
+    return {at: values[at] for at in graph.fixed}
+
+
+def _model_and_session(graph: Graph, notices: Notices) -> tuple[bytes, Any]:
+    found = _models.pop(graph.key, None)
+    if found is None:
+        model = cache.model_of(graph, notices)
+        found = model, None if graph.baked else sessions.session_of(model, {})
+    _models[graph.key] = found
+    if len(_models) > _MOST_MODELS:
+        _models.popitem(last=False)
+    return found
+
+
+class Program:
+    """A `Runnable`."""
+
+    def __init__(self, graph: Graph, version: int, notices: Notices) -> None:
+        tape = graph.tape
+        self.graph, self._version = graph, version
+        self._model, self._session = _model_and_session(graph, notices)
+        self.noise = [one.array.copy() for one in tape.noise]
+        self.answer = tree.apply_with_lists(np.zeros_like, tape.answer)
+        self._outputs = leaves_of(self.answer) + [np.zeros((), np.float32)] * (tape.alarm is not None)
+        self.alarm: Any = (0.0,) if tape.alarm is None else self._outputs[-1].reshape(1).data
+        self._arrays = {at: array.copy() for at, array in zip(tape.inputs, tape.arrays, strict=True)}
+        self._arrays |= {one.value: array for one, array in zip(tape.noise, self.noise, strict=True)}
+        self._copied = self._add_fixed(tape)
+        self._names = {at: sessions.input_name(number) for number, at in enumerate(graph.inputs)}
+        self._bind()
+
+    def _add_fixed(self, tape: Tape) -> list[int]:
+        """Weights are read where they lie. Returns the inputs that must be worked out or copied for new ones."""
+        in_place = {tape.storages[at] for at in tape.held} - written_by(self.graph.setup)
+        copied = []
+        for at, tensor in fixed_values(self.graph).items():
+            self._arrays[at] = tensor.numpy()
+            if not (tape.storages[at] in in_place and self._arrays[at].flags.c_contiguous):
+                self._arrays[at] = self._arrays[at].copy()
+                copied.append(at)
+        return copied
+
+    def _bind(self) -> None:
+        graph, arrays = self.graph, {name: self._arrays[at] for at, name in self._names.items()}
+        if graph.baked:
+            self._session = None
+            self._binding: Any = None
+            self._run: Any = None  # first, since they hold a copy of the weights
+            self._session = sessions.session_of(self._model, {self._names[at]: self._arrays[at] for at in graph.baked})
+        self._binding = self._session.io_binding()
+        self._run = sessions.runner_of(self._session, self._binding)
+        wanted = {node.name for node in self._session.get_inputs()}
+        for name in wanted:
+            sessions.bind(self._binding.bind_input, name, arrays[name])
+        for node, at, array in zip(self._session.get_outputs(), graph.outputs, self._outputs, strict=True):
+            sessions.bind(self._binding.bind_output, node.name, array.reshape(graph.tape.tensors[at].shape))
+        used = [(number, at) for number, at in enumerate(graph.tape.inputs) if self._names.get(at) in wanted]
+        self._small = [(n, self._arrays[at]) for n, at in used if self._arrays[at].nbytes < _READ_IN_PLACE_BYTES]
+        self._large = [(n, at) for n, at in used if self._arrays[at].nbytes >= _READ_IN_PLACE_BYTES]
+
+    def refresh(self, version: int) -> None:
+        if version == self._version:
+            return
+        if self._copied:
+            values = fixed_values(self.graph)
+            for at in self._copied:
+                self._arrays[at][...] = values[at].numpy()
+        if self.graph.baked:
+            self._bind()
+        self._version = version
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        for number, array in self._small:
+            array[...] = inputs[number]
+        for number, at in self._large:
+            self._bind_large(at, inputs[number])
+        self._run()
+
+    def taken_apart(self) -> tuple[np.ndarray, Callable[[], None]] | None:
+        """`run` for one small input, until the next `refresh`: the array to copy it into, and what to call then."""
+        if len(self._small) != 1 or self._large:
+            return None
+        return self._small[0][1], self._run
+
+    def _bind_large(self, at: int, given: np.ndarray) -> None:
+        own = self._arrays[at]
+        is_readable = given.dtype == own.dtype and given.flags.c_contiguous and given.flags.aligned
+        if not is_readable or any(np.may_share_memory(given, output) for output in self._outputs):  # as a state does
+            own[...], given = given, own
+        sessions.bind(self._binding.bind_input, self._names[at], given)
+
+
+class Padded:
+    """A `Runnable` for the first rows of a program's batch. That is right only if no row depends on another."""
+
+    def __init__(self, whole: Program, tape: Tape) -> None:
+        """`tape` is of a call with these rows alone."""
+        self._whole, self.alarm = whole, whole.alarm
+        self.inputs = [array.copy() for array in whole.graph.tape.arrays]  # the other rows keep valid values
+        self.noise = [one.array.copy() for one in tape.noise]
+        self.answer = tree.apply_with_lists(_corner, whole.answer, tape.answer)
+        self._inputs = [_corner(*pair) for pair in zip(self.inputs, tape.arrays, strict=True)]
+        self._noise = [(_corner(own, part), part) for own, part in zip(whole.noise, self.noise, strict=True)]
+
+    def refresh(self, version: int) -> None:
+        self._whole.refresh(version)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> None:
+        for corner, given in (*zip(self._inputs, inputs, strict=True), *self._noise):
+            corner[...] = given
+        self._whole.run(self.inputs)
+
+
+def _corner(array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Raises `ValueError` if `like` does not fit in."""
+    index: Any = (*map(slice, like.shape), ...)
+    corner: np.ndarray | None = array[index] if array.ndim == like.ndim else None
+    if corner is None or corner.shape != like.shape or corner.dtype != like.dtype:
+        raise ValueError
+    return corner

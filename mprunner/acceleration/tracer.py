@@ -1,0 +1,127 @@
+"""`Subject`: a private copy of a policy, which is recorded and held to doing nothing but tensor operations."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+from mprunner import handlers
+from mprunner.acceleration import arguments, verify
+from mprunner.acceleration.arguments import Shapes
+from mprunner.acceleration.graph import Graph
+from mprunner.acceleration.recorder import record
+from mprunner.acceleration.refusal import Line, Obstacle, line_of, line_that_changes, refusal
+from mprunner.acceleration.tape import Tape
+from mprunner.policy import changes, generators
+from mprunner.policy.calling import Policy
+from mprunner.policy.loading import Loaded
+from mprunner.serialize import walk
+from mprunner.spaces.casting import as_array
+
+
+class Question(NamedTuple):
+    """The arguments `(obs, state, inputs)` of one call."""
+
+    shapes: Shapes
+    arrays: list[np.ndarray]
+
+
+class Subject:
+    def __init__(
+        self, function: Callable[..., Any], casts: Sequence[Callable[[Any], Any]], policy: Policy, loaded: Loaded
+    ) -> None:
+        """`function` calls `policy`, a part of `loaded`. `casts` make tensors of observations, state and inputs."""
+        self.loaded, self.name = loaded, changes.name_of(policy)
+        self._function = function
+        self._casts = casts
+        self._policy = policy
+        self._arrays = [array for array in loaded.arrays if isinstance(array, np.ndarray)]
+
+    def _tensors(self, question: Question) -> list[torch.Tensor]:
+        casts = [
+            cast
+            for cast, part in zip(self._casts, question.shapes[1], strict=True)
+            for _ in range(arguments.count(part))
+        ]
+        return [cast(array.copy()) for cast, array in zip(casts, question.arrays, strict=True)]
+
+    def _call(self, shapes: Shapes, tensors: list[torch.Tensor]) -> Any:
+        obs, state, inputs = arguments.join(shapes, iter(tensors))
+        return self._function(obs, *state, **inputs)
+
+    def call_in_torch(self, question: Question) -> None:
+        """For the sake of the error that the policy itself would raise. The random streams stay as they are."""
+        with torch.random.fork_rng(devices=()), torch.no_grad(), contextlib.suppress(Obstacle):
+            self._call(question.shapes, self._tensors(question))
+
+    def graph(self, question: Question, seed: int = 0) -> Graph:
+        """Raises the `TypeError` of a refusal, or the policy's own error."""
+        watch, before = self.loaded.watch, bytes_of(self._arrays)
+        graph = self._graph(question, seed)
+        if watch is None or not watch.unchanged() or bytes_of(self._arrays) != before:
+            # Writing to itself does no harm if the next call writes the same, and works alike.
+            again, changed = self._audited(question, seed)
+            lines = verify.other_work(graph, again)
+            if changed or lines:
+                self.refuse_as_unsteady(question, next(iter(lines), None))
+        return graph
+
+    def _graph(self, question: Question, seed: int) -> Graph:
+        streams = self._streams()
+        tape = self._record(question, seed)
+        if self._streams() != streams:
+            line = line_that_changes(self._streams, lambda: self._record(question, seed))
+            raise refusal("it draws random numbers outside torch, or seeds a generator", line)
+        return Graph(tape)
+
+    def _audited(self, question: Question, seed: int) -> tuple[Graph, list[walk.Route]]:
+        """Also the places in the policy that the call has changed."""
+        before = changes.fingerprints(self._policy)
+        return self._graph(question, seed), changes.differing(before, changes.fingerprints(self._policy))
+
+    def _record(self, question: Question, seed: int) -> Tape:
+        own = [generator for _, generator in self.loaded.generators]
+        try:
+            with torch.inference_mode(False):
+                tensors = self._tensors(question)
+            return record(lambda tensors: self._call(question.shapes, tensors), tensors, seed, own)
+        except Obstacle as obstacle:
+            raise refusal(obstacle.reason, obstacle.line or line_of(obstacle)) from None
+        except Exception as error:
+            handlers.pass_on(error)
+            failure = error
+        self.call_in_torch(question)
+        raise refusal(f"recording it gives a {type(failure).__name__}: {failure}", line_of(failure)) from failure
+
+    def _streams(self) -> bytes:
+        states = [generators.get_state(generator) for _, generator in self.loaded.generators]
+        states += [torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()]
+        return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
+
+    def refuse_as_unsteady(self, question: Question, line: Line) -> NoReturn:
+        """For a policy whose operations or constants differ from one call to the next."""
+        other = question._replace(arrays=verify.other_inputs(question.arrays, np.random.default_rng(1), False))
+        _, changed = self._audited(other, 2)
+        if not changed:
+            raise refusal("it computes with something that changes outside its tensors", line)
+        path = changed[0]
+        line = (
+            line_that_changes(lambda: changes.fingerprint_at(self._policy, path), lambda: self._record(question, 1))
+            or line
+        )
+        name = walk.name_of(path)
+        raise refusal(f"it changes itself while it acts, in {name!r}. Keep what must last as recurrent state", line)
+
+    def seen_by_python(self, tape: Tape) -> list[Any]:
+        """The arrays and tensors whose present values the recording may have built in."""
+        return [*self._arrays, *(tape.tensors[at] for at in tape.read_in_python)]
+
+
+def bytes_of(arrays: Sequence[Any]) -> list[bytes]:
+    return [as_array(array).tobytes() for array in arrays]

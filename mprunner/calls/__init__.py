@@ -1,1 +1,0 @@
-"""Kept so that old pickles open. See `batches`."""

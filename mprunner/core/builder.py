@@ -1,0 +1,129 @@
+"""Makes a worker's envs and runners."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mprunner import handlers, seeds
+from mprunner.core.config import Setup, WorkerInit
+from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
+from mprunner.core.runner import Runner
+from mprunner.envs import adapters, known, make, native_seeds
+from mprunner.envs.agents import agents_in
+from mprunner.envs.group import EnvGroup
+from mprunner.envs.native import NativeGroup
+from mprunner.envs.serial import SerialGroup
+from mprunner.policy.notices import Notices
+from mprunner.policy.replica import Replicas
+from mprunner.spaces.casting import blame
+from mprunner.workers import reporting
+from mprunner.workers.heartbeat import Pulse
+
+DEFAULT_MAX_STEPS = 1_000_000
+
+
+class Builder:
+    """Every env that it makes is closed if `on_error` unwinds."""
+
+    def __init__(self, setup: Setup, pulse: Pulse, notices: Notices, on_error: contextlib.ExitStack) -> None:
+        self._setup = setup
+        self._pulse = pulse
+        self._on_error = on_error
+        self._replicas = Replicas(len(setup.spans) + 1, notices)
+        self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
+
+    def runner(self, index: int) -> Runner:
+        """Runner `index`, whose envs have not been reset yet."""
+        setup = self._setup
+        if setup.vector_mode is None:
+            guard_against_imports()
+            rng = RngState(rng_seed(setup.seeds[index], index))
+        elif setup.backend == "caller":
+            rng = CallersRng(0)
+        else:  # without this, every fork would draw the same numbers from `numpy.random`
+            rng = RngState(seeds.root_of(None, "seed"))
+        rng.activate()
+        if setup.worker_init is not None and index == min(setup.spans):
+            # A runner's streams must not depend on its worker. A vector env's are the user's to seed.
+            with rng.left_alone() if setup.vector_mode is None else contextlib.nullcontext():
+                self._initialise(setup.worker_init)
+        return Runner(index, self._group(index), rng, self._replicas)
+
+    def _initialise(self, worker_init: WorkerInit) -> None:
+        try:
+            worker_init(self._setup.index)
+        except Exception as error:
+            blame(error, f"worker_init({self._setup.index})")
+            raise
+        self._pulse.beat()
+
+    def _group(self, index: int) -> EnvGroup:
+        setup, beating = self._setup, self._pulse.beating
+        span, sources = setup.spans[index], setup.sources[index]
+        if setup.native:
+            return self._native_group(span, sources[0], setup.seeds[index][0])
+        envs = [
+            self._env(at, functools.partial(make.make_unadapted, one)) for at, one in zip(span, sources, strict=True)
+        ]
+        group = SerialGroup(envs, span.start, setup.rules, beating)
+        if setup.vector_mode is None:  # a vector env compares the spaces by its own library's rules
+            group.require_alike()
+        else:
+            group.keep_no_scores()
+        return group
+
+    def _native_group(self, span: range, source: make.EnvSource, seed: int) -> NativeGroup:
+        rules = self._setup.rules
+        max_steps = None if rules.max_steps == DEFAULT_MAX_STEPS else rules.max_steps
+        with_seed = functools.partial(make.make_native, source, len(span), max_steps)
+        env = self._env(span.start, functools.partial(with_seed, seed))
+        remake = native_seeds.Remake(with_seed, seed) if native_seeds.keywords_for(source, seed) else None
+        return NativeGroup(env, span.start, rules, self._pulse.beating, remake)
+
+    def _env(self, number: int, make_env: Callable[[], Any]) -> Any:
+        name = f"env {number}"
+        try:
+            env = reporting.call_as(name, make_env)
+            self._require_new(number, env)
+            self._on_error.callback(_close_quietly, env)
+            env = env if self._setup.native else adapters.adapt(env)
+            if self._setup.vector_mode is not None and agents_in(env.observation_space) is not None:
+                raise TypeError(
+                    "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"
+                )
+        except Exception as error:
+            blame(error, name)
+            raise
+        if reporting.is_on() and not self._setup.native:
+            reporting.name(adapters.layers(env), name)
+        self._pulse.beat()
+        return env
+
+    def _require_new(self, number: int, env: Any) -> None:
+        core = getattr(env, "unwrapped", env)
+        first, _ = self._made.setdefault(id(core), (number, core))
+        if first != number:
+            raise ValueError(
+                f"{'env_id' if self._setup.vector_mode is None else 'env_fns'}: expected a new env from each call, "
+                f"found the same one twice, as envs {first} and {number}. Make it inside the function"
+            )
+
+    def reset_first(self, runner: Runner) -> None:
+        """Start the first episodes, unless that is the caller's business."""
+        group, env_seeds = runner.group, self._setup.seeds[runner.index]
+        if self._setup.vector_mode is None and known.mind_spare_resets(group.envs):
+            runner.postpone_first_reset(env_seeds)  # `evaluate` and `episodes` would never use this episode
+        elif self._setup.vector_mode is None:
+            runner.reseed(env_seeds, runner.index, [None] * group.width)
+        elif self._setup.is_replacement:
+            assert isinstance(group, SerialGroup)
+            for at, seed in enumerate(env_seeds):
+                group.reset_env(at, {"seed": seed})
+
+
+def _close_quietly(env: Any) -> None:
+    with handlers.suppress(Exception):
+        env.close()

@@ -1,0 +1,312 @@
+"""`Collector`: the parent's side of the engine. It sends orders, waits for them, and retries after a restart."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from mprunner import arguments, installing
+from mprunner.core.config import Blueprint
+from mprunner.core.delivery import Deliver
+from mprunner.core.outbox import Move
+from mprunner.core.request import Effect, Order, PlainOrder, Report, Stage
+from mprunner.core.room import Room
+from mprunner.core.schema import Kind, Schema
+from mprunner.core.snapshots import Freezer
+from mprunner.core.worker import Worker
+from mprunner.envs import adapters, native_seeds
+from mprunner.envs.group import EnvGroup
+from mprunner.envs.native import NativeGroup
+from mprunner.inference.central import Central
+from mprunner.inference.cohorts import Division
+from mprunner.policy.notices import Noticed, Notices
+from mprunner.shm import Ring
+from mprunner.spaces.codec import Codec, require_alike
+from mprunner.workers.service import LOST, Recipe
+from mprunner.workers.session import Options, Session, worker_names
+from mprunner.workers.transport import Jobs, Messenger
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+_NONE, _MOVES, _RESTARTS = Effect.NONE, Effect.MOVES, Effect.RESTARTS
+_RUNNING, _REPORTED, _DELIVERING, _DONE = Stage
+_NO_REPLIES: dict[int, Any] = {}  # never changed
+
+
+@dataclass
+class Counts:
+    """What has happened since the last seeded reset. Later seeds follow from it."""
+
+    renewals: int = 0  # of episodes that were out of date
+    episodes: int = 0  # calls of `episodes` without a seed
+    calls: int = 0  # that may have stepped the envs
+
+
+class OpenIteration(Protocol):
+    """A `stream` or `episodes` that may have orders in flight."""
+
+    abandoned: bool  # whether its caller has closed or dropped it
+
+    def catch_up(self) -> None:
+        """Wait for the work that runs ahead of the caller, up to a point that does not depend on timing."""
+
+    def end(self) -> None:
+        """Give no more results."""
+
+
+class Description(NamedTuple):
+    observations: Codec
+    actions: Codec
+    spec: bytes | None  # the pickled spec of the runner's first env
+    start: Hashable  # of a native env, as `native_seeds.start_of` gives it
+
+
+class Describe(NamedTuple):
+    def run(self, worker: Worker) -> list[Description]:
+        return [self._describe(runner.group) for runner in worker.runners]
+
+    def _describe(self, group: EnvGroup) -> Description:
+        start = native_seeds.start_of(group.envs[0], group.obs) if isinstance(group, NativeGroup) else None
+        return Description(group.observations, group.actions, adapters.spec_of(group.envs[0]), start)
+
+
+def session_for(blueprint: Blueprint, options: Options) -> Session:
+    """One that has not been started yet."""
+    return Session(options, worker_names("env", blueprint.envs_of_worker), functools.partial(_recipe, blueprint))
+
+
+def _recipe(blueprint: Blueprint, worker: int, generation: int) -> Recipe:
+    return functools.partial(Worker, blueprint.setup(worker, generation))
+
+
+class Collector:
+    """Starts the session's workers. Use it only inside `with collector.session`, so by one thread at a time."""
+
+    def __init__(
+        self,
+        session: Session,
+        blueprint: Blueprint,
+        max_bytes: int | None,
+        division: Division | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`division` is None for local inference."""
+        self.session, self.blueprint = session, blueprint
+        self.counts = Counts()
+        self._notices = Notices()
+        self.iteration: OpenIteration | None = None
+        self.duration = 0.0  # of the last order that used a policy
+        # Whether the envs are in the episodes that the caller last saw. Only `finish` makes it true.
+        self.episodes_are_current = blueprint.vector_mode is None
+        self._ended: dict[int, list[int]] = {}  # by worker, as its groups last reported
+        self.central: Central | None = None
+        host = None
+        if blueprint.backend == "ray" and not session.stopped:
+            installing.require("ray", "ray")
+            ray_host = importlib.import_module("mprunner.workers.ray.host").RayHost
+            host = ray_host(ray_options or {}, session.options.timeout, session.options.n_workers)
+        session.start(Worker.__module__, host)
+        try:
+            with session as self.pool:
+                self._equip(max_bytes, division)
+        except BaseException:
+            session.abort()
+            raise
+
+    def _equip(self, max_bytes: int | None, division: Division | None) -> None:
+        blueprint, catalog = self.blueprint, self.session.catalog
+        self._messenger = Messenger(self.pool, catalog, blueprint.backend == "process")
+        described = [runner for worker in self.ask(Describe()).values() for runner in worker]
+        first, self.spec = described[0], described[0].spec
+        for span, other in zip(blueprint.spans, described, strict=True) if blueprint.vector_mode is None else ():
+            require_alike(first.observations, other.observations, 0, span.start)
+            require_alike(first.actions, other.actions, 0, span.start)
+        pairs = zip(described, blueprint.spans, strict=True)
+        seeded = {(one.start, blueprint.seeds[span.start]) for one, span in pairs if one.start is not None}
+        if len({start for start, _ in seeded}) < len(seeded):
+            arguments.warn(native_seeds.CLONES)
+        self.schema = Schema(first.observations, first.actions, blueprint.rules.info_paths)
+        self.ring = Ring(catalog, max_bytes)
+        self.rooms = {kind: Room(self.schema, kind, blueprint.n_envs) for kind in Kind}
+        if division is not None:
+            self.central = Central(self.pool, catalog, self.schema, blueprint, division, self._notices)
+        self.freezer = Freezer(catalog, self.pool.host, blueprint.n_runners, self.central)
+
+    def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:
+        """Each worker's reply to `jobs`."""
+        return self.run(PlainOrder(jobs, effect))
+
+    def run(self, order: Order[Any, T]) -> T:
+        self.start(order)
+        return self.finish(order)
+
+    def start(self, order: Order[Any, Any]) -> None:
+        """Send an order's jobs. It does not wait, unless the workers are this very process.
+
+        An order that has finished may be started again.
+        """
+        order.replies = _NO_REPLIES
+        order.from_current_episodes = self.episodes_are_current
+        try:
+            if order.effect is not _NONE:
+                self.episodes_are_current = False
+            if order.policies is not None:
+                order.began = time.perf_counter()
+                if order.central is not None:
+                    order.central.begin_call()
+            self._send(order, order.jobs)
+        except BaseException:
+            if order.effect is not _NONE:
+                self.abandon()
+            raise
+
+    def finish(self, order: Order[Any, T]) -> T:
+        """Wait for an order that has been started, and return its result."""
+        effect = order.effect
+        try:
+            while order.stage is not _DONE:
+                self.advance(order)
+            result = order.result()
+            if order.policies is not None:
+                self.duration = time.perf_counter() - order.began
+            if effect is not _NONE:
+                if self._ended or order.may_leave_ended:
+                    self._note_ended(order.replies)
+                self.episodes_are_current = order.from_current_episodes if effect is _MOVES else effect is _RESTARTS
+            return result
+        except BaseException:
+            if effect is not _NONE:
+                self.abandon()
+            raise
+
+    def wait(self, order: Order[Any, Any], timeout: float) -> bool:
+        """Whether all of an order's jobs have replied, after waiting for that up to `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while order.stage is _RUNNING:
+            if not order.sent.wait(deadline - time.monotonic()):
+                return False
+            self.advance(order)
+        return True
+
+    def advance(self, order: Order[Any, Any]) -> None:
+        """Take an order to its next stage, after waiting for the answers to its last messages.
+
+        This is the one retry. The replacement of a worker that died does its whole job again, even
+        if only the delivery was missing.
+        """
+        if order.stage is _RUNNING:
+            if order.central is not None:
+                order.central.serve(order.sent.calls)
+            order.replies = order.replies | order.sent.take() if order.replies else order.sent.take()
+            if Noticed in map(type, order.replies.values()):
+                self._give_warnings(order.replies)
+            lost = self._lost(order) if self.pool.restarts else None
+            following = _REPORTED if order.may_deliver else _DONE
+        elif order.stage is _REPORTED:
+            self._deliver(order)
+            return
+        else:
+            lost = [worker for worker, delivered in order.sent.take().items() if delivered is not True]
+            following = _DONE
+        if lost:
+            self._send(order, order.again(lost))
+        else:
+            order.stage = following
+
+    def _give_warnings(self, replies: dict[int, Any]) -> None:
+        for worker, noticed in replies.items():
+            if type(noticed) is Noticed:
+                replies[worker] = noticed.reply
+                for topic, message in noticed.messages.items():
+                    self._notices.tell(message, topic)
+
+    def _send(self, order: Order[Any, Any], jobs: Jobs[Worker, Any]) -> None:
+        if order.must_outlast_restart:
+            order.generations = {worker: self.pool.generation(worker) for worker in range(len(self.pool))}
+        order.stage = _RUNNING
+        # The parent cannot wait at two mailboxes, and central inference has its own.
+        order.sent = self._messenger.send(jobs, order.keep, order.alone and order.central is None)
+
+    def _lost(self, order: Order[Any, Any]) -> list[int]:
+        """The workers whose replies do not count."""
+        if order.must_outlast_restart:
+            return [worker for worker in order.replies if self.pool.generation(worker) != order.generations[worker]]
+        return [worker for worker, reply in order.replies.items() if reply is LOST]
+
+    def _deliver(self, order: Order[Any, Any]) -> None:
+        deliveries = order.deliveries()
+        if not deliveries:
+            order.stage = _DONE
+            return
+        leases = [delivery.lease(self.ring) for delivery in deliveries]
+        moves: dict[int, list[Move]] = {}
+        for delivery in deliveries:
+            for worker, some in delivery.moves.items():
+                moves.setdefault(worker, []).extend(some)
+        if moves:
+            # If one worker has to do its job again, the rows of the others may have to go elsewhere.
+            last_time = len(order.replies) == 1 or not self.session.options.max_restarts
+            jobs = {worker: Deliver(some, last_time) for worker, some in moves.items()}
+            order.sent = self._messenger.send(jobs, leases, order.alone)
+        order.stage = _DELIVERING if moves else _DONE
+
+    def _note_ended(self, replies: Mapping[int, object]) -> None:
+        for worker, reply in replies.items():
+            if type(reply) is Report and reply.ended:
+                self._ended[worker] = reply.ended
+            else:
+                self._ended.pop(worker, None)
+
+    def ended(self) -> list[int]:
+        """The envs that need a reset. Episodes that are out of date need none, since the next call renews them."""
+        return sorted(env for envs in self._ended.values() for env in envs) if self.episodes_are_current else []
+
+    def give_up_episodes(self) -> None:
+        """Have no later call go on with the episodes that the envs are in."""
+        self.episodes_are_current = False
+
+    def abandon(self) -> None:
+        """Give up on the episodes, and on every job in flight."""
+        self.give_up_episodes()
+        self._messenger.cancel()
+        if self.central is not None:
+            self.central.abandon()
+
+    def catch_up(self) -> None:
+        """Before a call that reaches the envs without moving them: let them get to where that call expects them."""
+        if self.iteration is None or self.iteration.abandoned:
+            self.end_iteration()
+        else:
+            self.iteration.catch_up()
+
+    def end_iteration(self) -> None:
+        """Before a call that moves the envs: end the open iteration, and any job that an interrupt has left running."""
+        if self.iteration is not None:
+            self.iteration.catch_up()
+            self.drop_iteration()
+        elif not self.episodes_are_current:
+            self.abandon()
+
+    def drop_iteration(self) -> None:
+        """End the open iteration without waiting for it."""
+        self.abandon()
+        self._forget_iteration()
+
+    def _forget_iteration(self) -> None:
+        if self.iteration is not None:
+            self.iteration.end()
+            self.iteration = None
+
+    def release(self) -> None:
+        """Let go of all memory, once the workers are stopped or about to be."""
+        self._forget_iteration()
+        self.ring.close()
+        self.freezer.close()
+        self._messenger.release()
+        if self.central is not None:
+            self.central.release()

@@ -1,0 +1,90 @@
+"""`Order`: the parent's half of a call. The workers' half is a `Job`."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from mprunner.core.delivery import Delivery
+from mprunner.core.snapshots import Policies
+from mprunner.core.worker import Worker
+from mprunner.workers.transport import Jobs, Replies
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class Effect(enum.Enum):
+    """What an order does to the envs' episodes. If one that has any effect fails, they are out of date."""
+
+    NONE = enum.auto()
+    MOVES = enum.auto()  # goes on from where the envs are
+    RESTARTS = enum.auto()  # puts every env somewhere new, whatever happened before
+    SPENDS = enum.auto()  # leaves the envs in episodes that no later call should go on with
+
+
+class Stage(enum.Enum):
+    RUNNING = enum.auto()  # the jobs are with the workers
+    REPORTED = enum.auto()  # all have replied
+    DELIVERING = enum.auto()  # workers move the columns that they hold into the ring
+    DONE = enum.auto()
+
+
+class Report(NamedTuple, Generic[T]):
+    """The reply to a job that can leave episodes ended. Any other reply to a job with an effect says that none are."""
+
+    ended: list[int]  # all such envs of the worker
+    value: T
+
+
+class Order(abc.ABC, Generic[R, T]):
+    """Some workers' jobs, each of which replies with an `R`, and how those replies become a `T`.
+
+    A subclass says what is particular to its call. `Collector` does the sending, the waiting and
+    the retry, and fills in the attributes below.
+    """
+
+    effect = Effect.NONE
+    alone = True  # whether it is finished before any other is started
+    may_deliver = True  # read after the replies. False spares it the stages `REPORTED` and `DELIVERING`
+    may_leave_ended = True  # False if no reply is a `Report`
+    must_outlast_restart = False  # whether a job is done again if its worker dies after replying
+
+    stage: Stage
+    sent: Replies[Any]  # the answers to the last messages
+    replies: dict[int, R]  # by worker
+    began: float
+    from_current_episodes: bool
+    generations: dict[int, int]  # of the workers, when they were sent their jobs
+
+    def __init__(self, jobs: Jobs[Worker, R], keep: object = None, policies: Policies | None = None) -> None:
+        """`keep` is the shared memory that the jobs use, and `policies` what they act with."""
+        self.jobs, self.policies = jobs, policies
+        self.keep = keep if policies is None else (keep, policies.keep)
+        self.central = None if policies is None else policies.central
+
+    def again(self, lost: list[int]) -> Jobs[Worker, R]:
+        """What to send once the workers `lost` have been replaced. By default their jobs as they were."""
+        jobs = self.jobs
+        return {worker: jobs[worker] if isinstance(jobs, Mapping) else jobs for worker in lost}
+
+    def deliveries(self) -> Sequence[Delivery]:
+        """Plan the columns that the replies describe. A restart may change a reply, and then this is called again."""
+        return ()
+
+    @abc.abstractmethod
+    def result(self) -> T:
+        """Called once, after the deliveries are complete."""
+
+
+class PlainOrder(Order[R, dict[int, R]]):
+    """Its result is the replies themselves."""
+
+    def __init__(self, jobs: Jobs[Worker, R], effect: Effect = Effect.NONE) -> None:
+        super().__init__(jobs)
+        self.effect = effect
+
+    def result(self) -> dict[int, R]:
+        return self.replies

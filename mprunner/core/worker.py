@@ -1,0 +1,128 @@
+"""`Worker`: the service on which every job runs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from mprunner.core import outbox
+from mprunner.core.builder import Builder
+from mprunner.core.config import Assignment, Setup
+from mprunner.core.rng import as_in_a_worker
+from mprunner.core.runner import Runner, SnapshotAddress
+from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, WorkerLane
+from mprunner.policy.notices import WorkerNotices
+from mprunner.serialize import pickling
+from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.service import Job
+
+R = TypeVar("R")
+
+PolicyAddress: TypeAlias = SnapshotAddress | CentralAddress | str
+"""Where a runner gets its actions. A string names a policy that samples."""
+
+
+class Worker:
+    """Hosts some runners, and lends them to the jobs that the parent sends."""
+
+    def __init__(self, setup: Setup, pulse: Pulse) -> None:
+        self.pulse = pulse
+        self.index, self.vector_mode = setup.index, setup.vector_mode
+        self.runners: list[Runner] = []
+        self.notices = WorkerNotices()
+        self.outbox = outbox.Outbox(shares_memory=setup.backend != "ray")
+        self.waits = {index: collections.deque[float](maxlen=LATENCY_SAMPLES) for index in setup.spans}
+        self.episode_runners: dict[int, object] = {}  # what `exec_remote` calls, by runner, made on first use
+        # In the user's own process, runners must leave its random streams and its torch threads as they were.
+        self._is_guest = setup.backend == "caller" and setup.vector_mode is None
+        if self._is_guest:
+            as_in_a_worker(self._build, setup)
+        else:
+            self._build(setup)
+
+    def _build(self, setup: Setup) -> None:
+        with contextlib.ExitStack() as on_error:
+            builder = Builder(setup, self.pulse, self.notices, on_error)
+            for index in setup.spans:
+                self.runners.append(builder.runner(index))
+                for assignment in setup.assignments[index]:
+                    self.assign(assignment)
+                builder.reset_first(self.runners[-1])
+            on_error.pop_all()
+
+    def run(self, job: Job[Worker, R]) -> R:
+        """The reply is a `Noticed` if there are warnings, which `Collector` takes off again."""
+        return self.noticed(as_in_a_worker(job.run, self) if self._is_guest else job.run(self))
+
+    def noticed(self, reply: R) -> R:
+        return self.notices.added_to(reply) if self.notices.pending else reply
+
+    def stop(self) -> None:
+        """Close every env once, also when some of them raise."""
+        with contextlib.ExitStack() as stack:
+            for runner in reversed(self.runners):
+                stack.callback(runner.group.close, self.pulse.closed_one)
+
+    def runner(self, index: int) -> Runner:
+        """By its number among all workers' runners."""
+        return self.runners[index - self.runners[0].index]
+
+    def find(self, env: int) -> tuple[Runner, int]:
+        """The runner of an env, and the env's place in its group."""
+        first = self.runners[0].group
+        position, at = divmod(env - first.offset, first.width)
+        return self.runners[position], at
+
+    def ended(self) -> list[int]:
+        """The envs whose episodes are over."""
+        return [env for runner in self.runners for env in runner.group.ended()]
+
+    def assign(self, assignment: Assignment) -> None:
+        runner, at = self.find(assignment.env)
+        runner.activate()
+        group, value = runner.group, pickling.loads(assignment.value)
+        setter = assignment.setter if assignment.layer is None else assignment.layer.set
+        group.on_env(at, setter, group.envs[at], assignment.name, value)
+        self.pulse.beat()
+
+    def begin_call(self) -> None:
+        """Drop what the last collecting call has left: its timings, and columns that nobody has asked for."""
+        self.outbox.clear()
+        for runner in self.runners:
+            runner.effort.env_seconds = runner.effort.policy_seconds = 0.0
+
+    def act(
+        self, policies: Sequence[PolicyAddress], runners: list[Runner], work: Callable[[list[Runner]], list[R]]
+    ) -> list[R]:
+        """Give `runners` their actors, and call `work` on those that must move together. It returns a result for each.
+
+        `policies` has one entry for all runners, or one for each. Runners that ask the parent move
+        together. Others finish one after another, each with the policy to itself.
+        """
+        results: list[Any] = []
+        if isinstance(policies[0], CentralAddress):
+            with contextlib.ExitStack() as stack:
+                lanes = {
+                    lane: stack.enter_context(contextlib.closing(WorkerLane(policies[0], lane, self.index, self.pulse)))
+                    for lane in policies[0].division.lanes_of([runner.index for runner in self.runners])
+                }
+                for runner in runners:
+                    stack.callback(runner.end_call)
+                    address = policies[runner.index % len(policies)]
+                    assert isinstance(address, CentralAddress)
+                    runner.act_with(CentralActor(address, lanes, runner.index, runner.group, self.waits[runner.index]))
+                results = work(runners)
+        else:
+            for runner in runners:
+                policy = policies[runner.index % len(policies)]
+                assert not isinstance(policy, CentralAddress)
+                try:
+                    runner.act_with(policy)
+                    results += work([runner])
+                finally:
+                    runner.end_call()
+        for runner in runners:
+            runner.group.torn = False
+        return results

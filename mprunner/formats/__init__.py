@@ -1,0 +1,1 @@
+"""Readers of the formats that older releases stored. Live classes know only the present ones."""

@@ -1,0 +1,36 @@
+"""The module names that stored pickles use, and the import hook by which those pickles still open."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "mprunner.calls": "mprunner.results",
+    "mprunner.calls.batches": "mprunner.results",
+    "mprunner.envs.forms": "mprunner.spaces.forms",
+    "mprunner.envs.spaces": "mprunner.spaces.codec",
+    "mprunner.pickling": "mprunner.serialize.pickling",
+    "mprunner.ragged": "mprunner.spaces.ragged",
+}
+"""Each old module, with the one that has its names now."""
+
+
+class _OldModules:
+    """Imports an old module as an empty one that looks up every name in its successor."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = importlib.import_module(MOVED[module.__name__]).__getattribute__
+
+
+def install() -> None:
+    """Let `pickle` import the old modules. The hook comes last, so it sees only imports that would fail."""
+    sys.meta_path.append(_OldModules())

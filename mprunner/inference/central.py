@@ -1,0 +1,153 @@
+"""Central inference, as the parent's calls see it: its mailboxes, and who answers at them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mprunner.core.config import Blueprint
+from mprunner.core.rng import borrowing_globals, on_torch_threads, rng_seed, torch_threads
+from mprunner.core.schema import Schema
+from mprunner.inference import client
+from mprunner.inference.client import ASKING, EXTRAS, EXTRAS_BYTES, STARTING, CentralAddress
+from mprunner.inference.cohorts import Division
+from mprunner.inference.process import InferenceProcess
+from mprunner.inference.server import Answering
+from mprunner.policy import tensordicts
+from mprunner.policy.notices import Notices
+from mprunner.policy.state_form import States
+from mprunner.shm import Catalog
+from mprunner.shm.layout import Specs
+from mprunner.workers.call import Call
+from mprunner.workers.mailbox import Mailbox
+from mprunner.workers.pool import Pool
+from mprunner.workers.service import LOST
+
+
+class Central:
+    """`use` a policy, send jobs that name the `addresses`, and `serve` their calls."""
+
+    def __init__(
+        self, pool: Pool, catalog: Catalog, schema: Schema, blueprint: Blueprint, division: Division, notices: Notices
+    ) -> None:
+        self._pool = pool
+        self._catalog = catalog
+        self._schema = schema
+        self._blueprint = blueprint
+        self.division = division
+        self.answering = Answering(schema, division, blueprint.shares, notices)
+        self.cohorts = self.answering.cohorts
+        self._process: InferenceProcess | None = None
+        self._versions = itertools.count()
+        self._lanes: list[Mailbox] = []
+        self._torch_threads: int | None = None
+        self.reseed(blueprint.seeds)
+
+    def reseed(self, seeds: list[int], first_label: int = 0) -> None:
+        """Start the random streams over, for as many cohorts as `seeds` reaches."""
+        for label, cohort in enumerate(self.cohorts[:1] if self.division.batch else self.cohorts, first_label):
+            if own := seeds[cohort.envs[0] :]:
+                cohort.rng.reseed(rng_seed(own, -1 - label))
+
+    def use(self, policy: Any) -> int:
+        """Answer with `policy` itself from now on. Returns a new version, since nothing is compared."""
+        self.answering.use(policy, tensordicts.chosen_interaction())
+        return next(self._versions)
+
+    @property
+    def lanes(self) -> list[Mailbox]:
+        """The same ones until a call fails. A call that uses them must keep their segments."""
+        if not self._lanes:
+            lanes = [self._new_mailbox(self.division.rows_in(lane)) for lane in range(self.division.lanes)]
+            self.answering.open(lanes)
+            self._lanes = lanes
+        return self._lanes
+
+    def _new_mailbox(self, count: int) -> Mailbox:
+        rows = (count,)
+        specs: Specs = {ASKING: (rows, bool), STARTING: (rows, bool), EXTRAS: ((count * EXTRAS_BYTES,), np.uint8)}
+        specs |= self._schema.observations.specs(("obs",), rows) | self._schema.actions.specs(("action",), rows)
+        return Mailbox(self._pool, self._catalog, specs, rings=not self.division.batch)
+
+    def addresses(self) -> tuple[CentralAddress, ...]:
+        """One for each cohort."""
+        lanes, in_callers_process = tuple(lane.address for lane in self.lanes), self._blueprint.backend == "caller"
+        callers = [cohort.caller for cohort in self.cohorts if cohort.caller is not None]
+        return tuple(CentralAddress(lanes, self.division, in_callers_process, caller.sources) for caller in callers)
+
+    def begin_call(self) -> None:
+        """Call this before a call's jobs are sent."""
+        for cohort in self.cohorts:
+            cohort.initial = None
+            cohort.inputs.clear()
+        if self._blueprint.backend == "caller":
+            self._torch_threads = torch_threads()
+            client.answerers[self.lanes[0].segment.id] = self
+
+    def states(self) -> States | None:
+        """The hidden state of all envs before the last call's first step, and after its last."""
+        nesting = self.cohorts[0].actor.hidden.nesting
+        if nesting is None:
+            return None
+        before = zip(*(cohort.initial or [] for cohort in self.cohorts), strict=False)
+        after = zip(*(cohort.actor.hidden.leaves() for cohort in self.cohorts), strict=False)
+        return States(nesting, list(map(self._by_env, before)), list(map(self._by_env, after)))
+
+    def _by_env(self, by_cohort: Sequence[np.ndarray]) -> np.ndarray:
+        joined = np.empty((self._blueprint.n_envs, *by_cohort[0].shape[1:]), np.result_type(*by_cohort))
+        for cohort, rows in zip(self.cohorts, by_cohort, strict=True):
+            joined[cohort.envs] = rows
+        return joined
+
+    def new_process(self) -> InferenceProcess:
+        """One that answers in this process's place, once it has begun a batch. It lasts until a call is abandoned."""
+        self._stop_process()
+        self._process = InferenceProcess(self.answering, self._pool, self.lanes)
+        return self._process
+
+    def serve(self, calls: Sequence[Call[Any]]) -> None:
+        """Answer until each of these calls has ended. Raises the error of one that fails."""
+        by_worker = {call.worker: call for call in calls}
+        for lane in self.lanes:
+            lane.calls = by_worker
+        if self._process is not None and self._process.is_answering:
+            self._process.serve(calls)
+        else:
+            borrowing_globals(self.answering.serve, list(by_worker))
+        self._pool.results(calls)
+        for call in calls:
+            if call.value is LOST:
+                self._forget_questions(call.worker)
+        for lane in self.lanes:
+            lane.calls = {}
+
+    def _forget_questions(self, worker: int) -> None:
+        """It may have died in the middle of one."""
+        for lane in self.lanes:
+            lane.clear(worker)
+        for runner in self._blueprint.shares[worker]:
+            for key in (ASKING, STARTING):
+                self.lanes[self.division.lane_of(runner)].arrays[key][self.division.rows_of(runner)] = False
+
+    def answer_own_worker(self, lane: int) -> None:
+        """Answer the one question that a worker in this very process has just asked."""
+        on_torch_threads(self._torch_threads, self.answering.answer_once, lane)
+
+    def abandon(self) -> None:
+        """Send away the workers that wait for an answer. The next call gets new mailboxes."""
+        for lane in self._lanes:
+            lane.close()
+        self.release()
+
+    def release(self) -> None:
+        self._lanes = []
+        self.answering.open([])
+        self._stop_process()
+
+    def _stop_process(self) -> None:
+        if self._process is not None:
+            self._process.stop()
+            self._process = None

@@ -1,0 +1,93 @@
+"""Central inference: which envs share a forward pass, and what the passes keep from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.core.rng import RngState
+from mprunner.inference.cohort_inputs import CohortInputs
+from mprunner.policy import generators
+from mprunner.policy.actor import LocalActor
+from mprunner.policy.caller import Caller
+from mprunner.policy.state_form import Nesting
+
+
+class Division(NamedTuple):
+    """With `batch`, runner r is in cohort `r % lanes`, and each cohort has a *lane*: a mailbox of its own.
+
+    Without it each runner is a cohort, and all of them share one lane.
+    """
+
+    n_runners: int
+    width: int  # envs in a runner
+    batch: bool
+    lanes: int
+
+    def cohorts(self) -> list[range]:
+        """The runners of each."""
+        count = self.lanes if self.batch else self.n_runners
+        return [range(first, self.n_runners, count) for first in range(count)]
+
+    def lane_of(self, runner: int) -> int:
+        return runner % self.lanes
+
+    def rows_of(self, runner: int) -> slice:
+        """Within its lane."""
+        start = runner // self.lanes * self.width
+        return slice(start, start + self.width)
+
+    def rows_in(self, lane: int) -> int:
+        return len(range(lane, self.n_runners, self.lanes)) * self.width
+
+    def lanes_of(self, runners: Sequence[int]) -> list[int]:
+        return sorted(set(map(self.lane_of, runners)))
+
+
+class CohortState(NamedTuple):
+    """All that another process needs to go on."""
+
+    nesting: Nesting | None
+    hidden: list[np.ndarray]
+    initial: list[np.ndarray] | None
+    streams: tuple[int, dict[Any, Any]]
+
+
+@dataclass
+class Cohort:
+    """Envs that share a forward pass."""
+
+    envs: list[int]
+    lane: int
+    rows: slice  # in that lane
+    name: str
+    actor: LocalActor
+    rng: RngState
+    inputs: CohortInputs
+    caller: Caller | None = None
+    generators: list[generators.Found] = field(default_factory=list)  # the policy's, if they draw from `rng`
+    initial: list[np.ndarray] | None = None  # the hidden state before the present call's first step
+
+    def state(self) -> CohortState:
+        hidden = self.actor.hidden
+        return CohortState(hidden.nesting, hidden.saved()[1], self.initial, self.rng.state())
+
+    def restore(self, state: CohortState) -> None:
+        self.actor.hidden.restore(state.nesting and state.nesting.axes, state.hidden)
+        self.actor.hidden.nesting, self.initial = state.nesting, state.initial
+        self.rng.restore(state.streams)
+
+
+def make_cohorts(division: Division) -> list[Cohort]:
+    """With `batch` the passes come in a fixed order, so one set of random streams serves them all."""
+    cohorts, shared, width = [], RngState(0), division.width
+    for runners in division.cohorts():
+        envs = [env for runner in runners for env in range(runner * width, (runner + 1) * width)]
+        rows = slice(division.rows_of(runners[0]).start, division.rows_of(runners[-1]).stop)
+        name = f"envs {envs[0]}-{envs[-1]}" if division.lanes == 1 else f"cohort {runners[0]}"
+        actor, rng = LocalActor(len(envs), name), shared if division.batch else RngState(0)
+        cohorts.append(Cohort(envs, division.lane_of(runners[0]), rows, name, actor, rng, CohortInputs(len(envs))))
+    return cohorts

@@ -1,0 +1,132 @@
+"""What runs inside an `InferenceProcess`: copies of the policy, which answer the workers."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mprunner.core.schema import Schema
+from mprunner.inference.cohorts import CohortState, Division
+from mprunner.inference.server import Answering
+from mprunner.policy import changes, generators, torch_settings
+from mprunner.policy.notices import WorkerNotices
+from mprunner.policy.replica import Replicas
+from mprunner.shm import Block, attach
+from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.mailbox import BorrowedMailbox, MailboxAddress
+from mprunner.workers.service import Job
+
+R = TypeVar("R")
+
+
+class Copy(NamedTuple):
+    """A snapshot of a policy."""
+
+    skeleton_id: int
+    block: Block
+    generator_states: list[Any]
+
+
+class PolicySetup(NamedTuple):
+    """What to act with, and the process-wide settings under which the parent would."""
+
+    policy: Copy | list[Copy]
+    torch: torch_settings.TorchSettings | None
+    environment: dict[str, str]
+
+
+def copies_of(setup: PolicySetup) -> list[Copy]:
+    return setup.policy if isinstance(setup.policy, list) else [setup.policy]
+
+
+class InferenceService:
+    """What the jobs below run on."""
+
+    def __init__(self, schema: Schema, division: Division, shares: list[range], pulse: Pulse) -> None:
+        self.pulse, self.notices = pulse, WorkerNotices()
+        self.answering = Answering(schema, division, shares, self.notices)
+        self._replicas = Replicas(division.n_runners, self.notices, as_originals=True)
+        self._lanes: list[BorrowedMailbox] = []
+        # After a fork, OpenMP would wait for ever for the helpers of the main thread. Another thread gets new ones.
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
+
+    def run(self, job: Job[InferenceService, R]) -> R:
+        return self._thread.submit(job.run, self).result()
+
+    def stop(self) -> None:
+        pass
+
+    def open(self, lanes: list[MailboxAddress]) -> None:
+        if not self._lanes:
+            self._lanes = [BorrowedMailbox(address, self.pulse) for address in lanes]
+            self.answering.open(self._lanes)
+
+    @contextlib.contextmanager
+    def acting(
+        self, setup: PolicySetup, states: list[CohortState], must_audit: bool = False
+    ) -> Iterator[list[changes.Audit]]:
+        """Be as the parent was. Gives the audits that are due."""
+        for name in os.environ.keys() - setup.environment.keys():
+            del os.environ[name]
+        os.environ.update(setup.environment.items() - os.environ.items())
+        copies = copies_of(setup)
+        distinct, policies, audits = {copy.skeleton_id: copy for copy in copies}, {}, []
+        for skeleton_id, copy in distinct.items():
+            replica = self._replicas.find(skeleton_id, distinct)
+            loaded = replica.renew(attach(copy.block))
+            for (_, generator), state in zip(loaded.generators, copy.generator_states, strict=True):
+                if state is not None:
+                    generators.set_state(generator, state)
+            policies[skeleton_id] = loaded.policy
+            if must_audit or self._replicas.auditor.is_due(replica.name):
+                audits.append(changes.Audit(loaded.policy, with_streams=True))
+        chosen = [policies[copy.skeleton_id] for copy in copies]
+        with torch_settings.applied(setup.torch):
+            self.answering.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
+            for cohort, state in zip(self.answering.cohorts, states, strict=True):
+                cohort.restore(state)
+                cohort.inputs.clear()
+            yield audits
+
+
+class TrialJob(NamedTuple):
+    setup: PolicySetup
+    states: list[CohortState]
+    questions: Any  # one `Asked` for each cohort
+    must_audit: bool
+
+    def run(self, service: InferenceService) -> tuple[list[np.ndarray], list[str]]:
+        """The answers, and what the copy has changed in itself."""
+        with service.acting(self.setup, self.states, self.must_audit) as audits:
+            answers = service.answering.answer_on_trial(self.questions)
+        return answers, changes.changed_in(audits)
+
+
+class BatchReply(NamedTuple):
+    states: list[CohortState]
+    passes: list[tuple[float, int]]
+    notices: dict[str, str]
+    changed: list[str]  # what the copy has changed in itself
+
+
+class BatchJob(NamedTuple):
+    """Answers `workers` until they have left."""
+
+    setup: PolicySetup
+    states: list[CohortState]
+    lanes: list[MailboxAddress]
+    workers: list[int]
+
+    def run(self, service: InferenceService) -> BatchReply:
+        answering = service.answering
+        service.open(self.lanes)
+        answering.passes.clear()
+        with service.acting(self.setup, self.states) as audits:
+            answering.serve(self.workers)
+        states = [cohort.state() for cohort in answering.cohorts]
+        return BatchReply(states, list(answering.passes), service.notices.pending, changes.changed_in(audits))

@@ -1,0 +1,193 @@
+"""Tells in microseconds that nothing in a policy has changed, apart from its arrays' contents.
+
+Pickling a small network's structure takes far longer than a short call, and nearly always gives
+the same bytes. A `Watch` lists the mutable objects that the policy reaches, and asks the garbage
+collector what each refers to. If they are the very same objects as before, nothing was assigned.
+That holds only for types that are known here, and for classes that leave their pickling to Python.
+Anything else makes the policy unwatchable, and it is pickled each time.
+"""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import enum
+import functools
+import gc
+import operator
+import pathlib
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from mprunner.policy import generators
+from mprunner.policy.skeleton import ParentOnly
+from mprunner.serialize import pickling, walk
+from mprunner.spaces.casting import is_tensor
+
+_MOST_OBJECTS = 20_000
+_VALUES = frozenset(
+    {bool, int, float, complex, str, bytes, type(None), range, type(...), types.CodeType, np.ufunc}
+    | {pathlib.PosixPath, pathlib.PurePosixPath, types.GetSetDescriptorType, types.MemberDescriptorType}
+    | {types.MethodDescriptorType, types.WrapperDescriptorType, type(NotImplemented)}
+    | {kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)}
+)
+_FROZEN = (tuple, frozenset, slice, types.MethodType, types.BuiltinFunctionType, property, staticmethod, classmethod)
+_CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_TRANSPARENT = {object, tuple, types.CellType, types.SimpleNamespace, functools.partial, *_CONTAINERS}
+_SEPARATOR = (object(),)  # or an item could move from one list to the next unseen
+_DUMPING = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"})
+_LOADING = frozenset({"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
+_FAITHFUL = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "mprunner.policy.")
+"""The modules whose pickling methods copy attributes, and neither read nor derive anything else."""
+
+
+class Unwatchable(Exception):
+    """The policy has state that a `Watch` would not see change."""
+
+
+class Watch:
+    def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> None:
+        """`arrays` are the arrays and tensors whose bytes the caller takes care of. `left_out` are not looked into.
+
+        `loaded` says that `root` has come out of a pickle, or that only its attributes matter.
+        """
+        self.derives = False  # whether loading has run code that may have computed something from the arrays
+        self._loaded = loaded
+        self._arrays = {id(array): array for array in arrays}
+        self._tensors = [array for array in self._arrays.values() if not isinstance(array, np.ndarray)]
+        if not all(map(is_tensor, self._tensors)):
+            raise Unwatchable  # JAX's arrays cannot be overwritten
+        self._ndarrays = [array for array in self._arrays.values() if isinstance(array, np.ndarray)]
+        self._watched: list[Any] = []
+        self._empty: list[Any] = []
+        self._keyed: list[dict[Any, Any]] = []
+        self._classes: list[type] = []
+        self._globals: list[tuple[dict[str, Any], str]] = []
+        self._walk(root, {id(obj): obj for obj in left_out})
+        self._before, self._signatures = self._referents(), self._signature()
+
+    def unchanged(self) -> bool:
+        now = self._referents()
+        return (
+            len(now) == len(self._before)
+            and all(map(operator.is_, now, self._before))
+            and not any(self._empty)
+            and self._signature() == self._signatures
+        )
+
+    def _referents(self) -> list[Any]:
+        referents = gc.get_referents(*self._watched)
+        for namespace, name in self._globals:
+            referents.append(namespace.get(name))
+        return referents
+
+    def _signature(self) -> list[Any]:
+        """What the collector does not show: keys that are strings, and how arrays lie in memory."""
+        return [
+            list(map(tuple, self._keyed)),
+            [(cls.__bases__, cls.__name__) for cls in self._classes],
+            [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._tensors],
+            [(array.shape, array.strides, array.dtype) for array in self._ndarrays],
+        ]
+
+    def _walk(self, root: Any, seen: dict[int, Any]) -> None:
+        stack = [root]
+        while stack:
+            obj = stack.pop()
+            if id(obj) in seen or _is_constant(obj):
+                continue
+            seen[id(obj)] = obj
+            if len(seen) > _MOST_OBJECTS:
+                raise Unwatchable
+            if id(obj) in self._arrays:
+                stack.append(walk.fields_of(obj))  # a tensor may have some
+                continue
+            if type(obj) in _CONTAINERS and not obj:
+                self._empty.append(obj)
+                continue
+            if not isinstance(obj, type | types.FunctionType) and hasattr(type(obj), "__dict__"):
+                walk.fields_of(obj)
+            if isinstance(obj, dict):
+                self._keyed.append(obj)
+            stack += self._visit(obj)
+        if not self._arrays.keys() <= seen.keys():
+            raise Unwatchable  # a `__reduce__` made an array, which would go stale
+
+    def _visit(self, obj: Any) -> list[Any]:
+        """Note `obj` if it can change, and return what it leads to."""
+        if isinstance(obj, type | types.FunctionType):
+            return [] if pickling.by_reference(obj) else self._visit_code(obj)
+        if (kind := generators.kind_of(obj)) is not None and generators.subclass_of(obj, kind) is None:
+            if walk.fields_of(obj).keys() - {"gauss_next"}:
+                raise Unwatchable
+            self._keyed.append(walk.fields_of(obj))
+            return []
+        if type(obj) is np.ndarray and not obj.size:
+            self._ndarrays.append(obj)
+            return []
+        if type(obj) is functools.cached_property:
+            self._watched.append(vars(obj))
+            return [obj.func]
+        if isinstance(obj, enum.Enum):
+            self._watched.append(vars(obj))
+            return [type(obj), obj.value]
+        if type(obj) not in _FROZEN:
+            natives = {base for base in type(obj).__mro__ if pickling.is_native(base)}
+            if not natives <= _TRANSPARENT:
+                raise Unwatchable
+            self._check_pickling(type(obj))
+            self._watched += (obj, _SEPARATOR) if isinstance(obj, _CONTAINERS) else (obj,)
+        return gc.get_referents(obj)
+
+    def _check_pickling(self, cls: type) -> None:
+        """A class's own way of being pickled may read what cannot be seen from here, such as a global or the clock."""
+        own = {"__reduce__"} if cls in copyreg.dispatch_table and not pickling.is_native(cls) else set()
+        for base in cls.__mro__:
+            if not (pickling.is_native(base) or base.__module__.startswith(_FAITHFUL) or "_fields" in vars(base)):
+                own |= vars(base).keys()
+        if own & _DUMPING and not self._loaded:
+            raise Unwatchable
+        self.derives |= bool(own & _LOADING)
+
+    def _visit_code(self, code: Any) -> list[Any]:
+        """A class or function that travels by value takes its attributes or globals along."""
+        if isinstance(code, type):
+            namespace = gc.get_referents(vars(code))[0]
+            self._watched.append(namespace)
+            self._keyed.append(namespace)
+            self._classes.append(code)
+            return [*code.__bases__, *(value for name, value in namespace.items() if not walk.is_bookkeeping(name))]
+        attributes = vars(code)
+        self._watched.append(code)
+        names = walk.global_names(code.__code__)
+        self._globals += [(code.__globals__, name) for name in names]
+        used = [code.__globals__.get(name) for name in names]
+        return [attributes, code.__closure__, code.__defaults__, code.__kwdefaults__, *used]
+
+
+def _is_constant(obj: Any) -> bool:
+    """A module that cannot be imported travels by value, so it is none."""
+    if isinstance(obj, types.ModuleType):
+        return pickling.importable(obj.__name__) and sys.modules.get(obj.__name__) is obj
+    if isinstance(obj, enum.Enum):
+        return pickling.by_reference(type(obj))
+    if type(obj) is functools._lru_cache_wrapper:
+        return pickling.by_reference(obj)
+    if isinstance(obj, np.dtype):
+        return obj.names is None  # which can be assigned
+    torch = sys.modules.get("torch")
+    is_torchs = torch is not None and type(obj) in (torch.dtype, torch.device, torch.Size)
+    return is_torchs or type(obj) in _VALUES or type(obj) is weakref.ref or isinstance(obj, ParentOnly)
+
+
+def watch(root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> Watch | None:
+    """A watch on `root`, or None if it cannot be watched."""
+    try:
+        return Watch(root, arrays, loaded, left_out)
+    except Unwatchable:
+        return None

@@ -1,0 +1,284 @@
+"""Pickling between a parent and its workers: cloudpickle, with six corrections.
+
+1. Code from a module that a fresh interpreter could not import (a test file under
+   `--import-mode=importlib`) travels by value.
+2. A class that comes home by value is left alone. cloudpickle would overwrite its methods with
+   copies that see a frozen copy of the script's globals.
+3. A class that a worker inherited through `fork` comes home as the very same class, so that
+   `except MyError` works. So does a policy's copy of a class.
+4. A script's function under `lru_cache` travels by value, with an empty cache. By its name it would
+   be the worker's own, which sees the script's globals as they were.
+5. Code keeps the name of its file, for tracebacks and messages.
+6. A pipe's end arrives closed. As the bare number of its descriptor it would write into some other file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import importlib.machinery
+import io
+import os
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from mprunner import handlers
+from mprunner.serialize import own_modules
+
+CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")  # cloudpickle's
+_NO_FILE = "<dynamic-code>"  # cloudpickle's
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+
+POLICYS = "policy's "  # before the id under which cloudpickle tracks a class, for the copy that policies use
+
+_home_classes: weakref.WeakSet[type] = weakref.WeakSet()  # defined here and sent by value
+_guest_classes: weakref.WeakSet[type] = weakref.WeakSet()  # rebuilt here from a pickle
+_registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
+
+
+def _after_fork() -> None:
+    global _registry_lock
+    _registry_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def become_worker() -> None:
+    """Let the parent's pickles update the classes that this process inherited from it."""
+    _guest_classes.update(_home_classes)
+    _home_classes.clear()
+
+
+def class_for_policy(tracker_id: str) -> type | None:
+    """The class itself in the process that defined it, and elsewhere the policies' copy if there is one yet."""
+    tracked = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+    found = tracked.get(tracker_id)
+    return found if found is not None and found in _home_classes else tracked.get(POLICYS + tracker_id)  # type: ignore[no-any-return]
+
+
+def importable(name: str) -> bool:
+    """Whether the code of the loaded module `name` travels as names."""
+    return _can_be_found(name) and not (own_modules.travel_by_value() and own_modules.is_one(name))
+
+
+@functools.cache
+def _can_be_found(name: str) -> bool:
+    """Whether a fresh interpreter with this `sys.path` would find it."""
+    module = sys.modules.get(name)
+    if module is None or name in ("__main__", "__mp_main__"):
+        return False
+    file = getattr(module, "__file__", None)
+    if file is None:  # built in, a namespace package, or made up at run time
+        return "." in name or getattr(module, "__spec__", None) is not None
+    parent = name.rpartition(".")[0]
+    path = getattr(sys.modules.get(parent), "__path__", None)
+    spec = getattr(module, "__spec__", None)
+    if spec is not None and spec.name != name:
+        return True  # an alias, which its package sets up on import
+    return _found(name.partition(".")[0], None) and (not parent or _found(name, path))
+
+
+def _found(name: str, path: Any) -> bool:
+    finders: list[Any] = [importlib.machinery.PathFinder, *sys.meta_path]
+    for finder in finders:
+        if type(finder).__module__.startswith("_pytest") or not hasattr(finder, "find_spec"):
+            continue
+        spec = finder.find_spec(name, path)
+        if spec is not None:
+            loaded = getattr(sys.modules.get(name), "__file__", None)
+            return not (loaded and spec.origin) or os.path.realpath(loaded) == os.path.realpath(spec.origin)
+    return False
+
+
+def by_reference(code: Any) -> bool:
+    """Whether a class or function travels as a name, so that its state stays behind."""
+    module = getattr(code, "__module__", None)
+    if not isinstance(module, str) or not importable(module):
+        return False
+    if module == "builtins":
+        return True
+    found: Any = sys.modules.get(module)
+    for part in getattr(code, "__qualname__", "?").split("."):
+        found = getattr(found, part, None)
+    return found is code
+
+
+def is_native(cls: type) -> bool:
+    """Whether `cls` is written in C. pybind11's classes look like Python's but for their metaclass."""
+    in_c = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
+    return bool(in_c or "pybind" in repr(type(cls)) or "nanobind" in repr(type(cls))) and cls.__module__ != "typing"
+
+
+class _KnownCode(NamedTuple):
+    reduced: dict[int, tuple[Any, Any]]  # each class or function by its `id`, and how it is pickled
+    namespaces: dict[int, Any]  # cloudpickle's, by which the functions of one module share their globals
+
+
+_known_code: contextvars.ContextVar[_KnownCode | None] = contextvars.ContextVar("known code", default=None)
+
+
+@contextlib.contextmanager
+def code_unchanged() -> Iterator[None]:
+    """For many pickles in a row. Each class or function is taken apart only once, which takes up to a millisecond."""
+    token = _known_code.set(_KnownCode({}, {}))
+    try:
+        yield
+    finally:
+        _known_code.reset(token)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, sending by value whatever a worker could not import."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self._registered: list[types.ModuleType] = []
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._known = _known_code.get()
+        if self._known is not None:
+            self.globals_ref = self._known.namespaces
+
+    def dumps(self, obj: Any) -> bytes:
+        with _registry_lock:
+            try:
+                self.dump(obj)
+            finally:
+                for module in self._registered:
+                    cloudpickle.unregister_pickle_by_value(module)
+        return self._file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if self._known is None or not isinstance(obj, type | types.FunctionType):
+            return self._reduce(obj)
+        if id(obj) not in self._known.reduced:
+            self._known.reduced[id(obj)] = obj, self._reduce(obj)
+        return self._known.reduced[id(obj)][1]
+
+    def _reduce(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType):
+            self._register(obj.__module__)
+            if isinstance(obj, type) and not by_reference(obj) and obj not in _guest_classes:
+                _home_classes.add(obj)
+        elif isinstance(obj, types.ModuleType):
+            self._register(obj.__name__)
+            if own_modules.travel_by_value() and obj.__name__ in cloudpickle.list_registry_pickle_by_value():
+                make, (name, namespace) = self.dispatch_table[types.ModuleType](obj)
+                own_modules.replace_the_unpicklable(name, namespace, _can_be_pickled)
+                return make, (name, {}), namespace  # as its state, since a package and its modules hold each other
+        elif type(obj) is types.CodeType:
+            make, args = self.dispatch_table[types.CodeType](obj)
+            return make, tuple(obj.co_filename if type(arg) is str and arg == _NO_FILE else arg for arg in args)
+        elif type(obj) is functools._lru_cache_wrapper and not by_reference(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        elif type(obj).__module__ == "multiprocessing.connection" and hasattr(obj, "_handle"):
+            return object.__new__, (type(obj),), vars(obj) | {"_handle": None}
+        elif type(obj) is functools.cached_property:  # which has a lock in Python 3.11
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented and own_modules.travel_by_value():
+            module, used = obj.__globals__.get("__name__", ""), reduced[2][1]["__globals__"]
+            own_modules.replace_the_unpicklable(module, used, _can_be_pickled)
+        return reduced
+
+    def _register(self, name: str) -> None:
+        if name == "__main__" or name not in sys.modules or importable(name):
+            return
+        if sys.modules[name].__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self._registered.append(sys.modules[name])
+
+
+def _can_be_pickled(value: Any) -> bool:
+    try:
+        dumps(value)
+    except Exception as error:
+        handlers.pass_on(error)
+        return False
+    return True
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _HomewardPickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and not by_reference(obj) and obj not in _guest_classes:
+            return _inherited_class, (id(obj), obj.__qualname__, obj.__base__, dumps(obj))
+        return super().reducer_override(obj)
+
+
+def _inherited_class(address: int, name: str, base: type, by_value: bytes) -> Any:
+    """A class keeps its address across a fork, which tells local classes of one name apart."""
+    candidates: list[type] = type.__subclasses__(base)
+    for candidate in candidates:
+        if id(candidate) == address and candidate.__qualname__ == name:
+            return candidate
+    return loads(by_value)
+
+
+class Unpickler(pickle.Unpickler):
+    """Loads what `Pickler` wrote."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return functools.partial(_set_class_state, found)
+        if name in CLASS_MAKERS and module.startswith("cloudpickle"):
+            return functools.partial(self.make_class, found)
+        return found
+
+    @staticmethod
+    def make_class(make: Any, *args: Any) -> type:
+        *definition, tracker_id, spare = args
+        return make(*definition, tracker_id and tracker_id.removeprefix(POLICYS), spare)  # type: ignore[no-any-return]
+
+
+def _set_class_state(set_state: Any, cls: type, state: Any) -> None:
+    if cls not in _home_classes:
+        _guest_classes.add(cls)
+        set_state(cls, state)
+
+
+def dumps(obj: Any) -> bytes:
+    """Pickle anything for a worker."""
+    return Pickler().dumps(obj)
+
+
+def dumps_reply(obj: Any, buffer_callback: Any = None) -> bytes:
+    """Pickle anything for the parent, quickly where plain pickle can. Only that uses `buffer_callback`."""
+    try:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL, buffer_callback=buffer_callback)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return _HomewardPickler().dumps(obj)
+
+
+def loads(data: bytes, buffers: Any = None) -> Any:
+    """Load what `dumps` or `dumps_reply` wrote."""
+    if b"_class_setstate" in data:
+        return Unpickler(io.BytesIO(data), buffers=buffers).load()
+    return pickle.loads(data, buffers=buffers)
+
+
+class ByValue:
+    """A user's object inside a plain pickle. It arrives as the object itself."""
+
+    def __init__(self, obj: Any, name: str, pickler: type[Pickler] = Pickler) -> None:
+        try:
+            self.data = pickler().dumps(obj)
+        except Exception as error:
+            handlers.pass_on(error)
+            raise TypeError(f"{name}: expected something that can be pickled for the workers: {error}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, (self.data,)

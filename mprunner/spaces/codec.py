@@ -1,0 +1,284 @@
+"""The one mapping between a space's values and arrays.
+
+A `Codec` sees a space as a list of leaves, and a batch of values as a list of *columns*, one
+array for each leaf. A leaf of fixed size has an ordinary array. A variable-size leaf has an array
+of objects, each a private, checked copy of one item, until `pack` turns it into flat values and
+lengths for shared memory.
+"""
+
+from __future__ import annotations
+
+import copy
+import gc
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from mprunner import tree
+from mprunner.errors import SpaceMismatch
+from mprunner.shm import Columns, Key
+from mprunner.spaces import forms
+from mprunner.spaces.casting import fit, mismatch
+from mprunner.spaces.ragged import Part, Ragged, Run
+
+MAX_DEPTH = 32
+SIZES = "#"
+"""Ends the key of a part's lengths (in a worker) or offsets (in a result). The part's values have
+the same key with a leaf's number in its place."""
+
+_OBJECT = np.dtype(object)
+_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A space of fixed size."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    discrete: bool = False
+
+    def store(self, value: Any) -> Any:
+        """What to assign to a row of the column."""
+        if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == self.shape:
+            return value
+        if type(value) is int and self.dtype == np.int64 and not self.shape and value.bit_length() < 64:
+            return value
+        return fit(value, self.shape, self.dtype, self.name)
+
+    def fit(self, batch: Any, count: int) -> np.ndarray:
+        return fit(batch, (count, *self.shape), self.dtype, self.name)
+
+    def batch(self, column: np.ndarray) -> Any:
+        return column.copy()
+
+    def rows(self, column: np.ndarray) -> Sequence[Any]:
+        if self.discrete:  # numpy scalars, as `sample` gives; `Discrete.contains` is slow on an int
+            return list(column.flat)
+        column = column.copy()
+        # Iterating over an array ends with an IndexError, whose message costs more than the rows.
+        return (
+            list(map(column.__getitem__, range(len(column))))
+            if self.shape
+            else [column[at, ...] for at in range(len(column))]
+        )
+
+    def pack(self, key: Key, column: np.ndarray) -> Columns:
+        return {key: column}
+
+    def view(self, key: Key, columns: Columns, lead: tuple[int, ...]) -> Any:
+        return columns[key]
+
+
+@dataclass(slots=True)
+class _Item:
+    """One variable-size value: each part's length and columns."""
+
+    parts: list[tuple[int, list[np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class VariableLeaf(Leaf):
+    """Text, Sequence, Graph, OneOf or a custom space."""
+
+    form: forms.BaseForm = forms.ObjectForm()  # noqa: RUF009
+    codecs: tuple[Codec, ...] = ()
+
+    def store(self, value: Any) -> _Item:
+        return _Item(list(map(Codec.take, self.codecs, self.form.divide(value, self.name))))
+
+    def fit(self, batch: Any, count: int) -> np.ndarray:
+        if not isinstance(batch, tuple | list | Ragged | np.ndarray) or len(batch) != count:
+            raise mismatch(self.name, f"a tuple of {count} items", batch)
+        return np.fromiter(map(self.store, batch), object, count)
+
+    def batch(self, column: np.ndarray) -> tuple[Any, ...]:
+        build, codecs = self.form.build, self.codecs
+        return tuple([build(list(map(Codec.give, codecs, item.parts))) for item in column.tolist()])
+
+    def rows(self, column: np.ndarray) -> Sequence[Any]:
+        return self.batch(column)
+
+    def pack(self, key: Key, column: np.ndarray) -> Columns:
+        packed: Columns = {}
+        items = column.ravel().tolist()
+        for at, codec in enumerate(self.codecs):
+            parts = [item.parts[at] for item in items]
+            packed[(*key, at, SIZES)] = np.array([part[0] for part in parts], np.int64).reshape(column.shape)
+            pieces = zip(codec.empty(0), *[columns for length, columns in parts if length], strict=True)
+            packed |= codec.pack((*key, at), [np.concatenate(same) for same in pieces])
+        return packed
+
+    def view(self, key: Key, columns: Columns, lead: tuple[int, ...]) -> Ragged:
+        parts = []
+        for at, codec in enumerate(self.codecs):
+            offsets = columns[(*key, at, SIZES)]
+            parts.append(Part(codec.template, codec.view_leaves((*key, at), columns, (int(offsets[-1]),)), offsets))
+        return Ragged(self.form, parts, np.arange(math.prod(lead)).reshape(lead))
+
+
+def copy_of(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """A deep copy. `deepcopy` asks for the original's `__dict__`, which slows each step of CartPole by 2% for good."""
+    if type(space) is spaces.Discrete and space.dtype == np.int64:
+        generator = copy.deepcopy(space.np_random)
+        fresh: spaces.Space[Any] = spaces.Discrete(space.n, seed=generator, start=space.start)
+        if len(gc.get_referents(fresh)) == len(gc.get_referents(space)) > 2:  # so it has no further attribute
+            return fresh
+    return copy.deepcopy(space)
+
+
+class Codec:
+    """Moves values of `space` into columns and back. `name` starts the messages of its errors."""
+
+    def __init__(self, space: spaces.Space[Any], name: str, depth: int = 0) -> None:
+        self.space, self.name = space, name
+        self.leaves: list[Leaf] = []
+        self.template = self._add(space, name, depth)  # the space's nesting, with 0 for each leaf
+        self.fixed = not any(isinstance(leaf, VariableLeaf) for leaf in self.leaves)
+        self.plain = self.leaves[0] if self.template == 0 and self.fixed else None  # a bare array
+        self._nothing = 0, self.empty(0)
+
+    def _add(self, space: spaces.Space[Any], name: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{self.name}: expected spaces nested at most {MAX_DEPTH} deep")
+        if isinstance(space, spaces.Dict):
+            return {key: self._add(part, f"{name}[{key!r}]", depth + 1) for key, part in space.spaces.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self._add(part, f"{name}[{at}]", depth + 1) for at, part in enumerate(space.spaces))
+        if isinstance(space, _FIXED):
+            shape, dtype = tuple(map(int, space.shape or ())), np.dtype(np.dtype(space.dtype).str)
+            self.leaves.append(Leaf(name, shape, dtype, isinstance(space, spaces.Discrete)))
+        elif isinstance(space, spaces.Space):
+            form, parts = forms.form_of(space)
+            codecs = tuple(Codec(part, name + suffix, depth + 1) for suffix, part in parts.items())
+            self.leaves.append(VariableLeaf(name, (), _OBJECT, False, form, codecs))
+        else:
+            raise TypeError(f"{name}: expected a gymnasium.spaces.Space, found {space!r}")
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        """Whether values are laid out alike. Bounds may differ."""
+        return isinstance(other, Codec) and (self.template, self.leaves) == (other.template, other.leaves)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.leaves))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec, (self.space, self.name)
+
+    def split(self, value: Any) -> list[Any]:
+        """The leaves of a value or a batch. Dict keys may come in any order."""
+        if self.template == 0:
+            return [value]
+        found: list[Any] = []
+        _split(self.template, value, self.name, found)
+        return found
+
+    def join(self, leaves: Sequence[Any]) -> Any:
+        return leaves[0] if self.template == 0 else tree.refill(self.template, leaves)
+
+    def specs(self, prefix: Key, lead: tuple[int, ...]) -> dict[Key, tuple[tuple[int, ...], Any]]:
+        """The shape and dtype of each column that can lie in shared memory as it is."""
+        numbered = enumerate(self.leaves)
+        return {(*prefix, at): (lead + leaf.shape, leaf.dtype) for at, leaf in numbered if leaf.dtype != _OBJECT}
+
+    def empty(self, *lead: int) -> list[np.ndarray]:
+        """Private columns with arbitrary contents."""
+        return [np.empty(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
+
+    def zeros(self, *lead: int) -> list[np.ndarray]:
+        return [np.zeros(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
+
+    def write(self, columns: Sequence[np.ndarray], row: Any, value: Any) -> None:
+        """Check one value and copy it into `row`."""
+        if self.template == 0:
+            columns[0][row] = self.leaves[0].store(value)
+            return
+        for leaf, column, part in zip(self.leaves, columns, self.split(value), strict=True):
+            column[row] = leaf.store(part)
+
+    def fit(self, batch: Any, count: int) -> list[np.ndarray]:
+        """The checked columns of a batch of `count` values. They may be the batch's own arrays."""
+        return [leaf.fit(part, count) for leaf, part in zip(self.leaves, self.split(batch), strict=True)]
+
+    def take(self, values: Any) -> tuple[int, list[np.ndarray]]:
+        """The count and private columns of `forms.Elements` or of a batch of any size."""
+        if values is forms.NOTHING:
+            return self._nothing
+        plain = self.plain
+        if type(values) is np.ndarray and plain is not None and values.dtype is plain.dtype:  # noqa: SIM102
+            if values.ndim and values.shape[1:] == plain.shape:
+                return len(values), [values.copy()]
+        if isinstance(values, forms.Elements):
+            columns = self.empty(len(values))
+            for row, value in enumerate(values):
+                self.write(columns, row, value)
+            return len(values), columns
+        try:
+            count = len(self.split(values)[0])
+        except TypeError:
+            raise mismatch(self.name, "a batch of elements", values) from None
+        return count, [column.copy() for column in self.fit(values, count)]
+
+    def give(self, taken: tuple[int, list[np.ndarray]]) -> Run:
+        """A private copy of what `take` returned."""
+        count, columns = taken
+        if self.plain is not None:
+            return Run(0, [columns[0].copy()], count)
+        return Run(self.template, [leaf.batch(c) for leaf, c in zip(self.leaves, columns, strict=True)], count)
+
+    def batch(self, columns: Sequence[np.ndarray]) -> Any:
+        """A private copy, as `gymnasium.vector.utils.batch_space` arranges a batch."""
+        return self.join([leaf.batch(column) for leaf, column in zip(self.leaves, columns, strict=True)])
+
+    def rows(self, columns: Sequence[np.ndarray]) -> Sequence[Any]:
+        """A private copy of each row as one value, as an env takes it."""
+        if self.template == 0:
+            return self.leaves[0].rows(columns[0])
+        rows = (leaf.rows(column) for leaf, column in zip(self.leaves, columns, strict=True))
+        return [self.join(row) for row in zip(*rows, strict=True)]
+
+    def pack(self, prefix: Key, columns: Sequence[np.ndarray]) -> Columns:
+        """Columns by key, with variable-size leaves as lengths followed by flat values."""
+        packed: Columns = {}
+        for at, leaf in enumerate(self.leaves):
+            packed |= leaf.pack((*prefix, at), columns[at])
+        return packed
+
+    def view_leaves(self, prefix: Key, columns: Columns, lead: tuple[int, ...]) -> list[Any]:
+        return [leaf.view((*prefix, at), columns, lead) for at, leaf in enumerate(self.leaves)]
+
+    def view(self, prefix: Key, columns: Columns, lead: tuple[int, ...]) -> Any:
+        """A result's field on columns that were packed and put together: arrays and `Ragged`s."""
+        if self.plain is not None:
+            return columns[*prefix, 0]
+        return self.join(self.view_leaves(prefix, columns, lead))
+
+
+def _split(template: Any, value: Any, name: str, found: list[Any]) -> None:
+    if type(template) is dict:
+        if not isinstance(value, dict | Mapping) or value.keys() != template.keys():
+            raise mismatch(name, f"a dict with keys {list(template)}", value)
+        children: Any = template.items()
+    else:
+        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(template):
+            raise mismatch(name, f"a tuple of {len(template)}", value)
+        children = enumerate(template)
+    for key, child in children:
+        if child == 0:
+            found.append(value[key])
+        else:
+            _split(child, value[key], f"{name}[{key!r}]", found)
+
+
+def require_alike(first: Codec, other: Codec, first_env: int, env: int) -> None:
+    """Raise unless two envs' values can share columns."""
+    if first != other:
+        raise SpaceMismatch(
+            f"env {env}: expected env {first_env}'s {first.name} space {first.space}, found {other.space}"
+        )
