@@ -22,8 +22,8 @@ from benchmarks.bare import Work
 from benchmarks.contenders import Task
 from benchmarks.workloads import CORES, nudge
 from mprunner.envs.adapters import call_method
-from mprunner.policy.skeleton import Dumped
-from mprunner.serialize.detector import Watch
+from mprunner.policy.skeleton import SerializedPolicy
+from mprunner.serialize.detector import ChangeDetector
 from mprunner.workers.spinner import Spinner
 from mprunner.workers.system import SEMAPHORE_BYTES, PosixSemaphore
 
@@ -71,8 +71,8 @@ class Crew:
 def rollout(task: Task) -> Iterator[Work]:
     """Both sides look whether the policy has changed, with mprunner's own watch, and its weights are copied."""
     policy, rows, probe = task.policy, (task.steps, task.n_envs), task.workload.make_env().observation_space
-    dumped = Dumped(policy)
-    watch, weights = Watch(policy, dumped.arrays), shared((dumped.nbytes,), np.uint8)
+    dumped = SerializedPolicy(policy)
+    watch, weights = ChangeDetector(policy, dumped.arrays), shared((dumped.nbytes,), np.uint8)
     columns = {name: shared(rows + probe.shape, probe.dtype) for name in ("obs", "next_obs")}
     columns |= {name: shared(rows, np.float32) for name in ("reward", "logprob", "value")}
     columns |= {name: shared(rows, bool) for name in ("terminated", "truncated", "done", "first", "valid")}

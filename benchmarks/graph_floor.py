@@ -24,8 +24,8 @@ from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
 from benchmarks.workloads import Greedy, nudge
 from mprunner.acceleration import sessions
-from mprunner.policy.skeleton import Dumped
-from mprunner.serialize.detector import Watch
+from mprunner.policy.skeleton import SerializedPolicy
+from mprunner.serialize.detector import ChangeDetector
 
 Step = Callable[[int], None]
 """Steps a process's envs with the actions of a row, and stores the rest of that row."""
@@ -139,7 +139,9 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
     columns += [shared(rows, dtype) for dtype in (np.float32, bool, bool)] + [shared((*rows, 2), np.float64)]
     columns += [shared(rows + one.shape[1:], one.dtype) for one in answer]
 
-    watch = functools.cache(lambda: Watch(task.policy, Dumped(task.policy).arrays))  # after every export
+    watch = functools.cache(
+        lambda: ChangeDetector(task.policy, SerializedPolicy(task.policy).arrays)
+    )  # after every export
 
     def prepare(core: int) -> Callable[[], None]:
         own = [column[:, core * task.width : (core + 1) * task.width] for column in columns]

@@ -86,9 +86,9 @@ class MultiEpisodeRunner(MultiProcWrapper):
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "autostart", "__class__")}
         self._settings = Settings.checked(**given)
-        blueprint = self._settings.blueprint
-        self.max_steps, self.n_envs = blueprint.rules.max_steps, blueprint.n_envs
-        self._session = session_for(blueprint, self._settings.options)
+        config = self._settings.config
+        self.max_steps, self.n_envs = config.rules.max_steps, config.n_envs
+        self._session = session_for(config, self._settings.options)
         self._started: Collector | None = None
         if autostart:
             self.start()
@@ -119,7 +119,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
     @property
     def n_procs(self) -> int:
         """The number of runners, which `proc` counts."""
-        return self._settings.blueprint.n_runners
+        return self._settings.config.n_runners
 
     @property
     def pids(self) -> list[int]:
@@ -169,7 +169,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
     def publish(self, policy: Any) -> Snapshot:
         """Freeze `policy` as it is now."""
         with self._session:
-            return self._collector.freezer.publish_for_user(policy)
+            return self._collector.snapshot_store.publish_for_user(policy)
 
     @overload
     def collect(
@@ -300,14 +300,14 @@ class MultiEpisodeRunner(MultiProcWrapper):
             )
         with self._session:
             collector, chosen = self._collector, self._reach(name, envs)
-            return collector.run(attributes.CallOrder(collector, chosen, adapters.call_method, name, args, kwargs))
+            return collector.run(attributes.CallRequest(collector, chosen, adapters.call_method, name, args, kwargs))
 
     def get_attr(self, name: str, envs: Any = None, *, wrapper: type | None = None) -> list[Any]:
         """An attribute of each of `envs`, from the outermost layer that has it, or that is a `wrapper`."""
         getter = adapters.get_attribute if (layer := adapters.Layer.checked(wrapper)) is None else layer.get
         with self._session:
             collector, chosen = self._collector, self._reach(name, envs)
-            return collector.run(attributes.CallOrder(collector, chosen, getter, name))
+            return collector.run(attributes.CallRequest(collector, chosen, getter, name))
 
     def set_attr(self, name: str, values: Any, envs: Any = None, *, wrapper: type | None = None) -> None:
         """Set an attribute where `get_attr` finds it. A list gives one value for each of `envs`.
@@ -327,12 +327,12 @@ class MultiEpisodeRunner(MultiProcWrapper):
 
     def _reach(self, name: str, envs: Any) -> Sequence[int]:
         """Check the arguments of a call on envs, and wait for the work that comes before it. Returns the envs."""
-        blueprint = self._settings.blueprint
+        config = self._settings.config
         if not isinstance(name, str):
             raise TypeError(f"name: expected an attribute's name, found {name!r}")
-        if blueprint.native and envs is not None:
+        if config.native and envs is not None:
             raise TypeError("envs: a native env is one object, so leave envs out to reach each runner's")
-        chosen: Sequence[int] = range(0, self.n_envs, blueprint.width if blueprint.native else 1)
+        chosen: Sequence[int] = range(0, self.n_envs, config.width if config.native else 1)
         if envs is not None:
             chosen = [
                 arguments.index("envs", env, self.n_envs) for env in (envs if isinstance(envs, Iterable) else [envs])

@@ -17,12 +17,12 @@ from mprunner.core.builder import DEFAULT_MAX_STEPS
 from mprunner.core.collector import Collector
 from mprunner.core.request import Effect, Report
 from mprunner.core.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
-from mprunner.core.runner import Effort, Runner, SnapshotAddress
+from mprunner.core.runner import Runner, SnapshotAddress, Timings
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.core.worker import Worker
 from mprunner.envs import adapters, make
-from mprunner.envs.group import Rules
+from mprunner.envs.group import EpisodeConfig
 from mprunner.envs.serial import SerialGroup
 from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
@@ -37,7 +37,7 @@ from mprunner.results import History
 from mprunner.shm import Catalog, Ring
 from mprunner.shm.system import available_memory
 from mprunner.spaces.codec import Codec
-from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.objects import MethodCall
 
 __all__ = ["DEFAULT_MAX_STEPS", "EpisodeRunner", "exec_on_runners", "make_runner"]
@@ -54,16 +54,16 @@ class EpisodeRunner:
     """
 
     def __init__(self, env: Any, max_steps: int = DEFAULT_MAX_STEPS, *, seed: int | None = None) -> None:
-        rules, pulse = Rules(arguments.integer("max_steps", max_steps)), Pulse()
+        rules, heartbeat = EpisodeConfig(arguments.integer("max_steps", max_steps)), Heartbeat()
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
         guard_against_imports()
-        group = SerialGroup([adapters.adapt(env)], 0, rules, pulse.beating)
-        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2, Notices())), pulse)
+        group = SerialGroup([adapters.adapt(env)], 0, rules, heartbeat.beating)
+        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2, Notices())), heartbeat)
         self._run(self._runner.reset, [0], first)
 
-    def _adopt(self, runner: Runner, pulse: Pulse) -> None:
+    def _adopt(self, runner: Runner, heartbeat: Heartbeat) -> None:
         self.env, self.max_steps = runner.group.envs[0], runner.group.rules.max_steps
-        self._runner, self._pulse = runner, pulse
+        self._runner, self._heartbeat = runner, heartbeat
         self._duration = 0.0
         self._publisher: Publisher | None = None
 
@@ -126,22 +126,22 @@ class EpisodeRunner:
         chunks = self._run(self._play, self._freeze(learner), steps, store, renderer)
         history = self._history(chunks) if store else None
         self._duration = time.perf_counter() - began
-        group.torn = False
+        group.needs_reset = False
         return history
 
     def _play(
         self, policy: SnapshotAddress | str, steps: int | None, store: bool, render: Renderer | None
     ) -> list[Trajectory]:
         runner = self._runner
-        runner.effort = Effort(runner.effort.steps)
+        runner.timings = Timings(runner.timings.steps)
         runner.act_with(policy)
         playout = loop.Playout(runner, runner.group.width)
-        loop.play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._pulse, render)
+        loop.play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._heartbeat, render)
         return playout.chunks
 
     def _history(self, chunks: list[Trajectory]) -> History:
         """Behind `exec_remote` a runner may have several envs, whose rows then follow one another."""
-        schema, taken = self._runner.schema, enumerate(self._runner.effort.steps)
+        schema, taken = self._runner.schema, enumerate(self._runner.timings.steps)
         histories = [schema.history(pieces.joined(pieces.of_env(schema, chunks, at, steps))) for at, steps in taken]
         return histories[0] if len(histories) == 1 else results.merge(lambda: histories[0], histories)
 
@@ -222,10 +222,10 @@ class Exec(NamedTuple):
         for call in self.calls:
             if call.target not in worker.episode_runners:
                 face = EpisodeRunner.__new__(EpisodeRunner)
-                face._adopt(worker.runner(call.target), worker.pulse)
+                face._adopt(worker.runner(call.target), worker.heartbeat)
                 worker.episode_runners[call.target] = face
             values.append(call.call_on(worker.episode_runners[call.target]))
-            worker.pulse.beat()
+            worker.heartbeat.beat()
         return Report(worker.ended(), values)
 
 
@@ -233,10 +233,10 @@ def exec_on_runners(collector: Collector, calls: list[MethodCall]) -> list[Any]:
     """The results of `calls`, which are in the order of their runners."""
     renew(collector)
     collector.counts.calls += 1
-    blueprint = collector.blueprint
+    config = collector.config
     by_worker: dict[int, list[MethodCall]] = {}
     for call in calls:
-        by_worker.setdefault(blueprint.worker_of(blueprint.spans[call.target].start), []).append(call)
+        by_worker.setdefault(config.worker_of(config.spans[call.target].start), []).append(call)
     jobs = {worker: Exec(some) for worker, some in by_worker.items()}
     effect = Effect.MOVES if calls[0].name in ("collect", "reset") else Effect.NONE
     return [value for report in collector.ask(jobs, effect).values() for value in report.value]

@@ -10,9 +10,9 @@ from mprunner import arguments, seeds
 from mprunner.arguments import MAX_ENVS
 from mprunner.core.builder import DEFAULT_MAX_STEPS
 from mprunner.core.collector import Collector
-from mprunner.core.config import Blueprint, checked_worker_init
+from mprunner.core.config import RunnerConfig, checked_worker_init
 from mprunner.envs import make
-from mprunner.envs.group import Rules
+from mprunner.envs.group import EpisodeConfig
 from mprunner.inference.cohorts import Division
 from mprunner.workers.session import Options, Session
 
@@ -22,7 +22,7 @@ MAX_COHORTS = 64
 @dataclass(frozen=True)
 class Settings:
     options: Options
-    blueprint: Blueprint
+    config: RunnerConfig
     max_bytes: int | None
     division: Division | None  # None for local inference
     ray_options: dict[str, Any]
@@ -46,22 +46,22 @@ class Settings:
             raise ValueError('backend="ray": expected inference="local" and at least one worker')
         if given["resources"] is not None and not (ray and isinstance(given["resources"], Mapping)):
             raise ValueError('resources: expected a dict of Ray actor options, together with backend="ray"')
-        blueprint = Blueprint(
+        config = RunnerConfig(
             sources=_sources(given["env_id"], n_runners * width, given["native"], max_steps),
             seeds=seeds.for_envs(given["base_seed"], n_runners * width, "base_seed"),
             spans=[range(runner * width, (runner + 1) * width) for runner in range(n_runners)],
             shares=options.shares(n_runners),
-            rules=Rules(max_steps, info_paths("info_keys", given["info_keys"])),
+            rules=EpisodeConfig(max_steps, info_paths("info_keys", given["info_keys"])),
             backend="ray" if ray else "process" if options.n_workers else "caller",
             native=bool(given["native"]),
             worker_init=checked_worker_init(given["worker_init"]),
         )
         max_bytes = None if given["max_bytes"] is None else arguments.integer("max_bytes", given["max_bytes"])
         division = Division(n_runners, width, bool(given["batch"]), cohorts) if central else None
-        return cls(options, blueprint, max_bytes, division, dict(given["resources"] or {}))
+        return cls(options, config, max_bytes, division, dict(given["resources"] or {}))
 
     def start(self, session: Session) -> Collector:
-        return Collector(session, self.blueprint, self.max_bytes, self.division, self.ray_options)
+        return Collector(session, self.config, self.max_bytes, self.division, self.ray_options)
 
 
 def _cohorts(given: Any, n_runners: int, shares_passes: bool) -> int:

@@ -7,7 +7,7 @@ import pytest
 
 from mprunner import Policy
 from mprunner.policy.publish import Publisher
-from mprunner.policy.skeleton import Dumped
+from mprunner.policy.skeleton import SerializedPolicy
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,7 +28,7 @@ def watches_are_checked(monkeypatch):
         if not is_unchanged(publisher, given):
             return False
         policy = given if isinstance(given, Policy) else Policy(given)
-        kept, fresh = publisher._dumped, Dumped(policy, as_original=publisher._as_original)
+        kept, fresh = publisher._dumped, SerializedPolicy(policy, as_original=publisher._as_original)
         assert kept.skeleton == fresh.skeleton and np.array_equal(kept.data(), fresh.data()), (
             "the watch missed a change"
         )

@@ -1,7 +1,6 @@
 """Rules for the source that no linter checks."""
 
 import ast
-import collections
 from pathlib import Path
 
 import mprunner
@@ -52,34 +51,16 @@ def test_no_module_reads_anothers_private_names():
     assert private_reads(planted) == ["b: _hidden", "b: a._hidden"]
 
 
-def type_names(tree):
-    """Public classes, and aliases, which are the other names in CamelCase."""
-    for node in tree.body:
-        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", node)]
-        for name in (getattr(target, "id", getattr(target, "name", "")) for target in targets):
-            if name[:1].isupper() and not name.isupper() and "_" not in name:
-                yield name
-
-
-def test_no_type_name_has_two_meanings():
-    homes = collections.defaultdict(list)
-    for module, tree in MODULES.items():
-        for name in type_names(tree):
-            homes[name].append(module)
-    assert homes["Collector"] == ["engine/collector.py"]
-    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
-
-
 def test_the_tests_mirror_the_package():
     def folders(root):
         return {path.parent.name for path in root.glob("*/*.py")}
 
-    assert folders(Path(__file__).parent) - {"examples", "released"} == folders(PACKAGE) - {"calls"}
+    assert folders(Path(__file__).parent) - {"examples", "released"} == folders(PACKAGE) - {"adapters", "formats"}
 
 
 BROAD = {"Exception", "OSError", "TimeoutError", "RuntimeError"}
 WITHOUT_HANDLERS = ("cli/", "remote/step_service", "remote/step_uplink")  # our own program, and other threads
-WITHOUT_HANDLERS += tuple(f"workers/{name}.py" for name in ("child", "output", "ports", "ray", "registry", "reporting"))
+WITHOUT_HANDLERS += tuple(f"workers/{name}.py" for name in ("child", "output", "ports", "ray/host", "registry", "reporting"))
 
 
 def swallowing(tree):

@@ -20,7 +20,7 @@ from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.runtime import Padded, Program, Runnable
 from mprunner.acceleration.samplers import UNIFORM
-from mprunner.acceleration.tracer import Question, Subject, bytes_of
+from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer, bytes_of
 from mprunner.policy.notices import Notices
 from mprunner.spaces.casting import as_array
 
@@ -48,12 +48,12 @@ class _Entry:
 class Accelerator:
     """Takes and gives arrays. Those that it gives last until the next call, and it changes none that it takes."""
 
-    def __init__(self, subject: Subject, rng: np.random.Generator | None, notices: Notices) -> None:
+    def __init__(self, tracer: PolicyTracer, rng: np.random.Generator | None, notices: Notices) -> None:
         """Without `rng`, noise comes from torch's global generator."""
         self.most_rows = 0  # if set, a smaller batch runs in the graph for this many, where that gives the same
         self.state_axes: Sequence[int] = ()  # the batch's axis in each array of the state, for that
-        self._subject = subject
-        self._loaded = subject.loaded
+        self._tracer = tracer
+        self._loaded = tracer.loaded
         self._rng = rng
         self._notices = notices
         self._entries: dict[Shapes, _Entry] = {}
@@ -77,10 +77,10 @@ class Accelerator:
         try:
             runnable.run(arrays)
         except RuntimeError:  # such as an index out of range
-            self._subject.call_in_torch(_question(obs, state, inputs))
+            self._tracer.call_in_torch(_question(obs, state, inputs))
             raise
-        if (alarm := runnable.alarm[0]) != alarm:
-            self._subject.call_in_torch(_question(obs, state, inputs))
+        if (nan_flag := runnable.nan_flag[0]) != nan_flag:
+            self._tracer.call_in_torch(_question(obs, state, inputs))
         self._ended = perf_counter()
         return runnable.answer
 
@@ -96,7 +96,7 @@ class Accelerator:
         parts = program.taken_apart() if isinstance(program, Program) else None
         if parts is None:
             return None
-        (room, run), alarm = parts, program.alarm
+        (room, run), nan_flag = parts, program.nan_flag
 
         def step(obs: np.ndarray, row: int, _: object) -> None:
             room[...] = obs
@@ -105,17 +105,17 @@ class Accelerator:
             try:
                 run()
             except RuntimeError:
-                self._subject.call_in_torch(_question(obs, (), {}))
+                self._tracer.call_in_torch(_question(obs, (), {}))
                 raise
-            if alarm[0] != alarm[0]:
-                self._subject.call_in_torch(_question(obs, (), {}))
+            if nan_flag[0] != nan_flag[0]:
+                self._tracer.call_in_torch(_question(obs, (), {}))
             for column, array in stores:
                 column[row] = array
             self._ended = perf_counter()
 
         return step
 
-    def _prepare(self, key: Shapes, question: Question) -> _Entry:
+    def _prepare(self, key: Shapes, question: ExampleInputs) -> _Entry:
         """For a new form of arguments, or new weights."""
         self._credit += _CHECKING_SHARE * (self._ended - self._began)
         entry = self._entries.pop(key, None)
@@ -126,7 +126,7 @@ class Accelerator:
             entry.version = self._loaded.version
             if self._credit > 0:
                 began = perf_counter()
-                self._require_same(entry.graph, entry.runnable, question, self._subject.graph(question))
+                self._require_same(entry.graph, entry.runnable, question, self._tracer.graph(question))
                 self._credit = began - perf_counter()
         if len(self._entries) >= _MOST_SHAPES:
             del self._entries[next(iter(self._entries))]
@@ -134,11 +134,11 @@ class Accelerator:
         self._began = self._ended = perf_counter()
         return entry
 
-    def _new_entry(self, question: Question) -> _Entry:
+    def _new_entry(self, question: ExampleInputs) -> _Entry:
         began = perf_counter()
-        graph = self._subject.graph(question)
+        graph = self._tracer.graph(question)
         self._credit = began - perf_counter()
-        seen = self._subject.seen_by_python(graph.tape)
+        seen = self._tracer.seen_by_python(graph.tape)
         runnable = self._padded(graph, question) or self._program(graph, question, seen)
         draws = [self._drawing(one.kind, array) for one, array in zip(graph.tape.noise, runnable.noise, strict=True)]
         return _Entry(graph, runnable, draws, seen, bytes_of(seen), self._loaded.version)
@@ -150,8 +150,8 @@ class Accelerator:
             tensor = torch.from_numpy(array)
         return tensor.uniform_ if kind == UNIFORM else tensor.normal_
 
-    def _program(self, graph: Graph, question: Question, seen: list[Any]) -> Program:
-        program, name = Program(graph, self._loaded.version, self._notices), self._subject.name
+    def _program(self, graph: Graph, question: ExampleInputs, seen: list[Any]) -> Program:
+        program, name = Program(graph, self._loaded.version, self._notices), self._tracer.name
         tried, identity = _tried[name, self._loaded.memory.nbytes], (graph.key, len(graph.setup))
         if identity not in tried:
             self._try_out(program, question, seen)
@@ -164,7 +164,7 @@ class Accelerator:
         self._require_same(graph, program, question, graph)
         return program
 
-    def _try_out(self, program: Program, question: Question, seen: list[Any]) -> None:
+    def _try_out(self, program: Program, question: ExampleInputs, seen: list[Any]) -> None:
         """Compare it with the policy on other observations, weights and noise."""
         graph, rng = program.graph, np.random.default_rng(0)
         with verify.other_weights(self._loaded.memory, graph.tape, list(map(as_array, seen)), rng):
@@ -172,7 +172,7 @@ class Accelerator:
             for seed, boldly in enumerate((False, True, True), 1):
                 other = question._replace(arrays=verify.other_inputs(question.arrays, rng, boldly))
                 try:
-                    later = self._subject.graph(other, seed)
+                    later = self._tracer.graph(other, seed)
                 except Exception as error:
                     handlers.pass_on(error)
                     if str(error).startswith("accelerate:") and error.__cause__ is None:
@@ -181,13 +181,13 @@ class Accelerator:
                 self._require_same(graph, program, other, later)
         program.refresh(self._loaded.version)
 
-    def _require_same(self, graph: Graph, runnable: Runnable, question: Question, later: Graph) -> None:
+    def _require_same(self, graph: Graph, runnable: Runnable, question: ExampleInputs, later: Graph) -> None:
         for line in verify.other_work(graph, later) if later is not graph else ():
-            self._subject.refuse_as_unsteady(question, line)
+            self._tracer.refuse_as_unsteady(question, line)
         for line in verify.other_results(runnable, later.tape):
             raise refusal("the exported graph gives other results than torch", line)
 
-    def _padded(self, graph: Graph, question: Question) -> Padded | None:
+    def _padded(self, graph: Graph, question: ExampleInputs) -> Padded | None:
         """Agents come and go, and an export for each number of them would take minutes."""
         arrays = question.arrays
         if not arrays or not 0 < len(arrays[0]) < self.most_rows:
@@ -208,8 +208,8 @@ class Accelerator:
         return None
 
 
-def _question(obs: Any, state: Any, inputs: Any) -> Question:
+def _question(obs: Any, state: Any, inputs: Any) -> ExampleInputs:
     """With copies, since a state lies in the arrays that the next run overwrites."""
     arrays: list[np.ndarray] = []
     shapes = arguments.split((obs, state, inputs), arrays)
-    return Question(shapes, [array.copy() for array in arrays])
+    return ExampleInputs(shapes, [array.copy() for array in arrays])

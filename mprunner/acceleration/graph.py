@@ -32,7 +32,9 @@ class Graph:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        operations, self.outputs = shortened(tape, tape.outputs if tape.alarm is None else [*tape.outputs, tape.alarm])
+        operations, self.outputs = shortened(
+            tape, tape.outputs if tape.nan_flag is None else [*tape.outputs, tape.nan_flag]
+        )
         needed = _needed(tape, operations, self.outputs)
         self.used = {at for operation in needed for at in operation.reads} | {*self.outputs, *tape.read_in_python}
         self._require_no_memory()

@@ -60,8 +60,8 @@ def record(
     try:
         with _plain_operations(), _Reads(recorder), recorder:
             answer = _with_tensors(function(inputs))
-            alarm = recorder.alarm_for(answer)
-        return recorder.finish(answer, alarm)
+            nan_flag = recorder.alarm_for(answer)
+        return recorder.finish(answer, nan_flag)
     finally:
         recorder.undo_writes()
 
@@ -266,13 +266,13 @@ class _Recorder(TorchDispatchMode):
         sums = [tensor.sum().float() for tensor in (*self._samplers.alarms, *floats)]
         return functools.reduce(torch.add, sums) if sums else None
 
-    def finish(self, answer: Any, alarm: torch.Tensor | None) -> Tape:
+    def finish(self, answer: Any, nan_flag: torch.Tensor | None) -> Tape:
         def as_output(tensor: torch.Tensor) -> np.ndarray:
             self.tape.outputs.append(self._value(tensor).number)
             return tensor.detach().numpy().copy() if tensor.dtype in _DTYPES else self._refuse_dtype(tensor)
 
         self.tape.answer = tree.apply_with_lists(as_output, answer)
-        self.tape.alarm = None if alarm is None else self._value(alarm).number
+        self.tape.nan_flag = None if nan_flag is None else self._value(nan_flag).number
         return self.tape
 
 

@@ -25,7 +25,7 @@ _models: collections.OrderedDict[str, tuple[bytes, Any]] = collections.OrderedDi
 class Runnable(Protocol):
     noise: list[np.ndarray]  # to be filled before each run
     answer: Any  # nested arrays, which each run overwrites
-    alarm: Any  # its one item is NaN after a run that torch might have refused
+    nan_flag: Any  # its one item is NaN after a run that torch might have refused
 
     def refresh(self, version: int) -> None:
         """Take up the values of the weights, unless it has for this version."""
@@ -67,8 +67,8 @@ class Program:
         self._model, self._session = _model_and_session(graph, notices)
         self.noise = [one.array.copy() for one in tape.noise]
         self.answer = tree.apply_with_lists(np.zeros_like, tape.answer)
-        self._outputs = leaves_of(self.answer) + [np.zeros((), np.float32)] * (tape.alarm is not None)
-        self.alarm: Any = (0.0,) if tape.alarm is None else self._outputs[-1].reshape(1).data
+        self._outputs = leaves_of(self.answer) + [np.zeros((), np.float32)] * (tape.nan_flag is not None)
+        self.nan_flag: Any = (0.0,) if tape.nan_flag is None else self._outputs[-1].reshape(1).data
         self._arrays = {at: array.copy() for at, array in zip(tape.inputs, tape.arrays, strict=True)}
         self._arrays |= {one.value: array for one, array in zip(tape.noise, self.noise, strict=True)}
         self._copied = self._add_fixed(tape)
@@ -141,7 +141,7 @@ class Padded:
 
     def __init__(self, whole: Program, tape: Tape) -> None:
         """`tape` is of a call with these rows alone."""
-        self._whole, self.alarm = whole, whole.alarm
+        self._whole, self.nan_flag = whole, whole.nan_flag
         self.inputs = [array.copy() for array in whole.graph.tape.arrays]  # the other rows keep valid values
         self.noise = [one.array.copy() for one in tape.noise]
         self.answer = tree.apply_with_lists(_corner, whole.answer, tape.answer)

@@ -51,7 +51,7 @@ class Tape:
     lasting: set[int] = field(default_factory=set)  # the storages of those that were there before the call
     read_in_python: set[int] = field(default_factory=set)  # those of them on which Python's own values depend
     outputs: list[int] = field(default_factory=list)
-    alarm: int | None = None  # a number that is NaN if torch might have refused a distribution's parameters
+    nan_flag: int | None = None  # a number that is NaN if torch might have refused a distribution's parameters
     answer: Any = None  # nested as the policy returned it, with an array for each output
 
     def add(self, tensor: torch.Tensor) -> int:

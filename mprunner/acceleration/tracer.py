@@ -1,4 +1,4 @@
-"""`Subject`: a private copy of a policy, which is recorded and held to doing nothing but tensor operations."""
+"""`PolicyTracer`: a private copy of a policy, which is recorded and held to doing nothing but tensor operations."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from mprunner.acceleration.refusal import Line, Obstacle, line_of, line_that_cha
 from mprunner.acceleration.tape import Tape
 from mprunner.policy import changes, generators
 from mprunner.policy.calling import Policy
-from mprunner.policy.loading import Loaded
+from mprunner.policy.loading import LoadedPolicy
 from mprunner.serialize import walk
 from mprunner.spaces.casting import as_array
 
 
-class Question(NamedTuple):
+class ExampleInputs(NamedTuple):
     """The arguments `(obs, state, inputs)` of one call."""
 
     shapes: Shapes
     arrays: list[np.ndarray]
 
 
-class Subject:
+class PolicyTracer:
     def __init__(
-        self, function: Callable[..., Any], casts: Sequence[Callable[[Any], Any]], policy: Policy, loaded: Loaded
+        self, function: Callable[..., Any], casts: Sequence[Callable[[Any], Any]], policy: Policy, loaded: LoadedPolicy
     ) -> None:
         """`function` calls `policy`, a part of `loaded`. `casts` make tensors of observations, state and inputs."""
         self.loaded, self.name = loaded, changes.name_of(policy)
@@ -43,7 +43,7 @@ class Subject:
         self._policy = policy
         self._arrays = [array for array in loaded.arrays if isinstance(array, np.ndarray)]
 
-    def _tensors(self, question: Question) -> list[torch.Tensor]:
+    def _tensors(self, question: ExampleInputs) -> list[torch.Tensor]:
         casts = [
             cast
             for cast, part in zip(self._casts, question.shapes[1], strict=True)
@@ -55,12 +55,12 @@ class Subject:
         obs, state, inputs = arguments.join(shapes, iter(tensors))
         return self._function(obs, *state, **inputs)
 
-    def call_in_torch(self, question: Question) -> None:
+    def call_in_torch(self, question: ExampleInputs) -> None:
         """For the sake of the error that the policy itself would raise. The random streams stay as they are."""
         with torch.random.fork_rng(devices=()), torch.no_grad(), contextlib.suppress(Obstacle):
             self._call(question.shapes, self._tensors(question))
 
-    def graph(self, question: Question, seed: int = 0) -> Graph:
+    def graph(self, question: ExampleInputs, seed: int = 0) -> Graph:
         """Raises the `TypeError` of a refusal, or the policy's own error."""
         watch, before = self.loaded.watch, bytes_of(self._arrays)
         graph = self._graph(question, seed)
@@ -72,7 +72,7 @@ class Subject:
                 self.refuse_as_unsteady(question, next(iter(lines), None))
         return graph
 
-    def _graph(self, question: Question, seed: int) -> Graph:
+    def _graph(self, question: ExampleInputs, seed: int) -> Graph:
         streams = self._streams()
         tape = self._record(question, seed)
         if self._streams() != streams:
@@ -80,12 +80,12 @@ class Subject:
             raise refusal("it draws random numbers outside torch, or seeds a generator", line)
         return Graph(tape)
 
-    def _audited(self, question: Question, seed: int) -> tuple[Graph, list[walk.Route]]:
+    def _audited(self, question: ExampleInputs, seed: int) -> tuple[Graph, list[walk.Route]]:
         """Also the places in the policy that the call has changed."""
         before = changes.fingerprints(self._policy)
         return self._graph(question, seed), changes.differing(before, changes.fingerprints(self._policy))
 
-    def _record(self, question: Question, seed: int) -> Tape:
+    def _record(self, question: ExampleInputs, seed: int) -> Tape:
         own = [generator for _, generator in self.loaded.generators]
         try:
             with torch.inference_mode(False):
@@ -104,7 +104,7 @@ class Subject:
         states += [torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()]
         return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
 
-    def refuse_as_unsteady(self, question: Question, line: Line) -> NoReturn:
+    def refuse_as_unsteady(self, question: ExampleInputs, line: Line) -> NoReturn:
         """For a policy whose operations or constants differ from one call to the next."""
         other = question._replace(arrays=verify.other_inputs(question.arrays, np.random.default_rng(1), False))
         _, changed = self._audited(other, 2)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mprunner import handlers, seeds
-from mprunner.core.config import Setup, WorkerInit
+from mprunner.core.config import WorkerConfig, WorkerInit
 from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner
 from mprunner.envs import adapters, known, make, native_seeds
@@ -20,7 +20,7 @@ from mprunner.policy.notices import Notices
 from mprunner.policy.replica import Replicas
 from mprunner.spaces.casting import blame
 from mprunner.workers import reporting
-from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.heartbeat import Heartbeat
 
 DEFAULT_MAX_STEPS = 1_000_000
 
@@ -28,9 +28,11 @@ DEFAULT_MAX_STEPS = 1_000_000
 class Builder:
     """Every env that it makes is closed if `on_error` unwinds."""
 
-    def __init__(self, setup: Setup, pulse: Pulse, notices: Notices, on_error: contextlib.ExitStack) -> None:
+    def __init__(
+        self, setup: WorkerConfig, heartbeat: Heartbeat, notices: Notices, on_error: contextlib.ExitStack
+    ) -> None:
         self._setup = setup
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._on_error = on_error
         self._replicas = Replicas(len(setup.spans) + 1, notices)
         self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
@@ -58,10 +60,10 @@ class Builder:
         except Exception as error:
             blame(error, f"worker_init({self._setup.index})")
             raise
-        self._pulse.beat()
+        self._heartbeat.beat()
 
     def _group(self, index: int) -> EnvGroup:
-        setup, beating = self._setup, self._pulse.beating
+        setup, beating = self._setup, self._heartbeat.beating
         span, sources = setup.spans[index], setup.sources[index]
         if setup.native:
             return self._native_group(span, sources[0], setup.seeds[index][0])
@@ -81,7 +83,7 @@ class Builder:
         with_seed = functools.partial(make.make_native, source, len(span), max_steps)
         env = self._env(span.start, functools.partial(with_seed, seed))
         remake = native_seeds.Remake(with_seed, seed) if native_seeds.keywords_for(source, seed) else None
-        return NativeGroup(env, span.start, rules, self._pulse.beating, remake)
+        return NativeGroup(env, span.start, rules, self._heartbeat.beating, remake)
 
     def _env(self, number: int, make_env: Callable[[], Any]) -> Any:
         name = f"env {number}"
@@ -99,7 +101,7 @@ class Builder:
             raise
         if reporting.is_on() and not self._setup.native:
             reporting.name(adapters.layers(env), name)
-        self._pulse.beat()
+        self._heartbeat.beat()
         return env
 
     def _require_new(self, number: int, env: Any) -> None:
@@ -114,7 +116,7 @@ class Builder:
     def reset_first(self, runner: Runner) -> None:
         """Start the first episodes, unless that is the caller's business."""
         group, env_seeds = runner.group, self._setup.seeds[runner.index]
-        if self._setup.vector_mode is None and known.mind_spare_resets(group.envs):
+        if self._setup.vector_mode is None and known.reset_has_side_effects(group.envs):
             runner.postpone_first_reset(env_seeds)  # `evaluate` and `episodes` would never use this episode
         elif self._setup.vector_mode is None:
             runner.reseed(env_seeds, runner.index, [None] * group.width)

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mprunner import arguments, installing
-from mprunner.core.config import Blueprint
+from mprunner.core.config import RunnerConfig
 from mprunner.core.delivery import Deliver
 from mprunner.core.outbox import Move
-from mprunner.core.request import Effect, Order, PlainOrder, Report, Stage
+from mprunner.core.request import Effect, PlainRequest, Report, Request, Stage
 from mprunner.core.room import Room
 from mprunner.core.schema import Kind, Schema
-from mprunner.core.snapshots import Freezer
+from mprunner.core.snapshots import SnapshotStore
 from mprunner.core.worker import Worker
 from mprunner.envs import adapters, native_seeds
 from mprunner.envs.group import EnvGroup
@@ -28,7 +28,7 @@ from mprunner.shm import Ring
 from mprunner.spaces.codec import Codec, require_alike
 from mprunner.workers.service import LOST, Recipe
 from mprunner.workers.session import Options, Session, worker_names
-from mprunner.workers.transport import Jobs, Messenger
+from mprunner.workers.transport import Jobs, Transport
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -75,13 +75,13 @@ class Describe(NamedTuple):
         return Description(group.observations, group.actions, adapters.spec_of(group.envs[0]), start)
 
 
-def session_for(blueprint: Blueprint, options: Options) -> Session:
+def session_for(config: RunnerConfig, options: Options) -> Session:
     """One that has not been started yet."""
-    return Session(options, worker_names("env", blueprint.envs_of_worker), functools.partial(_recipe, blueprint))
+    return Session(options, worker_names("env", config.envs_of_worker), functools.partial(_recipe, config))
 
 
-def _recipe(blueprint: Blueprint, worker: int, generation: int) -> Recipe:
-    return functools.partial(Worker, blueprint.setup(worker, generation))
+def _recipe(config: RunnerConfig, worker: int, generation: int) -> Recipe:
+    return functools.partial(Worker, config.setup(worker, generation))
 
 
 class Collector:
@@ -90,23 +90,23 @@ class Collector:
     def __init__(
         self,
         session: Session,
-        blueprint: Blueprint,
+        config: RunnerConfig,
         max_bytes: int | None,
         division: Division | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`division` is None for local inference."""
-        self.session, self.blueprint = session, blueprint
+        self.session, self.config = session, config
         self.counts = Counts()
         self._notices = Notices()
         self.iteration: OpenIteration | None = None
         self.duration = 0.0  # of the last order that used a policy
         # Whether the envs are in the episodes that the caller last saw. Only `finish` makes it true.
-        self.episodes_are_current = blueprint.vector_mode is None
+        self.episodes_are_current = config.vector_mode is None
         self._ended: dict[int, list[int]] = {}  # by worker, as its groups last reported
         self.central: Central | None = None
         host = None
-        if blueprint.backend == "ray" and not session.stopped:
+        if config.backend == "ray" and not session.stopped:
             installing.require("ray", "ray")
             ray_host = importlib.import_module("mprunner.workers.ray.host").RayHost
             host = ray_host(ray_options or {}, session.options.timeout, session.options.n_workers)
@@ -119,104 +119,104 @@ class Collector:
             raise
 
     def _equip(self, max_bytes: int | None, division: Division | None) -> None:
-        blueprint, catalog = self.blueprint, self.session.catalog
-        self._messenger = Messenger(self.pool, catalog, blueprint.backend == "process")
+        config, catalog = self.config, self.session.catalog
+        self._transport = Transport(self.pool, catalog, config.backend == "process")
         described = [runner for worker in self.ask(Describe()).values() for runner in worker]
         first, self.spec = described[0], described[0].spec
-        for span, other in zip(blueprint.spans, described, strict=True) if blueprint.vector_mode is None else ():
+        for span, other in zip(config.spans, described, strict=True) if config.vector_mode is None else ():
             require_alike(first.observations, other.observations, 0, span.start)
             require_alike(first.actions, other.actions, 0, span.start)
-        pairs = zip(described, blueprint.spans, strict=True)
-        seeded = {(one.start, blueprint.seeds[span.start]) for one, span in pairs if one.start is not None}
+        pairs = zip(described, config.spans, strict=True)
+        seeded = {(one.start, config.seeds[span.start]) for one, span in pairs if one.start is not None}
         if len({start for start, _ in seeded}) < len(seeded):
             arguments.warn(native_seeds.CLONES)
-        self.schema = Schema(first.observations, first.actions, blueprint.rules.info_paths)
+        self.schema = Schema(first.observations, first.actions, config.rules.info_paths)
         self.ring = Ring(catalog, max_bytes)
-        self.rooms = {kind: Room(self.schema, kind, blueprint.n_envs) for kind in Kind}
+        self.rooms = {kind: Room(self.schema, kind, config.n_envs) for kind in Kind}
         if division is not None:
-            self.central = Central(self.pool, catalog, self.schema, blueprint, division, self._notices)
-        self.freezer = Freezer(catalog, self.pool.host, blueprint.n_runners, self.central)
+            self.central = Central(self.pool, catalog, self.schema, config, division, self._notices)
+        self.snapshot_store = SnapshotStore(catalog, self.pool.host, config.n_runners, self.central)
 
     def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:
         """Each worker's reply to `jobs`."""
-        return self.run(PlainOrder(jobs, effect))
+        return self.run(PlainRequest(jobs, effect))
 
-    def run(self, order: Order[Any, T]) -> T:
-        self.start(order)
-        return self.finish(order)
+    def run(self, request: Request[Any, T]) -> T:
+        self.start(request)
+        return self.finish(request)
 
-    def start(self, order: Order[Any, Any]) -> None:
+    def start(self, request: Request[Any, Any]) -> None:
         """Send an order's jobs. It does not wait, unless the workers are this very process.
 
         An order that has finished may be started again.
         """
-        order.replies = _NO_REPLIES
-        order.from_current_episodes = self.episodes_are_current
+        request.replies = _NO_REPLIES
+        request.from_current_episodes = self.episodes_are_current
         try:
-            if order.effect is not _NONE:
+            if request.effect is not _NONE:
                 self.episodes_are_current = False
-            if order.policies is not None:
-                order.began = time.perf_counter()
-                if order.central is not None:
-                    order.central.begin_call()
-            self._send(order, order.jobs)
+            if request.policies is not None:
+                request.began = time.perf_counter()
+                if request.central is not None:
+                    request.central.begin_call()
+            self._send(request, request.jobs)
         except BaseException:
-            if order.effect is not _NONE:
+            if request.effect is not _NONE:
                 self.abandon()
             raise
 
-    def finish(self, order: Order[Any, T]) -> T:
+    def finish(self, request: Request[Any, T]) -> T:
         """Wait for an order that has been started, and return its result."""
-        effect = order.effect
+        effect = request.effect
         try:
-            while order.stage is not _DONE:
-                self.advance(order)
-            result = order.result()
-            if order.policies is not None:
-                self.duration = time.perf_counter() - order.began
+            while request.stage is not _DONE:
+                self.advance(request)
+            result = request.result()
+            if request.policies is not None:
+                self.duration = time.perf_counter() - request.began
             if effect is not _NONE:
-                if self._ended or order.may_leave_ended:
-                    self._note_ended(order.replies)
-                self.episodes_are_current = order.from_current_episodes if effect is _MOVES else effect is _RESTARTS
+                if self._ended or request.may_leave_ended:
+                    self._note_ended(request.replies)
+                self.episodes_are_current = request.from_current_episodes if effect is _MOVES else effect is _RESTARTS
             return result
         except BaseException:
             if effect is not _NONE:
                 self.abandon()
             raise
 
-    def wait(self, order: Order[Any, Any], timeout: float) -> bool:
+    def wait(self, request: Request[Any, Any], timeout: float) -> bool:
         """Whether all of an order's jobs have replied, after waiting for that up to `timeout` seconds."""
         deadline = time.monotonic() + timeout
-        while order.stage is _RUNNING:
-            if not order.sent.wait(deadline - time.monotonic()):
+        while request.stage is _RUNNING:
+            if not request.sent.wait(deadline - time.monotonic()):
                 return False
-            self.advance(order)
+            self.advance(request)
         return True
 
-    def advance(self, order: Order[Any, Any]) -> None:
+    def advance(self, request: Request[Any, Any]) -> None:
         """Take an order to its next stage, after waiting for the answers to its last messages.
 
         This is the one retry. The replacement of a worker that died does its whole job again, even
         if only the delivery was missing.
         """
-        if order.stage is _RUNNING:
-            if order.central is not None:
-                order.central.serve(order.sent.calls)
-            order.replies = order.replies | order.sent.take() if order.replies else order.sent.take()
-            if Noticed in map(type, order.replies.values()):
-                self._give_warnings(order.replies)
-            lost = self._lost(order) if self.pool.restarts else None
-            following = _REPORTED if order.may_deliver else _DONE
-        elif order.stage is _REPORTED:
-            self._deliver(order)
+        if request.stage is _RUNNING:
+            if request.central is not None:
+                request.central.serve(request.sent.calls)
+            request.replies = request.replies | request.sent.take() if request.replies else request.sent.take()
+            if Noticed in map(type, request.replies.values()):
+                self._give_warnings(request.replies)
+            lost = self._lost(request) if self.pool.restarts else None
+            following = _REPORTED if request.may_deliver else _DONE
+        elif request.stage is _REPORTED:
+            self._deliver(request)
             return
         else:
-            lost = [worker for worker, delivered in order.sent.take().items() if delivered is not True]
+            lost = [worker for worker, delivered in request.sent.take().items() if delivered is not True]
             following = _DONE
         if lost:
-            self._send(order, order.again(lost))
+            self._send(request, request.again(lost))
         else:
-            order.stage = following
+            request.stage = following
 
     def _give_warnings(self, replies: dict[int, Any]) -> None:
         for worker, noticed in replies.items():
@@ -225,23 +225,23 @@ class Collector:
                 for topic, message in noticed.messages.items():
                     self._notices.tell(message, topic)
 
-    def _send(self, order: Order[Any, Any], jobs: Jobs[Worker, Any]) -> None:
-        if order.must_outlast_restart:
-            order.generations = {worker: self.pool.generation(worker) for worker in range(len(self.pool))}
-        order.stage = _RUNNING
+    def _send(self, request: Request[Any, Any], jobs: Jobs[Worker, Any]) -> None:
+        if request.must_outlast_restart:
+            request.generations = {worker: self.pool.generation(worker) for worker in range(len(self.pool))}
+        request.stage = _RUNNING
         # The parent cannot wait at two mailboxes, and central inference has its own.
-        order.sent = self._messenger.send(jobs, order.keep, order.alone and order.central is None)
+        request.sent = self._transport.send(jobs, request.keep, request.alone and request.central is None)
 
-    def _lost(self, order: Order[Any, Any]) -> list[int]:
+    def _lost(self, request: Request[Any, Any]) -> list[int]:
         """The workers whose replies do not count."""
-        if order.must_outlast_restart:
-            return [worker for worker in order.replies if self.pool.generation(worker) != order.generations[worker]]
-        return [worker for worker, reply in order.replies.items() if reply is LOST]
+        if request.must_outlast_restart:
+            return [worker for worker in request.replies if self.pool.generation(worker) != request.generations[worker]]
+        return [worker for worker, reply in request.replies.items() if reply is LOST]
 
-    def _deliver(self, order: Order[Any, Any]) -> None:
-        deliveries = order.deliveries()
+    def _deliver(self, request: Request[Any, Any]) -> None:
+        deliveries = request.deliveries()
         if not deliveries:
-            order.stage = _DONE
+            request.stage = _DONE
             return
         leases = [delivery.lease(self.ring) for delivery in deliveries]
         moves: dict[int, list[Move]] = {}
@@ -250,10 +250,10 @@ class Collector:
                 moves.setdefault(worker, []).extend(some)
         if moves:
             # If one worker has to do its job again, the rows of the others may have to go elsewhere.
-            last_time = len(order.replies) == 1 or not self.session.options.max_restarts
+            last_time = len(request.replies) == 1 or not self.session.options.max_restarts
             jobs = {worker: Deliver(some, last_time) for worker, some in moves.items()}
-            order.sent = self._messenger.send(jobs, leases, order.alone)
-        order.stage = _DELIVERING if moves else _DONE
+            request.sent = self._transport.send(jobs, leases, request.alone)
+        request.stage = _DELIVERING if moves else _DONE
 
     def _note_ended(self, replies: Mapping[int, object]) -> None:
         for worker, reply in replies.items():
@@ -273,7 +273,7 @@ class Collector:
     def abandon(self) -> None:
         """Give up on the episodes, and on every job in flight."""
         self.give_up_episodes()
-        self._messenger.cancel()
+        self._transport.cancel()
         if self.central is not None:
             self.central.abandon()
 
@@ -306,7 +306,7 @@ class Collector:
         """Let go of all memory, once the workers are stopped or about to be."""
         self._forget_iteration()
         self.ring.close()
-        self.freezer.close()
-        self._messenger.release()
+        self.snapshot_store.close()
+        self._transport.release()
         if self.central is not None:
             self.central.release()

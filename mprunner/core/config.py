@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from mprunner import seeds as seeding
 from mprunner.envs import make
 from mprunner.envs.adapters import Layer
-from mprunner.envs.group import Rules
+from mprunner.envs.group import EpisodeConfig
 
 Backend = Literal["process", "caller", "ray"]
 """Where workers run. "caller" is `n_workers=0`."""
@@ -37,15 +37,15 @@ class Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setup:
-    """One worker's part of a `Blueprint`. Its dicts are by runner."""
+class WorkerConfig:
+    """One worker's part of a `RunnerConfig`. Its dicts are by runner."""
 
     index: int
     spans: dict[int, range]
     sources: dict[int, list[make.EnvSource]]
     seeds: dict[int, list[Any]]
     assignments: dict[int, list[Assignment]]
-    rules: Rules
+    rules: EpisodeConfig
     backend: Backend
     native: bool
     vector_mode: AutoresetMode | None
@@ -54,14 +54,14 @@ class Setup:
 
 
 @dataclass
-class Blueprint:
+class RunnerConfig:
     """The envs, how they are divided into runners, and how those are shared out among workers."""
 
     sources: list[make.EnvSource]  # one for each env
     seeds: list[Any]  # each env's. An int, or for a vector env None until the caller has given one
     spans: list[range]  # each runner's envs
     shares: list[range]  # each worker's runners
-    rules: Rules
+    rules: EpisodeConfig
     backend: Backend
     native: bool = False
     vector_mode: AutoresetMode | None = None  # set for a vector env, whose caller resets and steps the envs
@@ -84,11 +84,11 @@ class Blueprint:
             self.assignments.pop(key, None)
             self.assignments[key] = assignment
 
-    def setup(self, worker: int, generation: int) -> Setup:
+    def setup(self, worker: int, generation: int) -> WorkerConfig:
         """`generation` counts how often this worker has been replaced. Each replacement gets new seeds."""
         spans = {runner: self.spans[runner] for runner in self.shares[worker]}
         own = [one for one in self.assignments.values() if one.env in self.envs_of_worker[worker]]
-        return Setup(
+        return WorkerConfig(
             index=worker,
             spans=spans,
             sources={runner: self.sources[span.start : span.stop] for runner, span in spans.items()},

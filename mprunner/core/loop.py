@@ -18,7 +18,7 @@ from mprunner.errors import RingFull
 from mprunner.inference.client import CentralActor, WorkerLane
 from mprunner.policy.actor import LegalActor, LocalActor, RandomActor
 from mprunner.policy.caller import NO_INPUTS
-from mprunner.workers.heartbeat import CANCELLED, Cancelled, Pulse
+from mprunner.workers.heartbeat import CANCELLED, Cancelled, Heartbeat
 
 FIRST_CHUNK = 64  # steps. Each later chunk of an episode is as long as all before it
 _CHUNK_BYTES = 1 << 22
@@ -30,7 +30,7 @@ def advance(
     runners: Sequence[Runner],
     trajectories: Sequence[Trajectory],
     mode: AutoresetMode,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     first_step: int = 0,
     after_step: AfterStep | None = None,
 ) -> None:
@@ -42,14 +42,14 @@ def advance(
     going = list(zip(runners, trajectories, strict=True))
     if after_step is None and len(going) == 1 and plain_loop.suits(*going[0]):
         resets = mode is AutoresetMode.SAME_STEP
-        plain_loop.PlainLoop(runners[0], trajectories[0], pulse).advance(first_step, resets)
+        plain_loop.PlainLoop(runners[0], trajectories[0], heartbeat).advance(first_step, resets)
         if resets:
             return
     else:
         for runner, trajectory in going:
             trajectory.begin(runner.group.obs, runner.group.offset, first_step, runner.group.reset_infos)
     if False in runners[0].group.done or len(going) > 1:
-        _advance(going, mode, pulse, after_step)
+        _advance(going, mode, heartbeat, after_step)
     for runner, trajectory in zip(runners, trajectories, strict=True):
         trajectory.close()
         trajectory.show_last_step(runner.group)
@@ -85,11 +85,11 @@ def _turns(going: list[tuple[Runner, Trajectory]]) -> list[_Turn]:
 
 
 def _advance(
-    going: list[tuple[Runner, Trajectory]], mode: AutoresetMode, pulse: Pulse, after_step: AfterStep | None
+    going: list[tuple[Runner, Trajectory]], mode: AutoresetMode, heartbeat: Heartbeat, after_step: AfterStep | None
 ) -> None:
     """With several lanes each asks again right after its step, so that the parent answers it while the next steps."""
     may_end_early, some_are_over = mode is AutoresetMode.DISABLED, False
-    words, call_id, turns = pulse.words, pulse.call_id, _turns(going)
+    words, call_id, turns = heartbeat.words, heartbeat.call_id, _turns(going)
     # Other runners, or a policy in this very process, put their own random streams in place between two steps.
     shares_rng = len(going) > 1 or not isinstance(going[0][0].actor, LocalActor | RandomActor | LegalActor)
     asks_ahead, has_asked, last = len(turns) > 1 and after_step is None, False, going[0][1].steps - 1
@@ -104,18 +104,18 @@ def _advance(
             if turn.lane is not None:
                 turn.lane.receive()
             for runner, trajectory in turn.going:
-                group, effort = runner.group, runner.effort
+                group, timings = runner.group, runner.timings
                 decision = runner.actor.answer()
                 out = trajectory.add_decision(decision, group.starting)
                 if shares_rng:
                     runner.rng.activate()
                 decided = perf_counter()
-                effort.policy_seconds += decided - clock
-                group.torn = True
+                timings.policy_seconds += decided - clock
+                group.needs_reset = True
                 group.step(decision.action, out, trajectory, mode)
                 trajectory.end_step()
                 clock = perf_counter()
-                effort.env_seconds += clock - decided
+                timings.env_seconds += clock - decided
                 if may_end_early and False not in group.done:
                     some_are_over = True
             if has_asked:
@@ -180,7 +180,7 @@ def play_out(
     kind: Kind,
     steps: int | None,
     max_bytes: int | None,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     after_step: AfterStep | None = None,
 ) -> None:
     """Step without resetting, until the wanted episodes have ended or `steps` have been taken.
@@ -193,9 +193,9 @@ def play_out(
         length = chunk_length(taken, row_bytes * width)
         length = length if steps is None else min(length, steps - taken)
         chunks = [playout.next_chunk(kind, length, max_bytes is not None) for playout in going]
-        advance([playout.runner for playout in going], chunks, AutoresetMode.DISABLED, pulse, taken, after_step)
+        advance([playout.runner for playout in going], chunks, AutoresetMode.DISABLED, heartbeat, taken, after_step)
         taken += max(chunk.filled for chunk in chunks)
         if max_bytes is not None and any(sum(playout.steps()) * row_bytes > max_bytes for playout in going):
             raise RingFull(f"after {taken} steps the episode no longer fits max_bytes; lower max_steps or steps")
     for playout in playouts:
-        playout.runner.effort.steps = playout.steps()
+        playout.runner.timings.steps = playout.steps()

@@ -15,7 +15,7 @@ import numpy as np
 
 from mprunner.core.pieces import Pieces
 from mprunner.errors import SpaceMismatch
-from mprunner.shm import Block, Columns, Key, attach
+from mprunner.shm import Columns, Key, ShmHandle, attach
 from mprunner.spaces import ragged
 from mprunner.spaces.codec import SIZES
 
@@ -59,7 +59,7 @@ class Move(NamedTuple):
     """Where the held columns of one manifest go."""
 
     handle: int
-    block: Block
+    block: ShmHandle
     targets: dict[Key, tuple[Key, Any]]  # for each column, its key in the block and the index of its rows there
 
 

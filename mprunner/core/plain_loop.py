@@ -25,7 +25,7 @@ from mprunner.policy.caller import Caller
 from mprunner.policy.hints import blame_policy
 from mprunner.policy.slots import NO_SLOTS, Slots
 from mprunner.spaces.casting import as_flag, as_reward
-from mprunner.workers.heartbeat import CANCELLED, Cancelled, Pulse
+from mprunner.workers.heartbeat import CANCELLED, Cancelled, Heartbeat
 
 if TYPE_CHECKING:
     from mprunner.acceleration.accelerator import Accelerator
@@ -106,13 +106,13 @@ def _deciding_by_graph(caller: Caller, accelerator: Accelerator, trajectory: Tra
 class PlainLoop:
     """Fills one trajectory of a runner that `suits`. It may do so again."""
 
-    def __init__(self, runner: Runner, trajectory: Trajectory, pulse: Pulse) -> None:
+    def __init__(self, runner: Runner, trajectory: Trajectory, heartbeat: Heartbeat) -> None:
         group = runner.group
         assert isinstance(group, SerialGroup)
         self._runner = runner
         self._group = group
         self.trajectory = trajectory
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         (obs,), (action,), (action_leaf,) = trajectory.obs, trajectory.action, group.actions.leaves
         self._columns = obs, obs.dtype, obs.shape[2:], action, None if action_leaf.discrete else action_leaf.rows
         self._envs = list(enumerate(group.steps))
@@ -138,8 +138,8 @@ class PlainLoop:
         if resets and trajectory.steps >= _STEPS_TO_SHORTEN and usual_wrappers.are_unchanged():
             envs = [(at, usual_wrappers.shortened(env_step)) for at, env_step in envs]
         obs_column, dtype, shape, action_column, action_rows = self._columns
-        returns, lengths, keepers, max_steps = group.returns, group.lengths, group.keepers, group.rules.max_steps
-        words, call_id, last = self._pulse.words, self._pulse.call_id, trajectory.steps - 1
+        returns, lengths, trackers, max_steps = group.returns, group.lengths, group.trackers, group.rules.max_steps
+        words, call_id, last = self._heartbeat.words, self._heartbeat.call_id, trajectory.steps - 1
         trajectory.begin(group.obs, group.offset, first_step)
         add_reward, first = trajectory.rewards.append, trajectory.first
         ends, restart = Ends([], bytearray(), []), group.restart
@@ -158,7 +158,7 @@ class PlainLoop:
                 actions: Any = action_column[step] if action_rows is None else action_rows(action_column[step])
                 row = obs_column[step + 1] if step != last else group.obs[0]
                 policy_seconds += perf_counter() - clock
-                group.torn = True
+                group.needs_reset = True
                 for at, env_step in envs:
                     obs, reward, terminated, truncated, info = env_step(actions[at])
                     if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
@@ -182,12 +182,12 @@ class PlainLoop:
                             terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
                             if not (terminated or truncated or length >= max_steps):
                                 continue
-                        keeper = keepers[at]
-                        keeper.ended(info, (returns[at], length), terminated)
+                        tracker = trackers[at]
+                        tracker.ended(info, (returns[at], length), terminated)
                         finals += row[at].tobytes()
                         restart(at, [row])
                         flags += step, at, terminated, truncated or length >= max_steps
-                        scores.append(keeper.score)
+                        scores.append(tracker.score)
                         starting.append(at)
                 clock = perf_counter()
                 if not resets and True in done:
@@ -198,9 +198,9 @@ class PlainLoop:
             else:
                 group.blame_step(error, at, terminated, truncated)
             raise
-        effort = self._runner.effort
-        effort.policy_seconds += policy_seconds
-        effort.env_seconds += clock - began - policy_seconds
+        timings = self._runner.timings
+        timings.policy_seconds += policy_seconds
+        timings.env_seconds += clock - began - policy_seconds
         trajectory.filled, trajectory.latest = step + 1, group.obs if step == last else [row]
         if resets:
             self._close(ends)

@@ -1,4 +1,4 @@
-"""`Order`: the parent's half of a call. The workers' half is a `Job`."""
+"""`Request`: the parent's half of a call. The workers' half is a `Job`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Effect(enum.Enum):
     NONE = enum.auto()
     MOVES = enum.auto()  # goes on from where the envs are
     RESTARTS = enum.auto()  # puts every env somewhere new, whatever happened before
-    SPENDS = enum.auto()  # leaves the envs in episodes that no later call should go on with
+    INVALIDATES_EPISODES = enum.auto()  # leaves the envs in episodes that no later call should go on with
 
 
 class Stage(enum.Enum):
@@ -39,7 +39,7 @@ class Report(NamedTuple, Generic[T]):
     value: T
 
 
-class Order(abc.ABC, Generic[R, T]):
+class Request(abc.ABC, Generic[R, T]):
     """Some workers' jobs, each of which replies with an `R`, and how those replies become a `T`.
 
     A subclass says what is particular to its call. `Collector` does the sending, the waiting and
@@ -79,7 +79,7 @@ class Order(abc.ABC, Generic[R, T]):
         """Called once, after the deliveries are complete."""
 
 
-class PlainOrder(Order[R, dict[int, R]]):
+class PlainRequest(Request[R, dict[int, R]]):
     """Its result is the replies themselves."""
 
     def __init__(self, jobs: Jobs[Worker, R], effect: Effect = Effect.NONE) -> None:

@@ -19,14 +19,14 @@ from mprunner.policy.actor import Actor, LegalActor, LocalActor, RandomActor
 from mprunner.policy.calling import LEGAL
 from mprunner.policy.changes import Audit
 from mprunner.policy.replica import Replicas
-from mprunner.shm import Block, Columns, Key, attach
+from mprunner.shm import Columns, Key, ShmHandle, attach
 
 
 class SnapshotAddress(NamedTuple):
     """How a job names a snapshot."""
 
     skeleton_id: int
-    where: Block | Columns  # its block, or for a worker that shares no memory the block's contents
+    where: ShmHandle | Columns  # its block, or for a worker that shares no memory the block's contents
     others: frozenset[int] | None  # the skeletons that a worker should keep beside it. None for any
 
     def attached(self) -> SnapshotAddress:
@@ -35,7 +35,7 @@ class SnapshotAddress(NamedTuple):
 
 
 @dataclass(slots=True)
-class Effort:
+class Timings:
     """What the last call took."""
 
     steps: list[int]  # of each env
@@ -54,7 +54,7 @@ class Runner:
         self.local = LocalActor(group.width, group.name)
         self.actor: Actor = self.local  # the one that the present call has chosen
         self.inputs: Inputs | None = None  # if that one wants any
-        self.effort = Effort([0] * group.width)
+        self.timings = Timings([0] * group.width)
         self._replicas = replicas
         self._audit: Audit | None = None
         self._postponed_seeds: Sequence[int] | None = None
@@ -93,7 +93,7 @@ class Runner:
         """
         group = self.group
         self.activate()
-        if group.torn:
+        if group.needs_reset:
             self.reset(range(group.width))
         if isinstance(source, SnapshotAddress):
             self._use_snapshot(source)
@@ -160,14 +160,14 @@ class Runner:
 
     def stats(self, duration: float) -> list[dict[str, Any]]:
         """Each env's statistics, for a last call that took `duration` seconds."""
-        group, effort = self.group, self.effort
+        group, timings = self.group, self.timings
         shared = {
             "duration": duration,
-            "env_time": effort.env_seconds,
-            "policy_time": effort.policy_seconds,
-            "wait_time": max(0.0, duration - effort.env_seconds - effort.policy_seconds),
+            "env_time": timings.env_seconds,
+            "policy_time": timings.policy_seconds,
+            "wait_time": max(0.0, duration - timings.env_seconds - timings.policy_seconds),
         }
         return [
             shared | {"steps": steps, "episode_return": total, "episode_length": length}
-            for steps, (total, length) in zip(effort.steps, map(group.totals, range(group.width)), strict=True)
+            for steps, (total, length) in zip(timings.steps, map(group.totals, range(group.width)), strict=True)
         ]

@@ -29,7 +29,7 @@ class Policies:
     central: Central | None = None  # set if the workers ask the parent
 
 
-class Freezer:
+class SnapshotStore:
     """Publishes a runner's policies, and remembers the last ones so that an unchanged one is not copied again."""
 
     def __init__(self, catalog: Catalog, host: Host, n_runners: int, central: Central | None) -> None:

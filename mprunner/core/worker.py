@@ -9,13 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from mprunner.core import outbox
 from mprunner.core.builder import Builder
-from mprunner.core.config import Assignment, Setup
+from mprunner.core.config import Assignment, WorkerConfig
 from mprunner.core.rng import as_in_a_worker
 from mprunner.core.runner import Runner, SnapshotAddress
 from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, WorkerLane
 from mprunner.policy.notices import WorkerNotices
 from mprunner.serialize import pickling
-from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Job
 
 R = TypeVar("R")
@@ -27,8 +27,8 @@ PolicyAddress: TypeAlias = SnapshotAddress | CentralAddress | str
 class Worker:
     """Hosts some runners, and lends them to the jobs that the parent sends."""
 
-    def __init__(self, setup: Setup, pulse: Pulse) -> None:
-        self.pulse = pulse
+    def __init__(self, setup: WorkerConfig, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
         self.index, self.vector_mode = setup.index, setup.vector_mode
         self.runners: list[Runner] = []
         self.notices = WorkerNotices()
@@ -42,9 +42,9 @@ class Worker:
         else:
             self._build(setup)
 
-    def _build(self, setup: Setup) -> None:
+    def _build(self, setup: WorkerConfig) -> None:
         with contextlib.ExitStack() as on_error:
-            builder = Builder(setup, self.pulse, self.notices, on_error)
+            builder = Builder(setup, self.heartbeat, self.notices, on_error)
             for index in setup.spans:
                 self.runners.append(builder.runner(index))
                 for assignment in setup.assignments[index]:
@@ -63,7 +63,7 @@ class Worker:
         """Close every env once, also when some of them raise."""
         with contextlib.ExitStack() as stack:
             for runner in reversed(self.runners):
-                stack.callback(runner.group.close, self.pulse.closed_one)
+                stack.callback(runner.group.close, self.heartbeat.closed_one)
 
     def runner(self, index: int) -> Runner:
         """By its number among all workers' runners."""
@@ -85,13 +85,13 @@ class Worker:
         group, value = runner.group, pickling.loads(assignment.value)
         setter = assignment.setter if assignment.layer is None else assignment.layer.set
         group.on_env(at, setter, group.envs[at], assignment.name, value)
-        self.pulse.beat()
+        self.heartbeat.beat()
 
     def begin_call(self) -> None:
         """Drop what the last collecting call has left: its timings, and columns that nobody has asked for."""
         self.outbox.clear()
         for runner in self.runners:
-            runner.effort.env_seconds = runner.effort.policy_seconds = 0.0
+            runner.timings.env_seconds = runner.timings.policy_seconds = 0.0
 
     def act(
         self, policies: Sequence[PolicyAddress], runners: list[Runner], work: Callable[[list[Runner]], list[R]]
@@ -105,7 +105,9 @@ class Worker:
         if isinstance(policies[0], CentralAddress):
             with contextlib.ExitStack() as stack:
                 lanes = {
-                    lane: stack.enter_context(contextlib.closing(WorkerLane(policies[0], lane, self.index, self.pulse)))
+                    lane: stack.enter_context(
+                        contextlib.closing(WorkerLane(policies[0], lane, self.index, self.heartbeat))
+                    )
                     for lane in policies[0].division.lanes_of([runner.index for runner in self.runners])
                 }
                 for runner in runners:
@@ -124,5 +126,5 @@ class Worker:
                 finally:
                     runner.end_call()
         for runner in runners:
-            runner.group.torn = False
+            runner.group.needs_reset = False
         return results

@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from minari.serialization import serialize_space
 
 from mprunner import __version__, arguments, handlers
-from mprunner.core.config import Blueprint
+from mprunner.core.config import RunnerConfig
 from mprunner.datasets import encoding
 from mprunner.datasets.reading import Dataset
 from mprunner.envs import adapters
@@ -63,18 +63,18 @@ class Origin:
         return cls(_storable(env.observation_space, "obs"), _storable(env.action_space, "action"), spec, limit)
 
 
-def made_alike(blueprint: Blueprint) -> bool:
+def made_alike(config: RunnerConfig) -> bool:
     """Whether every env was made the same way, and given the same values by `set_attr`."""
-    values = {key: assignment.value for key, assignment in blueprint.assignments.items()}
-    envs, names = range(blueprint.n_envs), {key[1:] for key in values}
+    values = {key: assignment.value for key, assignment in config.assignments.items()}
+    envs, names = range(config.n_envs), {key[1:] for key in values}
     same_values = all(values.get((env, *name)) == values.get((0, *name)) for name in names for env in envs)
-    return same_values and all(source is blueprint.sources[0] for source in blueprint.sources)
+    return same_values and all(source is config.sources[0] for source in config.sources)
 
 
 def _spec_of_native(runner: MultiEpisodeRunner) -> EnvSpec | str:
-    blueprint = collector_of(runner).blueprint
-    source = blueprint.sources[0]
-    if not (isinstance(source, EnvSpec) and made_alike(blueprint)):
+    config = collector_of(runner).config
+    source = config.sources[0]
+    if not (isinstance(source, EnvSpec) and made_alike(config)):
         return "it is a native env, which has a spec only if it is made from an id"
     with contextlib.closing(gymnasium.make(source)) as single:
         is_alike = single.observation_space.shape == runner.observation_space.shape
@@ -83,14 +83,14 @@ def _spec_of_native(runner: MultiEpisodeRunner) -> EnvSpec | str:
 
 def _common_spec(runner: MultiEpisodeRunner) -> Any:
     collector = collector_of(runner)
-    if collector.blueprint.assignments:
-        return f"set_attr has changed its {next(iter(collector.blueprint.assignments.values())).name!r}"
-    if collector.blueprint.native:
+    if collector.config.assignments:
+        return f"set_attr has changed its {next(iter(collector.config.assignments.values())).name!r}"
+    if collector.config.native:
         return _spec_of_native(runner)
     if collector.spec is None:
         return None
     spec = pickling.loads(collector.spec)
-    if not made_alike(collector.blueprint) and any(repr(other) != repr(spec) for other in runner.get_attr("spec")):
+    if not made_alike(collector.config) and any(repr(other) != repr(spec) for other in runner.get_attr("spec")):
         return "the runner's envs have different specs"
     return spec
 

@@ -93,7 +93,7 @@ def record(
     goal = _Goal.checked(episodes, steps, seed, options)
     path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
     collector = collector_of(runner)
-    if any(keys[0] == encoding.EXTRAS for keys in collector.blueprint.rules.info_paths):
+    if any(keys[0] == encoding.EXTRAS for keys in collector.config.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
     method, origin = checked(compression), description.Origin.of(runner, "runner")
     fresh = description.describe(dataset_id, origin, metadata)
@@ -118,7 +118,7 @@ def record(
         recording = fresh["mprunner"]["recording"]
         with Writer(folder, fresh, recording["settings"]["compression"]) as writer:
             if goal.progress(writer, recording) < goal.count:
-                unseen = list(collector.blueprint.rules.info_paths)
+                unseen = list(collector.config.rules.info_paths)
                 _fill(writer, play_episodes(runner, policy, plan), goal, recording, dataset_id, unseen)
                 _warn_of_unseen(unseen)
     return Dataset(folder.path)

@@ -17,7 +17,7 @@ from mprunner.datasets.comparing import first_difference
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.policy.calling import Policy, is_named
-from mprunner.policy.skeleton import Dumped
+from mprunner.policy.skeleton import SerializedPolicy
 from mprunner.policy.snapshot import DATA, Snapshot, contents_of, header_of
 from mprunner.results import Episode
 
@@ -26,16 +26,16 @@ _FIX = "Resume with the settings of the first run, or choose another id"
 
 def settings_of(runner: MultiEpisodeRunner, policy: Any, plan: Plan, compression: str | None) -> dict[str, Any]:
     """What the episodes depend on, by the names that a user knows, as JSON would give it back."""
-    blueprint, central = collector_of(runner).blueprint, collector_of(runner).central
+    config, central = collector_of(runner).config, collector_of(runner).central
     local, cohorts = central is None, 1 if central is None else central.division.lanes
     # Envs may differ in ways that do not show here. Running the last episode again is the check for that.
-    alike = description.made_alike(blueprint) and not isinstance(policy, list | tuple) and local
+    alike = description.made_alike(config) and not isinstance(policy, list | tuple) and local
     settings = {
         "max_steps": runner.max_steps,
-        "envs_per_runner": blueprint.width,
+        "envs_per_runner": config.width,
         "inference": "local" if local else "central" if cohorts == 1 else f"central, cohorts={cohorts}",
-        "n_runners": "any" if alike else blueprint.n_runners,
-        "info_keys": sorted([str(key) for key in path] for path in blueprint.rules.info_paths),
+        "n_runners": "any" if alike else config.n_runners,
+        "info_keys": sorted([str(key) for key in path] for path in config.rules.info_paths),
         "compression": compression,
         "seed": _digest(repr((plan.root, plan.seeds)).encode()),
         "options": None if plan.options is None else _digest(_sorted(objects.dumps(plan.options, "options"))),
@@ -63,7 +63,7 @@ def _weights(policy: Any) -> Any:
         return _digest(columns[DATA][: header_of(columns).jax_start])
     policy = Policy(policy)
     try:
-        dumped = Dumped(policy)
+        dumped = SerializedPolicy(policy)
     except Exception as error:  # central inference needs no pickle, and local inference explains the failure itself
         handlers.pass_on(error)
         return None

@@ -23,7 +23,7 @@ _LAST_STEP = ("last_action", "last_reward", "knows_last_step")
 
 
 @dataclass(frozen=True)
-class Rules:
+class EpisodeConfig:
     """What every group of a runner goes by."""
 
     max_steps: int
@@ -82,14 +82,14 @@ class EnvGroup(abc.ABC):
     lengths: Any
 
     def __init__(
-        self, envs: list[Any], span: range, rules: Rules, observations: Space[Any], actions: Space[Any]
+        self, envs: list[Any], span: range, rules: EpisodeConfig, observations: Space[Any], actions: Space[Any]
     ) -> None:
         self.envs, self.rules = envs, rules
         self.offset, self.width = span.start, len(span)
         self.span = slice(span.start, span.stop)
         self.name = f"env {span[0]}" if len(span) == 1 else f"envs {span[0]}-{span[-1]}"
         self.observations, self.actions = Codec(observations, "obs"), Codec(actions, "action")
-        self.obs = self.observations.empty(self.width)  # what each env shows, unless the group is `torn`
+        self.obs = self.observations.empty(self.width)  # what each env shows, unless the group is `needs_reset`
         self.done = [False] * self.width  # ended, and not reset yet
         self.starting: Any = []  # the envs whose next step begins an episode
         self.reported: list[tuple[float, int] | None] = [None] * self.width  # by a monitor, for an ended episode
@@ -100,7 +100,7 @@ class EnvGroup(abc.ABC):
         self.copies_infos = False  # whether a policy asks for some, which an env or its neighbour may overwrite
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
         # So any failure in between leaves it set, and then all envs must be reset.
-        self.torn = False
+        self.needs_reset = False
 
     @abc.abstractmethod
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None, options: Sequence[Any]) -> None:
@@ -177,7 +177,7 @@ class EnvGroup(abc.ABC):
         self.knows_last_step = False
         for name in _LAST_STEP if "last_action" in state else ():
             setattr(self, name, state[name])
-        self.torn = False
+        self.needs_reset = False
 
     def close(self, after_each: Callable[[], None] = lambda: None) -> None:
         """Close every env once, also when some of them raise."""

@@ -45,7 +45,7 @@ def is_envpool(env: Any) -> bool:
     return isinstance(env, loaded_types(("envpool.python.envpool", "EnvPoolMixin")))
 
 
-def mind_spare_resets(envs: list[Any]) -> bool:
+def reset_has_side_effects(envs: list[Any]) -> bool:
     """Whether a layer records a video of each reset, or refuses one before its episode has ended."""
     recording, monitor = loaded_types(*_RECORDING), loaded_types(SB3_MONITOR)
     layers: list[Any] = [layer for env in envs for layer in adapters.layers(env)]

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
 from mprunner.envs import adapters, infos, known, masks, scores
-from mprunner.envs.group import BatchRecorder, EnvGroup, Rules
+from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.native_episodes import FirstEpisodes
 from mprunner.envs.native_seeds import Remake
@@ -28,7 +28,7 @@ class NativeGroup(EnvGroup):
     STORED = (*EnvGroup.STORED, "resetting", "samplers")
 
     def __init__(
-        self, env: Any, offset: int, rules: Rules, beating: Callable[[Any], Any], remake: Remake | None = None
+        self, env: Any, offset: int, rules: EpisodeConfig, beating: Callable[[Any], Any], remake: Remake | None = None
     ) -> None:
         """`remake` is for an env that takes its seed only when it is made."""
         span = range(offset, offset + env.num_envs)
@@ -43,7 +43,7 @@ class NativeGroup(EnvGroup):
         self.samplers = [copy.deepcopy(batched)]
         self.returns, self.lengths = np.zeros(self.width), np.zeros(self.width, np.int64)
         self._report_key, self._has_monitor = _key_of_reports(env)
-        # What `Scorekeeper` knows of a monitor that it sees only by its reports.
+        # What `EpisodeStatsTracker` knows of a monitor that it sees only by its reports.
         self._unreported, self._spans_episodes = np.zeros(self.width, np.int64), False
         self._last_info: dict[Any, Any] = {}  # which came with `obs`, except for the envs in the next
         self._later_resets: dict[int, dict[Any, Any]] = {}
@@ -52,7 +52,7 @@ class NativeGroup(EnvGroup):
 
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None, options: Sequence[Any]) -> None:
         kwargs = {} if options[0] is None else {"options": copy.deepcopy(options[0])}
-        self.torn = True
+        self.needs_reset = True
         try:
             if seeds is not None:
                 kwargs |= self._seed(seeds[0])
@@ -68,7 +68,7 @@ class NativeGroup(EnvGroup):
         self.done = [False] * self.width
         self.reported = [None] * self.width
         self._first = None
-        self.torn = False
+        self.needs_reset = False
 
     def _seed(self, seed: int) -> dict[str, Any]:
         """Returns the keywords for the env's `reset`."""

@@ -105,7 +105,7 @@ def report_in(info: Any, key: Any = KEY) -> Totals | None:
         return None
 
 
-class Scorekeeper:
+class EpisodeStatsTracker:
     """For one env. Tell it when an episode has `ended`, and call `before_reset` and `after_reset` around each reset."""
 
     def __init__(self, env: Any) -> None:
@@ -144,7 +144,7 @@ class Scorekeeper:
 
     def give_up_game(self) -> None:
         """Have the next reset begin a game, where the one-life wrapper is known and the monitor allows that."""
-        if self.lives and self.monitor is not None and not known.mind_spare_resets([self.monitor.layer]):
+        if self.lives and self.monitor is not None and not known.reset_has_side_effects([self.monitor.layer]):
             for layer in self.lives:
                 layer.was_real_done = True
 

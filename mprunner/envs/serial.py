@@ -12,10 +12,10 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.envs import adapters, infos, masks
 from mprunner.envs.agents import agents_in
-from mprunner.envs.group import EnvGroup, Recorder, Rules
+from mprunner.envs.group import EnvGroup, EpisodeConfig, Recorder
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
-from mprunner.envs.scores import Scorekeeper, Totals
+from mprunner.envs.scores import EpisodeStatsTracker, Totals
 from mprunner.spaces.casting import as_flag, as_reward, blame, mismatch
 from mprunner.spaces.codec import Codec, copy_of, require_alike
 
@@ -24,7 +24,7 @@ _MOST_STEPS_TO_FINISH = 100_000  # a game that an earlier call has left
 
 
 class SerialGroup(EnvGroup):
-    def __init__(self, envs: list[Any], offset: int, rules: Rules, beating: Callable[[Any], Any]) -> None:
+    def __init__(self, envs: list[Any], offset: int, rules: EpisodeConfig, beating: Callable[[Any], Any]) -> None:
         """`beating` wraps each env's `step` and `reset`, to show that the worker makes progress."""
         span = range(offset, offset + len(envs))
         super().__init__(envs, span, rules, envs[0].observation_space, copy_of(envs[0].action_space))
@@ -34,7 +34,7 @@ class SerialGroup(EnvGroup):
         self.steps = self._own_steps.copy()  # the same, except after `cut_short`
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
         self.last_infos: list[Any] = [{} for _ in envs]  # those that came with `obs`
-        self.keepers = [Scorekeeper(env) for env in envs]
+        self.trackers = [EpisodeStatsTracker(env) for env in envs]
         self._has_agents = agents_in(self.observations.space) is not None
         for env in envs if self._has_agents else ():
             env.max_steps = rules.max_steps
@@ -49,8 +49,8 @@ class SerialGroup(EnvGroup):
 
     def keep_no_scores(self) -> None:
         """For a vector env, which leaves them to wrappers."""
-        for keeper in self.keepers:
-            keeper.watches_resets = False
+        for tracker in self.trackers:
+            tracker.watches_resets = False
 
     def require_alike(self) -> None:
         """Raise unless all envs' values fit the same columns."""
@@ -59,23 +59,23 @@ class SerialGroup(EnvGroup):
             require_alike(self.actions, Codec(env.action_space, "action"), self.offset, index)
 
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None, options: Sequence[Any]) -> None:
-        was_torn, self.torn = self.torn, True
+        needed_reset, self.needs_reset = self.needs_reset, True
         for position, at in enumerate(which):
             keywords = {} if options[position] is None else {"options": copy.deepcopy(options[position])}
             if seeds is not None:
                 keywords["seed"] = seeds[position]
                 self._samplers[at].seed(seeds[position])
             if self.plays_whole_games:
-                self.keepers[at].give_up_game()
+                self.trackers[at].give_up_game()
             if keywords or at not in self._reset_early:
                 # Nobody knows yet whether a policy will ask for it.
                 self.last_infos[at] = infos.numbers_and_text(self.reset_env(at, keywords))
-            if self.plays_whole_games and not self.keepers[at].game_is_new:
+            if self.plays_whole_games and not self.trackers[at].game_is_new:
                 self.on_env(at, self._finish_game, at, keywords)
             self._reset_early.discard(at)
             self.done[at] = False
         self.starting = sorted({*self.starting, *which})
-        self.torn = was_torn and len(which) < self.width
+        self.needs_reset = needed_reset and len(which) < self.width
 
     def _finish_game(self, at: int, keywords: Mapping[str, Any]) -> None:
         """Play at random until a reset with `keywords` begins a game. An unknown wrapper offers no other way."""
@@ -84,7 +84,7 @@ class SerialGroup(EnvGroup):
                 if "seed" in keywords:
                     self._samplers[at].seed(keywords["seed"])
                 self.restart(at, self.obs, keywords)
-                if self.keepers[at].game_is_new:
+                if self.trackers[at].game_is_new:
                     return
         raise RuntimeError(f"evaluate: expected a reset to reach the monitor within {_MOST_STEPS_TO_FINISH} steps")
 
@@ -94,12 +94,12 @@ class SerialGroup(EnvGroup):
 
     def restart(self, at: int, out: list[np.ndarray], keywords: Mapping[str, Any] | None = None) -> Any:
         """Reset one env, write its observation into `out`, and return its info."""
-        keeper = self.keepers[at]
-        if keeper.watches_resets:
-            keeper.before_reset()
+        tracker = self.trackers[at]
+        if tracker.watches_resets:
+            tracker.before_reset()
         result = self._resets[at](**keywords) if keywords else self._resets[at]()
-        if keeper.watches_resets:
-            keeper.after_reset()
+        if tracker.watches_resets:
+            tracker.after_reset()
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
         obs = result[0]
@@ -130,7 +130,7 @@ class SerialGroup(EnvGroup):
             "sampler_positions": [sampler.position() for sampler in self._samplers],
             "samplers": [sampler.space for sampler in self._samplers],
             "last_infos": [infos.numbers_and_text(info) for info in self.last_infos],
-            "scorekeepers": [keeper.state() for keeper in self.keepers],
+            "scorekeepers": [tracker.state() for tracker in self.trackers],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -139,8 +139,8 @@ class SerialGroup(EnvGroup):
         self.last_infos[:] = state.get("last_infos") or [{} for _ in self.envs]
         positions = state.get("sampler_positions", [(0, 1)] * self.width)
         self._samplers = list(map(Sampler, self.envs, state["samplers"], positions))
-        for at, keeper in enumerate(self.keepers):
-            keeper.restore(state["scorekeepers"][at] if "scorekeepers" in state else (True, 0, state["monitored"][at]))
+        for at, tracker in enumerate(self.trackers):
+            tracker.restore(state["scorekeepers"][at] if "scorekeepers" in state else (True, 0, state["monitored"][at]))
 
     def leave_out(self, envs: range) -> None:
         """Have `envs` count as done without touching them, once all others are reset. They show what the first does."""
@@ -148,7 +148,7 @@ class SerialGroup(EnvGroup):
             self.done[at] = True
             for column in self.obs:
                 column[at] = column[0]
-        self.torn = False
+        self.needs_reset = False
 
     def cut_short(self, at: int, obs: Any, ended: bool, info: Any) -> None:
         """Take over an episode that another env was playing, and that last showed `obs`.
@@ -228,7 +228,7 @@ class SerialGroup(EnvGroup):
             recorder.add_final(at, obs, out)
             recorder.add_reset(at, self.restart(at, out))
             self.starting.append(at)
-            if recorder.wants_episodes and (score := self.keepers[at].score):
+            if recorder.wants_episodes and (score := self.trackers[at].score):
                 recorder.add_episode(at, *score)
         else:
             self.done[at] = True
@@ -243,28 +243,28 @@ class SerialGroup(EnvGroup):
 
     def note_end(self, at: int, info: Any, terminated: bool) -> None:
         """Once env `at` has been reset after this, its keeper has the `score` to report, if there is any."""
-        self.reported[at] = self.keepers[at].ended(info, (self.returns[at], self.lengths[at]), terminated)
+        self.reported[at] = self.trackers[at].ended(info, (self.returns[at], self.lengths[at]), terminated)
 
     def _plays_on(self, at: int, terminated: bool, out: list[np.ndarray]) -> bool:
         """Reset an env whose game may not be over. Returns whether that goes on."""
-        keeper = self.keepers[at]
-        if not (keeper.in_doubt and (terminated or keeper.lives)):
+        tracker = self.trackers[at]
+        if not (tracker.in_doubt and (terminated or tracker.lives)):
             return False
         so_far: Totals = self.returns[at], self.lengths[at]
         self.restart(at, out)
         self.returns[at], self.lengths[at] = so_far
-        if keeper.game_is_new:
-            self.reported[at] = keeper.score
+        if tracker.game_is_new:
+            self.reported[at] = tracker.score
             return False
         self.starting.append(at)
         return True
 
     def mixes_games(self, at: int) -> bool:
-        return self.keepers[at].spans_episodes
+        return self.trackers[at].spans_episodes
 
     def game_totals(self, at: int) -> Totals:
         """`totals` after `plays_whole_games`, which are the monitor's also for a game that was cut short."""
-        monitor = self.keepers[at].monitor
+        monitor = self.trackers[at].monitor
         return self.totals(at) if monitor is None or self.reported[at] else monitor.running()
 
     def _pass_over(self, at: int, out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:

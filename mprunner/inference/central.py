@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.core.config import Blueprint
+from mprunner.core.config import RunnerConfig
 from mprunner.core.rng import borrowing_globals, on_torch_threads, rng_seed, torch_threads
 from mprunner.core.schema import Schema
 from mprunner.inference import client
 from mprunner.inference.client import ASKING, EXTRAS, EXTRAS_BYTES, STARTING, CentralAddress
 from mprunner.inference.cohorts import Division
 from mprunner.inference.process import InferenceProcess
-from mprunner.inference.server import Answering
+from mprunner.inference.server import InferenceServer
 from mprunner.policy import tensordicts
 from mprunner.policy.notices import Notices
 from mprunner.policy.state_form import States
@@ -31,20 +31,20 @@ class Central:
     """`use` a policy, send jobs that name the `addresses`, and `serve` their calls."""
 
     def __init__(
-        self, pool: Pool, catalog: Catalog, schema: Schema, blueprint: Blueprint, division: Division, notices: Notices
+        self, pool: Pool, catalog: Catalog, schema: Schema, config: RunnerConfig, division: Division, notices: Notices
     ) -> None:
         self._pool = pool
         self._catalog = catalog
         self._schema = schema
-        self._blueprint = blueprint
+        self._blueprint = config
         self.division = division
-        self.answering = Answering(schema, division, blueprint.shares, notices)
-        self.cohorts = self.answering.cohorts
+        self.server = InferenceServer(schema, division, config.shares, notices)
+        self.cohorts = self.server.cohorts
         self._process: InferenceProcess | None = None
         self._versions = itertools.count()
         self._lanes: list[Mailbox] = []
         self._torch_threads: int | None = None
-        self.reseed(blueprint.seeds)
+        self.reseed(config.seeds)
 
     def reseed(self, seeds: list[int], first_label: int = 0) -> None:
         """Start the random streams over, for as many cohorts as `seeds` reaches."""
@@ -54,7 +54,7 @@ class Central:
 
     def use(self, policy: Any) -> int:
         """Answer with `policy` itself from now on. Returns a new version, since nothing is compared."""
-        self.answering.use(policy, tensordicts.chosen_interaction())
+        self.server.use(policy, tensordicts.chosen_interaction())
         return next(self._versions)
 
     @property
@@ -62,7 +62,7 @@ class Central:
         """The same ones until a call fails. A call that uses them must keep their segments."""
         if not self._lanes:
             lanes = [self._new_mailbox(self.division.rows_in(lane)) for lane in range(self.division.lanes)]
-            self.answering.open(lanes)
+            self.server.open(lanes)
             self._lanes = lanes
         return self._lanes
 
@@ -105,7 +105,7 @@ class Central:
     def new_process(self) -> InferenceProcess:
         """One that answers in this process's place, once it has begun a batch. It lasts until a call is abandoned."""
         self._stop_process()
-        self._process = InferenceProcess(self.answering, self._pool, self.lanes)
+        self._process = InferenceProcess(self.server, self._pool, self.lanes)
         return self._process
 
     def serve(self, calls: Sequence[Call[Any]]) -> None:
@@ -116,7 +116,7 @@ class Central:
         if self._process is not None and self._process.is_answering:
             self._process.serve(calls)
         else:
-            borrowing_globals(self.answering.serve, list(by_worker))
+            borrowing_globals(self.server.serve, list(by_worker))
         self._pool.results(calls)
         for call in calls:
             if call.value is LOST:
@@ -134,7 +134,7 @@ class Central:
 
     def answer_own_worker(self, lane: int) -> None:
         """Answer the one question that a worker in this very process has just asked."""
-        on_torch_threads(self._torch_threads, self.answering.answer_once, lane)
+        on_torch_threads(self._torch_threads, self.server.answer_once, lane)
 
     def abandon(self) -> None:
         """Send away the workers that wait for an answer. The next call gets new mailboxes."""
@@ -144,7 +144,7 @@ class Central:
 
     def release(self) -> None:
         self._lanes = []
-        self.answering.open([])
+        self.server.open([])
         self._stop_process()
 
     def _stop_process(self) -> None:

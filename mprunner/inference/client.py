@@ -23,7 +23,7 @@ from mprunner.envs.inputs import Source
 from mprunner.inference.cohorts import Division
 from mprunner.policy.caller import Decision
 from mprunner.shm import Columns
-from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.mailbox import MailboxAddress, WorkerMailbox
 
 LATENCY_SAMPLES = 10_000  # how many of the latest are kept
@@ -115,8 +115,8 @@ class NoteReader:
 class WorkerLane:
     """A worker's end of a lane during one job. Its runners there share one exchange for each step."""
 
-    def __init__(self, address: CentralAddress, lane: int, worker: int, pulse: Pulse) -> None:
-        self.mailbox = WorkerMailbox(address.lanes[lane], worker, pulse)
+    def __init__(self, address: CentralAddress, lane: int, worker: int, heartbeat: Heartbeat) -> None:
+        self.mailbox = WorkerMailbox(address.lanes[lane], worker, heartbeat)
         self.questions: dict[int, Columns] = {}  # variable-size observations, and other inputs
         self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
         self.answered_at = 0.0

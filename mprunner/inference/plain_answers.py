@@ -1,6 +1,6 @@
 """Central inference's forward pass, written out for a stateless policy with one bare array in and out.
 
-It is to `Answering` what `plain_loop` is to `loop`, and tests hold the two to the same bits. Extras lie
+It is to `InferenceServer` what `plain_loop` is to `loop`, and tests hold the two to the same bits. Extras lie
 in the mailbox too, so that a steady step needs no note.
 """
 

@@ -22,7 +22,7 @@ from mprunner import handlers
 from mprunner.core.rng import borrowing_globals
 from mprunner.errors import ClosedError, WorkerDied
 from mprunner.inference import service
-from mprunner.inference.server import Answering, Asked
+from mprunner.inference.server import Asked, InferenceServer
 from mprunner.policy import changes, jax_parts, torch_settings
 from mprunner.policy.calling import Policy
 from mprunner.policy.publish import Publisher
@@ -43,8 +43,8 @@ _STEPS_BETWEEN_CHECKS = 64  # each costs as much as one
 class InferenceProcess:
     """`try_out` a policy, and then `begin` each batch that the user should not have to wait for."""
 
-    def __init__(self, answering: Answering, workers: Pool, lanes: list[Mailbox]) -> None:
-        self._answering = answering
+    def __init__(self, server: InferenceServer, workers: Pool, lanes: list[Mailbox]) -> None:
+        self._server = server
         self._workers = workers
         self._lanes = lanes
         self._session: Session | None = None
@@ -73,7 +73,7 @@ class InferenceProcess:
         if changed:
             self._give_up(_changes_itself(changed))
             return
-        self._questions = self._answering.last_questions()
+        self._questions = self._server.last_questions()
         self._check(policy, functools.partial(self._start, policy, start_method))
 
     def _check(
@@ -108,8 +108,8 @@ class InferenceProcess:
             raise TypeError("JAX keeps its device for one process")
         # A fork of a process that has used a device, or JAX, cannot use it.
         options = Options.checked(1, 1, "spawn" if uses_jax or uses_device else start_method, True, None)
-        answering = self._answering
-        recipe = functools.partial(service.InferenceService, answering.schema, answering.division, answering.shares)
+        server = self._server
+        recipe = functools.partial(service.InferenceService, server.schema, server.division, server.shares)
         self._session = Session(options, [_NAME], lambda *_: recipe)
         self._session.start(service.__name__)
         self._ring = Ring(self._session.catalog)
@@ -118,22 +118,22 @@ class InferenceProcess:
 
     def _compare(self, setup: service.PolicySetup, keep: object, is_new: bool) -> str | None:
         """Put the same questions to both. Returns what is amiss. `is_new` says that more than weights have changed."""
-        answering, questions = self._answering, self._questions
-        states = [cohort.state() for cohort in answering.cohorts]
+        server, questions = self._server, self._questions
+        states = [cohort.state() for cohort in server.cohorts]
         job = service.TrialJob(setup, states, pickling.ByValue(questions, "observations"), is_new)
         call = self._pool.submit(0, job, keep)
         # A policy that may have begun to change itself is not asked before its copy has been.
-        own = None if is_new else borrowing_globals(answering.answer_on_trial, questions)
+        own = None if is_new else borrowing_globals(server.answer_on_trial, questions)
         self._wait(call, ())
         assert call.value is not LOST
         copied, changed = call.value
         if changed:
             return _changes_itself(changed)
-        first = list(map(_bits, own or borrowing_globals(answering.answer_on_trial, questions)))
+        first = list(map(_bits, own or borrowing_globals(server.answer_on_trial, questions)))
         if first == list(map(_bits, copied)):
             return None
         # What the policy itself does not repeat, such as a time among its extras, says nothing about the copy.
-        second = borrowing_globals(answering.answer_on_trial, questions)
+        second = borrowing_globals(server.answer_on_trial, questions)
         columns = itertools.zip_longest(first, map(_bits, second), map(_bits, copied))
         if all(one != again or one == other for one, again, other in columns):
             return None
@@ -172,7 +172,7 @@ class InferenceProcess:
 
     def _send(self, calls: Sequence[Call[Any]]) -> None:
         assert self._setup is not None
-        (setup, keep), states = self._setup, [cohort.state() for cohort in self._answering.cohorts]
+        (setup, keep), states = self._setup, [cohort.state() for cohort in self._server.cohorts]
         job = service.BatchJob(setup, states, [lane.address for lane in self._lanes], [call.worker for call in calls])
         self._call = self._pool.submit(0, job, keep)
 
@@ -184,12 +184,12 @@ class InferenceProcess:
         assert call is not None
         self._wait(call, calls)
         assert call.value is not LOST
-        answering, report = self._answering, call.value
-        for cohort, state in zip(answering.cohorts, report.states, strict=True):
+        server, report = self._server, call.value
+        for cohort, state in zip(server.cohorts, report.states, strict=True):
             cohort.restore(state)
-        answering.passes += report.passes
+        server.passes += report.passes
         for topic, message in report.notices.items():
-            answering.notices.tell(message, topic)
+            server.notices.tell(message, topic)
         if report.changed and LOST not in self._workers.results(calls):
             self._give_up(f"{_changes_itself(report.changed)}, and what it has changed in the last batch is lost")
 
@@ -205,7 +205,7 @@ class InferenceProcess:
 
     def _give_up(self, reason: str) -> None:
         self.stop()
-        self._answering.notices.tell(
+        self._server.notices.tell(
             f'stream: nothing overlaps, because {reason}. With inference="central" each batch is therefore collected '
             "before the one before it is handed out. lag=0 would give fresher data as fast."
         )

@@ -46,7 +46,7 @@ class _Rows:
         return [np.empty(len(self.asking), object) if column is None else column[rows] for column in found]
 
 
-class Answering:
+class InferenceServer:
     """`use` a policy, `open` the lanes, and `serve` them. It runs in the parent, or in an `InferenceProcess`."""
 
     def __init__(self, schema: Schema, division: Division, shares: list[range], notices: Notices) -> None:

@@ -12,12 +12,12 @@ import numpy as np
 
 from mprunner.core.schema import Schema
 from mprunner.inference.cohorts import CohortState, Division
-from mprunner.inference.server import Answering
+from mprunner.inference.server import InferenceServer
 from mprunner.policy import changes, generators, torch_settings
 from mprunner.policy.notices import WorkerNotices
 from mprunner.policy.replica import Replicas
-from mprunner.shm import Block, attach
-from mprunner.workers.heartbeat import Pulse
+from mprunner.shm import ShmHandle, attach
+from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.mailbox import BorrowedMailbox, MailboxAddress
 from mprunner.workers.service import Job
 
@@ -28,7 +28,7 @@ class Copy(NamedTuple):
     """A snapshot of a policy."""
 
     skeleton_id: int
-    block: Block
+    block: ShmHandle
     generator_states: list[Any]
 
 
@@ -47,9 +47,9 @@ def copies_of(setup: PolicySetup) -> list[Copy]:
 class InferenceService:
     """What the jobs below run on."""
 
-    def __init__(self, schema: Schema, division: Division, shares: list[range], pulse: Pulse) -> None:
-        self.pulse, self.notices = pulse, WorkerNotices()
-        self.answering = Answering(schema, division, shares, self.notices)
+    def __init__(self, schema: Schema, division: Division, shares: list[range], heartbeat: Heartbeat) -> None:
+        self.heartbeat, self.notices = heartbeat, WorkerNotices()
+        self.server = InferenceServer(schema, division, shares, self.notices)
         self._replicas = Replicas(division.n_runners, self.notices, as_originals=True)
         self._lanes: list[BorrowedMailbox] = []
         # After a fork, OpenMP would wait for ever for the helpers of the main thread. Another thread gets new ones.
@@ -63,8 +63,8 @@ class InferenceService:
 
     def open(self, lanes: list[MailboxAddress]) -> None:
         if not self._lanes:
-            self._lanes = [BorrowedMailbox(address, self.pulse) for address in lanes]
-            self.answering.open(self._lanes)
+            self._lanes = [BorrowedMailbox(address, self.heartbeat) for address in lanes]
+            self.server.open(self._lanes)
 
     @contextlib.contextmanager
     def acting(
@@ -87,8 +87,8 @@ class InferenceService:
                 audits.append(changes.Audit(loaded.policy, with_streams=True))
         chosen = [policies[copy.skeleton_id] for copy in copies]
         with torch_settings.applied(setup.torch):
-            self.answering.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
-            for cohort, state in zip(self.answering.cohorts, states, strict=True):
+            self.server.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
+            for cohort, state in zip(self.server.cohorts, states, strict=True):
                 cohort.restore(state)
                 cohort.inputs.clear()
             yield audits
@@ -103,7 +103,7 @@ class TrialJob(NamedTuple):
     def run(self, service: InferenceService) -> tuple[list[np.ndarray], list[str]]:
         """The answers, and what the copy has changed in itself."""
         with service.acting(self.setup, self.states, self.must_audit) as audits:
-            answers = service.answering.answer_on_trial(self.questions)
+            answers = service.server.answer_on_trial(self.questions)
         return answers, changes.changed_in(audits)
 
 
@@ -123,10 +123,10 @@ class BatchJob(NamedTuple):
     workers: list[int]
 
     def run(self, service: InferenceService) -> BatchReply:
-        answering = service.answering
+        server = service.server
         service.open(self.lanes)
-        answering.passes.clear()
+        server.passes.clear()
         with service.acting(self.setup, self.states) as audits:
-            answering.serve(self.workers)
-        states = [cohort.state() for cohort in answering.cohorts]
-        return BatchReply(states, list(answering.passes), service.notices.pending, changes.changed_in(audits))
+            server.serve(self.workers)
+        states = [cohort.state() for cohort in server.cohorts]
+        return BatchReply(states, list(server.passes), service.notices.pending, changes.changed_in(audits))

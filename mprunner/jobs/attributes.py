@@ -14,13 +14,13 @@ import numpy as np
 
 from mprunner import handlers
 from mprunner.core.collector import Collector
-from mprunner.core.config import Assignment, Blueprint
-from mprunner.core.request import Order
+from mprunner.core.config import Assignment, RunnerConfig
+from mprunner.core.request import Request
 from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
 from mprunner.envs.adapters import Layer
 from mprunner.serialize import pickling
-from mprunner.shm import Block, Layout, Ring, attach
+from mprunner.shm import Layout, Ring, ShmHandle, attach
 from mprunner.spaces.casting import blame
 from mprunner.workers.failure import Failure
 from mprunner.workers.service import decode_result, encode_result
@@ -44,7 +44,7 @@ class CallEnvs(NamedTuple):
     name: str
     arguments: bytes | None  # the pickle of `(args, kwargs)`. Each env gets its own copy
     envs: list[int] | None  # None for all
-    room: Block | None = None  # a row for each env's answer, should that be an array of this dtype and shape
+    room: ShmHandle | None = None  # a row for each env's answer, should that be an array of this dtype and shape
 
     def run(self, worker: Worker) -> Answers | None:
         return self.prepare(worker)()
@@ -55,7 +55,7 @@ class CallEnvs(NamedTuple):
         else:
             places = [(runner, range(at, at + 1)) for runner, at in map(worker.find, self.envs)]
         chosen = [(runner, [(runner.group.offset + at, runner.group.envs[at]) for at in own]) for runner, own in places]
-        function = worker.pulse.beating(self.function if self.arguments is None else self._with_arguments)
+        function = worker.heartbeat.beating(self.function if self.arguments is None else self._with_arguments)
         room = _NO_ROOM if self.room is None else attach(self.room)[_ANSWERS]
         return functools.partial(_call_envs, function, self.name, chosen, room, room.dtype, room.shape[1:] or None)
 
@@ -94,7 +94,7 @@ def _call_envs(
     return Answers([others.get(at, ...) for at in range(position)]) if others else None
 
 
-class CallOrder(Order[Answers | None, list[Any]]):
+class CallRequest(Request[Answers | None, list[Any]]):
     """Its result has what `function(env, name, *args, **kwargs)` returned for each of `envs`, or for all."""
 
     may_deliver = False
@@ -118,14 +118,14 @@ class CallOrder(Order[Answers | None, list[Any]]):
         if envs is None:
             super().__init__(CallEnvs(function, name, data, None))
         else:
-            self._positions = _positions(collector.blueprint, envs)
+            self._positions = _positions(collector.config, envs)
             chosen = {worker: [envs[at] for at in some] for worker, some in self._positions.items()}
             super().__init__({worker: CallEnvs(function, name, data, some) for worker, some in chosen.items()})
 
     def make_room(self, like: Any, ring: Ring) -> None:
         """Before an order for all envs is run again: if `like` is a small array, have such answers skip the pickle."""
         assert isinstance(self.jobs, CallEnvs)
-        count = self._collector.blueprint.n_envs
+        count = self._collector.config.n_envs
         is_numbers = type(like) is np.ndarray and like.ndim > 0 and like.dtype.kind in "biuf"
         if is_numbers and count * like.nbytes <= _LARGEST_ROOM:
             self.keep = lease = ring.lease(Layout({_ANSWERS: ((count, *like.shape), like.dtype)}))
@@ -137,7 +137,7 @@ class CallOrder(Order[Answers | None, list[Any]]):
             return list(map(room.__getitem__, range(len(room))))
         values: list[Any] = []
         for worker, reply in self.replies.items():
-            name, envs = self._collector.pool.names[worker], self._collector.blueprint.envs_of_worker[worker]
+            name, envs = self._collector.pool.names[worker], self._collector.config.envs_of_worker[worker]
             for value in [...] * len(envs) if reply is None else reply.values:
                 if value is ...:
                     values.append(room[len(values)])
@@ -149,11 +149,11 @@ class CallOrder(Order[Answers | None, list[Any]]):
         return [by_position[at] for at in range(len(values))]
 
 
-def _positions(blueprint: Blueprint, envs: Sequence[int]) -> dict[int, list[int]]:
+def _positions(config: RunnerConfig, envs: Sequence[int]) -> dict[int, list[int]]:
     """Where in `envs` each worker's envs are."""
     positions: dict[int, list[int]] = {}
     for position, env in enumerate(envs):
-        positions.setdefault(blueprint.worker_of(env), []).append(position)
+        positions.setdefault(config.worker_of(env), []).append(position)
     return positions
 
 
@@ -173,14 +173,14 @@ class Assign(NamedTuple):
         return failures
 
 
-class AssignOrder(Order[list[Failure | None], None]):
+class AssignRequest(Request[list[Failure | None], None]):
     """Notes the values that envs took, for their replacements, and then raises the first error."""
 
     must_outlast_restart = True  # a replacement that was built meanwhile did not get the values
 
     def __init__(self, collector: Collector, assignments: list[Assignment]) -> None:
         self._collector, self._assignments = collector, assignments
-        self._positions = _positions(collector.blueprint, [assignment.env for assignment in assignments])
+        self._positions = _positions(collector.config, [assignment.env for assignment in assignments])
         jobs = {worker: Assign([assignments[at] for at in some]) for worker, some in self._positions.items()}
         super().__init__(jobs)
 
@@ -188,11 +188,11 @@ class AssignOrder(Order[list[Failure | None], None]):
         failures: dict[int, Failure] = {}
         for worker, positions in self._positions.items():
             failures |= {at: one for at, one in zip(positions, self.replies[worker], strict=True) if one is not None}
-        blueprint = self._collector.blueprint
-        blueprint.note(one for at, one in enumerate(self._assignments) if at not in failures)
+        config = self._collector.config
+        config.note(one for at, one in enumerate(self._assignments) if at not in failures)
         if failures:
             first = min(failures)
-            raise failures[first].rebuild(self._collector.pool.names[blueprint.worker_of(self._assignments[first].env)])
+            raise failures[first].rebuild(self._collector.pool.names[config.worker_of(self._assignments[first].env)])
 
 
 def assign(
@@ -209,4 +209,4 @@ def assign(
     assignments = [
         Assignment(env, name, pickles[id(value)], setter, layer) for env, value in zip(envs, values, strict=True)
     ]
-    collector.run(AssignOrder(collector, assignments))
+    collector.run(AssignRequest(collector, assignments))

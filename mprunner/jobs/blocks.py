@@ -18,7 +18,7 @@ from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Share
 from mprunner.core.infos import LastValues
 from mprunner.core.outbox import Manifest
-from mprunner.core.request import Order
+from mprunner.core.request import Request
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
 from mprunner.core.snapshots import Policies
@@ -97,7 +97,7 @@ class BlocksJob(NamedTuple):
         playouts = [loop.Playout(runner, wanted[runner.index]) for runner in runners]
         for playout in playouts if self.info_paths else ():
             playout.last_values = LastValues(self.info_paths, playout.runner.group.width)
-        loop.play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.pulse)
+        loop.play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.heartbeat)
         return [[_played(worker, playout, at) for at in range(playout.wanted)] for playout in playouts]
 
 
@@ -112,7 +112,7 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
     if (
         isinstance(group, SerialGroup)
         and block.wanted < group.width
-        and known.mind_spare_resets(group.envs[block.wanted :])
+        and known.reset_has_side_effects(group.envs[block.wanted :])
     ):
         runner.reseed(block.seeds[: block.wanted], block.number, block.options)
         group.leave_out(range(block.wanted, group.width))
@@ -122,7 +122,7 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
 
 def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
     runner, group, describe = playout.runner, playout.runner.group, worker.outbox.describe
-    steps = runner.effort.steps[at]
+    steps = runner.timings.steps[at]
     if not playout.chunks:
         last_values = None if playout.last_values is None else playout.last_values.values[at]
         return Played(steps, *group.game_totals(at), None, last_values, group.mixes_games(at))
@@ -144,7 +144,7 @@ class Score(NamedTuple):
     is_mixed: bool
 
 
-class Request(NamedTuple):
+class EpisodeSeries(NamedTuple):
     """What one call of `episodes` or `evaluate` asks for.
 
     Each of the `policies` plays all of the plan's blocks. The parent numbers the blocks on from one policy to the next.
@@ -157,10 +157,10 @@ class Request(NamedTuple):
     info_paths: tuple[Key, ...] = ()
 
     def numbers(self) -> range:
-        return range(self.plan.start // self.collector.blueprint.width, len(self.policies) * self._blocks_each())
+        return range(self.plan.start // self.collector.config.width, len(self.policies) * self._blocks_each())
 
     def _blocks_each(self) -> int:
-        return -(-self.plan.stop // self.collector.blueprint.width)
+        return -(-self.plan.stop // self.collector.config.width)
 
     def in_plan(self, number: int) -> int:
         """A block's number among those of its own policy."""
@@ -173,37 +173,37 @@ class Request(NamedTuple):
         return BlocksJob(blocks, max_bytes, self.info_paths, opens_call, together)
 
     def _block(self, number: int) -> EpisodeBlock:
-        plan, blueprint = self.plan, self.collector.blueprint
+        plan, config = self.plan, self.collector.config
         policies, number = self.policies[number // self._blocks_each()].addresses, self.in_plan(number)
-        episodes = range(number * blueprint.width, (number + 1) * blueprint.width)
+        episodes = range(number * config.width, (number + 1) * config.width)
         options = [plan.options_of(k) for k in episodes]
         shipped = options if plan.options is None else ByValue(options, "options")
-        wanted = min(blueprint.width, plan.stop - episodes.start)
+        wanted = min(config.width, plan.stop - episodes.start)
         return EpisodeBlock(
-            number, number % blueprint.n_runners, policies, [plan.seed(k) for k in episodes], shipped, wanted
+            number, number % config.n_runners, policies, [plan.seed(k) for k in episodes], shipped, wanted
         )
 
 
-class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
+class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
     """Its result has the episodes of each block that was finished, by the block's number."""
 
     alone = False
 
-    def __init__(self, request: Request, numbers: dict[int, list[int]], opens_call: bool) -> None:
+    def __init__(self, series: EpisodeSeries, numbers: dict[int, list[int]], opens_call: bool) -> None:
         """`numbers` are each worker's blocks."""
-        jobs = {w: request.job(some, opens_call) for w, some in numbers.items()}
-        super().__init__(jobs, request.policies, request.policies[0])
-        self.request, self.numbers = request, numbers
+        jobs = {w: series.job(some, opens_call) for w, some in numbers.items()}
+        super().__init__(jobs, series.policies, series.policies[0])
+        self.series, self.numbers = series, numbers
         self._deliveries: dict[int, Delivery] = {}  # by episode
 
     def _episodes(self) -> list[tuple[int, int, int, Played]]:
         """Each episode that was played, after its worker, its block and its own number."""
-        width = self.request.collector.blueprint.width
+        width = self.series.collector.config.width
         return [
             (worker, number, k, played)
             for worker, reply in self.replies.items()
             for number, block in zip(self.numbers[worker], reply.blocks, strict=False)
-            for k, played in enumerate(block, self.request.in_plan(number) * width)
+            for k, played in enumerate(block, self.series.in_plan(number) * width)
         ]
 
     def deliveries(self) -> Sequence[Delivery]:
@@ -218,14 +218,14 @@ class BlocksOrder(Order[BlocksReply, dict[int, list[Episode | Score]]]):
         return list(self._deliveries.values())
 
     def result(self) -> dict[int, list[Episode | Score]]:
-        plan, schema = self.request.plan, self.request.collector.schema
+        plan, schema = self.series.plan, self.series.collector.schema
         blocks: dict[int, list[Episode | Score]] = {}
         for _, number, k, played in self._episodes():
             block = blocks.setdefault(number, [])
             if k < plan.start:
                 continue
-            seed = None if self.request.collector.blueprint.native else plan.seed(k)  # its envs share their seed
-            if not self.request.store:
+            seed = None if self.series.collector.config.native else plan.seed(k)  # its envs share their seed
+            if not self.series.store:
                 figures = played.total_reward, played.length, played.last_values, played.is_mixed
                 block.append(Score(-1 if seed is None else seed, *figures))
                 continue

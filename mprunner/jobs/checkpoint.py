@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mprunner import arguments, handlers, seeds
 from mprunner.core.collector import Collector, Counts
 from mprunner.core.config import Assignment
-from mprunner.core.request import Effect, Order, Report
+from mprunner.core.request import Effect, Report, Request
 from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
 from mprunner.envs import adapters, state
@@ -136,35 +136,35 @@ def _prepare_env(reader: Any, env: Any, data: bytes, reasons: list[str]) -> Any:
         return None
 
 
-class LoadOrder(Order[Report[None], None]):
+class LoadRequest(Request[Report[None], None]):
     def __init__(self, collector: Collector, saved: Mapping[str, Any]) -> None:
         """Raises if anything that the parent needs of `saved` is amiss."""
-        self.effect = Effect.SPENDS if saved["stale"] else Effect.RESTARTS
-        blueprint = collector.blueprint
+        self.effect = Effect.INVALIDATES_EPISODES if saved["stale"] else Effect.RESTARTS
+        config = collector.config
         self._collector = collector
         self._counts = Counts(**{name: arguments.integer(name, count, 0) for name, count in saved["counts"].items()})
-        self._seeds = seeds.for_envs(list(saved["seeds"]), blueprint.n_envs, "seeds")
+        self._seeds = seeds.for_envs(list(saved["seeds"]), config.n_envs, "seeds")
         self._assignments = [
             Assignment(env, name, value, adapters.set_attribute, adapters.Layer(*layer) if layer else None)
             for env, name, value, *layer in saved["attributes"]
         ]
         cohorts = [] if collector.central is None else collector.central.cohorts
         self._cohorts = list(zip(cohorts, pickling.loads(saved["central"]), strict=True))
-        runners = dict(zip(range(blueprint.n_runners), saved["runners"], strict=True))
+        runners = dict(zip(range(config.n_runners), saved["runners"], strict=True))
         spare = seeds.again(self._seeds, "loaded", self._counts.calls)
         loads: dict[int, Job[Worker, Report[None]]] = {}
         self.checks: dict[int, Job[Worker, list[str]]] = {}
-        for worker, (share, envs) in enumerate(zip(blueprint.shares, blueprint.envs_of_worker, strict=True)):
+        for worker, (share, envs) in enumerate(zip(config.shares, config.envs_of_worker, strict=True)):
             own = [assignment for assignment in self._assignments if assignment.env in envs]
             self.checks[worker] = check = Check([runners[runner] for runner in share])
             loads[worker] = Load(check.runners, spare[envs.start : envs.stop], own)
         super().__init__(loads)
 
     def result(self) -> None:
-        collector, blueprint = self._collector, self._collector.blueprint
-        blueprint.seeds, collector.counts = self._seeds, self._counts
-        blueprint.assignments = {}
-        blueprint.note(self._assignments)
+        collector, config = self._collector, self._collector.config
+        config.seeds, collector.counts = self._seeds, self._counts
+        config.assignments = {}
+        config.note(self._assignments)
         for cohort, (axes, leaves, streams) in self._cohorts:
             cohort.actor.hidden.restore(axes, leaves)
             cohort.rng.restore(streams)
@@ -191,12 +191,12 @@ def _parts(value: Any) -> Iterator[bytes]:
 
 
 def _shape_of(collector: Collector) -> dict[str, Any]:
-    blueprint = collector.blueprint
+    config = collector.config
     return {
-        "n_runners": blueprint.n_runners,
-        "envs_per_runner": blueprint.width,
-        "native": blueprint.native,
-        "max_steps": blueprint.rules.max_steps,
+        "n_runners": config.n_runners,
+        "envs_per_runner": config.width,
+        "native": config.native,
+        "max_steps": config.rules.max_steps,
         "cohorts": 1 if collector.central is None else collector.central.division.lanes,
         "forward_passes": 0 if collector.central is None else len(collector.central.cohorts),
     }
@@ -212,11 +212,11 @@ def save(collector: Collector) -> dict[str, Any]:
     saved = {
         "format": FORMAT,
         "shape": _shape_of(collector),
-        "seeds": list(collector.blueprint.seeds),
+        "seeds": list(collector.config.seeds),
         "counts": dataclasses.asdict(collector.counts),
         "stale": not collector.episodes_are_current,
         "attributes": [
-            (one.env, one.name, one.value, *(one.layer or ())) for one in collector.blueprint.assignments.values()
+            (one.env, one.name, one.value, *(one.layer or ())) for one in collector.config.assignments.values()
         ],
         "runners": [runner.data for runner in runners],
         "central": pickling.dumps(central),
@@ -241,9 +241,9 @@ def load(collector: Collector, saved: Mapping[str, Any]) -> None:
         if shape[name] != value:
             raise ValueError(f"state: expected {name}={value} as in this runner, found {shape[name]}")
     with _reading():
-        order = LoadOrder(collector, saved)
+        request = LoadRequest(collector, saved)
     collector.catch_up()
-    if reasons := sorted({reason for some in collector.ask(order.checks).values() for reason in some}):
+    if reasons := sorted({reason for some in collector.ask(request.checks).values() for reason in some}):
         arguments.warn(f"load_state_dict: {'; '.join(reasons)}. Such envs start a new seeded episode.")
     collector.end_iteration()
-    collector.run(order)
+    collector.run(request)

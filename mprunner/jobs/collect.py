@@ -11,7 +11,7 @@ from mprunner.core import loop, pieces
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Share
 from mprunner.core.outbox import Manifest
-from mprunner.core.request import Effect, Order, Report
+from mprunner.core.request import Effect, Report, Request
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind, is_guessed
 from mprunner.core.snapshots import Policies
@@ -20,7 +20,7 @@ from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs.reset import renew
 from mprunner.results import History, rows_of
-from mprunner.shm import Block, Columns, attach
+from mprunner.shm import Columns, ShmHandle, attach
 
 _LARGEST_GUESS = 1 << 26  # bytes that are leased on the chance that no episode ends early
 
@@ -48,7 +48,7 @@ class Renderer:
 class CollectJob(NamedTuple):
     policies: tuple[PolicyAddress, ...]
     steps: int | None
-    block: Block | None  # `[n_envs, steps, ...]`, which is right if no episode ends early
+    block: ShmHandle | None  # `[n_envs, steps, ...]`, which is right if no episode ends early
     max_bytes: int | None  # None to store nothing
     fps: float | None  # None to render nothing
 
@@ -60,7 +60,7 @@ class CollectJob(NamedTuple):
     def _collect(self, worker: Worker, runners: list[Runner]) -> list[list[EnvHistory]]:
         playouts = [loop.Playout(runner, runner.group.width, self._room(runner)) for runner in runners]
         render = None if self.fps is None else Renderer(self.fps)
-        loop.play_out(playouts, Kind.HISTORY, self.steps, self.max_bytes, worker.pulse, render)
+        loop.play_out(playouts, Kind.HISTORY, self.steps, self.max_bytes, worker.heartbeat, render)
         return [self._histories(worker, playout) if playout.chunks else [] for playout in playouts]
 
     def _room(self, runner: Runner) -> Trajectory | None:
@@ -72,20 +72,20 @@ class CollectJob(NamedTuple):
     def _histories(self, worker: Worker, playout: loop.Playout) -> list[EnvHistory]:
         runner, histories = playout.runner, []
         shared = None if self.block is None else attach(self.block)
-        for at, steps in enumerate(runner.effort.steps):
+        for at, steps in enumerate(runner.timings.steps):
             rows = pieces.of_env(runner.schema, playout.chunks, at, steps)
             histories.append(EnvHistory(steps, worker.outbox.describe(rows, 1, shared, runner.group.offset + at)))
         return histories
 
 
-class CollectOrder(Order[Report[list[EnvHistory]], list[History | None]]):
+class CollectRequest(Request[Report[list[EnvHistory]], list[History | None]]):
     effect = Effect.MOVES
 
     def __init__(
         self, collector: Collector, policies: Policies, steps: int | None, fps: float | None, store: bool
     ) -> None:
         self._collector, self._store = collector, store
-        self._room, ring, n_envs = collector.rooms[Kind.HISTORY], collector.ring, collector.blueprint.n_envs
+        self._room, ring, n_envs = collector.rooms[Kind.HISTORY], collector.ring, collector.config.n_envs
         lease, largest = None, min(_LARGEST_GUESS, ring.max_bytes // 8)
         if store and steps is not None and collector.pool.host.shares_memory:  # noqa: SIM102
             if steps * n_envs * collector.schema.row_bytes(Kind.HISTORY) <= largest:
@@ -114,7 +114,7 @@ class CollectOrder(Order[Report[list[EnvHistory]], list[History | None]]):
 
     def result(self) -> list[History | None]:
         if not self._store:
-            return [None] * self._collector.blueprint.n_envs
+            return [None] * self._collector.config.n_envs
         self._room.remember(self._columns, 1)
         merged = self._collector.schema.history(self._columns)
         return [rows_of(merged, share.place.start, share.place.stop) for share in self._shares]
@@ -123,9 +123,9 @@ class CollectOrder(Order[Report[list[EnvHistory]], list[History | None]]):
 def collect(
     collector: Collector, policy: Any, steps: int | None, fps: float | None, store: bool
 ) -> list[History | None]:
-    if collector.blueprint.native:
+    if collector.config.native:
         raise TypeError("collect: a native env resets itself and cannot stop at an episode's end; use rollout")
     renew(collector)
     if ended := collector.ended():
         raise EpisodeEnded(f"the episode has ended in envs {ended}; call reset(i) on each env i that is_done()")
-    return collector.run(CollectOrder(collector, collector.freezer.freeze(policy), steps, fps, store))
+    return collector.run(CollectRequest(collector, collector.snapshot_store.freeze(policy), steps, fps, store))

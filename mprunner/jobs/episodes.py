@@ -13,7 +13,7 @@ from mprunner.core.request import Effect, Stage
 from mprunner.core.schema import Kind
 from mprunner.core.worker import Worker
 from mprunner.envs import known, scores
-from mprunner.jobs.blocks import BlocksOrder, BlocksReply, Request, Score
+from mprunner.jobs.blocks import BlocksReply, BlocksRequest, EpisodeSeries, Score
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
@@ -30,23 +30,23 @@ _BYTES_AHEAD = 1 << 28  # of the ring, for episodes that wait for an earlier one
 
 
 class _InOrder(Iteration[Episode | Score]):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request.collector)
-        self.request = request
-        self.blocks = request.numbers()
+    def __init__(self, series: EpisodeSeries) -> None:
+        super().__init__(series.collector)
+        self.series = series
+        self.blocks = series.numbers()
         self.began = time.perf_counter()
 
 
 class _Queued(_InOrder):
     """Each worker has a short queue of jobs, and none waits for another."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, series: EpisodeSeries) -> None:
+        super().__init__(series)
         workers = range(len(self.collector.pool))
         self._horizon = self.blocks.start  # blocks before this one may be started
         self._unsent = [collections.deque[int]() for _ in workers]  # those that have not been
         self._is_first_job = [True for _ in workers]
-        self._orders: list[BlocksOrder] = []  # with one worker each, oldest first
+        self._requests: list[BlocksRequest] = []  # with one worker each, oldest first
         self._finished: dict[int, list[Episode | Score]] = {}
         self._failures: dict[int, BaseException] = {}  # by block, like the next
         self._nbytes: dict[int, int] = {}  # of the blocks that have their room in the ring
@@ -55,7 +55,7 @@ class _Queued(_InOrder):
 
     def results(self) -> Iterator[Episode | Score]:
         for block in self.blocks:
-            self._extend_horizon(block + BLOCKS_AHEAD * self.collector.blueprint.n_runners)
+            self._extend_horizon(block + BLOCKS_AHEAD * self.collector.config.n_runners)
             if block not in self._finished or time.perf_counter() > self._look_at:
                 self._work(block, wait=False)
             while block not in self._finished:
@@ -69,115 +69,117 @@ class _Queued(_InOrder):
                 yield episodes.popleft()
 
     def finish_work_ahead(self) -> None:
-        while any(self._unsent) or any(order.stage is Stage.RUNNING for order in self._orders):
+        while any(self._unsent) or any(request.stage is Stage.RUNNING for request in self._requests):
             self._work(None, wait=True)
 
     def _extend_horizon(self, stop: int) -> None:
-        blueprint, stop = self.collector.blueprint, min(stop, self.blocks.stop)
+        config, stop = self.collector.config, min(stop, self.blocks.stop)
         for block in range(self._horizon, stop):
-            self._unsent[
-                blueprint.worker_of(self.request.in_plan(block) % blueprint.n_runners * blueprint.width)
-            ].append(block)
+            self._unsent[config.worker_of(self.series.in_plan(block) % config.n_runners * config.width)].append(block)
         self._horizon = stop
 
     def _work(self, awaited: int | None, wait: bool) -> None:
         """Take in the replies, after waiting for one if nothing else can be done. Then refill the queues."""
         pool = self.collector.pool
         self._look_at = time.perf_counter() + _LOOK_SECONDS
-        calls = [call for order in self._orders if order.stage is not Stage.REPORTED for call in order.sent.calls]
-        if wait and calls and not any(self._may_deliver(order, awaited) for order in self._orders):
+        calls = [
+            call for request in self._requests if request.stage is not Stage.REPORTED for call in request.sent.calls
+        ]
+        if wait and calls and not any(self._may_deliver(request, awaited) for request in self._requests):
             pool.wait(calls, 1)
         elif calls:
             pool.poll()
-        answered = [order for order in self._orders if all(call.done for call in order.sent.calls)]
-        for order in answered:
-            if order.stage is not Stage.REPORTED:
-                self._advance(order)
+        answered = [request for request in self._requests if all(call.done for call in request.sent.calls)]
+        for request in answered:
+            if request.stage is not Stage.REPORTED:
+                self._advance(request)
         # This comes first, so that the workers are busy during the deliveries.
         self._send(hurry=awaited is None or self._horizon == self.blocks.stop)
-        for order in answered:
-            if self._may_deliver(order, awaited):
-                self._nbytes |= self._sizes(order)
-                self._advance(order)
+        for request in answered:
+            if self._may_deliver(request, awaited):
+                self._nbytes |= self._sizes(request)
+                self._advance(request)
 
     def _send(self, hurry: bool) -> None:
         """The horizon moves one block at a time. Without `hurry`, a busy worker's next job waits until it is full."""
-        queued = collections.Counter(w for order in self._orders if order.stage is Stage.RUNNING for w in order.numbers)
+        queued = collections.Counter(
+            w for request in self._requests if request.stage is Stage.RUNNING for w in request.numbers
+        )
         for worker, unsent in enumerate(self._unsent):
             while unsent and queued[worker] < _JOBS_QUEUED:
                 if queued[worker] and len(unsent) < self._blocks_per_job and not hurry:
                     break
                 numbers = [unsent.popleft() for _ in range(min(len(unsent), self._blocks_per_job))]
-                self._orders.append(BlocksOrder(self.request, {worker: numbers}, self._is_first_job[worker]))
-                self.collector.start(self._orders[-1])
+                self._requests.append(BlocksRequest(self.series, {worker: numbers}, self._is_first_job[worker]))
+                self.collector.start(self._requests[-1])
                 self._is_first_job[worker] = False
                 queued[worker] += 1
 
-    def _advance(self, order: BlocksOrder) -> None:
+    def _advance(self, request: BlocksRequest) -> None:
         """An error is kept until the caller gets to its block, so that all earlier episodes are handed out."""
-        ((worker, numbers),) = order.numbers.items()
-        call = order.sent.calls[0]
-        if order.stage is not Stage.REPORTED and call.error is not None:
+        ((worker, numbers),) = request.numbers.items()
+        call = request.sent.calls[0]
+        if request.stage is not Stage.REPORTED and call.error is not None:
             self._failures[numbers[0]], call.error = call.error, None
-            self._orders.remove(order)
+            self._requests.remove(request)
             return
-        was_running = order.stage is Stage.RUNNING
-        self.collector.advance(order)
-        if was_running and order.stage is Stage.REPORTED:
-            self._adjust_job_size(order, order.replies[worker])
-        elif order.stage is Stage.DONE:
-            self._orders.remove(order)
-            self._finished |= order.result()
-            reply = order.replies[worker]
+        was_running = request.stage is Stage.RUNNING
+        self.collector.advance(request)
+        if was_running and request.stage is Stage.REPORTED:
+            self._adjust_job_size(request, request.replies[worker])
+        elif request.stage is Stage.DONE:
+            self._requests.remove(request)
+            self._finished |= request.result()
+            reply = request.replies[worker]
             if reply.failure is not None:
                 self._failures[numbers[len(reply.blocks)]] = reply.failure.rebuild(self.collector.pool.names[worker])
 
-    def _may_deliver(self, order: BlocksOrder, awaited: int | None) -> bool:
+    def _may_deliver(self, request: BlocksRequest, awaited: int | None) -> bool:
         """Whether an order's episodes may take their room in the ring now. Until then their worker holds them."""
-        if order.stage is not Stage.REPORTED or awaited is None:
+        if request.stage is not Stage.REPORTED or awaited is None:
             return False
-        sizes = self._sizes(order)
+        sizes = self._sizes(request)
         room = min(_BYTES_AHEAD, self.collector.ring.max_bytes // 4)
         return awaited in sizes or sum(self._nbytes.values()) + sum(sizes.values()) <= room
 
-    def _sizes(self, order: BlocksOrder) -> dict[int, int]:
-        row_bytes = self.collector.schema.row_bytes(Kind.EPISODE) if self.request.store else 0
+    def _sizes(self, request: BlocksRequest) -> dict[int, int]:
+        row_bytes = self.collector.schema.row_bytes(Kind.EPISODE) if self.series.store else 0
         return {
             number: row_bytes * sum([played.steps for played in block])
-            for worker, reply in order.replies.items()
-            for number, block in zip(order.numbers[worker], reply.blocks, strict=False)
+            for worker, reply in request.replies.items()
+            for number, block in zip(request.numbers[worker], reply.blocks, strict=False)
         }
 
-    def _adjust_job_size(self, order: BlocksOrder, reply: BlocksReply) -> None:
-        count, blueprint = len(reply.blocks), self.collector.blueprint
+    def _adjust_job_size(self, request: BlocksRequest, reply: BlocksReply) -> None:
+        count, config = len(reply.blocks), self.collector.config
         limits = (
             2 * self._blocks_per_job,
             _JOB_SECONDS * count / reply.seconds,
-            _JOB_EPISODES / blueprint.width,
-            BLOCKS_AHEAD * len(blueprint.shares[0]) / (_JOBS_QUEUED + 1),
-            self.collector.ring.max_bytes / 64 / (sum(self._sizes(order).values()) / count + 1),
+            _JOB_EPISODES / config.width,
+            BLOCKS_AHEAD * len(config.shares[0]) / (_JOBS_QUEUED + 1),
+            self.collector.ring.max_bytes / 64 / (sum(self._sizes(request).values()) / count + 1),
         )
         self._blocks_per_job = max(1, int(min(limits)))
 
 
-class _Wave(BlocksOrder):
+class _Wave(BlocksRequest):
     """One block for each runner, all answered by the parent's policy."""
 
-    effect = Effect.SPENDS
+    effect = Effect.INVALIDATES_EPISODES
 
-    def __init__(self, request: Request, blocks: range) -> None:
-        shares = enumerate(request.collector.blueprint.shares)
+    def __init__(self, series: EpisodeSeries, blocks: range) -> None:
+        shares = enumerate(series.collector.config.shares)
         numbers = {worker: list(blocks[share.start : share.stop]) for worker, share in shares}
-        super().__init__(request, {worker: some for worker, some in numbers.items() if some}, opens_call=True)
+        super().__init__(series, {worker: some for worker, some in numbers.items() if some}, opens_call=True)
         self._blocks = blocks
         self._reseed()
-        request.collector.counts.calls += 1
+        series.collector.counts.calls += 1
 
     def _reseed(self) -> None:
-        collector, width = self.request.collector, self.request.collector.blueprint.width
+        collector, width = self.series.collector, self.series.collector.config.width
         assert collector.central is not None
         episodes = range(self._blocks.start * width, self._blocks.stop * width)
-        collector.central.reseed([self.request.plan.seed(k) for k in episodes], self._blocks.start)
+        collector.central.reseed([self.series.plan.seed(k) for k in episodes], self._blocks.start)
         collector.central.begin_call()
 
     def again(self, lost: list[int]) -> Jobs[Worker, BlocksReply]:
@@ -190,13 +192,13 @@ class _InWaves(_InOrder):
     """Central inference. Nothing runs while the caller has control."""
 
     def results(self) -> Iterator[Episode | Score]:
-        collector, n_runners = self.collector, self.collector.blueprint.n_runners
+        collector, n_runners = self.collector, self.collector.config.n_runners
         assert collector.central is not None
-        collector.central.answering.blank_observations()
+        collector.central.server.blank_observations()
         for first in range(self.blocks.start - self.blocks.start % n_runners, self.blocks.stop, n_runners):
-            order = _Wave(self.request, range(first, min(first + n_runners, self.blocks.stop)))
-            episodes = collections.deque(episode for block in collector.run(order).values() for episode in block)
-            for worker, reply in order.replies.items():
+            request = _Wave(self.series, range(first, min(first + n_runners, self.blocks.stop)))
+            episodes = collections.deque(episode for block in collector.run(request).values() for episode in block)
+            for worker, reply in request.replies.items():
                 if reply.failure is not None:
                     raise reply.failure.rebuild(collector.pool.names[worker])
             while episodes:
@@ -208,15 +210,15 @@ class _InWaves(_InOrder):
 
 def episodes(collector: Collector, policy: Any, plan: Plan) -> Iteration[Any]:
     collector.end_iteration()
-    return play(Request(collector, [collector.freezer.freeze(policy)], plan, store=True))
+    return play(EpisodeSeries(collector, [collector.snapshot_store.freeze(policy)], plan, store=True))
 
 
-def play(request: Request) -> Iteration[Any]:
+def play(series: EpisodeSeries) -> Iteration[Any]:
     """Gives `Episode`s, or without `store` the `Score`s of whole games. Central inference takes one policy."""
-    collector = request.collector
+    collector = series.collector
     collector.give_up_episodes()
-    collector.counts.calls += len(request.policies)
-    return _Queued(request) if collector.central is None else _InWaves(request)
+    collector.counts.calls += len(series.policies)
+    return _Queued(series) if collector.central is None else _InWaves(series)
 
 
 class FindRemembering(NamedTuple):
@@ -232,9 +234,9 @@ class FindRemembering(NamedTuple):
 
 def plan_for(collector: Collector, call: str, n: int, seed: seeds.Seed, options: Any) -> Plan:
     """Check the arguments of `call`. Without a seed, each call gets other episodes."""
-    default_root = seeds.derive(collector.blueprint.seeds[0], "episodes", collector.counts.episodes)
+    default_root = seeds.derive(collector.config.seeds[0], "episodes", collector.counts.episodes)
     plan = Plan.checked(n, seed, options, default_root)
-    if collector.blueprint.native and (plan.seeds or isinstance(plan.options, list)):
+    if collector.config.native and (plan.seeds or isinstance(plan.options, list)):
         name = "seed" if plan.seeds else "options"
         raise ValueError(f"{name}: a native env resets all its envs together, so {call} takes one for all, not a list")
     collector.counts.episodes += seed is None

@@ -14,7 +14,7 @@ from mprunner.core.worker import Worker
 from mprunner.envs import known
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import episodes
-from mprunner.jobs.blocks import Request, Score
+from mprunner.jobs.blocks import EpisodeSeries, Score
 from mprunner.jobs.iteration import ResultIterator
 from mprunner.jobs.plan import Plan
 from mprunner.policy.calling import with_keyword
@@ -37,14 +37,14 @@ def evaluate(
     policies = dict(policy) if compares else {None: policy}
     if deterministic is not None:
         policies = with_deterministic(policies, deterministic)
-    if collector.blueprint.native and (cuts := collector.ask({0: FindCuts()})[0]):
+    if collector.config.native and (cuts := collector.ask({0: FindCuts()})[0]):
         arguments.warn(f"evaluate: with {' and '.join(cuts)} these are not whole games' scores. Use a runner without")
     waiting, played = collections.deque(policies.values()), list[Score]()
     while waiting:
         collector.end_iteration()
         with pickling.code_unchanged():
-            request = Request(collector, _freeze_some(collector, waiting), plan, False, info_paths)
-        played += ResultIterator("evaluate", None, episodes.play(request))
+            series = EpisodeSeries(collector, _freeze_some(collector, waiting), plan, False, info_paths)
+        played += ResultIterator("evaluate", None, episodes.play(series))
     scores = {name: played[at * plan.stop : (at + 1) * plan.stop] for at, name in enumerate(policies)}
     _warn_of_gaps(played, info_paths)
     evaluations = {name: _evaluation(some, info_paths) for name, some in scores.items()}
@@ -54,8 +54,8 @@ def evaluate(
 def _freeze_some(collector: Collector, waiting: collections.deque[Any]) -> list[Policies]:
     frozen, nbytes = list[Policies](), 0
     while waiting and len(frozen) < (1 if collector.central else _MOST_FROZEN) and nbytes < _MOST_FROZEN_BYTES:
-        frozen.append(collector.freezer.freeze(waiting.popleft()))
-        nbytes += collector.freezer.latest_bytes()
+        frozen.append(collector.snapshot_store.freeze(waiting.popleft()))
+        nbytes += collector.snapshot_store.latest_bytes()
     return frozen
 
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.core import loop
 from mprunner.core.collector import Collector
-from mprunner.core.request import Effect, Order
+from mprunner.core.request import Effect, Request
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
 from mprunner.core.snapshots import Policies
@@ -75,17 +75,17 @@ class FillJob(NamedTuple, Generic[N]):
         for start in range(0, self.steps, loop.FIRST_CHUNK):
             length = min(self.steps - start, loop.FIRST_CHUNK)
             chunks = [runner.scratch_trajectory(Kind.LEAN_ROLLOUT, length, info_paths=paths) for runner in runners]
-            loop.advance(runners, chunks, AutoresetMode.SAME_STEP, worker.pulse, start)
+            loop.advance(runners, chunks, AutoresetMode.SAME_STEP, worker.heartbeat, start)
             for position, runner in enumerate(runners):
                 episodes[position] += chunks[position].episodes
                 if (note := self.sink.write(runner.group.offset, start, chunks[position])) is not None:
                     notes[position].append(note)
         for runner in runners:
-            runner.effort.steps = [self.steps] * runner.group.width
+            runner.timings.steps = [self.steps] * runner.group.width
         return [FillReply(bytes(ended), noted) for ended, noted in zip(episodes, notes, strict=True)]
 
 
-class FillOrder(Order[list[FillReply[N]], EpisodeStats]):
+class FillRequest(Request[list[FillReply[N]], EpisodeStats]):
     effect = Effect.MOVES
 
     def __init__(
@@ -104,6 +104,6 @@ class FillOrder(Order[list[FillReply[N]], EpisodeStats]):
 def fill(collector: Collector, buffer: object, policy: Any, steps: int) -> EpisodeStats:
     room = reserve(buffer, collector, steps)
     renew(collector)
-    policies = collector.freezer.freeze(policy)
+    policies = collector.snapshot_store.freeze(policy)
     with room as reservation:
-        return collector.run(FillOrder(collector, policies, steps, buffer, reservation))
+        return collector.run(FillRequest(collector, policies, steps, buffer, reservation))

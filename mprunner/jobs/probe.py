@@ -22,12 +22,12 @@ class Probe(NamedTuple):
     seed: int
 
     def run(self, worker: Worker) -> Finding:
-        runner, beat = worker.runners[0], worker.pulse.beat
+        runner, beat = worker.runners[0], worker.heartbeat.beat
         env = runner.group.envs[0]
-        if known.mind_spare_resets([env]):
+        if known.reset_has_side_effects([env]):
             return Finding()
         runner.activate()
-        runner.group.torn = True
+        runner.group.needs_reset = True
         try:
             return Finding(
                 layer=probe.remembering(env, self.seed, functools.partial(runner.rng.reseed, self.seed), beat)
@@ -40,9 +40,9 @@ class Probe(NamedTuple):
 
 def warn_if_envs_remember(collector: Collector, call: str) -> None:
     """Whatever the env does during the check, this only warns."""
-    if warn_if_known_to_remember(collector, call) or collector.blueprint.native:  # whose episodes have no seeds
+    if warn_if_known_to_remember(collector, call) or collector.config.native:  # whose episodes have no seeds
         return
-    finding = collector.ask({0: Probe(collector.blueprint.seeds[0] % 2**31)}, Effect.SPENDS)[0]
+    finding = collector.ask({0: Probe(collector.config.seeds[0] % 2**31)}, Effect.INVALIDATES_EPISODES)[0]
     if finding.layer is not None:
         warn_of_remembering(call, finding.layer)
     elif finding.obstacle is not None:

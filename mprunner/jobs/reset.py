@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mprunner import arguments, seeds
 from mprunner.core.collector import Collector, Counts
-from mprunner.core.request import Effect, Order, Report
+from mprunner.core.request import Effect, Report, Request
 from mprunner.core.worker import Worker
 from mprunner.serialize.pickling import ByValue
 
@@ -37,13 +37,13 @@ class ResetOne(NamedTuple):
         return Report(worker.ended(), None)
 
 
-class ResetOrder(Order[None, None]):
+class ResetRequest(Request[None, None]):
     effect = Effect.RESTARTS
 
     def __init__(self, collector: Collector, env_seeds: list[int] | None, options: ByValue | None) -> None:
         jobs = {
             worker: ResetAll(env_seeds and env_seeds[envs.start : envs.stop], options)
-            for worker, envs in enumerate(collector.blueprint.envs_of_worker)
+            for worker, envs in enumerate(collector.config.envs_of_worker)
         }
         super().__init__(jobs)
         self._central, self._seeds = collector.central, env_seeds
@@ -54,28 +54,28 @@ class ResetOrder(Order[None, None]):
 
 
 def reset(collector: Collector, env: int | None, seed: Any, options: Any) -> None:
-    blueprint = collector.blueprint
+    config = collector.config
     if not (options is None or isinstance(options, Mapping)):
         raise TypeError(f"options: expected a dict, found {options!r:.80}")
     shipped = None if options is None else ByValue(options, "options")
     if env is not None:
-        _reset_one(collector, arguments.index("env_id", env, blueprint.n_envs), seed, shipped)
+        _reset_one(collector, arguments.index("env_id", env, config.n_envs), seed, shipped)
         return
-    env_seeds = None if seed is None else seeds.for_envs(seed, blueprint.n_envs, "seed")
+    env_seeds = None if seed is None else seeds.for_envs(seed, config.n_envs, "seed")
     collector.end_iteration()
     if env_seeds is not None:
-        blueprint.seeds, collector.counts = env_seeds, Counts()
+        config.seeds, collector.counts = env_seeds, Counts()
     elif not collector.episodes_are_current:
         env_seeds = _renewed_seeds(collector)
-    collector.run(ResetOrder(collector, env_seeds, shipped))
+    collector.run(ResetRequest(collector, env_seeds, shipped))
 
 
 def _reset_one(collector: Collector, env: int, seed: Any, options: ByValue | None) -> None:
-    if collector.blueprint.native:
+    if collector.config.native:
         raise TypeError("reset(env_id): a native env resets all its envs together; call reset()")
     job = ResetOne(env, None if seed is None else arguments.integer("seed", seed, 0), options)
     renew(collector)
-    collector.ask({collector.blueprint.worker_of(env): job}, Effect.MOVES)
+    collector.ask({collector.config.worker_of(env): job}, Effect.MOVES)
 
 
 def renew(collector: Collector) -> None:
@@ -85,9 +85,9 @@ def renew(collector: Collector) -> None:
     """
     if collector.iteration is not None or not collector.episodes_are_current:
         collector.end_iteration()
-        collector.run(ResetOrder(collector, _renewed_seeds(collector), None))
+        collector.run(ResetRequest(collector, _renewed_seeds(collector), None))
 
 
 def _renewed_seeds(collector: Collector) -> list[int]:
     collector.counts.renewals += 1
-    return seeds.again(collector.blueprint.seeds, "renewal", collector.counts.renewals)
+    return seeds.again(collector.config.seeds, "renewal", collector.counts.renewals)

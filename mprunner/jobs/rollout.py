@@ -15,7 +15,7 @@ from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Share
 from mprunner.core.outbox import Manifest
 from mprunner.core.plain_loop import PlainLoop, suits
-from mprunner.core.request import Effect, Order
+from mprunner.core.request import Effect, Request
 from mprunner.core.runner import Runner, SnapshotAddress
 from mprunner.core.schema import DONE, FIRST, REWARD, STATES, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
 from mprunner.core.snapshots import Policies
@@ -24,7 +24,7 @@ from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
 from mprunner.policy.state_form import Nesting, States
 from mprunner.results import Rollout
-from mprunner.shm import Block, Columns, attach
+from mprunner.shm import Columns, ShmHandle, attach
 
 _NOTHING = Manifest({}, 0)
 _bare_columns = operator.itemgetter(
@@ -48,7 +48,7 @@ class RolloutJob(NamedTuple):
     policies: tuple[PolicyAddress, ...]
     steps: int
     next_obs: bool
-    block: Block | None  # `[steps, n_envs, ...]`. None for workers that share no memory
+    block: ShmHandle | None  # `[steps, n_envs, ...]`. None for workers that share no memory
 
     def run(self, worker: Worker) -> RolloutReplies:
         return PreparedRollout(self, worker).run()
@@ -99,11 +99,11 @@ class PreparedRollout:
             plain.advance(0)
         finally:
             runner.end_call()
-        runner.group.torn = False
+        runner.group.needs_reset = False
         trajectory = plain.trajectory
         if trajectory.optional:
             return self._worker.noticed([self._reply(runner, trajectory, {})])
-        runner.effort.steps = self._steps_of_envs
+        runner.timings.steps = self._steps_of_envs
         trajectory.forget()
         return self._worker.noticed(bytes(trajectory.episodes) or None)
 
@@ -111,14 +111,14 @@ class PreparedRollout:
         job, trajectory = self._job, self._trajectories[runner]
         policy = job.policies[runner.index % len(job.policies)]
         if self._was_plain and job.next_obs and isinstance(policy, SnapshotAddress):
-            return PlainLoop(runner, trajectory, self._worker.pulse), policy.attached()
+            return PlainLoop(runner, trajectory, self._worker.heartbeat), policy.attached()
         return None
 
     def _roll(self, runners: list[Runner]) -> list[RolloutReply]:
         states = [self._stored_state(runner, STATES[0]) for runner in runners]
         own = [self._trajectories[runner] for runner in runners]
         self._was_plain = len(self._trajectories) == 1 and suits(runners[0], own[0])
-        loop.advance(runners, own, AutoresetMode.SAME_STEP, self._worker.pulse)
+        loop.advance(runners, own, AutoresetMode.SAME_STEP, self._worker.heartbeat)
         return [self._reply(*each) for each in zip(runners, own, states, strict=True)]
 
     def _stored_state(self, runner: Runner, name: str) -> pieces.Pieces:
@@ -134,7 +134,7 @@ class PreparedRollout:
 
     def _reply(self, runner: Runner, trajectory: Trajectory, state: pieces.Pieces) -> RolloutReply:
         job, group, outbox, tables = self._job, runner.group, self._worker.outbox, {}
-        runner.effort.steps = self._steps_of_envs
+        runner.timings.steps = self._steps_of_envs
         left = trajectory.optional if job.block else trajectory.optional | trajectory.columns
         if not runner.schema.fixed:
             packed = runner.schema.pack(trajectory.obs, trajectory.action, trajectory.next_obs)
@@ -154,7 +154,7 @@ class PreparedRollout:
         return RolloutReply(bytes(trajectory.episodes), tables, runner.local.hidden.nesting)
 
 
-class RolloutOrder(Order[RolloutReplies, Rollout]):
+class RolloutRequest(Request[RolloutReplies, Rollout]):
     effect = Effect.MOVES
     may_leave_ended = False
     policies: Policies
@@ -162,7 +162,7 @@ class RolloutOrder(Order[RolloutReplies, Rollout]):
     def __init__(self, collector: Collector, policies: Policies, steps: int, next_obs: bool) -> None:
         self._collector = collector
         self._kind = Kind.ROLLOUT if next_obs else Kind.LEAN_ROLLOUT
-        self._rows = (steps, collector.blueprint.n_envs)
+        self._rows = (steps, collector.config.n_envs)
         self._room = collector.rooms[self._kind]
         # Workers that share no memory cannot use the lease, but taking it refuses a result that could never fit.
         lease = collector.ring.lease(self._room.layout(self._rows))
@@ -195,13 +195,13 @@ class RolloutOrder(Order[RolloutReplies, Rollout]):
 
     def _each_reply(self) -> list[tuple[int, range, RolloutReply]]:
         """Each after its worker and its envs."""
-        blueprint, found = self._collector.blueprint, []
+        config, found = self._collector.config, []
         for worker, some in self.replies.items():
             if isinstance(some, list):
-                spans = [blueprint.spans[runner] for runner in blueprint.shares[worker]]
+                spans = [config.spans[runner] for runner in config.shares[worker]]
                 found += [(worker, span, reply) for span, reply in zip(spans, some, strict=True)]
             else:
-                found.append((worker, blueprint.envs_of_worker[worker], RolloutReply(some or b"", {}, None)))
+                found.append((worker, config.envs_of_worker[worker], RolloutReply(some or b"", {}, None)))
         return found
 
     def _shares(self, table: str, place: Callable[[slice], Any]) -> list[Share]:
@@ -258,4 +258,4 @@ def require_storable(collector: Collector, next_obs: bool) -> None:
 def rollout(collector: Collector, policy: Any, steps: int, next_obs: bool) -> Rollout:
     require_storable(collector, next_obs)
     renew(collector)
-    return collector.run(RolloutOrder(collector, collector.freezer.freeze(policy), steps, next_obs))
+    return collector.run(RolloutRequest(collector, collector.snapshot_store.freeze(policy), steps, next_obs))

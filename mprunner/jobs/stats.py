@@ -33,12 +33,12 @@ def get_stats(collector: Collector) -> list[dict[str, Any]]:
 def latency(collector: Collector) -> dict[str, Any]:
     if collector.central is None:
         raise RuntimeError('latency: only a runner with inference="central" has requests to time')
-    if not collector.central.answering.passes:
+    if not collector.central.server.passes:
         raise RuntimeError("latency: nothing has been measured yet; collect with a policy first")
     collector.catch_up()
-    seconds, answered = np.array(collector.central.answering.passes).T
+    seconds, answered = np.array(collector.central.server.passes).T
     waits = [runner for some in collector.ask(Waits()).values() for runner in some]
-    observers = [_percentiles(some, collector.blueprint.width) if len(some) else {} for some in waits]
+    observers = [_percentiles(some, collector.config.width) if len(some) else {} for some in waits]
     return {"agent": _percentiles(seconds, answered), "observers": observers}
 
 

@@ -24,7 +24,7 @@ from mprunner.jobs import step_infos
 from mprunner.jobs.step_infos import IN_PLACE, INFO_ROWS, KeptInfo, SharedRows
 from mprunner.jobs.takeover import Takeover
 from mprunner.serialize import pickling
-from mprunner.shm import Block, Columns, attach
+from mprunner.shm import Columns, ShmHandle, attach
 from mprunner.workers.service import encode_result
 
 OBS, ACTION, FINAL_OBS = ("obs",), ("action",), ("final_obs",)
@@ -45,8 +45,8 @@ StepAnswer: TypeAlias = StepReply | bytes | None
 
 
 class StepJob(NamedTuple):
-    obs: Block
-    arrays: Block  # into which the parent has written the actions
+    obs: ShmHandle
+    arrays: ShmHandle  # into which the parent has written the actions
     env: int | None = None  # None for all of the worker's
     items: Columns | None = None  # the variable-size part of those envs' actions
     takeovers: Sequence[Takeover] = ()
@@ -158,7 +158,7 @@ class PreparedStep:
 
 
 class ResetJob(NamedTuple):
-    obs: Block
+    obs: ShmHandle
     keywords: list[bytes | None]  # for each of the worker's envs: pickled, or None to leave it as it is
     rng_seed: int | None
     takeovers: Sequence[Takeover]
@@ -168,7 +168,7 @@ class ResetJob(NamedTuple):
         if self.rng_seed is not None:
             worker.runners[0].rng.reseed(self.rng_seed)
         for at, keywords in enumerate(self.keywords):
-            worker.pulse.check()
+            worker.heartbeat.check()
             infos.append(None if keywords is None else step_infos.keep(group.reset_env(at, pickling.loads(keywords))))
         for target, source in _obs_copies(group, range(group.width), self.obs):
             target[:] = source
@@ -189,7 +189,7 @@ def _bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _obs_copies(group: SerialGroup, span: range, obs: Block) -> list[tuple[memoryview, memoryview]]:
+def _obs_copies(group: SerialGroup, span: range, obs: ShmHandle) -> list[tuple[memoryview, memoryview]]:
     """Where the observations of `span` go, and where they are. The group keeps its own, which no caller can change."""
     own, rows = slice(span.start, span.stop), slice(group.offset + span.start, group.offset + span.stop)
     return [(_bytes_of(column[rows]), _bytes_of(group.obs[at][own])) for (_, at), column in attach(obs).items()]

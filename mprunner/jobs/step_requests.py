@@ -9,7 +9,7 @@ from typing import Any
 from mprunner import seeds
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Share
-from mprunner.core.request import Effect, Order
+from mprunner.core.request import Effect, Request
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.core.worker import Worker
 from mprunner.jobs.step import FINAL_OBS, ResetJob, StepAnswer, StepJob, StepReply
@@ -21,7 +21,7 @@ from mprunner.workers.service import Job
 from mprunner.workers.transport import Jobs
 
 
-class VectorOrder(Order[StepAnswer, list[StepAnswer]]):
+class VectorRequest(Request[StepAnswer, list[StepAnswer]]):
     """A step or a reset of all envs. It leaves the columns of their observations in `columns`."""
 
     may_leave_ended = False
@@ -41,15 +41,15 @@ class VectorOrder(Order[StepAnswer, list[StepAnswer]]):
         """For the worker that has `envs`."""
 
     def again(self, lost: list[int]) -> Jobs[Worker, StepAnswer]:
-        return {worker: self.job_for(self._collector.blueprint.envs_of_worker[worker]) for worker in lost}
+        return {worker: self.job_for(self._collector.config.envs_of_worker[worker]) for worker in lost}
 
     def deliveries(self) -> Sequence[Delivery]:
-        blueprint, delivery, shares = self._collector.blueprint, Delivery(), []
+        config, delivery, shares = self._collector.config, Delivery(), []
         for worker, reply in self.replies.items():
             assert isinstance(reply, StepReply) and reply.items is not None
-            envs = blueprint.envs_of_worker[worker]
+            envs = config.envs_of_worker[worker]
             shares.append(Share(worker, reply.items, slice(envs.start, envs.stop)))
-        delivery.add("obs", (blueprint.n_envs,), shares)
+        delivery.add("obs", (config.n_envs,), shares)
         self._items = delivery.tables["obs"]
         return [delivery]
 
@@ -59,7 +59,7 @@ class VectorOrder(Order[StepAnswer, list[StepAnswer]]):
         return list(self.replies.values())
 
 
-class StepOrder(VectorOrder):
+class StepRequest(VectorRequest):
     effect = Effect.MOVES
 
     def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, arrays: Lease, items: Columns) -> None:
@@ -80,15 +80,15 @@ class StepOrder(VectorOrder):
         return StepJob(self._obs, self.arrays.block, None, items, takeovers)
 
 
-class ResetEnvsOrder(VectorOrder):
+class ResetEnvsRequest(VectorRequest):
     def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, wanted: Mapping[int, dict[str, Any]]) -> None:
         """`wanted` has the keywords of each env that is to be reset."""
-        self.effect = Effect.RESTARTS if len(wanted) == collector.blueprint.n_envs else Effect.MOVES
+        self.effect = Effect.RESTARTS if len(wanted) == collector.config.n_envs else Effect.MOVES
         self.wanted = wanted
         self._keywords = {env: pickling.ByValue(keywords, "options").data for env, keywords in wanted.items()}
         self._seeds = {env: keywords["seed"] for env, keywords in wanted.items() if keywords.get("seed") is not None}
         for env, seed in self._seeds.items():
-            collector.blueprint.seeds[env] = seed
+            collector.config.seeds[env] = seed
         super().__init__(collector, seen, obs, None, None)
 
     def job_for(self, envs: range) -> ResetJob:
@@ -98,7 +98,7 @@ class ResetEnvsOrder(VectorOrder):
         return ResetJob(self._obs, [self._keywords.get(env) for env in envs], rng_seed, takeovers)
 
 
-class SendOrder(Order[StepAnswer, StepAnswer]):
+class SendRequest(Request[StepAnswer, StepAnswer]):
     """A step of one env, while others may be in flight. Its row of `obs` and `arrays` is its alone."""
 
     alone = False

@@ -12,7 +12,7 @@ from mprunner.core.snapshots import Policies
 from mprunner.inference.process import InferenceProcess
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.reset import renew
-from mprunner.jobs.rollout import RolloutOrder, require_storable
+from mprunner.jobs.rollout import RolloutRequest, require_storable
 from mprunner.results import Rollout
 
 
@@ -27,13 +27,13 @@ class Stream(Iteration[Rollout]):
         self._steps = steps
         self._lag = lag
         self._next_obs = next_obs
-        self._in_flight: RolloutOrder | None = None
+        self._in_flight: RolloutRequest | None = None
         self._process: InferenceProcess | None = None
         self._ready: collections.deque[Rollout] = collections.deque()
 
     def results(self) -> Iterator[Rollout]:
-        freezer = self.collector.freezer
-        policies = freezer.freeze(self._policy)
+        snapshot_store = self.collector.snapshot_store
+        policies = snapshot_store.freeze(self._policy)
         with self._first_batches(policies):
             for _ in range(self._lag):
                 self._start(policies)
@@ -42,7 +42,7 @@ class Stream(Iteration[Rollout]):
             if not self._goes_on_alone(self._start(policies)):
                 self.finish_work_ahead()
             yield self._ready.popleft()
-            policies = freezer.freeze(self._policy)
+            policies = snapshot_store.freeze(self._policy)
             self.finish_work_ahead()
 
     def _first_batches(self, policies: Policies) -> contextlib.AbstractContextManager[None]:
@@ -53,16 +53,16 @@ class Stream(Iteration[Rollout]):
         self._process = policies.central.new_process()
         return self._process.try_out(self._policy, options.start_method)
 
-    def _start(self, policies: Policies) -> RolloutOrder:
-        self._in_flight = RolloutOrder(self.collector, policies, self._steps, self._next_obs)
+    def _start(self, policies: Policies) -> RolloutRequest:
+        self._in_flight = RolloutRequest(self.collector, policies, self._steps, self._next_obs)
         self.collector.start(self._in_flight)
         return self._in_flight
 
-    def _goes_on_alone(self, order: RolloutOrder) -> bool:
+    def _goes_on_alone(self, request: RolloutRequest) -> bool:
         """The parent's own policy must not change under a batch, so it cannot act while the caller has control."""
-        if order.central is None:
+        if request.central is None:
             return self._lag > 0
-        return self._process is not None and self._process.begin(self._policy, order.sent.calls, self._steps)
+        return self._process is not None and self._process.begin(self._policy, request.sent.calls, self._steps)
 
     def finish_work_ahead(self) -> None:
         if self._in_flight is not None:

@@ -29,7 +29,7 @@ class LastSeen:
 
     def __init__(self, collector: Collector) -> None:
         self._pool = collector.pool
-        self._blueprint = collector.blueprint
+        self._blueprint = collector.config
         self._codec = collector.schema.observations
         self.ended = np.zeros(self._blueprint.n_envs, bool)  # and not reset
         restartable = collector.session.options.max_restarts > 0

@@ -23,7 +23,7 @@ from mprunner.policy.calling import (
     stand_in,
     uncompiled,
 )
-from mprunner.policy.loading import Loaded
+from mprunner.policy.loading import LoadedPolicy
 from mprunner.policy.notices import Notices
 from mprunner.spaces.casting import describe
 
@@ -37,7 +37,7 @@ class Setting(NamedTuple):
     notices: Notices
     interaction: str | None = None  # as the user has set it for TorchRL
     keeps_own_streams: bool = False  # whether its generators and keys are used as they are
-    loaded: Loaded | None = None  # what the policy is a part of, unless it is the user's own
+    loaded: LoadedPolicy | None = None  # what the policy is a part of, unless it is the user's own
     draws_sde_noise: bool = True  # False leaves that to the user, as SB3's `predict` does
 
 
@@ -146,15 +146,15 @@ class Binding:
     def _accelerate(self, policy: Policy, accelerated: Any, setting: Setting) -> None:
         """From here on `function` takes arrays as they are, and its outputs have their names."""
         from mprunner.acceleration.accelerator import Accelerator
-        from mprunner.acceleration.tracer import Subject
+        from mprunner.acceleration.tracer import PolicyTracer
 
         assert self._loaded is not None
         kept = {} if self._followed is None else self._followed[0].accelerators
         key = setting.interaction, setting.draws_sde_noise
         if key not in kept:
             function = functools.partial(_with_names, self.function, self.outputs) if self.outputs else self.function
-            subject = Subject(function, (self.to_obs, self.to_state, self.to_input), policy, self._loaded)
-            kept[key] = Accelerator(subject, accelerated.rng if accelerated.is_copy else None, setting.notices)
+            tracer = PolicyTracer(function, (self.to_obs, self.to_state, self.to_input), policy, self._loaded)
+            kept[key] = Accelerator(tracer, accelerated.rng if accelerated.is_copy else None, setting.notices)
         self.function = self.accelerator = kept[key]
         self.to_obs = self.to_state = self.to_input = as_it_is
         self.takes_tensors, self.outputs = False, None

@@ -1,4 +1,4 @@
-"""`Loaded`: a policy put together again from what `skeleton.Dumped` made of it."""
+"""`LoadedPolicy`: a policy put together again from what `skeleton.SerializedPolicy` made of it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from mprunner.policy import generators, jax_arrays, jax_parts, skeleton, torch_parts
 from mprunner.policy.calling import StandIn
 from mprunner.serialize import pickling, script_code, walk
-from mprunner.serialize.detector import Watch, watch
+from mprunner.serialize.detector import ChangeDetector, watch
 from mprunner.shm.layout import ALIGNMENT, aligned
 from mprunner.spaces.casting import as_array
 
@@ -28,7 +28,7 @@ class Traced(NamedTuple):
     arrays: list[weakref.ref[Any]]  # none of which should outlast its load
 
 
-class Loaded(pickling.Unpickler):
+class LoadedPolicy(pickling.Unpickler):
     """Its arrays lie in a private copy of the data, which one memcpy renews."""
 
     make_class = staticmethod(script_code.make_class)
@@ -75,7 +75,7 @@ class Loaded(pickling.Unpickler):
         )
 
     @functools.cached_property
-    def watch(self) -> Watch | None:
+    def watch(self) -> ChangeDetector | None:
         """On the policy as it is when this is first read."""
         return watch(self.policy, self.arrays, loaded=True)
 
@@ -151,25 +151,25 @@ class Loaded(pickling.Unpickler):
 
 
 def _load_inner(pickled: bytes, data: bytes) -> Any:
-    return Loaded(pickled, np.frombuffer(data, np.uint8), {}).policy
+    return LoadedPolicy(pickled, np.frombuffer(data, np.uint8), {}).policy
 
 
 _load_inner_once = functools.lru_cache(maxsize=64)(_load_inner)
 
 
-def load(pickled: bytes, data: np.ndarray, earlier: Traced | None) -> Loaded:
+def load(pickled: bytes, data: np.ndarray, earlier: Traced | None) -> LoadedPolicy:
     """With what is left of the last load, unless a trace has made a constant of an array that is now different."""
     if earlier is not None:
-        loaded = Loaded(pickled, data, earlier.objects)
+        loaded = LoadedPolicy(pickled, data, earlier.objects)
         if _keeps_old_values(earlier, loaded):
             gc.collect()
         if not _keeps_old_values(earlier, loaded):
             loaded.constants = {at: old for at, old in enumerate(earlier.arrays) if old() is not None}
             return loaded
-    return Loaded(pickled, data, {})
+    return LoadedPolicy(pickled, data, {})
 
 
-def _keeps_old_values(earlier: Traced, loaded: Loaded) -> bool:
+def _keeps_old_values(earlier: Traced, loaded: LoadedPolicy) -> bool:
     pairs = zip((old() for old in earlier.arrays), loaded.arrays, strict=True)
     return any(old is not None and _values(old) != _values(new) for old, new in pairs)
 

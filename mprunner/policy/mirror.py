@@ -12,10 +12,10 @@ import numpy as np
 
 from mprunner.policy import loading
 from mprunner.policy.calling import Policy, StandIn
-from mprunner.policy.loading import Loaded
+from mprunner.policy.loading import LoadedPolicy
 from mprunner.policy.publish import dumped_or_explained
-from mprunner.policy.skeleton import Dumped
-from mprunner.serialize.detector import Watch, watch
+from mprunner.policy.skeleton import SerializedPolicy
+from mprunner.serialize.detector import ChangeDetector, watch
 
 _mirrors: weakref.WeakKeyDictionary[StandIn, Mirror] = weakref.WeakKeyDictionary()
 
@@ -24,12 +24,12 @@ class Mirror:
     def __init__(self) -> None:
         self.accelerators: dict[Any, Any] = {}  # what has been made for the present copy
         self._original: Policy | None = None
-        self._dumped: Dumped | None = None
-        self._watch: Watch | None = None
-        self._loaded: Loaded | None = None
+        self._dumped: SerializedPolicy | None = None
+        self._watch: ChangeDetector | None = None
+        self._loaded: LoadedPolicy | None = None
         self._derives = False
 
-    def follow(self, policy: Policy) -> Loaded:
+    def follow(self, policy: Policy) -> LoadedPolicy:
         """A copy of `policy` as it is now. It is the same one as long as only the values of arrays change."""
         dumped, loaded = self._dumped, self._loaded
         if policy is not self._original or self._watch is None or not self._watch.unchanged():
@@ -50,7 +50,7 @@ class Mirror:
             loaded.renew(data)
         return loaded
 
-    def _load(self, skeleton: bytes, data: np.ndarray) -> Loaded:
+    def _load(self, skeleton: bytes, data: np.ndarray) -> LoadedPolicy:
         import torch
 
         self._loaded, self.accelerators = None, {}

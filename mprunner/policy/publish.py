@@ -16,9 +16,9 @@ import numpy as np
 from mprunner import arguments, handlers
 from mprunner.policy import generators, tensordicts
 from mprunner.policy.calling import Policy, eager, is_module
-from mprunner.policy.skeleton import Dumped, same_bytes
+from mprunner.policy.skeleton import SerializedPolicy, same_bytes
 from mprunner.policy.snapshot import DATA, SKELETON, Contents, Header, Snapshot
-from mprunner.serialize.detector import Watch, watch
+from mprunner.serialize.detector import ChangeDetector, watch
 from mprunner.shm import Layout, Ring, Segment
 
 _BAGGAGE_BESIDE_WEIGHTS = 1 << 18
@@ -32,13 +32,13 @@ class Publisher:
     _data: np.ndarray  # its column `DATA`
 
     def __init__(self, ring: Ring, versions: Iterator[int], as_original: bool = False) -> None:
-        """`as_original` is `Dumped`'s."""
+        """`as_original` is `SerializedPolicy`'s."""
         self._ring = ring
         self._versions = versions
         self._as_original = as_original
         self._given: Any = None
-        self._dumped: Dumped | None = None
-        self._watch: Watch | None = None
+        self._dumped: SerializedPolicy | None = None
+        self._watch: ChangeDetector | None = None
         self._last: Snapshot | None = None  # while the skeleton is the same
         self._interaction: str | None = None
         self._repeats, self._warned = 0, False
@@ -73,7 +73,7 @@ class Publisher:
         assert self._dumped is not None
         return [generators.state_if_any(one) for one in self._dumped.generators]
 
-    def _publish_in_new_memory(self, dumped: Dumped) -> Snapshot:
+    def _publish_in_new_memory(self, dumped: SerializedPolicy) -> Snapshot:
         lease = self._ring.lease(self._layout)
         data = lease.columns[DATA]
         dumped.write(data)
@@ -108,7 +108,7 @@ class Publisher:
                 self._watch = watch((given, policy), dumped.arrays, left_out=dumped.left_out)
         self._given, self._dumped = given, dumped
 
-    def _warn_of_baggage(self, policy: Policy, dumped: Dumped) -> None:
+    def _warn_of_baggage(self, policy: Policy, dumped: SerializedPolicy) -> None:
         weights = dumped.weight_bytes
         baggage = dumped.nbytes + len(dumped.skeleton) - weights
         if self._warned or baggage < max(1.5 * weights, _BAGGAGE_BESIDE_WEIGHTS if weights else _BAGGAGE_ALONE):
@@ -123,9 +123,9 @@ class Publisher:
         )
 
 
-def dumped_or_explained(policy: Policy, purpose: str, other_ways: str, as_original: bool = False) -> Dumped:
+def dumped_or_explained(policy: Policy, purpose: str, other_ways: str, as_original: bool = False) -> SerializedPolicy:
     try:
-        return Dumped(policy, as_original=as_original)
+        return SerializedPolicy(policy, as_original=as_original)
     except Exception as error:
         handlers.pass_on(error)
         culprit = _culprit(eager(policy).obj, lambda part: _size(part) is None)
@@ -143,7 +143,7 @@ def _same_method(one: Any, other: Any) -> bool:
 def _size(obj: Any) -> int | None:
     """The bytes other than weights that `obj` would ship, or None if it cannot be pickled."""
     try:
-        dumped = Dumped(obj)
+        dumped = SerializedPolicy(obj)
     except Exception as error:
         handlers.pass_on(error)
         return None

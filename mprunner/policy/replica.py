@@ -14,10 +14,10 @@ from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
 from mprunner.policy.calling import is_wholly_accelerated
-from mprunner.policy.loading import Loaded
+from mprunner.policy.loading import LoadedPolicy
 from mprunner.policy.notices import Notices
 from mprunner.policy.snapshot import DATA, header_of
-from mprunner.serialize.detector import Watch
+from mprunner.serialize.detector import ChangeDetector
 from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec
 
@@ -28,19 +28,19 @@ class Replica:
     """One skeleton, loaded. Runners take turns on it, and none sees what another left behind."""
 
     def __init__(self, notices: Notices, dropped_memory: _DroppedMemory, as_original: bool) -> None:
-        self.loaded: Loaded | None = None
+        self.loaded: LoadedPolicy | None = None
         self.name = ""
         self.is_inert = False  # whether it is accelerated, and so known not to change itself
         self.interaction: str | None = None  # as in `Header`
         self._derives = False
         self._notices, self._dropped_memory = notices, dropped_memory
         self._caller: Caller | None = None
-        self._watch: Watch | None = None
+        self._watch: ChangeDetector | None = None
         self._as_original, self._loads = as_original, 0
 
     def renew(
         self, columns: Columns, around_loading: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> Loaded:
+    ) -> LoadedPolicy:
         """The policy exactly as it was frozen. Loading it may run its code, such as a `__setstate__`."""
         loaded, watching = self.loaded, self._watch
         if loaded is not None and self.is_inert:

@@ -48,7 +48,7 @@ class _Unseeded:
 
 
 def placeholder(*_: Any) -> Any:
-    raise TypeError("a policy's skeleton can only be loaded by loading.Loaded")
+    raise TypeError("a policy's skeleton can only be loaded by loading.LoadedPolicy")
 
 
 class Preface(NamedTuple):
@@ -61,7 +61,7 @@ class Preface(NamedTuple):
     is_compiled: bool  # whether it has a part that `torch.compile` made
 
 
-class Dumped(pickling.Pickler):
+class SerializedPolicy(pickling.Pickler):
     """A policy taken apart. Its `arrays` are the policy's own, so `write` copies their present values."""
 
     def __init__(self, obj: Any, is_inner: bool = False, as_original: bool = False) -> None:
@@ -141,7 +141,7 @@ class Dumped(pickling.Pickler):
             function, args, state, *rest = cast(tuple[Any, ...], obj.__reduce_ex__(5))
             return (function, args, state | {"is_cuda": False} if isinstance(state, dict) else state, *rest)
         if isinstance(obj, functools.partial):
-            walk.fields_of(obj)  # its pickle differs once it has a dict, which a `Watch` will give it
+            walk.fields_of(obj)  # its pickle differs once it has a dict, which a `ChangeDetector` will give it
         reduced = self._reduce_torch(sys.modules["torch"], obj) if "torch" in sys.modules else None
         if reduced is None and "jax" in sys.modules:
             reduced = self._reduce_jax(obj)
@@ -224,7 +224,7 @@ class Dumped(pickling.Pickler):
 
     def _reduce_inner(self, function: Any) -> Any:
         """Arrays that a jitted function holds are constants of its trace. So they belong to the skeleton."""
-        inner = Dumped(function, is_inner=True)
+        inner = SerializedPolicy(function, is_inner=True)
         if inner.holds_itself or inner.generators:
             return None
         self._uses_jax = True

@@ -19,7 +19,7 @@ _DYNAMO = "torch._dynamo.eval_frame"
 
 
 def reduce(torch: Any, obj: Any) -> Any:
-    """None for what needs no help. Tensors are the business of `Dumped`."""
+    """None for what needs no help. Tensors are the business of `SerializedPolicy`."""
     if isinstance(obj, torch.fx.GraphModule):
         return _reduce_graph(torch, obj)
     if isinstance(obj, torch.jit.ScriptModule):

@@ -17,7 +17,7 @@ from mprunner.jobs.fill import Sink
 from mprunner.replay import extras
 from mprunner.replay.rows import Breaks, Place, Rows, require_shifted, same
 from mprunner.replay.store import Store, views
-from mprunner.shm import Block, Columns, Key
+from mprunner.shm import Columns, Key, ShmHandle
 
 
 class SentChunk(NamedTuple):
@@ -49,7 +49,7 @@ class SendingSink:
 class BufferSink(NamedTuple):
     """Writes one `fill`'s steps, in the workers. It keeps no state, so a job may be done again."""
 
-    block: Block
+    block: ShmHandle
     stacked: bool
     ticket: int
     place: tuple[int, int, int | None, int]  # a `Place`, which would double the cost of pickling
@@ -168,7 +168,7 @@ class Fillers:
 
 
 def _position(collector: Collector) -> tuple[int, int, int]:
-    return collector.blueprint.seeds[0], collector.blueprint.n_envs, collector.counts.calls
+    return collector.config.seeds[0], collector.config.n_envs, collector.counts.calls
 
 
 def _require_suitable(collector: Collector, store: Store) -> None:
@@ -190,10 +190,10 @@ class Filling:
     __slots__ = ("_collector", "_fillers", "_place", "_steps", "_store", "_writer", "sink")
 
     def __init__(self, store: Store, fillers: Fillers, collector: Collector, steps: int) -> None:
-        if steps * collector.blueprint.n_envs > store.links.capacity:
+        if steps * collector.config.n_envs > store.links.capacity:
             raise ValueError(
                 f"steps: expected steps x n_envs to be at most the buffer's capacity of {store.links.capacity}, "
-                f"found {steps} x {collector.blueprint.n_envs}"
+                f"found {steps} x {collector.config.n_envs}"
             )
         self._store = store
         self._fillers = fillers
@@ -208,7 +208,7 @@ class Filling:
             store.take_back()
             previous = self._fillers.previous(collector)
             with store.lock:
-                self._place = store.links.reserve(self._steps, collector.blueprint.n_envs, previous)
+                self._place = store.links.reserve(self._steps, collector.config.n_envs, previous)
             store.lent = True
             self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
             sink = self._writer if collector.pool.host.shares_memory else SendingSink()

@@ -15,7 +15,7 @@ from mprunner.replay.fence import Fence
 from mprunner.replay.links import Links
 from mprunner.replay.priorities import Priorities
 from mprunner.replay.runs import Runs
-from mprunner.shm import Block, Layout, Segment, attach, system
+from mprunner.shm import Layout, Segment, ShmHandle, attach, system
 from mprunner.spaces.codec import Codec
 
 _TICKET = ("ticket",)
@@ -23,7 +23,7 @@ _REACH_BYTES = 1 << 25
 _LEAST_REACH, _MOST_REACH = 1 << 10, 1 << 16
 
 
-def views(block: Block, stacked: bool) -> tuple[rows.Rows, Fence]:
+def views(block: ShmHandle, stacked: bool) -> tuple[rows.Rows, Fence]:
     """This process's views of a buffer, which are cached for as long as it has the segment."""
     segment = Segment.find(block[0])
     found: tuple[rows.Rows, Fence] | None = segment.views.get(__name__)
@@ -62,7 +62,7 @@ class Store:
                 f"available. Lower it{'' if stacked else ', or pass frame_stack if observations are stacks of frames'}"
             )
         self.segment = Segment.create(layout.nbytes)
-        self.block: Block = (self.segment.id, 0, layout.wire)
+        self.block: ShmHandle = (self.segment.id, 0, layout.wire)
         self.rows, self.fence = views(self.block, stacked)
         self.links, self.lock = Links(self.rows, capacity, depth, reach), threading.RLock()
         self.extras = Extras(extras, size)

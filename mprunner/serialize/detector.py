@@ -1,7 +1,7 @@
 """Tells in microseconds that nothing in a policy has changed, apart from its arrays' contents.
 
 Pickling a small network's structure takes far longer than a short call, and nearly always gives
-the same bytes. A `Watch` lists the mutable objects that the policy reaches, and asks the garbage
+the same bytes. A `ChangeDetector` lists the mutable objects that the policy reaches, and asks the garbage
 collector what each refers to. If they are the very same objects as before, nothing was assigned.
 That holds only for types that are known here, and for classes that leave their pickling to Python.
 Anything else makes the policy unwatchable, and it is pickled each time.
@@ -47,10 +47,10 @@ _FAITHFUL = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "mprunner
 
 
 class Unwatchable(Exception):
-    """The policy has state that a `Watch` would not see change."""
+    """The policy has state that a `ChangeDetector` would not see change."""
 
 
-class Watch:
+class ChangeDetector:
     def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> None:
         """`arrays` are the arrays and tensors whose bytes the caller takes care of. `left_out` are not looked into.
 
@@ -185,9 +185,11 @@ def _is_constant(obj: Any) -> bool:
     return is_torchs or type(obj) in _VALUES or type(obj) is weakref.ref or isinstance(obj, ParentOnly)
 
 
-def watch(root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> Watch | None:
+def watch(
+    root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()
+) -> ChangeDetector | None:
     """A watch on `root`, or None if it cannot be watched."""
     try:
-        return Watch(root, arrays, loaded, left_out)
+        return ChangeDetector(root, arrays, loaded, left_out)
     except Unwatchable:
         return None

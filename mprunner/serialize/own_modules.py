@@ -35,7 +35,7 @@ def is_one(name: str) -> bool:
     """Whether it is neither installed, nor Python's, nor ours."""
     known = vars(sys.modules[name])
     file = known.get("__file__") or next((f"{folder}/__init__.py" for folder in known.get("__path__", ())), "")
-    is_pythons_or_ours = name.partition(".")[0] in (__package__, *sys.stdlib_module_names)
+    is_pythons_or_ours = name.partition(".")[0] in ("mprunner", *sys.stdlib_module_names)
     return file.endswith(".py") and not is_pythons_or_ours and not is_installed(file)
 
 

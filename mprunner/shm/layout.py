@@ -20,7 +20,7 @@ Key: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Key, np.ndarray]
 Specs: TypeAlias = dict[Key, tuple[tuple[int, ...], Any]]
 """The shape and dtype of each array."""
-Block: TypeAlias = tuple[int, int, bytes]
+ShmHandle: TypeAlias = tuple[int, int, bytes]
 """Arrays in shared memory, as a message names them: segment id, offset and `Layout.wire`."""
 
 
@@ -55,7 +55,7 @@ def _layout(wire: bytes) -> Layout:
     return Layout(pickle.loads(wire))
 
 
-def attach(block: Block) -> Columns:
+def attach(block: ShmHandle) -> Columns:
     """A worker's views of `block`, valid for as long as the parent holds its lease.
 
     The dict is cached, since a steady loop returns to the same few blocks. Do not change it.

@@ -18,7 +18,7 @@ from mprunner import handlers
 from mprunner.errors import RingFull
 from mprunner.shm import forks, system
 from mprunner.shm.arenas import Arena, Slot
-from mprunner.shm.layout import ALIGNMENT, Block, Columns, Layout
+from mprunner.shm.layout import ALIGNMENT, Columns, Layout, ShmHandle
 from mprunner.shm.segment import Catalog, Segment
 
 _SMALLEST_SEGMENT = 1 << 18
@@ -32,7 +32,7 @@ class Lease(NamedTuple):
     """Arrays in the ring. The lease lasts while this tuple or any view of them does."""
 
     columns: Columns
-    block: Block
+    block: ShmHandle
     owner: np.ndarray
 
 

@@ -14,17 +14,17 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import arguments
 from mprunner.core.collector import Collector, session_for
-from mprunner.core.config import Blueprint, checked_worker_init
+from mprunner.core.config import RunnerConfig, checked_worker_init
 from mprunner.core.delivery import Delivery, Share
-from mprunner.core.request import Order, Stage
+from mprunner.core.request import Request, Stage
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
 from mprunner.envs.adapters import Layer
-from mprunner.envs.group import Rules
+from mprunner.envs.group import EpisodeConfig
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
 from mprunner.jobs.step import FINAL_OBS, OBS, StepAnswer, StepJob, StepReply
-from mprunner.jobs.step_requests import ResetEnvsOrder, SendOrder, StepOrder
+from mprunner.jobs.step_requests import ResetEnvsRequest, SendRequest, StepRequest
 from mprunner.jobs.takeover import LastSeen
 from mprunner.shm import Columns, Layout
 from mprunner.spaces.ragged import Ragged
@@ -89,20 +89,20 @@ class VectorCore:
         limit = None if max_bytes is None else arguments.integer("max_bytes", max_bytes)
         self.count, self._mode = len(sources), mode
         self._spans = options.shares(self.count)
-        blueprint = Blueprint(
+        config = RunnerConfig(
             sources=sources,
             seeds=[None] * self.count,
             spans=self._spans,
             shares=[range(worker, worker + 1) for worker in range(len(self._spans))],
-            rules=Rules(max_steps=sys.maxsize),
+            rules=EpisodeConfig(max_steps=sys.maxsize),
             backend="process" if options.n_workers else "caller",
             vector_mode=mode,
             worker_init=checked_worker_init(worker_init),
         )
-        self._session = session_for(blueprint, options)
-        self._collector = collector = Collector(self._session, blueprint, limit)
+        self._session = session_for(config, options)
+        self._collector = collector = Collector(self._session, config, limit)
         self.pool, self.actions = collector.pool, collector.schema.actions
-        self.sent: dict[int, SendOrder] = {}  # the envs whose step `recv` has yet to return
+        self.sent: dict[int, SendRequest] = {}  # the envs whose step `recv` has yet to return
         self._codec = collector.schema.observations
         self._layout = Layout(self._codec.specs(OBS, (self.count,)))
         self._arrays = StepArrays(self._session.catalog, collector.schema, self._layout, self.count, mode is _SAME_STEP)
@@ -111,9 +111,9 @@ class VectorCore:
         self._restartable = options.max_restarts > 0
         self._copies_obs = limit is None and self._codec.fixed and self._layout.nbytes <= _QUICKER_TO_COPY
         # A step whose observations are copied is the same job every time, so the last one serves again.
-        self._last_step: StepOrder | None = None
+        self._last_step: StepRequest | None = None
         self._last_actions: np.ndarray | None = None  # its `unchecked_actions`
-        self._last_call: attributes.CallOrder | None = None
+        self._last_call: attributes.CallRequest | None = None
         # Only then does anything depend on which episodes have ended.
         self._notes_ends = mode is AutoresetMode.DISABLED or (
             mode is AutoresetMode.NEXT_STEP and options.max_restarts > 0
@@ -136,83 +136,85 @@ class VectorCore:
             self._collector.release()
             self._arrays.release()
 
-    def has_answered(self, order: Order[Any, Any], timeout: float) -> bool:
+    def has_answered(self, request: Request[Any, Any], timeout: float) -> bool:
         """Wait for an order that has been started, up to `timeout` seconds."""
         with self._session:
-            return self._collector.wait(order, timeout)
+            return self._collector.wait(request, timeout)
 
-    def start_reset(self, wanted: Mapping[int, dict[str, Any]]) -> ResetEnvsOrder:
+    def start_reset(self, wanted: Mapping[int, dict[str, Any]]) -> ResetEnvsRequest:
         """Reset the envs in `wanted`, each with its keywords. A reset of all drops the steps in flight."""
         collector = self._collector
         with self._session:
             if len(wanted) < self.count:
                 self._require_current()
-            order = ResetEnvsOrder(collector, self._seen, collector.ring.lease(self._layout), wanted)
+            request = ResetEnvsRequest(collector, self._seen, collector.ring.lease(self._layout), wanted)
             if self.sent or not collector.episodes_are_current:
                 self._give_up_sent()
-            collector.start(order)
-            return order
+            collector.start(request)
+            return request
 
-    def finish_reset(self, order: ResetEnvsOrder, present: Callable[[Any, Sequence[range], list[StepAnswer]], T]) -> T:
+    def finish_reset(
+        self, request: ResetEnvsRequest, present: Callable[[Any, Sequence[range], list[StepAnswer]], T]
+    ) -> T:
         """`present` gets the observations of all envs, and the `spans` and `replies` of their infos."""
         try:
             with self._session:
-                replies = self._collector.finish(order)
-                self._seen.ended[list(order.wanted)] = False
-                return present(self._observations(order.columns, _ALL, self.count), self._spans, replies)
+                replies = self._collector.finish(request)
+                self._seen.ended[list(request.wanted)] = False
+                return present(self._observations(request.columns, _ALL, self.count), self._spans, replies)
         except BaseException:
             self._collector.give_up_episodes()
             raise
 
-    def start_step(self, batch: Any) -> StepOrder:
+    def start_step(self, batch: Any) -> StepRequest:
         with self._session.lock():
             return self._start_step(batch)
 
-    def step(self, present: Callable[[VectorStep], T], batch: Any = None, order: StepOrder | None = None) -> T:
-        """Step every env with `batch`, or finish the `order` of `start_step`. Returns what `present` makes of it.
+    def step(self, present: Callable[[VectorStep], T], batch: Any = None, request: StepRequest | None = None) -> T:
+        """Step every env with `batch`, or finish the `request` of `start_step`. Returns what `present` makes of it.
 
         A step that is lost on its way to the caller leaves the caller with an old observation. So a
         failure asks for a reset even if it comes as late as in `present`.
         """
         try:
             with self._session.lock():
-                order = order or self._start_step(batch)
-                return present(self._finish_step(order))
+                request = request or self._start_step(batch)
+                return present(self._finish_step(request))
         except BaseException:
-            if order is not None:
+            if request is not None:
                 self._collector.give_up_episodes()
             raise
 
-    def _start_step(self, batch: Any) -> StepOrder:
-        collector, order, actions = self._collector, self._last_step, self._last_actions
+    def _start_step(self, batch: Any) -> StepRequest:
+        collector, request, actions = self._collector, self._last_step, self._last_actions
         if self._mode is _DISABLED or not collector.episodes_are_current:
             self._require_steppable(_ALL)
         if (
             type(batch) is np.ndarray
             and actions is not None
-            and order is not None
+            and request is not None
             and batch.dtype is actions.dtype
             and batch.shape == actions.shape
             and not (self.pool.restarts and self._seen.has_untold())
         ):
             actions[...] = batch
         else:
-            order = self._new_step(batch)
-        collector.start(order)
-        return order
+            request = self._new_step(batch)
+        collector.start(request)
+        return request
 
-    def _new_step(self, batch: Any) -> StepOrder:
+    def _new_step(self, batch: Any) -> StepRequest:
         self._last_actions = None
         arrays, items = self._arrays.write(batch, _ALL, self.count)
         obs = self._arrays.room_for_obs() if self._copies_obs else self._collector.ring.lease(self._layout)
-        order = StepOrder(self._collector, self._seen, obs, arrays, items)
-        if self._copies_obs and order.can_repeat:
-            self._last_step = order
+        request = StepRequest(self._collector, self._seen, obs, arrays, items)
+        if self._copies_obs and request.can_repeat:
+            self._last_step = request
             self._last_actions = self._arrays.unchecked_actions(arrays)
-        return order
+        return request
 
-    def _finish_step(self, order: StepOrder) -> VectorStep:
-        replies, columns, finals = self._collector.finish(order), order.columns, []
+    def _finish_step(self, request: StepRequest) -> VectorStep:
+        replies, columns, finals = self._collector.finish(request), request.columns, []
         if not self._copies_obs:
             obs = self._observations(columns, _ALL, self.count)
         elif self._codec.plain is None or self._restartable:
@@ -221,23 +223,23 @@ class VectorCore:
             (shared,) = columns.values()
             obs = shared.copy()
         if self._notes_ends:
-            self._seen.ended[...] = order.done
+            self._seen.ended[...] = request.done
         elif self._mode is _SAME_STEP:
-            done = order.done.tobytes()  # searching bytes is several times quicker than `nonzero`
+            done = request.done.tobytes()  # searching bytes is several times quicker than `nonzero`
             env = done.find(1)
             while env >= 0:
-                finals.append(infos.final(env, env, replies[self._homes[env]], order.final_obs))
+                finals.append(infos.final(env, env, replies[self._homes[env]], request.final_obs))
                 env = done.find(1, env + 1)
         return VectorStep(
             obs,
-            order.reward,
-            order.terminated,
-            order.truncated,
-            order.done,
+            request.reward,
+            request.terminated,
+            request.truncated,
+            request.done,
             self._spans,
             replies,
             finals,
-            order.info_rows,
+            request.info_rows,
         )
 
     def send(self, batch: Any, envs: list[int]) -> None:
@@ -251,7 +253,7 @@ class VectorCore:
                 for row, env in enumerate(envs):
                     own = {key: column[row : row + 1] for key, column in items.items()} or None
                     job = StepJob(obs.block, arrays.block, env, own)
-                    self.sent[env] = SendOrder(collector.blueprint.worker_of(env), job, self._seen, obs, arrays)
+                    self.sent[env] = SendRequest(collector.config.worker_of(env), job, self._seen, obs, arrays)
                     collector.start(self.sent[env])
             except BaseException:
                 self._give_up_sent()
@@ -275,20 +277,20 @@ class VectorCore:
     def _wait_for_sent(self, least: int, deadline: float | None) -> list[int]:
         """The envs that have stepped. Beyond `least`, it takes those whose replies have come already."""
         while True:
-            running = [order for order in self.sent.values() if order.stage is Stage.RUNNING]
+            running = [request for request in self.sent.values() if request.stage is Stage.RUNNING]
             missing = least - (len(self.sent) - len(running))
             patience = 0.0 if missing <= 0 else None if deadline is None else deadline - time.monotonic()
             if running:
-                self.pool.wait([order.sent.calls[0] for order in running], max(missing, 1), patience)
-            answered = [order for order in running if order.sent.calls[0].done]
+                self.pool.wait([request.sent.calls[0] for request in running], max(missing, 1), patience)
+            answered = [request for request in running if request.sent.calls[0].done]
             if not answered:
-                return sorted(env for env, order in self.sent.items() if order.stage is not Stage.RUNNING)
-            for order in answered:
-                self._collector.advance(order)
+                return sorted(env for env, request in self.sent.items() if request.stage is not Stage.RUNNING)
+            for request in answered:
+                self._collector.advance(request)
 
     def _gather(self, envs: list[int]) -> VectorStep:
-        orders = [self.sent.pop(env) for env in envs]
-        replies = [self._collector.finish(order) for order in orders]
+        requests = [self.sent.pop(env) for env in envs]
+        replies = [self._collector.finish(request) for request in requests]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
         if not self._codec.fixed:
             delivery = Delivery()
@@ -297,13 +299,13 @@ class VectorCore:
             delivery.lease(self._collector.ring)
             columns |= delivery.tables["obs"]
         reward, terminated, truncated, done = (
-            np.array([order.arrays.columns[key][env] for env, order in zip(envs, orders, strict=True)])
+            np.array([request.arrays.columns[key][env] for env, request in zip(envs, requests, strict=True)])
             for key in (REWARD, TERMINATED, TRUNCATED, DONE)
         )
         if self._notes_ends:
             self._seen.ended[envs] = done
         finals = [
-            infos.final(row, envs[row], replies[row], orders[row].arrays.columns.get(FINAL_OBS))
+            infos.final(row, envs[row], replies[row], requests[row].arrays.columns.get(FINAL_OBS))
             for row in (done.nonzero()[0].tolist() if self._mode is _SAME_STEP else ())
         ]
         obs, spans = self._observations(columns, envs, len(envs)), [range(env, env + 1) for env in envs]
@@ -339,16 +341,16 @@ class VectorCore:
         name: str,
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
-    ) -> attributes.CallOrder:
+    ) -> attributes.CallRequest:
         """Start `function(env, name, *args, **kwargs)` for each of `envs`, or for all."""
         with self._session:
-            order = attributes.CallOrder(self._collector, envs, function, name, args, kwargs)
-            self._collector.start(order)
-            return order
+            request = attributes.CallRequest(self._collector, envs, function, name, args, kwargs)
+            self._collector.start(request)
+            return request
 
-    def finish_call(self, order: attributes.CallOrder) -> list[Any]:
+    def finish_call(self, request: attributes.CallRequest) -> list[Any]:
         with self._session:
-            return self._collector.finish(order)
+            return self._collector.finish(request)
 
     def call(
         self,
@@ -359,16 +361,16 @@ class VectorCore:
         kwargs: dict[str, Any] | None = None,
     ) -> list[Any]:
         """`start_call` and `finish_call` in one. MaskablePPO makes the same call before every step."""
-        collector, order = self._collector, self._last_call
+        collector, request = self._collector, self._last_call
         is_simple = envs is None and not args and not kwargs
         with self._session.lock():
-            if is_simple and order is not None and order.name == name and order.function is function:
-                return collector.run(order)
-            order = attributes.CallOrder(collector, envs, function, name, args, kwargs)
-            values = collector.run(order)
+            if is_simple and request is not None and request.name == name and request.function is function:
+                return collector.run(request)
+            request = attributes.CallRequest(collector, envs, function, name, args, kwargs)
+            values = collector.run(request)
             if is_simple:
-                order.make_room(values[0], self._arrays.ring)
-                self._last_call = order
+                request.make_room(values[0], self._arrays.ring)
+                self._last_call = request
             return values
 
     def assign(

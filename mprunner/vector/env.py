@@ -31,7 +31,7 @@ class _Pending:
     """What an `_async` method has started."""
 
     name: str
-    order: Any
+    request: Any
     overdue: bool = False
 
 
@@ -154,8 +154,8 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         self._pending = _Pending("reset", self._core.start_reset(wanted))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        order = self._claim("reset", timeout)
-        return self._core.finish_reset(order, lambda obs, spans, replies: (obs, infos.merged(spans, replies)))
+        request = self._claim("reset", timeout)
+        return self._core.finish_reset(request, lambda obs, spans, replies: (obs, infos.merged(spans, replies)))
 
     def step(self, actions: Any) -> StepTuple:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
@@ -168,7 +168,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def step_wait(self, timeout: float | None = None) -> StepTuple:
         """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
-        return self._core.step(_as_tuple, order=self._claim("step", timeout))
+        return self._core.step(_as_tuple, request=self._claim("step", timeout))
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Start a step of each of `env_ids` (None: all), with one action for each. `recv` gives the results."""
@@ -270,10 +270,10 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         if pending is None or pending.name != name:
             raise NoAsyncCallError(f"{name}_wait: no {name} is pending; call {name}_async first", name)
         self._pending = None
-        if timeout is not None and not self._core.has_answered(pending.order, timeout):
+        if timeout is not None and not self._core.has_answered(pending.request, timeout):
             self._pending, pending.overdue = pending, True
             raise multiprocessing.TimeoutError(f"{name}_wait: not all envs answered within {timeout} s")
-        return pending.order
+        return pending.request
 
 
 def _as_tuple(steps: core.VectorStep) -> StepTuple:

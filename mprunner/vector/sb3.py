@@ -15,7 +15,7 @@ from mprunner.choices import StartMethod
 from mprunner.envs import adapters
 from mprunner.envs.adapters import Layer
 from mprunner.errors import SpaceMismatch
-from mprunner.jobs.step_requests import StepOrder
+from mprunner.jobs.step_requests import StepRequest
 from mprunner.vector import batching, core, infos, lookups
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class ShmVecEnv(VecEnv):
         sources, options = core.options_for(env_fns, n_workers, start_method, True, timeout, max_restarts)
         self._core = core.VectorCore(sources, options, AutoresetMode.SAME_STEP, max_bytes, worker_init)
         self.closed = False
-        self._stepping: StepOrder | None = None
+        self._stepping: StepRequest | None = None
         self._has_nested_actions = self._core.actions.template != 0
         self._empty_infos: list[dict[str, Any]] = [{_TRUNCATED: False}] * len(sources)
         try:
@@ -85,8 +85,8 @@ class ShmVecEnv(VecEnv):
             for env in range(self.num_envs)
         }
         self._stepping = None
-        order = self._core.start_reset(wanted)
-        obs, self.reset_infos = self._core.finish_reset(order, lambda obs, *parts: (obs, infos.listed(*parts)))
+        request = self._core.start_reset(wanted)
+        obs, self.reset_infos = self._core.finish_reset(request, lambda obs, *parts: (obs, infos.listed(*parts)))
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -113,10 +113,10 @@ class ShmVecEnv(VecEnv):
         return codec.join(list(map(list, zip(*rows, strict=True))))
 
     def step_wait(self) -> Sb3Step:
-        order, self._stepping = self._stepping, None
-        if order is None:
+        request, self._stepping = self._stepping, None
+        if request is None:
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
-        return self._core.step(self._as_tuple, None, order)
+        return self._core.step(self._as_tuple, None, request)
 
     def _as_tuple(self, steps: core.VectorStep) -> Sb3Step:
         if any(steps.replies):

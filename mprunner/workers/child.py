@@ -22,7 +22,7 @@ from mprunner.shm import Segment
 from mprunner.workers import deadlocks, imports, interrupts, multiprocessing_child, output, ports, reporting, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.failure import NO_DEBUGGER
-from mprunner.workers.heartbeat import ANSWERED, Pulse, bell_of, words_of
+from mprunner.workers.heartbeat import ANSWERED, Heartbeat, bell_of, words_of
 from mprunner.workers.reports import ReportFile
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
 from mprunner.workers.spinner import Spinner
@@ -53,8 +53,8 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
     def work() -> None:
         nonlocal code
         try:
-            dispatcher = Dispatcher(pulse, recipe)
-            _serve(channel, dispatcher, pulse, settings.spins)
+            dispatcher = Dispatcher(heartbeat, recipe)
+            _serve(channel, dispatcher, heartbeat, settings.spins)
             warnings.simplefilter("ignore", ResourceWarning)  # of the files that envs have left to their finalizers
             code = 0
         except ConnectionError:
@@ -73,13 +73,13 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
             os.set_inheritable(fd, False)
         _detach(settings, lifeline, log)
         memory = Segment(-1, settings.control_size, [control]).memory
-        pulse = Pulse(words_of(memory, settings.index), settings.timed)
-        reporting.begin(ReportFile(log, pulse.words, bell_of(memory)).write, is_forked=recipe is not None)
+        heartbeat = Heartbeat(words_of(memory, settings.index), settings.timed)
+        reporting.begin(ReportFile(log, heartbeat.words, bell_of(memory)).write, is_forked=recipe is not None)
         ports.close_inherited()
         deadlocks.guard_jax()
         output.renew()
-        imports.on_every_import(pulse.beat)
-        pulse.beat()
+        imports.on_every_import(heartbeat.beat)
+        heartbeat.beat()
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
         multiprocessing_child.live_as_child(settings.index, settings.parent, lifeline, work)
         multiprocessing_child.flush_files()
@@ -135,7 +135,7 @@ def _one_torch_thread(torch: Any) -> None:
     torch.set_num_threads(1)  # also what keeps a fork from waiting for the parent's thread pool
 
 
-def _serve(channel: Channel, dispatcher: Dispatcher, pulse: Pulse, spins: bool) -> None:
+def _serve(channel: Channel, dispatcher: Dispatcher, heartbeat: Heartbeat, spins: bool) -> None:
     segments: dict[int, Segment] = {}
     poller, spinner = select.poll(), Spinner()
     poller.register(channel.socket, select.POLLIN)
@@ -167,5 +167,5 @@ def _serve(channel: Channel, dispatcher: Dispatcher, pulse: Pulse, spins: bool) 
             channel.send(reply)
         except (OSError, MemoryError) as error:
             channel.send(failure_reply(message, error))
-        pulse.words[ANSWERED] = pulse.call_id
+        heartbeat.words[ANSWERED] = heartbeat.call_id
         del reply

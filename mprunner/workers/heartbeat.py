@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 STRIDE = 64  # bytes for each worker: a cache line
 BEATS, CANCELLED, ANSWERED, EXCUSED, CLOSED, WRITTEN, READ = range(7)  # the last two are for `reports`
 
-_timed: weakref.WeakSet[Pulse] = weakref.WeakSet()  # this process's
+_timed: weakref.WeakSet[Heartbeat] = weakref.WeakSet()  # this process's
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +23,7 @@ class Cancelled(BaseException):
     """The parent has given up on this call. No `except Exception` in user code may stop it."""
 
 
-class Pulse:
+class Heartbeat:
     """A worker's side. The default one, for code in the caller's process, is never cancelled."""
 
     def __init__(self, words: memoryview | None = None, timed: bool = False) -> None:
@@ -64,13 +64,13 @@ def kept_beating() -> Iterator[None]:
     """Around long work of mprunner's own, which a timeout for the user's code must not cut off."""
     pulses = list(_timed)
     try:
-        for pulse in pulses:
-            pulse.words[EXCUSED] += 1
+        for heartbeat in pulses:
+            heartbeat.words[EXCUSED] += 1
         yield
     finally:
-        for pulse in pulses:
-            pulse.words[EXCUSED] -= 1
-            pulse.beat()
+        for heartbeat in pulses:
+            heartbeat.words[EXCUSED] -= 1
+            heartbeat.beat()
 
 
 def progress(words: memoryview) -> int:

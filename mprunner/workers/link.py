@@ -7,7 +7,7 @@ from typing import Any
 
 from mprunner import handlers
 from mprunner.serialize import pickling
-from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Dispatcher, Recipe
 
 
@@ -102,7 +102,7 @@ class InlineLink(Link):
     inherits = True
 
     def __init__(self, recipe: Recipe) -> None:
-        self._dispatcher = Dispatcher(Pulse(), recipe)
+        self._dispatcher = Dispatcher(Heartbeat(), recipe)
 
     def send(self, request: bytes) -> tuple[Any, BaseException | None]:
         try:

@@ -25,11 +25,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner.errors import ClosedError
-from mprunner.shm import Block, Catalog, Columns, Layout, Segment, attach
+from mprunner.shm import Catalog, Columns, Layout, Segment, ShmHandle, attach
 from mprunner.shm.layout import Specs
 from mprunner.workers import system
 from mprunner.workers.call import Call, raise_first
-from mprunner.workers.heartbeat import BEATS, Cancelled, Pulse
+from mprunner.workers.heartbeat import BEATS, Cancelled, Heartbeat
 from mprunner.workers.placement import MAX_CORES, Placement, worker_on_this_core
 from mprunner.workers.pool import Pool
 from mprunner.workers.progress import TICK
@@ -53,7 +53,7 @@ _NEIGHBOURS = 8  # including the one that wakes them
 class MailboxAddress(NamedTuple):
     """All that a worker needs to open its end."""
 
-    block: Block
+    block: ShmHandle
     posix: bool  # whether the semaphores are the system's
     spins: bool  # whether each worker has a core to spin on
     rings: bool  # whether workers ring the bell that `receive_any` waits for
@@ -279,12 +279,12 @@ class Mailbox(AnsweringEnd):
 class BorrowedMailbox(AnsweringEnd):
     """The parent's end, in a process that answers in its place. The parent must `report_gone` workers that die."""
 
-    def __init__(self, address: MailboxAddress, pulse: Pulse) -> None:
+    def __init__(self, address: MailboxAddress, heartbeat: Heartbeat) -> None:
         super().__init__(address, None)
-        self._pulse = pulse
+        self._heartbeat = heartbeat
 
     def _ended(self, awaited: list[int]) -> list[int]:
-        self._pulse.check()
+        self._heartbeat.check()
         return [worker for worker in awaited if self._words[worker * _WORDS + _GONE]]
 
     def _on_leaving(self, worker: int) -> None:
@@ -294,11 +294,11 @@ class BorrowedMailbox(AnsweringEnd):
 class WorkerMailbox:
     """A worker's end. It must `close` this before it leaves the call."""
 
-    def __init__(self, address: MailboxAddress, worker: int, pulse: Pulse) -> None:
+    def __init__(self, address: MailboxAddress, worker: int, heartbeat: Heartbeat) -> None:
         self._memory = _Memory(address)
         self.arrays = self._memory.arrays
         self._worker = worker
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._pid = os.getpid()
         self._go = self._memory.semaphore(2 * worker + 1)
         self._done = self._memory.semaphore(2 * worker + 2)
@@ -331,10 +331,10 @@ class WorkerMailbox:
                 raise Cancelled
 
     def _sleep(self) -> None:
-        began, pulse = time.perf_counter(), self._pulse
-        while not self._go.wait(TICK if pulse.timed else _IDLE_TICK):
-            pulse.beat()  # waiting for the parent does not count as being stuck
-            pulse.check()
+        began, heartbeat = time.perf_counter(), self._heartbeat
+        while not self._go.wait(TICK if heartbeat.timed else _IDLE_TICK):
+            heartbeat.beat()  # waiting for the parent does not count as being stuck
+            heartbeat.check()
         if self._spinner is not None:
             self._spinner.slept(time.perf_counter() - began)
 
@@ -344,7 +344,7 @@ class WorkerMailbox:
         if note:
             self._memory.write(self._worker, note)
         self._memory.words[self._line + _ANSWERED] = len(note) + 1
-        self._pulse.words[BEATS] += 1
+        self._heartbeat.words[BEATS] += 1
         self._done.post()
         if self._bell is not None:
             self._bell.post()

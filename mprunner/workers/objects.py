@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from mprunner import arguments, handlers
 from mprunner.serialize import pickling
 from mprunner.workers import reporting
-from mprunner.workers.heartbeat import Pulse
+from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Job
 
 R = TypeVar("R")
@@ -18,8 +18,8 @@ R = TypeVar("R")
 class Objects:
     """Objects by their index among all workers'. If one cannot be built, the others are stopped."""
 
-    def __init__(self, functions: Mapping[int, Callable[[], Any]], pulse: Pulse) -> None:
-        self.pulse = pulse
+    def __init__(self, functions: Mapping[int, Callable[[], Any]], heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
         self.objects: dict[int, Any] = {}
         try:
             for index, function in functions.items():
@@ -44,7 +44,7 @@ class Objects:
             try:
                 self.call_for(index, stop)
             finally:
-                self.pulse.closed_one()
+                self.heartbeat.closed_one()
 
     def call_for(self, index: int, function: Callable[[], R]) -> R:
         """Call `function`. If it raises, the exception gets a note that names object `index`."""
@@ -54,7 +54,7 @@ class Objects:
             with contextlib.suppress(AttributeError):  # a frozen dataclass takes no notes
                 error.add_note(f"in object {index}")
             raise
-        self.pulse.beat()
+        self.heartbeat.beat()
         return result
 
 

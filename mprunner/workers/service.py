@@ -20,7 +20,7 @@ from mprunner.errors import WorkerError
 from mprunner.serialize import pickling
 from mprunner.workers import reporting
 from mprunner.workers.failure import Failure
-from mprunner.workers.heartbeat import Cancelled, Pulse
+from mprunner.workers.heartbeat import Cancelled, Heartbeat
 from mprunner.workers.log_settings import LogSettings
 from mprunner.workers.parent_state import ParentState
 
@@ -40,7 +40,7 @@ class Job(Protocol[S_contra, R_co]):
 class Service(Protocol):
     """The object that a worker holds for all its life."""
 
-    pulse: Pulse
+    heartbeat: Heartbeat
 
     def run(self, job: Job[Any, R]) -> R: ...
 
@@ -48,7 +48,7 @@ class Service(Protocol):
         """Called once, before the worker ends."""
 
 
-Recipe = Callable[[Pulse], Service]
+Recipe = Callable[[Heartbeat], Service]
 """Builds a service in the worker."""
 
 
@@ -136,16 +136,16 @@ def failure_reply(request: bytes, error: BaseException) -> bytes:
 class Dispatcher:
     """Holds a worker's service and runs requests on it."""
 
-    def __init__(self, pulse: Pulse, recipe: Recipe | None) -> None:
+    def __init__(self, heartbeat: Heartbeat, recipe: Recipe | None) -> None:
         """Without `recipe`, the build request brings one."""
         self.stopped = False
-        self._pulse, self._recipe = pulse, recipe
+        self._heartbeat, self._recipe = heartbeat, recipe
         self._service: Service | None = None
         self._why_unbuilt: BaseException = WorkerError("this worker was never told what to build")
 
     def run(self, request: bytes) -> Any:
         """The request's result. Exceptions propagate."""
-        self._pulse.call_id = int.from_bytes(request[:8])
+        self._heartbeat.call_id = int.from_bytes(request[:8])
         kind = request[8:9]
         if kind == _BUILD:
             return self._build(request)
@@ -164,7 +164,7 @@ class Dispatcher:
             if parent_state is not None:
                 parent_state.apply()
             recipe, self._recipe = self._recipe or pickling.loads(pickled), None
-            self._service = recipe(self._pulse)
+            self._service = recipe(self._heartbeat)
         except BaseException as error:
             self._why_unbuilt = error
             raise
@@ -180,4 +180,4 @@ class Dispatcher:
         except BaseException as error:
             return failure_reply(request, error)
         finally:
-            self._pulse.beat()
+            self._heartbeat.beat()

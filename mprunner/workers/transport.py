@@ -62,7 +62,7 @@ class Serve(NamedTuple):
 
     def run(self, service: Service) -> None:
         known: dict[int, Callable[[], Any]] = {}
-        with contextlib.closing(WorkerMailbox(self.address, self.worker, service.pulse)) as mailbox:
+        with contextlib.closing(WorkerMailbox(self.address, self.worker, service.heartbeat)) as mailbox:
             while True:
                 try:
                     note = mailbox.receive()
@@ -129,7 +129,7 @@ class _MailboxReplies(Replies[R]):
         return notes
 
 
-class Messenger:
+class Transport:
     """Opens a mailbox when that pays, and goes back to the pool whenever a mailbox cannot carry a job."""
 
     def __init__(self, pool: Pool, catalog: Catalog, in_processes: bool) -> None:

@@ -12,7 +12,7 @@ from mprunner.core import outbox
 from mprunner.core.delivery import Deliver
 from mprunner.workers.objects import method_calls
 from mprunner.workers.process import ProcessHost
-from mprunner.workers.transport import Messenger
+from mprunner.workers.transport import Transport
 from tests.envs import Counting, check_rollout, cycle
 from tests.workers.sabotage import Plot, Thing, throw
 from tests.workers.watching import kill, wait_until
@@ -202,14 +202,14 @@ def second_exchange(monkeypatch):
 
 def kill_before_delivery(monkeypatch, runner):
     """Have worker 1 die once, when it has reported a job and not yet been told where to put it."""
-    real, victims = Messenger.send, [runner.pids[1]]
+    real, victims = Transport.send, [runner.pids[1]]
 
     def send(messenger, jobs, keep, alone):
         if victims and isinstance(jobs, dict) and isinstance(jobs.get(1), Deliver):
             kill(victims.pop())
         return real(messenger, jobs, keep, alone)
 
-    monkeypatch.setattr(Messenger, "send", send)
+    monkeypatch.setattr(Transport, "send", send)
 
 
 def with_extras(obs):

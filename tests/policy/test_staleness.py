@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy
-from mprunner.policy.loading import Loaded
+from mprunner.policy.loading import LoadedPolicy
 from tests.envs import Counting
 from tests.reference import assert_same
 
@@ -116,7 +116,7 @@ class Census(Counting):
     def copies(self):
         """Without a collection, which would hide those that wait for one."""
         held = [one for one in gc.get_objects() if type(one).__name__ == "Heavy"]
-        return len(held), len([one for one in gc.get_objects() if type(one) is Loaded])
+        return len(held), len([one for one in gc.get_objects() if type(one) is LoadedPolicy])
 
 
 @pytest.mark.parametrize("publishes", [False, True])

@@ -20,7 +20,7 @@ from ray.cluster_utils import Cluster
 from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
 from mprunner.replay import ReplayBuffer
 from mprunner.workers.ray import relays
-from mprunner.workers.ray.cluster import environment, loopback_only
+from mprunner.workers.ray.cluster import NODE_OPTIONS, environment, loopback_only
 from tests.envs import Counting, check_rollout, cycle
 from tests.policy import test_inputs
 from tests.reference import assert_same, fields
@@ -39,7 +39,7 @@ def cluster():
         cluster = Cluster()
         try:
             for _ in range(2):
-                cluster.add_node(num_cpus=2, **cluster.NODE_OPTIONS)
+                cluster.add_node(num_cpus=2, **NODE_OPTIONS)
             cluster.connect()
             yield cluster
         finally:

@@ -21,7 +21,7 @@ import numpy as np
 import ray
 
 from mprunner.workers import child, imports, interrupts, reporting, reports
-from mprunner.workers.heartbeat import CANCELLED, Pulse, progress
+from mprunner.workers.heartbeat import CANCELLED, Heartbeat, progress
 from mprunner.workers.link import Host, Link
 from mprunner.workers.ray import cluster
 from mprunner.workers.ray.relays import FEWEST, GROUP, Numbered, Relay, RelayedCall
@@ -41,11 +41,11 @@ class _Actor:
     def __init__(self, path: list[str], timed: bool, home: str | None) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
         os.environ.update(child.ONE_THREAD | ({"HOME": home} if home else {}))
-        self._pulse = Pulse(timed=timed)
-        imports.on_every_import(self._pulse.beat)
+        self._heartbeat = Heartbeat(timed=timed)
+        imports.on_every_import(self._heartbeat.beat)
         imports.when_torch_loads(lambda torch: torch.set_num_threads(1))
-        self._pulse.beat()
-        self._dispatcher = Dispatcher(self._pulse, None)
+        self._heartbeat.beat()
+        self._dispatcher = Dispatcher(self._heartbeat, None)
         self._reports = bytearray()
         reporting.begin(self._report, is_forked=False)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
@@ -87,10 +87,10 @@ class _Actor:
         return has_room
 
     async def beats(self) -> int:
-        return progress(self._pulse.words)
+        return progress(self._heartbeat.words)
 
     async def cancel(self, call_id: int) -> None:
-        self._pulse.words[CANCELLED] = max(call_id, self._pulse.words[CANCELLED])
+        self._heartbeat.words[CANCELLED] = max(call_id, self._heartbeat.words[CANCELLED])
 
     async def stack(self) -> str:
         frames = sys._current_frames()
