@@ -11,7 +11,7 @@ import importlib
 import pkgutil
 import sys
 from types import ModuleType
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 _PACKAGE = "mprunner.adapters"
 
@@ -62,3 +62,12 @@ def _is_imported(module: ModuleType | None) -> bool:
 def _adapters_in(module: ModuleType) -> list[type[Adapter]]:
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     return [kind for kind in classes if issubclass(kind, Adapter) and kind.__module__ == module.__name__]
+
+
+def loaded_types(*names: tuple[str, str]) -> tuple[Any, ...]:
+    """Return the classes with these modules and names, for an adapter that must not import a costly submodule.
+
+    A class whose module has not been imported is left out, since it can have no instance.
+    """
+    found = (getattr(sys.modules.get(module), name, None) for module, name in names)
+    return tuple(kind for kind in found if kind is not None)

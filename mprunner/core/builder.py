@@ -11,7 +11,7 @@ from mprunner import handlers, seeds
 from mprunner.core.config import WorkerConfig, WorkerInit
 from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner
-from mprunner.envs import adapters, known, make, native_seeds
+from mprunner.envs import known, make, native_seeds, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
@@ -91,7 +91,7 @@ class Builder:
             env = reporting.call_as(name, make_env)
             self._require_new(number, env)
             self._on_error.callback(_close_quietly, env)
-            env = env if self._setup.native else adapters.adapt(env)
+            env = env if self._setup.native else wrappers.adapt(env)
             if self._setup.vector_mode is not None and agents_in(env.observation_space) is not None:
                 raise TypeError(
                     "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"
@@ -100,7 +100,7 @@ class Builder:
             blame(error, name)
             raise
         if reporting.is_on() and not self._setup.native:
-            reporting.name(adapters.layers(env), name)
+            reporting.name(wrappers.layers(env), name)
         self._heartbeat.beat()
         return env
 

@@ -18,7 +18,7 @@ from mprunner.core.room import Room
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.snapshots import SnapshotStore
 from mprunner.core.worker import Worker
-from mprunner.envs import adapters, native_seeds
+from mprunner.envs import native_seeds, wrappers
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.inference.central import Central
@@ -72,7 +72,7 @@ class Describe(NamedTuple):
 
     def _describe(self, group: EnvGroup) -> Description:
         start = native_seeds.start_of(group.envs[0], group.obs) if isinstance(group, NativeGroup) else None
-        return Description(group.observations, group.actions, adapters.spec_of(group.envs[0]), start)
+        return Description(group.observations, group.actions, wrappers.spec_of(group.envs[0]), start)
 
 
 def session_for(config: RunnerConfig, options: Options) -> Session:

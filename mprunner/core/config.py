@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import seeds as seeding
 from mprunner.envs import make
-from mprunner.envs.adapters import Layer
 from mprunner.envs.group import EpisodeConfig
+from mprunner.envs.wrappers import Layer
 
 Backend = Literal["process", "caller", "ray"]
 """Where workers run. "caller" is `n_workers=0`."""

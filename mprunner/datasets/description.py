@@ -20,7 +20,7 @@ from mprunner import __version__, arguments, handlers
 from mprunner.core.config import RunnerConfig
 from mprunner.datasets import encoding
 from mprunner.datasets.reading import Dataset
-from mprunner.envs import adapters
+from mprunner.envs import wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.errors import SpaceMismatch
 from mprunner.multi import MultiEpisodeRunner, collector_of
@@ -53,7 +53,7 @@ class Origin:
             if not hasattr(env, "observation_space"):
                 raise TypeError(f"{name}: expected a runner or an env, found {source!r:.80}")
             agents = (
-                getattr(env, "possible_agents", ()) if adapters.has_agents(env) else agents_in(env.observation_space)
+                getattr(env, "possible_agents", ()) if wrappers.has_agents(env) else agents_in(env.observation_space)
             )
             spec = getattr(env, "spec", None)
         if agents is not None:

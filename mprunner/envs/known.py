@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from mprunner.envs import adapters
+from mprunner.envs import wrappers
+from mprunner.libraries import loaded_types
 
 _REMEMBERING = (
     ("gymnasium.wrappers.stateful_observation", "NormalizeObservation"),
@@ -20,16 +20,10 @@ _RECORDING = (("gymnasium.wrappers.rendering", "RecordVideo"), ("gym.wrappers.re
 SB3_MONITOR = ("stable_baselines3.common.monitor", "Monitor")
 
 
-def loaded_types(*names: tuple[str, str]) -> tuple[Any, ...]:
-    """The classes with these modules and names. One whose module is not loaded can have no instance."""
-    found = (getattr(sys.modules.get(module), name, None) for module, name in names)
-    return tuple(kind for kind in found if kind is not None)
-
-
 def remembering(env: Any, with_lives: bool) -> str | None:
     """The class name of a layer that carries something from one episode to the next, through a seeded reset."""
     kinds = loaded_types(*_REMEMBERING, *[ONE_LIFE] * with_lives)
-    for layer in reversed(adapters.layers(env)):
+    for layer in reversed(wrappers.layers(env)):
         if isinstance(layer, kinds) and getattr(layer, "update_running_mean", True):
             return type(layer).__name__
     return None
@@ -48,6 +42,6 @@ def is_envpool(env: Any) -> bool:
 def reset_has_side_effects(envs: list[Any]) -> bool:
     """Whether a layer records a video of each reset, or refuses one before its episode has ended."""
     recording, monitor = loaded_types(*_RECORDING), loaded_types(SB3_MONITOR)
-    layers: list[Any] = [layer for env in envs for layer in adapters.layers(env)]
+    layers: list[Any] = [layer for env in envs for layer in wrappers.layers(env)]
     strict = any(isinstance(layer, monitor) and not vars(layer)["allow_early_resets"] for layer in layers)
     return strict or any(isinstance(layer, recording) for layer in layers)

@@ -15,7 +15,7 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from mprunner import installing
-from mprunner.envs import adapters, native_seeds
+from mprunner.envs import native_seeds, wrappers
 from mprunner.errors import of_both_types
 
 EnvSource = EnvSpec | Callable[..., Any]
@@ -25,9 +25,9 @@ def resolve(env_id: Any, name: str = "env_id") -> EnvSource:
     """A spec or a function. An id is looked up here, since workers may not have it registered."""
     if isinstance(env_id, str):
         return _find_spec(env_id, name)
-    if isinstance(env_id, EnvSpec) or (callable(env_id) and not adapters.is_env(env_id)):
+    if isinstance(env_id, EnvSpec) or (callable(env_id) and not wrappers.is_env(env_id)):
         return env_id  # type: ignore[no-any-return]
-    hint = "; pass a function that makes one, such as lambda: MyEnv()" if adapters.is_env(env_id) else ""
+    hint = "; pass a function that makes one, such as lambda: MyEnv()" if wrappers.is_env(env_id) else ""
     raise TypeError(f"{name}: expected an id, an EnvSpec or a function that makes an env, found {env_id!r}{hint}")
 
 
@@ -66,7 +66,7 @@ def _close_ids(env_id: str) -> list[str]:
 
 def make(source: EnvSource) -> Any:
     """A Gymnasium env, adapted if the source makes another kind."""
-    return adapters.adapt(make_unadapted(source))
+    return wrappers.adapt(make_unadapted(source))
 
 
 def make_unadapted(source: EnvSource) -> Any:

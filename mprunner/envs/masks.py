@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mprunner.envs import adapters
+from mprunner.envs import wrappers
 from mprunner.envs.agents import MASK
 from mprunner.errors import SpaceMismatch
 from mprunner.spaces.casting import as_array, mismatch
@@ -20,7 +20,7 @@ _BOOL = np.dtype(bool)
 
 def called_on(env: Any) -> Any:
     """What the method gives, on whichever layer has it. `...` if none has."""
-    method = adapters.get_attribute(env, METHOD, ...)
+    method = wrappers.get_attribute(env, METHOD, ...)
     return method() if callable(method) else method
 
 

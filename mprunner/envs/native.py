@@ -12,11 +12,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
-from mprunner.envs import adapters, infos, known, masks, scores
+from mprunner.envs import infos, masks, scores, wrappers
 from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.native_episodes import FirstEpisodes
 from mprunner.envs.native_seeds import Remake
+from mprunner.libraries import loaded_types
 from mprunner.shm import Key
 from mprunner.spaces.casting import as_array, blame, fit
 
@@ -268,12 +269,10 @@ class NativeGroup(EnvGroup):
 
 def _key_of_reports(env: Any) -> tuple[Any, bool]:
     """Where the info has the reports of its monitor or of its single envs', and whether any is known."""
-    monitors: list[Any] = [
-        layer for layer in adapters.layers(env) if isinstance(layer, known.loaded_types(_VECTOR_MONITOR))
-    ]
+    monitors: list[Any] = [layer for layer in wrappers.layers(env) if isinstance(layer, loaded_types(_VECTOR_MONITOR))]
     keys = [monitor._stats_key for monitor in monitors]
     if isinstance(env.unwrapped, SyncVectorEnv) and (
-        single := scores.monitor_of(adapters.layers(env.unwrapped.envs[0]))
+        single := scores.monitor_of(wrappers.layers(env.unwrapped.envs[0]))
     ):
         keys.append(single.key)
     return scores.KEY if scores.KEY in keys or not keys else keys[-1], bool(keys)

@@ -10,7 +10,8 @@ from __future__ import annotations
 import itertools
 from typing import Any, Protocol, TypeAlias
 
-from mprunner.envs import adapters, known
+from mprunner.envs import known, wrappers
+from mprunner.libraries import loaded_types
 from mprunner.spaces.casting import as_reward
 
 Totals: TypeAlias = tuple[float, int]
@@ -77,7 +78,7 @@ class _Sb3Monitor:
 
 def monitor_of(layers: list[Any]) -> Monitor | None:
     """The outermost monitor that reports under the usual key, or else the innermost under any."""
-    gymnasium, sb3 = known.loaded_types(_GYMNASIUM_MONITOR), known.loaded_types(known.SB3_MONITOR)
+    gymnasium, sb3 = loaded_types(_GYMNASIUM_MONITOR), loaded_types(known.SB3_MONITOR)
     layers = [layer for layer in layers if isinstance(layer, gymnasium + sb3)]
     monitors: list[Monitor] = [_Sb3Monitor(one) if isinstance(one, sb3) else _GymnasiumMonitor(one) for one in layers]
     return next((monitor for monitor in monitors if monitor.key == KEY), monitors[-1] if monitors else None)
@@ -85,12 +86,12 @@ def monitor_of(layers: list[Any]) -> Monitor | None:
 
 def sees_whole_games(env: Any) -> bool:
     """Whether the env's monitor lies inside every one-life wrapper that is known by type."""
-    monitor = monitor_of(adapters.layers(env))
-    return monitor is not None and not _one_life_wrappers(adapters.layers(monitor.layer))
+    monitor = monitor_of(wrappers.layers(env))
+    return monitor is not None and not _one_life_wrappers(wrappers.layers(monitor.layer))
 
 
 def _one_life_wrappers(layers: list[Any]) -> list[Any]:
-    kinds = known.loaded_types(known.ONE_LIFE)
+    kinds = loaded_types(known.ONE_LIFE)
     return [layer for layer in layers if isinstance(layer, kinds)]
 
 
@@ -120,7 +121,7 @@ class EpisodeStatsTracker:
         self._before: tuple[object, int, Totals] | None = None
 
     def _look(self) -> None:
-        layers = adapters.layers(self._env)
+        layers = wrappers.layers(self._env)
         self.monitor = monitor_of(layers)
         self.lives = _one_life_wrappers(layers)
         # Only a user's own wrapper may put another env, with another monitor, in place of the one inside it.
@@ -155,7 +156,7 @@ class EpisodeStatsTracker:
     def after_reset(self) -> None:
         monitor, before, self._before = self.monitor, self._before, None
         for layer, inner in self._links:
-            if adapters.inside(layer) is not inner:
+            if wrappers.inside(layer) is not inner:
                 self._look()
                 break
         if monitor is None or before is None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mprunner.envs.inputs import INFO, checked_source
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 from mprunner.policy import sb3, tensordicts
 from mprunner.policy.learner import BaseLearner
 from mprunner.policy.snapshot import Snapshot

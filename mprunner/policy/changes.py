@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import handlers
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 from mprunner.policy import generators, jax_arrays, jax_parts
 from mprunner.policy.calling import Policy, is_module
 from mprunner.policy.notices import Notices

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 from mprunner.spaces.casting import as_array, describe
 
 MASKS, NORMALIZE = "action_masks", "vec_normalize"

@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 from mprunner.policy import sb3
 
 _OWNERS_OF_PREDICT = (

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 
 EXPLORING, GREEDY = "random", "deterministic"
 _MODULE = "tensordict.nn"

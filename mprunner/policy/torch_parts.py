@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 from mprunner.serialize import pickling
 
 _PARAMETRIZE = "torch.nn.utils.parametrize"

@@ -7,7 +7,7 @@ import warnings
 from typing import Any, Self
 
 from mprunner import arguments
-from mprunner.envs import adapters, make
+from mprunner.envs import make, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses, carrier, env_protocol, wire
@@ -47,8 +47,8 @@ class RemoteEnvClient:
             arguments.positive("timeout", timeout),
             arguments.positive("heartbeat", heartbeat),
         )
-        is_made = adapters.is_env(env)
-        self.env = adapters.adapt(env) if is_made else make.make(make.resolve(env, "env"))
+        is_made = wrappers.is_env(env)
+        self.env = wrappers.adapt(env) if is_made else make.make(make.resolve(env, "env"))
         try:
             if agents_in(self.env.observation_space) is not None:
                 raise TypeError("env: expected an env of one agent, found a multi-agent one, which cannot be remote")
@@ -58,7 +58,7 @@ class RemoteEnvClient:
             if not is_made:
                 self.env.close()
             raise
-        finishers = (getattr(layer, "is_finish", None) for layer in adapters.holders(env if is_made else self.env))
+        finishers = (getattr(layer, "is_finish", None) for layer in wrappers.holders(env if is_made else self.env))
         self._is_finish = next(filter(callable, finishers), lambda: False)
         self.state = RUNNING
         self._line: Dealer | None = None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 from mprunner.replay import extras
 from mprunner.replay.rows import require_shifted, same
 from mprunner.replay.store import Store

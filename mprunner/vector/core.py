@@ -19,8 +19,8 @@ from mprunner.core.delivery import Delivery, Share
 from mprunner.core.request import Request, Stage
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
-from mprunner.envs.adapters import Layer
 from mprunner.envs.group import EpisodeConfig
+from mprunner.envs.wrappers import Layer
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
 from mprunner.jobs.step import FINAL_OBS, OBS, StepAnswer, StepJob, StepReply

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs import adapters
+from mprunner.envs import wrappers
 from mprunner.envs.state import atari, memory, mujoco, names, objects, paths, scenery
 from mprunner.envs.state.objects import Unsaveable
 from mprunner.envs.state.paths import ABSENT, Path
@@ -159,7 +159,7 @@ def _replace_attributes(obj: Any, attributes: dict[str, Any], kept: list[str]) -
 def prepare(env: Any, data: bytes) -> Callable[[], None]:
     """Read what `save` wrote. `env` stays as it is until the result is called. It may raise `Unsaveable`."""
     graph, fixed, drawn_on = pickle.loads(data)
-    loader = Loader(graph, adapters.layers(env))
+    loader = Loader(graph, wrappers.layers(env))
     loader.load()
     loader.leave_unmade(fixed, drawn_on)
     changes = loader.changes

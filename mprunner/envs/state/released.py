@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from mprunner.envs import adapters
+from mprunner.envs import wrappers
 from mprunner.envs.state import mujoco
 from mprunner.serialize import pickling
 
@@ -21,11 +21,11 @@ class _Unpickler(pickling.Unpickler):
 
 
 def make_of(env: Any) -> list[str]:
-    return [type(layer).__name__ for layer in adapters.holders(env)]
+    return [type(layer).__name__ for layer in wrappers.holders(env)]
 
 
 def prepare(env: Any, data: bytes) -> Callable[[], None]:
-    layers = adapters.holders(env)
+    layers = wrappers.holders(env)
     saved = [(layer, *state) for layer, state in zip(layers, _Unpickler(data, layers).load(), strict=True)]
 
     def commit() -> None:

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import handlers
-from mprunner.envs import adapters
-from mprunner.envs.known import loaded_types
+from mprunner.envs import wrappers
 from mprunner.envs.state import atari, kinds, loading, memory, mujoco, names, objects, paths, scenery
 from mprunner.envs.state.kinds import Reduced
 from mprunner.envs.state.loading import FUNCTIONS
 from mprunner.envs.state.memory import SharedMemory
 from mprunner.envs.state.objects import Unsaveable, attributes_of
 from mprunner.envs.state.scenery import OpenFile, Scenery
+from mprunner.libraries import loaded_types
 from mprunner.serialize import pickling
 
 _ENVS = (("gymnasium", "Env"), ("gymnasium.vector", "VectorEnv"), ("gym", "Env"))
@@ -335,12 +335,12 @@ class _Writer(_Saver):
 
 
 def make_of(env: Any) -> list[str]:
-    return [type(layer).__name__ for layer in adapters.layers(env)]
+    return [type(layer).__name__ for layer in wrappers.layers(env)]
 
 
 def save(env: Any) -> bytes:
     """Raises `Unsaveable` rather than save part of the state."""
-    graph = _Graph(adapters.layers(env))
+    graph = _Graph(wrappers.layers(env))
     try:
         data = _save(graph)
         loading.prepare(env, data)

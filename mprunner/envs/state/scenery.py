@@ -9,7 +9,7 @@ import sys
 import zlib
 from typing import Any, TypeAlias
 
-from mprunner.envs.known import loaded_types
+from mprunner.libraries import loaded_types
 
 _WINDOWS = (
     ("gym.envs.classic_control.rendering", "Viewer"),
