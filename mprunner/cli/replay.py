@@ -60,10 +60,10 @@ def replay(
 
 def _make(dataset: Dataset, env: str | None, wrappers: tuple[str, ...], kwargs: dict[str, Any]) -> Any:
     from mprunner.cli import envs
-    from mprunner.envs import wrappers
+    from mprunner.envs.wrappers import adapt
 
     if env is not None:
-        return wrappers.adapt(envs.maker(env, kwargs, wrappers)())
+        return adapt(envs.maker(env, kwargs, wrappers)())
     if wrappers:
         raise ValueError("--wrapper: the dataset's own env has its wrappers already; name the bare env with --env")
     if dataset.metadata.get("env_spec") is None:
