@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
-from mprunner.envs import infos, masks, scores, wrappers
+from mprunner.envs import episode_stats, infos, masks, wrappers
 from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.native_episodes import FirstEpisodes
@@ -272,10 +272,10 @@ def _key_of_reports(env: Any) -> tuple[Any, bool]:
     monitors: list[Any] = [layer for layer in wrappers.layers(env) if isinstance(layer, loaded_types(_VECTOR_MONITOR))]
     keys = [monitor._stats_key for monitor in monitors]
     if isinstance(env.unwrapped, SyncVectorEnv) and (
-        single := scores.monitor_of(wrappers.layers(env.unwrapped.envs[0]))
+        single := episode_stats.monitor_of(wrappers.layers(env.unwrapped.envs[0]))
     ):
         keys.append(single.key)
-    return scores.KEY if scores.KEY in keys or not keys else keys[-1], bool(keys)
+    return episode_stats.KEY if episode_stats.KEY in keys or not keys else keys[-1], bool(keys)
 
 
 def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wanted: Key, rows: np.ndarray) -> None:

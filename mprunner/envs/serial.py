@@ -12,10 +12,10 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.envs import infos, masks, wrappers
 from mprunner.envs.agents import agents_in
+from mprunner.envs.episode_stats import EpisodeStatsTracker, Totals
 from mprunner.envs.group import EnvGroup, EpisodeConfig, Recorder
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
-from mprunner.envs.scores import EpisodeStatsTracker, Totals
 from mprunner.spaces.casting import as_flag, as_reward, blame, mismatch
 from mprunner.spaces.codec import Codec, copy_of, require_alike
 
