@@ -21,7 +21,7 @@ import torch
 from benchmarks.bare import Work
 from benchmarks.contenders import Task
 from benchmarks.workloads import CORES, nudge
-from mprunner.envs.wrappers import call_method
+from mprunner.envs.wrapper_attrs import call_method
 from mprunner.policy.skeleton import SerializedPolicy
 from mprunner.serialize.detector import ChangeDetector
 from mprunner.workers.spinner import Spinner

@@ -11,7 +11,7 @@ import numpy as np
 from mprunner import arguments, seeds
 from mprunner.choices import BackendName, Inference, StartMethod
 from mprunner.core.collector import Collector, session_for
-from mprunner.envs import wrappers
+from mprunner.envs import wrapper_attrs
 from mprunner.errors import ClosedError
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import attributes, checkpoint, collect, episodes, evaluate, fill, reset, rollout, stats
@@ -300,11 +300,13 @@ class MultiEpisodeRunner(MultiProcWrapper):
             )
         with self._session:
             collector, chosen = self._collector, self._reach(name, envs)
-            return collector.run(attributes.CallRequest(collector, chosen, wrappers.call_method, name, args, kwargs))
+            return collector.run(
+                attributes.CallRequest(collector, chosen, wrapper_attrs.call_method, name, args, kwargs)
+            )
 
     def get_attr(self, name: str, envs: Any = None, *, wrapper: type | None = None) -> list[Any]:
         """An attribute of each of `envs`, from the outermost layer that has it, or that is a `wrapper`."""
-        getter = wrappers.get_attribute if (layer := wrappers.Layer.checked(wrapper)) is None else layer.get
+        getter = wrapper_attrs.get_attribute if (layer := wrapper_attrs.Layer.checked(wrapper)) is None else layer.get
         with self._session:
             collector, chosen = self._collector, self._reach(name, envs)
             return collector.run(attributes.CallRequest(collector, chosen, getter, name))
@@ -314,7 +316,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
 
         Every env is tried, also if some raise. Restarted workers get the latest values again.
         """
-        layer = wrappers.Layer.checked(wrapper)
+        layer = wrapper_attrs.Layer.checked(wrapper)
         with self._session:
             chosen = self._reach(name, envs)
             each = values if isinstance(values, list) else [values] * len(chosen)
@@ -323,7 +325,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
                     f"values: expected {len(chosen)}, one per env, found {len(each)}. "
                     "To give each env a list, repeat it"
                 )
-            attributes.assign(self._collector, wrappers.set_attribute, name, chosen, each, layer)
+            attributes.assign(self._collector, wrapper_attrs.set_attribute, name, chosen, each, layer)
 
     def _reach(self, name: str, envs: Any) -> Sequence[int]:
         """Check the arguments of a call on envs, and wait for the work that comes before it. Returns the envs."""

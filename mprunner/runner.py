@@ -21,7 +21,7 @@ from mprunner.core.runner import Runner, SnapshotAddress, Timings
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.core.worker import Worker
-from mprunner.envs import make, wrappers
+from mprunner.envs import compatibility, make
 from mprunner.envs.group import EpisodeConfig
 from mprunner.envs.serial import SerialGroup
 from mprunner.errors import ClosedError, EpisodeEnded
@@ -57,7 +57,7 @@ class EpisodeRunner:
         rules, heartbeat = EpisodeConfig(arguments.integer("max_steps", max_steps)), Heartbeat()
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
         guard_against_imports()
-        group = SerialGroup([wrappers.adapt(env)], 0, rules, heartbeat.beating)
+        group = SerialGroup([compatibility.adapt(env)], 0, rules, heartbeat.beating)
         self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2, Notices())), heartbeat)
         self._run(self._runner.reset, [0], first)
 

@@ -87,14 +87,17 @@ def _videos(name: str | None, policies: tuple[str, ...]) -> dict[str, Video]:
 
 def _write_video(video: Video, make_env: Callable[..., Any], episode: Episode, action_space: Any) -> None:
     """The workers draw nothing, so the episode's actions are taken again in an env that does."""
-    from mprunner.envs import wrappers
+    from mprunner.envs import compatibility
     from mprunner.spaces.casting import as_reward
     from mprunner.spaces.codec import Codec
 
     if episode.alive is not None:
         raise TypeError("--video: expected an env with one agent")
     actions, rewards = Codec(action_space, "action"), []
-    with contextlib.closing(wrappers.adapt(make_env(render_mode="rgb_array"))) as env, video.of(env, None) as add_frame:
+    with (
+        contextlib.closing(compatibility.adapt(make_env(render_mode="rgb_array"))) as env,
+        video.of(env, None) as add_frame,
+    ):
         env.reset(seed=episode.seed)
         add_frame()
         for action in actions.rows(actions.fit(episode.action, len(episode))):

@@ -60,7 +60,7 @@ def replay(
 
 def _make(dataset: Dataset, env: str | None, wrappers: tuple[str, ...], kwargs: dict[str, Any]) -> Any:
     from mprunner.cli import envs
-    from mprunner.envs.wrappers import adapt
+    from mprunner.envs.compatibility import adapt
 
     if env is not None:
         return adapt(envs.maker(env, kwargs, wrappers)())

@@ -11,7 +11,7 @@ from mprunner import handlers, seeds
 from mprunner.core.config import WorkerConfig, WorkerInit
 from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner
-from mprunner.envs import known, make, native_seeds, wrappers
+from mprunner.envs import compatibility, make, native_seeds, resets, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
@@ -91,7 +91,7 @@ class Builder:
             env = reporting.call_as(name, make_env)
             self._require_new(number, env)
             self._on_error.callback(_close_quietly, env)
-            env = env if self._setup.native else wrappers.adapt(env)
+            env = env if self._setup.native else compatibility.adapt(env)
             if self._setup.vector_mode is not None and agents_in(env.observation_space) is not None:
                 raise TypeError(
                     "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"
@@ -116,7 +116,7 @@ class Builder:
     def reset_first(self, runner: Runner) -> None:
         """Start the first episodes, unless that is the caller's business."""
         group, env_seeds = runner.group, self._setup.seeds[runner.index]
-        if self._setup.vector_mode is None and known.reset_has_side_effects(group.envs):
+        if self._setup.vector_mode is None and resets.reset_has_side_effects(group.envs):
             runner.postpone_first_reset(env_seeds)  # `evaluate` and `episodes` would never use this episode
         elif self._setup.vector_mode is None:
             runner.reseed(env_seeds, runner.index, [None] * group.width)

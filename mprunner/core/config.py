@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from mprunner import seeds as seeding
 from mprunner.envs import make
 from mprunner.envs.group import EpisodeConfig
-from mprunner.envs.wrappers import Layer
+from mprunner.envs.wrapper_attrs import Layer
 
 Backend = Literal["process", "caller", "ray"]
 """Where workers run. "caller" is `n_workers=0`."""

@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium import spaces
 
 from mprunner import tree
+from mprunner.envs.adapter import first_answer
 from mprunner.spaces.casting import as_reward
 from mprunner.spaces.codec import Codec
 
@@ -141,10 +142,8 @@ class Joint(gymnasium.Env[Any, Any]):
 
 
 def _takes_turns(env: Any) -> bool:
-    pettingzoo = sys.modules.get("pettingzoo")
-    if pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
-        return isinstance(env, pettingzoo.AECEnv)
-    return hasattr(env, "agent_iter")
+    known: bool | None = first_answer(lambda adapter: adapter.takes_turns(env))
+    return hasattr(env, "agent_iter") if known is None else known
 
 
 def sample(space: spaces.Space[Any], mask: Any) -> Any:

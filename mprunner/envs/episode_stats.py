@@ -1,4 +1,4 @@
-"""An episode's true return and length, which a monitor may know better than the rewards that reach the runner.
+"""Finds an episode's true return and length, which a monitor may know better than the runner does.
 
 A *game* is an episode as the monitor sees it. A wrapper outside the monitor may end an episode within
 a game, as one-life Atari does, or cut a game short, as a time limit does. Either way the monitor
@@ -7,96 +7,56 @@ stays silent. What tells them apart is whether the next reset reaches the monito
 
 from __future__ import annotations
 
-import itertools
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
-from mprunner.envs import known, wrappers
-from mprunner.libraries import loaded_types
+from mprunner.envs import resets, wrappers
+from mprunner.envs.adapter import Monitor, Totals, env_adapters
 from mprunner.spaces.casting import as_reward
 
-Totals: TypeAlias = tuple[float, int]
-"""A return and a length."""
-
-KEY = "episode"
-_STEADY = ("gymnasium.", "stable_baselines3.", "ale_py.")
-_GYMNASIUM_MONITOR = ("gymnasium.wrappers.common", "RecordEpisodeStatistics")
-
-
-class Monitor(Protocol):
-    layer: Any
-    key: Any  # of its report in the info
-
-    def start(self) -> object:
-        """An object that is replaced whenever the monitor is reset."""
-
-    def games(self) -> int:
-        """How many it has seen end."""
-
-    def running(self) -> Totals:
-        """Of the present game, also once that has ended."""
-
-    def last(self) -> Totals | None:
-        """Of the last game that has ended, if it remembers."""
-
-
-class _GymnasiumMonitor:
-    def __init__(self, layer: Any) -> None:
-        self.layer, self.key = layer, layer._stats_key
-
-    def start(self) -> object:
-        return self.layer.episode_start_time
-
-    def games(self) -> int:
-        return int(self.layer.episode_count)
-
-    def running(self) -> Totals:
-        return as_reward(self.layer.episode_returns), int(self.layer.episode_lengths)
-
-    def last(self) -> Totals | None:
-        layer = self.layer
-        return (as_reward(layer.return_queue[-1]), int(layer.length_queue[-1])) if layer.return_queue else None
-
-
-class _Sb3Monitor:
-    key = KEY
-
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-
-    def start(self) -> object:
-        return self.layer.rewards
-
-    def games(self) -> int:
-        return len(self.layer.episode_returns)
-
-    def running(self) -> Totals:
-        return sum(self.layer.rewards), len(self.layer.rewards)
-
-    def last(self) -> Totals | None:
-        return self.layer.episode_returns[-1], self.layer.episode_lengths[-1]
+KEY = "episode"  # under which monitors usually report
 
 
 def monitor_of(layers: list[Any]) -> Monitor | None:
-    """The outermost monitor that reports under the usual key, or else the innermost under any."""
-    gymnasium, sb3 = loaded_types(_GYMNASIUM_MONITOR), loaded_types(known.SB3_MONITOR)
-    layers = [layer for layer in layers if isinstance(layer, gymnasium + sb3)]
-    monitors: list[Monitor] = [_Sb3Monitor(one) if isinstance(one, sb3) else _GymnasiumMonitor(one) for one in layers]
-    return next((monitor for monitor in monitors if monitor.key == KEY), monitors[-1] if monitors else None)
+    """Return the outermost monitor that reports under the usual key, or else the innermost under any key."""
+    adapters, innermost = env_adapters(), None
+    for layer in layers:
+        for adapter in adapters:
+            if (monitor := adapter.monitor(layer)) is not None:
+                if monitor.key == KEY:
+                    return monitor
+                innermost = monitor
+    return innermost
 
 
 def sees_whole_games(env: Any) -> bool:
-    """Whether the env's monitor lies inside every one-life wrapper that is known by type."""
+    """Tell whether the env has a monitor, and that lies inside every one-life wrapper that is known by type."""
     monitor = monitor_of(wrappers.layers(env))
-    return monitor is not None and not _one_life_wrappers(wrappers.layers(monitor.layer))
+    return monitor is not None and not _game_enders(wrappers.layers(monitor.layer))
 
 
-def _one_life_wrappers(layers: list[Any]) -> list[Any]:
-    kinds = loaded_types(known.ONE_LIFE)
-    return [layer for layer in layers if isinstance(layer, kinds)]
+def _game_enders(layers: list[Any]) -> list[Callable[[], None]]:
+    """Return a function for each one-life wrapper, which makes its next reset begin a game."""
+    adapters = env_adapters()
+    return [ender for layer in layers for adapter in adapters if (ender := adapter.game_ender(layer)) is not None]
+
+
+def key_of_reports(env: Any) -> tuple[Any, bool]:
+    """Return the info key under which a vector env reports its episodes, and whether it has a known monitor."""
+    adapters = env_adapters()
+    answers = (adapter.report_key(layer) for layer in wrappers.layers(env) for adapter in adapters)
+    keys = [key for key in answers if key is not None]
+    return KEY if KEY in keys or not keys else keys[-1], bool(keys)
+
+
+def score_settings(env: Any) -> list[str]:
+    """Return the names of the settings by which a vector env reports single lives or clipped rewards."""
+    core = getattr(env, "unwrapped", env)
+    return [name for adapter in env_adapters() for name in adapter.score_settings(core)]
 
 
 def report_in(info: Any, key: Any = KEY) -> Totals | None:
-    """A monitor's figures. An env may well use the key for something else, such as the episode's number."""
+    """Return the totals that a monitor has put into `info`, or None. An env may use the key for something else."""
     report = info.get(key) if isinstance(info, dict) else None
     if not (isinstance(report, dict) and "r" in report and "l" in report):
         return None
@@ -107,11 +67,15 @@ def report_in(info: Any, key: Any = KEY) -> Totals | None:
 
 
 class EpisodeStatsTracker:
-    """For one env. Tell it when an episode has `ended`, and call `before_reset` and `after_reset` around each reset."""
+    """Works out which return and length to report for each episode of one env.
+
+    Call `ended` when an episode ends. If `watches_resets`, call `before_reset` and `after_reset` around each reset.
+    After the reset, `score` has the totals to report, or None if the game goes on.
+    """
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self._look()
+        self._find_wrappers()
         self.game_is_new = True  # whether the last reset began a game
         self.in_doubt = False  # whether the episode has ended, and only the next reset can show if its game has
         self.score: Totals | None = None  # to report, once that is settled
@@ -120,16 +84,17 @@ class EpisodeStatsTracker:
         self.spans_episodes = False  # whether a report has covered several episodes
         self._before: tuple[object, int, Totals] | None = None
 
-    def _look(self) -> None:
+    def _find_wrappers(self) -> None:
+        """Find the env's monitor and its one-life wrappers. Only a change of the env's layers needs this again."""
         layers = wrappers.layers(self._env)
         self.monitor = monitor_of(layers)
-        self.lives = _one_life_wrappers(layers)
-        # Only a user's own wrapper may put another env, with another monitor, in place of the one inside it.
-        self._links = [pair for pair in itertools.pairwise(layers) if not type(pair[0]).__module__.startswith(_STEADY)]
-        self.watches_resets = bool(self._links) or self.monitor is not None
+        self.lives = _game_enders(layers)
+        self._monitored = wrappers.layers(self.monitor.layer) if self.monitor is not None else []
+        self._links = wrappers.Links(layers)
+        self.watches_resets = self._links.can_change or self.monitor is not None
 
     def ended(self, info: Any, own: Totals, terminated: bool) -> Totals | None:
-        """Returns the monitor's figures for the episode, if it has any. `own` are the runner's."""
+        """Note the end of an episode, and return the monitor's totals for it or None. `own` are the runner's totals."""
         monitor = self.monitor
         report = report_in(info, KEY if monitor is None else monitor.key) if info else None
         if monitor is not None:
@@ -145,20 +110,20 @@ class EpisodeStatsTracker:
 
     def give_up_game(self) -> None:
         """Have the next reset begin a game, where the one-life wrapper is known and the monitor allows that."""
-        if self.lives and self.monitor is not None and not known.reset_has_side_effects([self.monitor.layer]):
-            for layer in self.lives:
-                layer.was_real_done = True
+        if self.lives and self.monitor is not None and not resets.layers_mind_resets(self._monitored):
+            for end_game in self.lives:
+                end_game()
 
     def before_reset(self) -> None:
+        """Note the monitor's counters, which the reset may clear."""
         monitor = self.monitor
         self._before = None if monitor is None else (monitor.start(), monitor.games(), monitor.running())
 
     def after_reset(self) -> None:
+        """Find out whether the reset has begun a game, and settle the `score` that was in doubt."""
         monitor, before, self._before = self.monitor, self._before, None
-        for layer, inner in self._links:
-            if wrappers.inside(layer) is not inner:
-                self._look()
-                break
+        if self._links.can_change and self._links.have_changed():
+            self._find_wrappers()
         if monitor is None or before is None:
             self.game_is_new = True
             return
@@ -172,9 +137,11 @@ class EpisodeStatsTracker:
         self.in_doubt = False
 
     def state(self) -> tuple[bool, int, bool]:
+        """Return what a checkpoint stores of this tracker."""
         return self.game_is_new, self.unreported, self.spans_episodes
 
     def restore(self, state: tuple[bool, int, bool]) -> None:
+        """Take over a stored `state`. Call this once the env has been loaded."""
         self.game_is_new, self.unreported, self.spans_episodes = state
-        self._look()
+        self._find_wrappers()
         self.in_doubt = False

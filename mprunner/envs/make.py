@@ -15,7 +15,7 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
 from mprunner import installing
-from mprunner.envs import native_seeds, wrappers
+from mprunner.envs import compatibility, native_seeds, wrappers
 from mprunner.errors import of_both_types
 
 EnvSource = EnvSpec | Callable[..., Any]
@@ -66,7 +66,7 @@ def _close_ids(env_id: str) -> list[str]:
 
 def make(source: EnvSource) -> Any:
     """A Gymnasium env, adapted if the source makes another kind."""
-    return wrappers.adapt(make_unadapted(source))
+    return compatibility.adapt(make_unadapted(source))
 
 
 def make_unadapted(source: EnvSource) -> Any:

@@ -1,15 +1,16 @@
-"""Action masks: the forms in which envs give them, the one in which policies get them, and sampling under one."""
+"""Reads action masks from envs, brings them into the form that policies get, and samples actions under them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from mprunner.envs import wrappers
+from mprunner.envs import wrapper_attrs, wrappers
+from mprunner.envs.adapter import first_answer
 from mprunner.envs.agents import MASK
 from mprunner.errors import SpaceMismatch
 from mprunner.spaces.casting import as_array, mismatch
@@ -19,13 +20,52 @@ _BOOL = np.dtype(bool)
 
 
 def called_on(env: Any) -> Any:
-    """What the method gives, on whichever layer has it. `...` if none has."""
-    method = wrappers.get_attribute(env, METHOD, ...)
+    """Return the mask from `action_masks` on the outermost layer that has it, or `...` if no layer has.
+
+    This searches the wrappers. A caller that asks on every step uses `method_of`.
+    """
+    method = wrapper_attrs.get_attribute(env, METHOD, ...)
     return method() if callable(method) else method
 
 
+def method_of(env: Any) -> Callable[[], Any]:
+    """Return a function that gives what `called_on(env)` gives, without searching the wrappers each time.
+
+    The function stays right through steps and resets, also if a wrapper replaces the env inside it, and through the
+    loading of a checkpoint. Call this again after `set_attr` or `call`, which may give an outer layer the method.
+    """
+    owner, links = _find_owner(env)
+
+    def mask() -> Any:
+        nonlocal owner, links
+        if links.can_change and links.have_changed():
+            owner, links = _find_owner(env)
+        method = getattr(owner, METHOD, ...)
+        if method is ...:  # no layer has it as its own, but a `__getattr__` or a later reset may supply it
+            return called_on(env)
+        return method() if callable(method) else method
+
+    return mask
+
+
+def _find_owner(env: Any) -> tuple[Any, wrappers.Links]:
+    """Return the outermost layer that has the method, and the links that lead there. The layer is None if none has."""
+    chain = wrappers.holders(env)
+    for depth, layer in enumerate(chain, 1):
+        if wrapper_attrs.has_own(layer, METHOD):
+            return layer, wrappers.Links(chain[:depth])
+    return None, wrappers.Links([])
+
+
+def method_of_single_envs(env: Any) -> Callable[[], Any] | None:
+    """Return a function that gives the mask of each env inside a vector env, or None if it cannot reach them."""
+    core = getattr(env, "unwrapped", env)
+    method: Callable[[], Any] | None = first_answer(lambda adapter: adapter.forwarded_method(core, METHOD))
+    return method
+
+
 def as_bools(mask: Any, space: spaces.Space[Any]) -> Any:
-    """A private copy of one env's mask, with True for what is legal. A dict stays a dict.
+    """Return a private copy of one env's mask, with True for what is legal. A dict stays a dict.
 
     The parts of a MultiDiscrete or Tuple space lie end to end, and each bit of a MultiBinary one has
     an entry for 0 and one for 1. That is the form which sb3-contrib uses.
@@ -64,7 +104,7 @@ def _joined(masks: tuple[Any, ...] | list[Any], space: spaces.Space[Any]) -> np.
 
 
 def _size(space: spaces.Space[Any]) -> int:
-    """How many entries a mask has for `space`."""
+    """Return how many entries a mask has for `space`."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
@@ -75,11 +115,12 @@ def _size(space: spaces.Space[Any]) -> int:
 
 
 def all_legal(space: spaces.Space[Any]) -> np.ndarray:
+    """Return the mask that allows every action of `space`."""
     return np.ones(_size(space), bool)
 
 
 def sample(space: spaces.Space[Any], legal: Any) -> Any:
-    """One of the actions that a mask from `as_bools` allows."""
+    """Draw one of the actions that `legal`, a mask from `as_bools`, allows."""
     return space.sample(mask=_for_gymnasium(legal, space))
 
 

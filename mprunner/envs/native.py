@@ -8,21 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
-from mprunner.envs import episode_stats, infos, masks, wrappers
+from mprunner.envs import episode_stats, infos, masks
 from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.native_episodes import FirstEpisodes
 from mprunner.envs.native_seeds import Remake
-from mprunner.libraries import loaded_types
 from mprunner.shm import Key
 from mprunner.spaces.casting import as_array, blame, fit
 
 _BOOL = np.dtype(bool)
-_VECTOR_MONITOR = ("gymnasium.wrappers.vector.common", "RecordEpisodeStatistics")
 
 
 class NativeGroup(EnvGroup):
@@ -43,7 +41,7 @@ class NativeGroup(EnvGroup):
             batched = batch_space(batched, self.width)
         self.samplers = [copy.deepcopy(batched)]
         self.returns, self.lengths = np.zeros(self.width), np.zeros(self.width, np.int64)
-        self._report_key, self._has_monitor = _key_of_reports(env)
+        self._report_key, self._has_monitor = episode_stats.key_of_reports(env)
         # What `EpisodeStatsTracker` knows of a monitor that it sees only by its reports.
         self._unreported, self._spans_episodes = np.zeros(self.width, np.int64), False
         self._last_info: dict[Any, Any] = {}  # which came with `obs`, except for the envs in the next
@@ -253,29 +251,15 @@ class NativeGroup(EnvGroup):
         return [infos.entry(later[at] if at in later else infos.row_of(chosen, at), key) for at in range(self.width)]
 
     def called_masks(self) -> Any:
-        """Gymnasium's vector envs of single envs reach those through `call`."""
+        """Return the masks from the vector env's own method, or else from those of its single envs."""
         env = self.envs[0]
         if (batch := self.on_env(0, masks.called_on, env)) is not ...:
             return rows_of(batch, self.width) if isinstance(batch, dict) else batch
-        core = getattr(env, "unwrapped", env)
-        if isinstance(core, SyncVectorEnv | AsyncVectorEnv) and self._single_envs_have_masks:
-            return self.on_env(0, core.call, masks.METHOD)
-        return None
+        return None if self._single_envs_masks is None else self.on_env(0, self._single_envs_masks)
 
     @functools.cached_property
-    def _single_envs_have_masks(self) -> bool:
-        return all(self.envs[0].unwrapped.call("has_wrapper_attr", masks.METHOD))
-
-
-def _key_of_reports(env: Any) -> tuple[Any, bool]:
-    """Where the info has the reports of its monitor or of its single envs', and whether any is known."""
-    monitors: list[Any] = [layer for layer in wrappers.layers(env) if isinstance(layer, loaded_types(_VECTOR_MONITOR))]
-    keys = [monitor._stats_key for monitor in monitors]
-    if isinstance(env.unwrapped, SyncVectorEnv) and (
-        single := episode_stats.monitor_of(wrappers.layers(env.unwrapped.envs[0]))
-    ):
-        keys.append(single.key)
-    return episode_stats.KEY if episode_stats.KEY in keys or not keys else keys[-1], bool(keys)
+    def _single_envs_masks(self) -> Callable[[], Any] | None:
+        return masks.method_of_single_envs(self.envs[0])
 
 
 def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wanted: Key, rows: np.ndarray) -> None:

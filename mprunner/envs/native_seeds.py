@@ -1,4 +1,4 @@
-"""Seeding native envs. EnvPool takes its seed only when it is made, and ignores the one of `reset`."""
+"""Seeds natively vectorised envs, some of which take a seed only when they are made and ignore that of `reset`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs.known import is_envpool
+from mprunner.envs.adapter import first_answer
 
 _SEEDS = 1 << 31  # as many as C's int has
 
@@ -20,7 +20,7 @@ CLONES = (
 
 
 def keywords_for(factory: Any, seed: int) -> dict[str, int]:
-    """With the seed, if the factory has a parameter `seed` without a default."""
+    """Return the keywords that pass `seed` to `factory`. There are none unless it has a `seed` without a default."""
     try:
         parameter = inspect.signature(factory).parameters.get("seed")
     except (TypeError, ValueError):
@@ -29,29 +29,33 @@ def keywords_for(factory: Any, seed: int) -> dict[str, int]:
 
 
 class Remake:
-    """Gives an EnvPool another seed by making it anew. Not one inside wrappers, whose statistics would be lost."""
+    """Gives such an env another seed by making it anew. An env inside wrappers is kept, for their statistics."""
 
     def __init__(self, make: Callable[[int], Any], seed: int) -> None:
-        """`seed` is the one with which the env has just been made."""
+        """Take a function from a seed to an env, and the seed with which it has just made one."""
         self._make, self._unused = make, seed
 
     def __call__(self, env: Any, seed: int) -> Any:
-        """An env with this seed, or None if only `reset` can pass it."""
+        """Return an env that was made with `seed`, or None if only `reset` can pass that seed."""
         unused, self._unused = self._unused, -1
-        if is_envpool(getattr(env, "unwrapped", env)) and seed == unused:
+        if seed == unused and _seeded_config(getattr(env, "unwrapped", env)) is not None:
             return env
-        if not is_envpool(env):
+        if _seeded_config(env) is None:
             return None
         new = self._make(seed)
         env.close()
         return new
 
 
+def _seeded_config(env: Any) -> Hashable:
+    config: Hashable = first_answer(lambda adapter: adapter.seeded_config(env))
+    return config
+
+
 def start_of(env: Any, obs: Sequence[np.ndarray]) -> Hashable:
-    """Something that only a clone shares with a native env that has just been reset. None if nothing tells."""
-    core = getattr(env, "unwrapped", env)
-    if is_envpool(core):
-        return repr(sorted(core.config.items()))
+    """Return a value that a native env which has just been reset shares only with its clones, or None if unknown."""
+    if (config := _seeded_config(getattr(env, "unwrapped", env))) is not None:
+        return config
     columns = [column for column in obs if column.dtype != object]
     if all((column == column[:1]).all() for column in columns):  # it may always start so
         return None

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import gymnasium
 
-from mprunner.envs import make, wrappers
+from mprunner.envs import compatibility, make, wrapper_attrs
 from mprunner.errors import ClosedError
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
 
     def _get(self, name: str) -> Any:
         home = self._home
-        found = home.run(lambda: wrappers.get_attribute(home.env, name))
+        found = home.run(lambda: wrapper_attrs.get_attribute(home.env, name))
         if not callable(found) or isinstance(found, type):
             return found
 
@@ -141,7 +141,7 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
             super().__setattr__(name, value)
         else:
             home = self._home
-            home.run(lambda: wrappers.set_attribute(home.env, name, value))
+            home.run(lambda: wrapper_attrs.set_attribute(home.env, name, value))
 
     def __reduce__(self) -> Any:
         raise TypeError("an env on a thread cannot be pickled; pass a function that makes it instead")
@@ -150,6 +150,6 @@ class PinnedEnv(gymnasium.Env[Any, Any]):
 def _build(home: _Home, source: make.EnvSource) -> dict[str, Any]:
     """Make the env, and return the attributes that describe it."""
     env = home.env = make.make(source)
-    home.reset = wrappers.reset_of(env)
+    home.reset = compatibility.reset_of(env)
     names = ("observation_space", "action_space", "metadata", "render_mode", "spec")
     return {name: getattr(env, name, getattr(gymnasium.Env, name, None)) for name in names}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mprunner import handlers
-from mprunner.envs import wrappers
+from mprunner.envs import compatibility, wrappers
 from mprunner.spaces.casting import as_reward
 from mprunner.spaces.codec import Codec
 
@@ -50,7 +50,7 @@ def _sampler(env: Any, seed: int) -> Callable[[], Any]:
 def _short_run(env: Any, seed: int, beat: Callable[[], None]) -> list[Any]:
     codec, sample = Codec(env.observation_space, "obs"), _sampler(env, seed)
     env.action_space.seed(seed)
-    seen = [_fingerprint(codec, wrappers.reset_of(env)(seed=seed)[0])]
+    seen = [_fingerprint(codec, compatibility.reset_of(env)(seed=seed)[0])]
     for _ in range(_STEPS):
         beat()
         obs, reward, terminated, truncated, _ = env.step(sample())

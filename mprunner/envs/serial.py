@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner.envs import infos, masks, wrappers
+from mprunner.envs import compatibility, infos, masks
+from mprunner.envs.adapter import Totals
 from mprunner.envs.agents import agents_in
-from mprunner.envs.episode_stats import EpisodeStatsTracker, Totals
+from mprunner.envs.episode_stats import EpisodeStatsTracker
 from mprunner.envs.group import EnvGroup, EpisodeConfig, Recorder
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
@@ -29,7 +30,7 @@ class SerialGroup(EnvGroup):
         span = range(offset, offset + len(envs))
         super().__init__(envs, span, rules, envs[0].observation_space, copy_of(envs[0].action_space))
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
-        self._resets = [beating(wrappers.reset_of(env)) for env in envs]
+        self._resets = [beating(compatibility.reset_of(env)) for env in envs]
         self._own_steps = [beating(env.step) for env in envs]
         self.steps = self._own_steps.copy()  # the same, except after `cut_short`
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready

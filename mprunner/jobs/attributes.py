@@ -18,7 +18,7 @@ from mprunner.core.config import Assignment, RunnerConfig
 from mprunner.core.request import Request
 from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
-from mprunner.envs.wrappers import Layer
+from mprunner.envs.wrapper_attrs import Layer
 from mprunner.serialize import pickling
 from mprunner.shm import Layout, Ring, ShmHandle, attach
 from mprunner.spaces.casting import blame

@@ -14,7 +14,7 @@ from mprunner.core.config import Assignment
 from mprunner.core.request import Effect, Report, Request
 from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
-from mprunner.envs import state, wrappers
+from mprunner.envs import state, wrapper_attrs
 from mprunner.envs.state import released
 from mprunner.serialize import pickling
 from mprunner.workers.service import Job
@@ -145,7 +145,7 @@ class LoadRequest(Request[Report[None], None]):
         self._counts = Counts(**{name: arguments.integer(name, count, 0) for name, count in saved["counts"].items()})
         self._seeds = seeds.for_envs(list(saved["seeds"]), config.n_envs, "seeds")
         self._assignments = [
-            Assignment(env, name, value, wrappers.set_attribute, wrappers.Layer(*layer) if layer else None)
+            Assignment(env, name, value, wrapper_attrs.set_attribute, wrapper_attrs.Layer(*layer) if layer else None)
             for env, name, value, *layer in saved["attributes"]
         ]
         cohorts = [] if collector.central is None else collector.central.cohorts

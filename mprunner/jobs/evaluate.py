@@ -11,7 +11,7 @@ from mprunner import arguments
 from mprunner.core.collector import Collector
 from mprunner.core.snapshots import Policies
 from mprunner.core.worker import Worker
-from mprunner.envs import known
+from mprunner.envs import episode_stats
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import episodes
 from mprunner.jobs.blocks import EpisodeSeries, Score
@@ -27,7 +27,7 @@ _MOST_FROZEN_BYTES = 1 << 26
 
 class FindCuts(NamedTuple):
     def run(self, worker: Worker) -> list[str]:
-        return known.cutting_scores(worker.runners[0].group.envs[0])
+        return episode_stats.score_settings(worker.runners[0].group.envs[0])
 
 
 def evaluate(

@@ -9,7 +9,7 @@ from mprunner import arguments, handlers
 from mprunner.core.collector import Collector
 from mprunner.core.request import Effect
 from mprunner.core.worker import Worker
-from mprunner.envs import known, probe
+from mprunner.envs import probe, resets
 from mprunner.jobs.episodes import warn_if_known_to_remember, warn_of_remembering
 
 
@@ -24,7 +24,7 @@ class Probe(NamedTuple):
     def run(self, worker: Worker) -> Finding:
         runner, beat = worker.runners[0], worker.heartbeat.beat
         env = runner.group.envs[0]
-        if known.reset_has_side_effects([env]):
+        if resets.reset_has_side_effects([env]):
             return Finding()
         runner.activate()
         runner.group.needs_reset = True

@@ -7,7 +7,7 @@ import warnings
 from typing import Any, Self
 
 from mprunner import arguments
-from mprunner.envs import make, wrappers
+from mprunner.envs import compatibility, make, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses, carrier, env_protocol, wire
@@ -48,7 +48,7 @@ class RemoteEnvClient:
             arguments.positive("heartbeat", heartbeat),
         )
         is_made = wrappers.is_env(env)
-        self.env = wrappers.adapt(env) if is_made else make.make(make.resolve(env, "env"))
+        self.env = compatibility.adapt(env) if is_made else make.make(make.resolve(env, "env"))
         try:
             if agents_in(self.env.observation_space) is not None:
                 raise TypeError("env: expected an env of one agent, found a multi-agent one, which cannot be remote")

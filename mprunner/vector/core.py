@@ -20,7 +20,7 @@ from mprunner.core.request import Request, Stage
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
 from mprunner.envs.group import EpisodeConfig
-from mprunner.envs.wrappers import Layer
+from mprunner.envs.wrapper_attrs import Layer
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs import attributes
 from mprunner.jobs.step import FINAL_OBS, OBS, StepAnswer, StepJob, StepReply

@@ -16,7 +16,7 @@ from gymnasium.vector.utils import batch_space
 
 from mprunner import arguments, handlers
 from mprunner.choices import StartMethod
-from mprunner.envs import wrappers
+from mprunner.envs import wrapper_attrs
 from mprunner.errors import of_both_types
 from mprunner.spaces.casting import describe
 from mprunner.vector import batching, core, infos, lookups
@@ -203,11 +203,11 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers. What is not callable is returned as it is."""
         self._require_callable(name)
-        return tuple(self._core.call(None, wrappers.call_method, name, args, kwargs))
+        return tuple(self._core.call(None, wrapper_attrs.call_method, name, args, kwargs))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._require_callable(name)
-        self._pending = _Pending("call", self._core.start_call(None, wrappers.call_method, name, args, kwargs))
+        self._pending = _Pending("call", self._core.start_call(None, wrapper_attrs.call_method, name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(self._core.finish_call(self._claim("call", timeout)))
@@ -219,7 +219,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def get_attr(self, name: str, *, wrapper: type | None = None) -> tuple[Any, ...]:
         """The same as `call(name)`, as in Gymnasium. With `wrapper`, it reads each env's layer of that class."""
-        if (layer := wrappers.Layer.checked(wrapper)) is None:
+        if (layer := wrapper_attrs.Layer.checked(wrapper)) is None:
             return self.call(name)
         self._require_idle("get_attr", beside_sent=True)
         return tuple(self._core.call(None, layer.get, name))
@@ -230,7 +230,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"values: expected {self.num_envs}, one for each env, found {len(values)}")
-        self._core.assign(lookups.assign, name, range(self.num_envs), values, wrappers.Layer.checked(wrapper))
+        self._core.assign(lookups.assign, name, range(self.num_envs), values, wrapper_attrs.Layer.checked(wrapper))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")

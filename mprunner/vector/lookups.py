@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from mprunner.envs import wrappers
+from mprunner.envs import wrapper_attrs, wrappers
 
 _MISSING = object()
 
@@ -17,7 +17,7 @@ def spaces_of(env: Any, _: str) -> tuple[Any, Any]:
 
 def get(env: Any, name: str, default: Any) -> Any:
     try:
-        return wrappers.get_attribute(env, name)
+        return wrapper_attrs.get_attribute(env, name)
     except AttributeError:
         return default
 
@@ -34,5 +34,5 @@ def assign(env: Any, name: str, value: Any) -> None:
         setattr(env, name, value)
 
 
-def is_wrapped(env: Any, _: str, wrapper: wrappers.Layer) -> bool:
+def is_wrapped(env: Any, _: str, wrapper: wrapper_attrs.Layer) -> bool:
     return any(map(wrapper.matches, wrappers.layers(env)[:-1]))

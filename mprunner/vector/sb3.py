@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner import installing
 from mprunner.choices import StartMethod
-from mprunner.envs import wrappers
-from mprunner.envs.wrappers import Layer
+from mprunner.envs import wrapper_attrs
+from mprunner.envs.wrapper_attrs import Layer
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.step_requests import StepRequest
 from mprunner.vector import batching, core, infos, lookups
@@ -150,7 +150,7 @@ class ShmVecEnv(VecEnv):
         return all(self._core.call(None, lookups.has, attr_name))
 
     def get_attr(self, attr_name: str, indices: Indices = None, *, wrapper: type | None = None) -> list[Any]:
-        getter = wrappers.get_attribute if (layer := Layer.checked(wrapper)) is None else layer.get
+        getter = wrapper_attrs.get_attribute if (layer := Layer.checked(wrapper)) is None else layer.get
         return self._core.call(self._chosen(indices), getter, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None, *, wrapper: type | None = None) -> None:
@@ -162,7 +162,9 @@ class ShmVecEnv(VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        return self._core.call(self._chosen(indices), wrappers.call_method, method_name, method_args, method_kwargs)
+        return self._core.call(
+            self._chosen(indices), wrapper_attrs.call_method, method_name, method_args, method_kwargs
+        )
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         return self._core.call(self._chosen(indices), lookups.is_wrapped, "", (Layer.checked(wrapper_class),))

@@ -1,0 +1,70 @@
+"""Gymnasium's monitors, normalisers, video recorder and vector envs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import vector
+
+from mprunner.envs import episode_stats
+from mprunner.envs.adapter import EnvAdapter, Monitor, Totals
+from mprunner.envs.wrappers import layers
+from mprunner.spaces.casting import as_reward
+
+_NORMALISERS = (
+    wrappers.NormalizeObservation,
+    wrappers.NormalizeReward,
+    vector.NormalizeObservation,
+    vector.NormalizeReward,
+)
+
+
+class GymnasiumWrappers(EnvAdapter):
+    def keeps_inner_env(self, layer: Any) -> bool:
+        return type(layer).__module__.startswith("gymnasium.")
+
+    def monitor(self, layer: Any) -> Monitor | None:
+        return _Statistics(layer) if isinstance(layer, wrappers.RecordEpisodeStatistics) else None
+
+    def remembers_episodes(self, layer: Any) -> bool:
+        return isinstance(layer, _NORMALISERS) and layer.update_running_mean
+
+    def reset_has_side_effects(self, layer: Any) -> bool:
+        return isinstance(layer, wrappers.RecordVideo)
+
+    def report_key(self, layer: Any) -> Hashable:
+        if isinstance(layer, vector.RecordEpisodeStatistics):
+            return layer._stats_key
+        if isinstance(layer, SyncVectorEnv):
+            monitor = episode_stats.monitor_of(layers(layer.envs[0]))
+            return None if monitor is None else monitor.key
+        return None
+
+    def forwarded_method(self, env: Any, name: str) -> Callable[[], Any] | None:
+        if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", name)):
+            return functools.partial(env.call, name)
+        return None
+
+
+class _Statistics:
+    """The `Monitor` of a `RecordEpisodeStatistics`."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.key = layer, layer._stats_key
+
+    def start(self) -> object:
+        return self.layer.episode_start_time
+
+    def games(self) -> int:
+        return int(self.layer.episode_count)
+
+    def running(self) -> Totals:
+        return as_reward(self.layer.episode_returns), int(self.layer.episode_lengths)
+
+    def last(self) -> Totals | None:
+        layer = self.layer
+        return (as_reward(layer.return_queue[-1]), int(layer.length_queue[-1])) if layer.return_queue else None

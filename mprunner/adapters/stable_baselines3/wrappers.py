@@ -1,0 +1,50 @@
+"""SB3's `Monitor`, and its wrapper that makes an episode of each life of an Atari game."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from stable_baselines3.common import monitor
+
+from mprunner.envs.adapter import EnvAdapter, Monitor, Totals
+from mprunner.libraries import loaded_types
+
+
+class Sb3Wrappers(EnvAdapter):
+    def keeps_inner_env(self, layer: Any) -> bool:
+        return type(layer).__module__.startswith("stable_baselines3.")
+
+    def monitor(self, layer: Any) -> Monitor | None:
+        return _Counters(layer) if isinstance(layer, monitor.Monitor) else None
+
+    def game_ender(self, layer: Any) -> Callable[[], None] | None:
+        # That module imports OpenCV.
+        if isinstance(layer, loaded_types(("stable_baselines3.common.atari_wrappers", "EpisodicLifeEnv"))):
+            return functools.partial(setattr, layer, "was_real_done", True)
+        return None
+
+    def reset_has_side_effects(self, layer: Any) -> bool:
+        return isinstance(layer, monitor.Monitor) and not layer.allow_early_resets
+
+
+class _Counters:
+    """The `Monitor` of SB3's wrapper of that name."""
+
+    key = "episode"
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def start(self) -> object:
+        return self.layer.rewards
+
+    def games(self) -> int:
+        return len(self.layer.episode_returns)
+
+    def running(self) -> Totals:
+        return sum(self.layer.rewards), len(self.layer.rewards)
+
+    def last(self) -> Totals | None:
+        return self.layer.episode_returns[-1], self.layer.episode_lengths[-1]
