@@ -11,6 +11,8 @@ import hashlib
 import json
 from typing import Any
 
+import numpy as np
+
 from mprunner import arguments, handlers
 from mprunner.datasets import description, encoding, objects
 from mprunner.datasets.comparing import first_difference
@@ -21,6 +23,7 @@ from mprunner.policy.skeleton import SerializedPolicy
 from mprunner.policy.snapshot import DATA, Snapshot, contents_of, header_of
 from mprunner.results import Episode
 
+_DIGEST_PADDING = 64
 _FIX = "Resume with the settings of the first run, or choose another id"
 
 
@@ -39,7 +42,7 @@ def settings_of(runner: MultiEpisodeRunner, policy: Any, plan: Plan, compression
         "compression": compression,
         "seed": _digest(repr((plan.root, plan.seeds)).encode()),
         "options": None if plan.options is None else _digest(_sorted(objects.dumps(plan.options, "options"))),
-        "policy": _weights(policy),
+        "policy": weights_digest(policy),
     }
     return dict(json.loads(json.dumps(settings)))
 
@@ -52,22 +55,33 @@ def _digest(data: Any) -> str:
     return "digest " + hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
-def _weights(policy: Any) -> Any:
-    """A digest of a policy's numpy arrays and tensors. The rest of its pickle differs from process to process."""
+def weights_digest(policy: Any) -> Any:
+    """Return the digest by which a stored dataset knows its policy, or None for a policy that cannot be pickled.
+
+    The digest is BLAKE2b, of 8 bytes, over the policy's numpy arrays and torch tensors in the order in which pickle
+    meets them. Each is followed by zeros up to a multiple of 64 bytes. A contiguous array counts as it lies in memory,
+    and any other in C order. A tensor counts as the memory from its first element to its last. JAX's arrays do not
+    count, and neither does the rest of the pickle, which differs from process to process.
+    """
     if isinstance(policy, list | tuple):
-        return [_weights(one) for one in policy]
+        return [weights_digest(one) for one in policy]
     if is_named(policy):
         return policy
     if isinstance(policy, Snapshot):
         columns = contents_of(policy).lease.columns
-        return _digest(columns[DATA][: header_of(columns).jax_start])
+        return _digest_of_arrays(columns[DATA], header_of(columns).mutable_spans)
     policy = Policy(policy)
     try:
-        dumped = SerializedPolicy(policy)
+        serialized = SerializedPolicy(policy)
     except Exception as error:  # central inference needs no pickle, and local inference explains the failure itself
         handlers.pass_on(error)
         return None
-    return _digest(dumped.data()[: dumped.jax_start])
+    return _digest_of_arrays(serialized.data(), serialized.mutable_spans)
+
+
+def _digest_of_arrays(weights: np.ndarray, spans: list[slice]) -> str:
+    arrays = (weights[span].tobytes() for span in spans)
+    return _digest(b"".join(array + bytes(-len(array) % _DIGEST_PADDING) for array in arrays))
 
 
 def recording_of(stored: dict[str, Any]) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class Publisher:
         self._watch, before, self._dumped = None, self._dumped, None
         if before is None or before.skeleton != dumped.skeleton:
             self._last = None
-            header = Header(dumped.skeleton, sys.path, dumped.jax_start, self._interaction)
+            header = Header(dumped.skeleton, sys.path, dumped.mutable_spans, self._interaction)
             self._skeleton = np.frombuffer(pickle.dumps(header), np.uint8)
             self._layout = Layout({SKELETON: (self._skeleton.shape, np.uint8), DATA: ((dumped.nbytes,), np.uint8)})
             self.nbytes = self._layout.nbytes

@@ -73,6 +73,7 @@ class SerializedPolicy(pickling.Pickler):
         self._as_original = as_original
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
+        self.mutable_spans: list[slice] = []  # where each numpy array and tensor lies in the data
         self.left_out: list[Any] = []
         self.nbytes = self.weight_bytes = 0
         self.holds_itself = False  # known only of a jitted function
@@ -242,6 +243,8 @@ class SerializedPolicy(pickling.Pickler):
         start = self.nbytes
         self.nbytes += aligned(size)
         self.arrays.append(array)
+        if not any(array is one for one in self._jax_arrays):
+            self.mutable_spans.append(slice(start, start + size))
         if host_bytes is not None:
             for at in range(0, size, _PIECE_BYTES):
                 piece = host_bytes.data[at : at + _PIECE_BYTES]

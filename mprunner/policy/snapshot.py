@@ -19,7 +19,7 @@ class Header(NamedTuple):
 
     skeleton: bytes
     path: list[str]  # `sys.path`, to which a folder may have been added since the workers started
-    jax_start: int  # as in `SerializedPolicy`
+    mutable_spans: list[slice]  # as in `SerializedPolicy`
     interaction: str | None  # TorchRL's, if the user has set one
 
 
