@@ -107,7 +107,7 @@ def digest_of_constants(obj: Any) -> int:
     waiting = [value for value in attributes.values() if is_jitted(value)]
     while waiting:
         code = getattr(inspect.unwrap(waiting.pop()), "__code__", None)
-        new = set() if code is None else (_names(code) & attributes.keys()) - named
+        new = set() if code is None else (set(walk.names_in(code).attributes) & attributes.keys()) - named
         named |= new
         waiting += [attributes[name] for name in new if type(attributes[name]) is types.FunctionType]
     found = walk.walk([attributes[name] for name in sorted(named)], lambda part: not callable(part))
@@ -116,7 +116,3 @@ def digest_of_constants(obj: Any) -> int:
 
 def _attributes(obj: Any) -> dict[str, Any]:
     return dict(collections.ChainMap(walk.fields_of(obj), *(dict(vars(cls)) for cls in type(obj).__mro__[:-1])))
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(one) for one in code.co_consts if isinstance(one, types.CodeType)))

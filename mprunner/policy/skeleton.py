@@ -51,10 +51,39 @@ def placeholder(*_: Any) -> Any:
     raise TypeError("a policy's skeleton can only be loaded by loading.LoadedPolicy")
 
 
+class Extent(NamedTuple):
+    """Where one array lies."""
+
+    device: str
+    address: int
+    size: int
+    start: int  # in the data
+
+
+class Overlaps(NamedTuple):
+    """Where a copy puts the arrays that share memory, so that they overlap as they did."""
+
+    moves: dict[int, tuple[int, int]]  # by an array's start in the data: its start in the shared part, and its size
+    nbytes: int  # of the shared part
+
+
+def _find_overlaps(extents: list[Extent]) -> Overlaps:
+    groups = []
+    for device in {extent.device for extent in extents}:
+        groups += overlaps.groups((one.address, one.address + one.size, one) for one in extents if one.device == device)
+    moves, nbytes = dict[int, tuple[int, int]](), 0
+    # In the order of the data, since that of the addresses may differ from one call to the next.
+    for group in sorted((group for group in groups if len(group.items) > 1), key=lambda group: group.items[0].start):
+        shift = nbytes + group.start % overlaps.ITEM_ALIGNMENT - group.start
+        moves |= {extent.start: (extent.address + shift, extent.size) for extent in group.items}
+        nbytes = aligned(group.stop + shift)
+    return Overlaps(moves, nbytes)
+
+
 class Preface(NamedTuple):
     """What must be known before a skeleton is loaded. Its pickle comes first."""
 
-    overlaps: overlaps.Overlaps
+    overlaps: Overlaps
     jax_start: int  # of JAX's arrays in the data, which follow all others
     jax_settings: dict[str, Any] | None  # None unless it has a part of JAX's
     jax_constants: list[int]  # digests, so that other constants make another skeleton, which is traced anew
@@ -82,7 +111,7 @@ class SerializedPolicy(pickling.Pickler):
         self._root_was_met = False
         self._pieces: list[tuple[slice, memoryview]] = []  # where each goes in the data
         self._on_device: list[tuple[int, Any]] = []
-        self._extents: list[overlaps.Extent] = []
+        self._extents: list[Extent] = []
         self._storages: list[Any] = []
         self._jax_arrays: list[np.ndarray] = []
         self._static: dict[int, Any] = {}  # the callables of pytrees, by their `id`
@@ -97,7 +126,7 @@ class SerializedPolicy(pickling.Pickler):
         for array in self._jax_arrays:
             self._add(array, array.nbytes, array.reshape(-1).view(np.uint8))
         jax_settings = jax_parts.settings() if self._uses_jax else None
-        shared = overlaps.find(self._extents)
+        shared = _find_overlaps(self._extents)
         preface = Preface(shared, self.jax_start, jax_settings, self._jax_constants, self._is_compiled)
         self.skeleton = pickle.dumps(preface) + body
         self.has_device_data = bool(self._on_device)
@@ -152,7 +181,7 @@ class SerializedPolicy(pickling.Pickler):
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         whole = array if array.flags.forc else np.ascontiguousarray(array)
         start = self._add(whole, whole.nbytes, whole.reshape(-1, order=order).view(np.uint8))  # type: ignore[call-overload]
-        self._extents.append(overlaps.Extent("cpu", whole.__array_interface__["data"][0], whole.nbytes, start))
+        self._extents.append(Extent("cpu", whole.__array_interface__["data"][0], whole.nbytes, start))
         return placeholder, ("array", start, array.shape, array.dtype, order)
 
     def _reduce_torch(self, torch: Any, obj: Any) -> Any:
@@ -185,7 +214,7 @@ class SerializedPolicy(pickling.Pickler):
             if size:
                 self._on_device.append((start, detached.as_strided((count,), (1,)).view(torch.uint8)))
         if size:
-            self._extents.append(overlaps.Extent(str(tensor.device), tensor.data_ptr(), size, start))
+            self._extents.append(Extent(str(tensor.device), tensor.data_ptr(), size, start))
         self.weight_bytes += size * parameter
         grad = tensor.requires_grad and tensor.is_leaf
         spec = ("tensor", start, size, tuple(tensor.shape), tensor.stride(), tensor.dtype, parameter, grad)

@@ -157,17 +157,15 @@ class ChangeDetector:
     def _visit_code(self, code: Any) -> list[Any]:
         """A class or function that travels by value takes its attributes or globals along."""
         if isinstance(code, type):
-            namespace = gc.get_referents(vars(code))[0]
+            namespace = walk.mapping_behind(vars(code))
             self._watched.append(namespace)
             self._keyed.append(namespace)
             self._classes.append(code)
-            return [*code.__bases__, *(value for name, value in namespace.items() if not walk.is_bookkeeping(name))]
+            return [child for _, child in walk.children(code)]
         attributes = vars(code)
         self._watched.append(code)
-        names = walk.global_names(code.__code__)
-        self._globals += [(code.__globals__, name) for name in names]
-        used = [code.__globals__.get(name) for name in names]
-        return [attributes, code.__closure__, code.__defaults__, code.__kwdefaults__, *used]
+        self._globals += [(code.__globals__, name) for name in walk.names_in(code.__code__).globals]
+        return [attributes, code.__closure__, *(child for _, child in walk.children(code))]
 
 
 def _is_constant(obj: Any) -> bool:

@@ -1,45 +1,45 @@
-"""Arrays of a policy that share memory, such as a flat vector and the weights that are views of it.
-
-Each has bytes of its own in a snapshot's data. A worker moves those into one more room, where they
-overlap as they did.
-"""
+"""The one search for arrays that share memory, such as a flat vector and the weights that are views of it."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from mprunner.shm.layout import aligned
+import numpy as np
 
-_ITEM_ALIGNMENT = 16  # of the widest dtype
+T = TypeVar("T")
 
-
-class Extent(NamedTuple):
-    """Where one array lies."""
-
-    device: str
-    address: int
-    size: int
-    start: int  # in the data
+ITEM_ALIGNMENT = 16  # of the widest dtype. A copy of shared memory keeps its address modulo this
 
 
-class Overlaps(NamedTuple):
-    moves: dict[int, tuple[int, int]]  # by an array's start in the data: its start in the room, and its size
-    nbytes: int  # of the room
+@dataclass
+class Group(Generic[T]):
+    """A stretch of addresses, with the items that lie in it in the order of their first addresses."""
+
+    start: int
+    stop: int
+    items: list[T]
 
 
-def find(extents: list[Extent]) -> Overlaps:
-    groups: list[list[Extent]] = []
-    device, end = "", 0
-    for extent in sorted(extents):
-        if extent.device != device or extent.address >= end:
-            groups.append([])
-            device, end = extent.device, 0
-        groups[-1].append(extent)
-        end = max(end, extent.address + extent.size)
-    moves, nbytes = dict[int, tuple[int, int]](), 0
-    # In the order of the data, since that of the addresses may differ from one dump to the next.
-    for group in sorted((group for group in groups if len(group) > 1), key=lambda group: group[0].start):
-        shift = nbytes + group[0].address % _ITEM_ALIGNMENT - group[0].address
-        moves |= {extent.start: (extent.address + shift, extent.size) for extent in group}
-        nbytes = aligned(max(extent.address + shift + extent.size for extent in group))
-    return Overlaps(moves, nbytes)
+def bounds(array: np.ndarray) -> tuple[int, int]:
+    """Return the lowest address of an array that is not empty, and the address after its highest."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    address = array.ctypes.data
+    start = address + sum(reach for reach in reaches if reach < 0)
+    return start, address + sum(reach for reach in reaches if reach > 0) + array.itemsize
+
+
+def groups(spans: Iterable[tuple[int, int, T]]) -> list[Group[T]]:
+    """Gather `(start, stop, item)` triples into groups that overlap, directly or through others, sorted by address.
+
+    An item that overlaps with no other is a group by itself.
+    """
+    found: list[Group[T]] = []
+    for start, stop, item in sorted(spans, key=lambda span: span[:2]):
+        if found and start < found[-1].stop:
+            found[-1].stop = max(stop, found[-1].stop)
+            found[-1].items.append(item)
+        else:
+            found.append(Group(start, stop, [item]))
+    return found

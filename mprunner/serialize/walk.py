@@ -1,14 +1,17 @@
-"""A walk over what a policy holds: attributes, items, a closure's variables, and the globals of a script's code.
+"""The one walk over users' objects: attributes, items, a closure's variables, and the globals that code names.
 
-It runs none of the policy's own code, so no property and no `__getattr__`.
+`children` says what one object holds, and `walk` follows that breadth first. Neither runs any of the user's own code,
+so no property and no `__getattr__`.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dis
 import enum
 import functools
+import gc
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -17,10 +20,11 @@ import numpy as np
 
 from mprunner.serialize import pickling
 
-MOST_ITEMS = 1024  # a longer container is data, such as a replay buffer, and is not entered
+MOST_ITEMS = 1024  # a longer container is data, such as a replay buffer, and `walk` leaves its items out
 _MOST_PARTS = 20_000
-_ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), np.ndarray, types.ModuleType})
-_ATTRIBUTES: dict[type, tuple[str, ...]] = {
+_ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), np.ndarray})
+_SEQUENCES = (list, tuple, collections.deque)
+_BUILTIN_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
     staticmethod: ("__func__",),
@@ -31,25 +35,64 @@ _UNSPOKEN = frozenset({"_modules", "_buffers", "_parameters", "func", "args", "k
 
 
 class Way(enum.Enum):
+    """How an object holds one of its children."""
+
     FIELD = enum.auto()  # in an instance's dict
-    STATIC = enum.auto()  # in a class's
-    ATTRIBUTE = enum.auto()  # a slot, or an attribute of one of Python's own types
-    ITEM = enum.auto()
+    SLOT = enum.auto()
+    ITEM = enum.auto()  # of a dict, list, tuple or deque
+    STATIC = enum.auto()  # in a class's dict
+    ATTRIBUTE = enum.auto()  # one that Python defines, such as `__class__` or a method's `__self__`
     CELL = enum.auto()
     GLOBAL = enum.auto()
 
 
-Route: TypeAlias = tuple[tuple[Way, Any], ...]
+Step: TypeAlias = tuple[Way, Any]
+"""A way, with the name or key of the child."""
+
+Route: TypeAlias = tuple[Step, ...]
+"""The path from a root to an object."""
 
 
 class Holding(NamedTuple):
+    """One place that holds an object."""
+
     value: Any
     path: Route
     holder: Any
 
 
-def walk(root: Any, enters: Callable[[Any], bool]) -> Iterator[Holding]:
-    """Every place that holds something, the nearest first. An object is entered once, and only if `enters` it."""
+def children(obj: Any, most_items: float = float("inf")) -> list[tuple[Step, Any]]:
+    """Return what `obj` holds, each with the step that leads to it.
+
+    Items come first, unless there are more than `most_items`. Then come fields, slots and Python's own attributes.
+    A set and a module have no children.
+    """
+    kind = type(obj)
+    if kind in _ATOMS or issubclass(kind, types.ModuleType):
+        return []
+    if issubclass(kind, type):
+        return _children_of_class(obj)
+    if kind is types.FunctionType:
+        return _children_of_function(obj)
+    found: list[tuple[Step, Any]] = []
+    if issubclass(kind, dict) and dict.__len__(obj) <= most_items:
+        found += [((Way.ITEM, key), value) for key, value in dict.items(obj)]
+    elif issubclass(kind, _SEQUENCES) and len(obj) <= most_items:
+        found += [((Way.ITEM, index), value) for index, value in enumerate(obj)]
+    found += [((Way.FIELD, name), value) for name, value in fields_of(obj).items()]
+    found += [((Way.SLOT, name), value) for name, value in _filled_slots(obj).items()]
+    found += [((Way.ATTRIBUTE, name), getattr(obj, name)) for name in _BUILTIN_ATTRIBUTES.get(kind, ())]
+    if not pickling.is_native(kind):
+        found.append(((Way.ATTRIBUTE, "__class__"), kind))
+    return found
+
+
+def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Holding]:
+    """Yield the places in what a pickle of `root` would hold, the nearest first.
+
+    An object is entered once, and only if `enters` accepts it. Code that travels by its name is not entered, and
+    neither are the items of a long container.
+    """
     waiting, seen = collections.deque([Holding(root, (), None)]), {}
     for _ in range(_MOST_PARTS):
         if not waiting:
@@ -57,81 +100,100 @@ def walk(root: Any, enters: Callable[[Any], bool]) -> Iterator[Holding]:
         part = waiting.popleft()
         yield part
         obj = part.value
-        if type(obj) not in _ATOMS and id(obj) not in seen and enters(obj):
+        if type(obj) not in _ATOMS and id(obj) not in seen and not is_imported_code(obj) and enters(obj):
             seen[id(obj)] = obj
-            waiting += [Holding(child, (*part.path, (way, key)), obj) for way, key, child in _children(obj)]
+            waiting += [Holding(child, (*part.path, step), obj) for step, child in children(obj, MOST_ITEMS)]
+
+
+def is_imported_code(obj: Any) -> bool:
+    """Tell whether `obj` is a class or function that travels by its name, so that what it holds stays behind."""
+    return issubclass(type(obj), type | types.FunctionType) and pickling.by_reference(obj)
 
 
 def fields_of(obj: Any) -> dict[str, Any]:
-    """The instance's dict. Asking for it makes Python keep one, so what it refers to stays put."""
+    """Return an instance's own dict, or an empty one if it has none.
+
+    Asking for the dict makes Python keep it, so that from then on the instance refers to the same object.
+    """
     try:
         return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
 
 
-def _children(obj: Any) -> list[tuple[Way, Any, Any]]:
-    kind = type(obj)
-    if issubclass(kind, type):
-        return [] if pickling.by_reference(obj) else _children_of_class(obj)
-    if kind is types.FunctionType:
-        return [] if pickling.by_reference(obj) else _children_of_function(obj)
-    if kind in _ATTRIBUTES:
-        return [(Way.ATTRIBUTE, name, getattr(obj, name)) for name in _ATTRIBUTES[kind]]
-    found: list[tuple[Way, Any, Any]] = []
-    if issubclass(kind, dict) and dict.__len__(obj) <= MOST_ITEMS:
-        found += [(Way.ITEM, key, value) for key, value in dict.items(obj)]
-    elif issubclass(kind, list | tuple | collections.deque) and len(obj) <= MOST_ITEMS:
-        found += [(Way.ITEM, at, value) for at, value in enumerate(obj)]
-    if not pickling.is_native(kind) or kind is types.SimpleNamespace:
-        found += [(Way.FIELD, name, value) for name, value in fields_of(obj).items()]
-        found += [(Way.ATTRIBUTE, name, value) for name, value in _slots(obj)]
-        found.append((Way.ATTRIBUTE, "__class__", kind))
+def slots_of(cls: type) -> dict[str, Any]:
+    """Return the descriptors of the slots of a class and its bases, by name."""
+    found: dict[str, Any] = {}
+    for base in cls.__mro__:
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if type(member) is types.MemberDescriptorType:
+                    found.setdefault(name, member)
     return found
 
 
-def _slots(obj: Any) -> Iterator[tuple[str, Any]]:
-    for base in type(obj).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType:
-                try:
-                    yield name, slot.__get__(obj)
-                except AttributeError:
-                    continue
+def attributes_of(obj: Any) -> dict[str, Any]:
+    """Return what an instance stores in its dict and its slots, in a new dict."""
+    return dict(fields_of(obj)) | _filled_slots(obj)
 
 
-def _children_of_class(cls: type) -> list[tuple[Way, Any, Any]]:
-    own = [(Way.STATIC, name, value) for name, value in vars(cls).items() if not is_bookkeeping(name)]
-    return [*own, (Way.ATTRIBUTE, "__bases__", cls.__bases__)]
+def _filled_slots(obj: Any) -> dict[str, Any]:
+    found = {}
+    for name, slot in slots_of(type(obj)).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(obj)
+    return found
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether Python keeps this in a class's dict for itself."""
+def mapping_behind(view: Any) -> Any:
+    """Return the mapping that a `MappingProxyType`, or a dict's `keys()`, `values()` or `items()`, shows."""
+    return gc.get_referents(view)[0]
+
+
+def _children_of_class(cls: type) -> list[tuple[Step, Any]]:
+    own = [((Way.STATIC, name), value) for name, value in vars(cls).items() if not _is_bookkeeping(name)]
+    return [*own, ((Way.ATTRIBUTE, "__bases__"), cls.__bases__)]
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Tell whether Python keeps this entry in a class's dict for itself."""
     known = ("_abc_impl", "__annotations__", "__orig_bases__", "__parameters__", "__slotnames__")
     return name in known or name.startswith("__dataclass")
 
 
-def _children_of_function(function: Any) -> list[tuple[Way, Any, Any]]:
+def _children_of_function(function: Any) -> list[tuple[Step, Any]]:
     code, known = function.__code__, function.__globals__
-    found = [(Way.GLOBAL, name, known[name]) for name in global_names(code) if name in known]
+    found = [((Way.GLOBAL, name), known[name]) for name in names_in(code).globals if name in known]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found.append((Way.CELL, name, cell.cell_contents))
-        except ValueError:  # not assigned yet
-            continue
-    found += [(Way.ATTRIBUTE, name, getattr(function, name)) for name in ("__defaults__", "__kwdefaults__")]
-    return found + [(Way.FIELD, name, value) for name, value in vars(function).items()]
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found.append(((Way.CELL, name), cell.cell_contents))
+    found += [((Way.ATTRIBUTE, name), getattr(function, name)) for name in ("__defaults__", "__kwdefaults__")]
+    return found + [((Way.FIELD, name), value) for name, value in vars(function).items()]
+
+
+class Names(NamedTuple):
+    """The names that a function's bytecode uses, with that of the functions inside it. Each tuple is sorted."""
+
+    globals: tuple[str, ...]
+    attributes: tuple[str, ...]
+    assigned_cells: tuple[str, ...]  # the variables of closures that it assigns to
 
 
 @functools.lru_cache(maxsize=1024)
-def global_names(code: types.CodeType) -> tuple[str, ...]:
-    inner = [global_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    own = {op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
-    return tuple(sorted(own.union(*inner)))
+def names_in(code: types.CodeType) -> Names:
+    """Scan a function's bytecode for the names that it uses."""
+    instructions = list(dis.get_instructions(code))
+    own = (
+        {one.argval for one in instructions if one.opname.endswith("_GLOBAL")},
+        {one.argval for one in instructions if one.opname.endswith(("_ATTR", "_METHOD"))},
+        {one.argval for one in instructions if one.opname == "STORE_DEREF"},
+    )
+    inner = [names_in(const) for const in code.co_consts if isinstance(const, types.CodeType)]
+    return Names(*(tuple(sorted(names.union(*more))) for names, *more in zip(own, *inner, strict=True)))
 
 
 def name_of(path: Route) -> str:
-    """As a user would write it, such as `noise.state[0]`."""
+    """Spell a path as a user would write it, such as `noise.state[0]`."""
     name, is_attribute = "", False
     for way, key in path:
         if way is Way.ITEM and not is_attribute:
@@ -143,7 +205,7 @@ def name_of(path: Route) -> str:
 
 
 def get(obj: Any, path: Route) -> Any:
-    """Raises `LookupError` if the policy has no such place any more."""
+    """Return what lies at `path`. Raises `LookupError` if there is no such place any more."""
     for way, key in path:
         try:
             obj = _child(obj, way, key)
@@ -157,7 +219,7 @@ def _child(obj: Any, way: Way, key: Any) -> Any:
         return fields_of(obj)[key]
     if way is Way.STATIC:
         return vars(obj)[key]
-    if way is Way.ATTRIBUTE:
+    if way in (Way.SLOT, Way.ATTRIBUTE):
         return getattr(obj, key)
     if way is Way.ITEM:
         return obj[key]
@@ -167,7 +229,7 @@ def _child(obj: Any, way: Way, key: Any) -> Any:
 
 
 def put(obj: Any, path: Route, value: Any) -> Any:
-    """`obj` with `value` at `path`. It is changed in place, and only what cannot be is made anew."""
+    """Return `obj` with `value` at `path`. Tuples, methods and partials are made anew, and all else is changed."""
     if not path:
         return value
     way, key = path[0]
