@@ -528,7 +528,7 @@ def test_a_damaged_state_changes_nothing(released):
     from tests.released import stored, test_released
 
     with stored.runner_for("ended") as runner, stored.runner_for("ended") as untouched:
-        state = test_released.checkpoint("ended") if released else runner.state_dict()
+        state = test_released.RELEASES[0].checkpoint("ended") if released else runner.state_dict()
         streams = [one.stream("random", 3) for one in (runner, untouched)]
         for damaged in damages(copy.deepcopy(state)):
             with pytest.raises(ValueError, match=r"^state: "):

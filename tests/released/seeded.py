@@ -19,6 +19,8 @@ from tests.released import zoo
 from tests.workers.watching import kill
 
 INFOS = ["t", ("deep", "half"), "never"]
+MAZE_INFOS = [*INFOS, "length", "word", ("task", "goal")]
+COHORTS = {"inference": "central", "cohorts": 2}
 CENTRAL, UNBATCHED = {"inference": "central"}, {"inference": "central", "batch": False}
 
 
@@ -76,6 +78,40 @@ def natively(mode):
     return program
 
 
+def natively_informed(mode):
+    def program(n_workers):
+        env = functools.partial(zoo.native_mazes, mode=mode)
+        options = {"envs_per_runner": 3, "n_workers": n_workers, "native": True, "info_keys": MAZE_INFOS}
+        with MultiEpisodeRunner(env, **options) as runner:
+            yield from batches(runner, zoo.informed())
+            yield "recurrent", [runner.rollout(zoo.remembering(), steps) for steps in (7, 12)]
+            yield "legal", runner.rollout("legal", 9)
+            yield "episodes", list(runner.episodes(zoo.informed(), 9, seed=1))
+            yield "evaluate", runner.evaluate(zoo.navigator, 9, seed=1)
+
+    return program
+
+
+def in_cohorts(env, make_policy, **options):
+    def program(n_workers):
+        policy = make_policy()
+        with MultiEpisodeRunner(env, 7, 4, 10, envs_per_runner=2, n_workers=n_workers, **COHORTS, **options) as runner:
+            yield from batches(runner, policy)
+            yield from whole_episodes(runner, policy)
+
+    return program
+
+
+def with_extras(n_workers):
+    with MultiEpisodeRunner(zoo.Maze, envs_per_runner=2, n_workers=n_workers, info_keys=["action_mask"]) as runner:
+        extras = ("key", "inputs.prev_reward", "info.action_mask")
+        buffer = ReplayBuffer(60, runner.observation_space, runner.action_space, n_step=2, gamma=0.5, extras=extras)
+        yield "fill", [runner.fill(buffer, zoo.informed(), steps) for steps in (4, 1, 9)]
+        buffer.add(runner.rollout(zoo.informed(), 5))
+        yield "samples", [buffer.sample(50), buffer.sample_sequences(9, 3), buffer.future(np.arange(20))]
+        yield "evaluate", runner.evaluate(zoo.informed(), 7, seed=1, info=["t"])
+
+
 def unlike(n_workers):
     with MultiEpisodeRunner(zoo.Dice, n_runners=3, n_workers=n_workers) as runner:
         runner.set_attr("level", [1, 2, 3])
@@ -106,9 +142,9 @@ def alone(n_workers):
             runner.reset()
 
 
-def vector(mode):
+def vector(mode, env=zoo.Dice):
     def program(n_workers):
-        with ShmVectorEnv([zoo.Dice] * 5, autoreset_mode=mode, n_workers=2) as envs:
+        with ShmVectorEnv([env] * 5, autoreset_mode=mode, n_workers=2) as envs:
             results = [envs.reset(seed=3)]
             for step in range(20):
                 results.append(envs.step(np.arange(step, step + 5) % 3))
@@ -160,8 +196,23 @@ PROGRAMS = {
     "unbatched": every_call(zoo.Dice, lambda: zoo.shared_noise, **UNBATCHED),
     "unbatched recurrent": every_call(zoo.Dice, zoo.Recurrent, **UNBATCHED),
     "unbatched agents": every_call(zoo.Pair, lambda: zoo.legal, lean=False, **UNBATCHED),
+    "dict": every_call(zoo.Maze, lambda: zoo.navigator, info_keys=MAZE_INFOS),
+    "inputs": every_call(zoo.Maze, zoo.informed, info_keys=MAZE_INFOS),
+    "recurrent inputs": every_call(zoo.Maze, zoo.remembering),
+    "legal": every_call(zoo.Maze, lambda: "legal"),
+    "legal by method": every_call(zoo.Masked, lambda: "legal"),
+    "scaled": every_call(zoo.scaled, zoo.Noisy),
+    "recurrent agents": every_call(zoo.Pair, zoo.counting, lean=False),
+    "turns": every_call(zoo.in_turns, lambda: {"short": zoo.counting(), "long": "random"}, lean=False),
+    "central inputs": every_call(zoo.Maze, zoo.informed, info_keys=MAZE_INFOS, **CENTRAL),
+    "central agents": every_call(zoo.Pair, zoo.counting, lean=False, **CENTRAL),
+    "unbatched inputs": every_call(zoo.Maze, zoo.remembering, **UNBATCHED),
+    "cohorts": in_cohorts(zoo.Maze, zoo.informed, info_keys=MAZE_INFOS),
+    "recurrent cohorts": in_cohorts(zoo.Dice, zoo.Recurrent),
+    **{f"native inputs {mode.value}": natively_informed(mode) for mode in AutoresetMode},
+    **{f"vector dict {mode.value}": vector(mode, zoo.Maze) for mode in AutoresetMode},
     **{f"native {mode.value}": natively(mode) for mode in AutoresetMode},
     **{f"vector {mode.value}": vector(mode) for mode in AutoresetMode},
-    **{one.__name__: one for one in (unlike, restarted, accelerated, alone, for_sb3, remote, recorded)},
+    **{one.__name__: one for one in (unlike, restarted, accelerated, alone, for_sb3, remote, recorded, with_extras)},
 }
 """Each takes the number of workers, which it may use wherever the data must not depend on it."""

@@ -1,4 +1,4 @@
-"""Programs written against commit 867291a keep working, and what it stored keeps opening."""
+"""Programs that follow a release's docs keep working, and what a release stored keeps opening."""
 
 import concurrent.futures
 import json
@@ -11,80 +11,153 @@ import pytest
 import torch
 import zmq
 
-from mprunner import MultiEpisodeRunner, datasets
+from mprunner import MultiEpisodeRunner, RewardNorm, datasets
 from mprunner.remote import RemoteEnvClient, RemoteEnvServer, StepServer
 from mprunner.replay import ReplayBuffer
-from tests.released import conversations, seeded, stored, zoo
-from tests.released.digests import digest
-from tests.released.surface import ADDED, APPENDED, WIDENED, surface
+from tests.released import conversations, digests, seeded, stored, surface, zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be rebuilt from its spec")
 
-FOLDER = Path(__file__).parent / "867291a"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-MESSAGES = json.loads((FOLDER / "messages.json").read_text())
-ENV_MESSAGES = [(who, list(map(bytes.fromhex, frames))) for who, frames in MESSAGES["envs"]]
-REQUESTS, REPLIES = (list(map(bytes.fromhex, MESSAGES[name])) for name in ("requests", "replies"))
+
+class Release:
+    """The files that one commit wrote, and the digests of what it made of them."""
+
+    def __init__(self, name):
+        self.name, self.folder = name, Path(__file__).parent / name
+        self.expected = json.loads((self.folder / "expected.json").read_text())
+        messages = json.loads((self.folder / "messages.json").read_text())
+        self.env_messages = [(who, list(map(bytes.fromhex, frames))) for who, frames in messages["envs"]]
+        self.requests, self.replies = (list(map(bytes.fromhex, messages[key])) for key in ("requests", "replies"))
+
+    def digest(self, value):
+        return digests.digest(value, self.name)
+
+    def checkpoint(self, case):
+        return torch.load(self.folder / f"checkpoint-{case}.pt", weights_only=True)
 
 
-def checkpoint(name):
-    return torch.load(FOLDER / f"checkpoint-{name}.pt", weights_only=True)
+RELEASES = [Release(name) for name in digests.FIELDS]
 
 
-def test_the_public_surface_is_the_released_one_with_the_listed_additions():
-    released = json.loads((FOLDER / "surface.json").read_text())
-    assert not ADDED.keys() & released.keys()
-    assert surface() == released | ADDED | WIDENED | {name: released[name] + more for name, more in APPENDED.items()}
+def each_case(section, but=None):
+    """Run a test for every case that any release has in this section of its `expected.json`."""
+    cases = [(one, case) for one in RELEASES for case in one.expected.get(section, ()) if case != but]
+    return pytest.mark.parametrize(("release", "case"), cases, ids=[f"{one.name}-{case}" for one, case in cases])
+
+
+def each_release_with(section):
+    releases = [one for one in RELEASES if section in one.expected]
+    return pytest.mark.parametrize("release", releases, ids=[one.name for one in releases])
+
+
+@pytest.fixture(params=RELEASES, ids=lambda one: one.name)
+def release(request):
+    return request.param
+
+
+def test_documented_names_take_the_calls_that_they_took():
+    assert surface.breaks(json.loads((RELEASES[-1].folder / "surface.json").read_text())) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("mprunner.Rollout.no_such_field", None),
+        ("mprunner.gae", ["positional_or_keyword values", "positional_or_keyword batch"]),
+        ("mprunner.accelerate", []),
+        ("mprunner.RewardNorm.__init__", ["positional_or_keyword gamma", "positional_or_keyword clip=5.0"]),
+    ],
+)
+def test_a_lost_name_or_a_changed_parameter_is_noticed(name, parameters):
+    assert len(surface.breaks({name: parameters})) == 1
+
+
+def require_released_data(name, n_workers):
+    releases = [one for one in RELEASES if name in one.expected["seeded"]]
+    found = {one.name: {} for one in releases}
+    for label, result in seeded.PROGRAMS[name](n_workers):
+        for one in releases:
+            found[one.name][label] = one.digest(result)
+    assert releases
+    for one in releases:
+        assert found[one.name] == one.expected["seeded"][name]
 
 
 @pytest.mark.parametrize("name", seeded.PROGRAMS)
 def test_a_seed_gives_the_released_data(name):
-    assert {label: digest(result) for label, result in seeded.PROGRAMS[name](2)} == EXPECTED["seeded"][name]
+    require_released_data(name, 2)
 
 
 @pytest.mark.parametrize("n_workers", [0, 3])
-@pytest.mark.parametrize("name", ["noisy", "central recurrent", "unbatched agents", "unlike"])
+@pytest.mark.parametrize("name", ["noisy", "inputs", "central recurrent", "cohorts", "unbatched agents", "unlike"])
 def test_so_does_any_number_of_workers(name, n_workers):
-    assert {label: digest(result) for label, result in seeded.PROGRAMS[name](n_workers)} == EXPECTED["seeded"][name]
+    require_released_data(name, n_workers)
 
 
-@pytest.mark.parametrize("case", stored.CHECKPOINTS)
-def test_a_checkpoint_goes_on(case):
-    assert digest(stored.going_on(case, checkpoint(case), n_workers=1)) == EXPECTED["checkpoints"][case]
+@each_case("checkpoints", but="mujoco")
+def test_a_checkpoint_goes_on(release, case):
+    found = stored.going_on(case, release.checkpoint(case), n_workers=1)
+    assert release.digest(found) == release.expected["checkpoints"][case]
 
 
-def test_a_mujoco_checkpoint_goes_on():
+def test_a_mujoco_checkpoint_goes_on(release):
     with stored.pendulums() as runner:
-        runner.load_state_dict(checkpoint("mujoco"))
+        runner.load_state_dict(release.checkpoint("mujoco"))
         found = runner.rollout("random", 12).next_obs
-    np.testing.assert_allclose(found, EXPECTED["checkpoints"]["mujoco"], atol=1e-9)  # last bits depend on the CPU
+    np.testing.assert_allclose(found, release.expected["checkpoints"]["mujoco"], atol=1e-9)  # the CPU decides last bits
 
 
-def test_pickled_results_open():
-    results = pickle.loads((FOLDER / "results.pickle").read_bytes())
-    assert {name: digest(result) for name, result in results.items()} == EXPECTED["results"]
+def test_pickled_results_open(release):
+    results = pickle.loads((release.folder / "results.pickle").read_bytes())
+    assert {name: release.digest(result) for name, result in results.items()} == release.expected["results"]
+    again = pickle.loads(pickle.dumps(results))
+    assert release.digest(again) == release.digest(results)
     assert results["evaluation"].info == {}
-    assert all(results[name][0].copy().reset_info == {} for name in ("histories", "episodes", "agents"))
+    assert all(results[name][0].copy().inputs == {} for name in ("histories", "episodes"))
+    assert results["agents"][0].copy().reset_info == {}
     comparison, evaluation = results["comparison"], results["evaluation"]
     difference = comparison.differences["noisy", "random"]
     assert difference.mean == comparison["noisy"].mean - comparison["random"].mean
     assert evaluation.ci[0] < evaluation.mean == evaluation.returns.mean() < evaluation.ci[1]
-    assert digest(results["lean"].copy().flat().next_obs) == digest(results["lean"].next_obs.reshape(-1, 6))
+    lean = results["lean"]
+    assert release.digest(lean.copy().flat().next_obs) == release.digest(lean.next_obs.reshape(-1, 6))
 
 
-def test_a_replay_file_opens_and_its_runner_goes_on_filling_it():
-    assert digest(stored.filling(checkpoint("replay"), ReplayBuffer.load(FOLDER / "replay.npz"))) == EXPECTED["replay"]
+def test_a_replay_file_opens_and_its_runner_goes_on_filling_it(release):
+    found = stored.filling(release.checkpoint("replay"), ReplayBuffer.load(release.folder / "replay.npz"))
+    assert release.digest(found) == release.expected["replay"]
+
+
+@each_release_with("prioritised")
+def test_so_does_one_with_extras_and_priorities(release):
+    buffer = ReplayBuffer.load(release.folder / "prioritised.npz")
+    found = stored.filling_by_priority(release.checkpoint("prioritised"), buffer)
+    assert release.digest(found) == release.expected["prioritised"]
 
 
 @pytest.mark.filterwarnings("error:resume")
-def test_a_dataset_opens_and_resumes(tmp_path):
-    shutil.copytree(FOLDER / "dice-v0", tmp_path / "dice-v0")
-    assert list(map(digest, datasets.load("dice-v0", tmp_path))) == EXPECTED["dataset"][:3]
-    assert list(map(digest, stored.recording(tmp_path, 8))) == EXPECTED["dataset"]
+def test_a_dataset_opens_and_resumes(release, tmp_path):
+    shutil.copytree(release.folder / "dice-v0", tmp_path / "dice-v0")
+    assert list(map(release.digest, datasets.load("dice-v0", tmp_path))) == release.expected["dataset"][:3]
+    assert list(map(release.digest, stored.recording(tmp_path, 8))) == release.expected["dataset"]
 
 
-def test_saved_modules_open_and_act():
-    modules = torch.load(FOLDER / "modules.pt", weights_only=False)
+@pytest.mark.filterwarnings("error:resume")
+@each_case("recordings")
+def test_a_dataset_resumes_with_the_same_weights(release, case, tmp_path):
+    shutil.copytree(release.folder / case, tmp_path / case)
+    assert list(map(release.digest, stored.recording_of(case, tmp_path, 5))) == release.expected["recordings"][case]
+
+
+@each_release_with("readers")
+def test_a_pickled_dataset_opens(release, monkeypatch):
+    monkeypatch.chdir(release.folder)
+    readers = pickle.loads(Path("readers.pickle").read_bytes())
+    assert release.digest(stored.readings(*readers)) == release.expected["readers"]
+
+
+def test_saved_modules_open_and_act(release):
+    modules = torch.load(release.folder / "modules.pt", weights_only=False)
     assert modules["normed"].norm.mean.tolist() == [150, 200, 250, 300, 350, 400]
     with MultiEpisodeRunner(zoo.Dice, n_runners=1) as runner:
         for name in ("normed", "policy", "fast"):
@@ -93,14 +166,42 @@ def test_saved_modules_open_and_act():
         assert set(runner.rollout(modules["learner"], 30).action.flat) == {0, 1}
 
 
-def test_a_learners_file_opens():
+@each_release_with("policies")
+def test_saved_policies_keep_their_inputs(release):
+    saved = torch.load(release.folder / "policies.pt", weights_only=False)
+    assert {name: release.digest(batch) for name, batch in stored.acting(saved).items()} == release.expected["policies"]
+
+
+@each_release_with("policies")
+def test_a_saved_sb3_policy_remembers_how_its_model_was_trained(release):
+    policy = torch.load(release.folder / "policies.pt", weights_only=False)["sb3"]
+    with MultiEpisodeRunner(zoo.Still, n_runners=1) as runner, pytest.warns(RuntimeWarning, match="VecNormalize"):
+        actions = runner.rollout(policy, 12).action.ravel()
+    assert np.flatnonzero(np.diff(actions)).tolist() == [3, 7]  # new noise every `sde_sample_freq` steps
+
+
+@each_release_with("policies")
+def test_saved_normalisers_open(release):
+    saved = torch.load(release.folder / "policies.pt", weights_only=False)
+    fresh = RewardNorm(0.5)
+    fresh.load_state_dict(saved["reward norm state"])
+    with MultiEpisodeRunner(zoo.Dice) as runner:
+        batch = runner.rollout("random", 5)
+    for norm in (fresh, saved["reward norm"]):
+        assert norm.std == pytest.approx(saved["reward norm state"]["var"] ** 0.5)
+        norm.update(batch)
+    assert fresh.state_dict() == saved["reward norm"].state_dict()
+    zoo.Normed().load_state_dict(saved["running norm state"], strict=True)
+
+
+def test_a_learners_file_opens(release):
     learner = zoo.Learner()
-    learner.load(FOLDER / "learner.pt")
+    learner.load(release.folder / "learner.pt")
     assert learner.net.bias.item() == 0.25
     assert learner.optimizer.state[learner.net.bias]["momentum_buffer"].item() == 1
 
 
-def test_the_env_server_talks_to_a_released_client():
+def test_the_env_server_talks_to_a_released_client(release):
     with (
         conversations.zmq_socket(zmq.DEALER) as client,
         concurrent.futures.ThreadPoolExecutor(1) as threads,
@@ -108,22 +209,22 @@ def test_the_env_server_talks_to_a_released_client():
     ):
         episodes = threads.submit(conversations.play_episodes, server)
         client.connect("tcp://{}:{}".format(*server.get_address_port()))
-        for who, frames in ENV_MESSAGES:
+        for who, frames in release.env_messages:
             if who == "client":
                 client.send_multipart(frames)
             else:
                 assert client.recv_multipart() == frames
-        assert digest(episodes.result()) == EXPECTED["messages"]["episodes"]
+        assert release.digest(episodes.result()) == release.expected["messages"]["episodes"]
 
 
-def test_the_env_client_talks_to_a_released_server():
+def test_the_env_client_talks_to_a_released_server(release):
     with (
         conversations.zmq_socket(zmq.ROUTER) as server,
         concurrent.futures.ThreadPoolExecutor(1) as threads,
         RemoteEnvClient(zoo.Mixed, "127.0.0.1", server.bind_to_random_port("tcp://127.0.0.1"), seed=1) as client,
     ):
         threads.submit(client.run)
-        for who, frames in ENV_MESSAGES:
+        for who, frames in release.env_messages:
             if who == "client":
                 name, *found = server.recv_multipart()
                 assert found == frames
@@ -131,14 +232,15 @@ def test_the_env_client_talks_to_a_released_server():
                 server.send_multipart([name, *frames])
 
 
-def test_the_step_server_talks_to_a_released_sender():
+def test_the_step_server_talks_to_a_released_sender(release):
     with StepServer(conversations.new_buffer()) as server, conversations.grpc_channel(server) as channel:
-        assert list(channel.stream_stream(conversations.STREAM)(iter(REQUESTS))) == REPLIES
-    assert digest(server.buffer.sample(40)) == EXPECTED["messages"]["buffer"]
+        assert list(channel.stream_stream(conversations.STREAM)(iter(release.requests))) == release.replies
+    assert release.digest(server.buffer.sample(40)) == release.expected["messages"]["buffer"]
 
 
-def test_the_step_sender_sends_what_the_released_one_did():
+def test_the_step_sender_sends_what_the_released_one_did(release):
     requests, replies, _ = conversations.tap_steps()
-    assert (requests[1:], replies) == (REQUESTS[1:], REPLIES)
-    session = REQUESTS[0].index(b"\xc4\x10") + 2  # msgpack's mark of 16 bytes, which are random
-    assert requests[0][:session] + requests[0][session + 16 :] == REQUESTS[0][:session] + REQUESTS[0][session + 16 :]
+    assert (requests[1:], replies) == (release.requests[1:], release.replies)
+    ours, theirs = requests[0], release.requests[0]
+    session = theirs.index(b"\xc4\x10") + 2  # msgpack's mark of 16 bytes, which are random
+    assert ours[:session] + ours[session + 16 :] == theirs[:session] + theirs[session + 16 :]

@@ -1,8 +1,11 @@
 """Pins a release: `python -m tests.released.write FOLDER`, with that release of mprunner installed.
 
+The folder is named after the release, which needs an entry in `digests.FIELDS`.
+
 The folder of a release is never written again. A test that disagrees with it has found a break.
 """
 
+import contextlib
 import json
 import pickle
 import sys
@@ -11,8 +14,10 @@ import warnings
 from pathlib import Path
 
 import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from mprunner import MultiEpisodeRunner, Policy, accelerate
+from mprunner import MultiEpisodeRunner, Policy, RewardNorm, accelerate, datasets
 from mprunner.replay import ReplayBuffer
 from tests.released import conversations, seeded, stored, zoo
 from tests.released.digests import digest
@@ -51,6 +56,54 @@ def write_replay(folder):
         return digest(stored.filling(runner.state_dict(), ReplayBuffer.load(folder / "replay.npz")))
 
 
+def write_prioritised_replay(folder):
+    with MultiEpisodeRunner(zoo.Maze) as runner:
+        stored.prioritised(runner).save(folder / "prioritised.npz")
+        state = runner.state_dict()
+    torch.save(state, folder / "checkpoint-prioritised.pt")
+    return digest(stored.filling_by_priority(state, ReplayBuffer.load(folder / "prioritised.npz")))
+
+
+def write_recordings(folder):
+    expected = {}
+    for dataset_id in stored.RECORDINGS:
+        stored.recording_of(dataset_id, folder, 2)
+        with tempfile.TemporaryDirectory() as unbroken:
+            expected[dataset_id] = [digest(episode) for episode in stored.recording_of(dataset_id, unbroken, 5)]
+    return expected
+
+
+def write_readers(folder):
+    """Pickle a view of a combined dataset, and what it gives for a `DataLoader`."""
+    datasets.combine(["torch-v0", "numpy-v0"], "combined-v0", root=folder)
+    with contextlib.chdir(folder):
+        view = datasets.Dataset(Path("combined-v0"))[1:]  # with a relative path, which holds on any machine
+        readers = (view, view.transitions(), view.windows(3, lazy=True))
+        Path("readers.pickle").write_bytes(pickle.dumps(readers))
+        return digest(stored.readings(*readers))
+
+
+def write_policies(folder):
+    envs = VecNormalize(DummyVecEnv([zoo.Still]))
+    model = PPO(
+        "MlpPolicy", envs, use_sde=True, sde_sample_freq=4, policy_kwargs={"net_arch": [2]}, device="cpu", seed=0
+    )
+    norm = RewardNorm(0.5)
+    with MultiEpisodeRunner(zoo.Dice) as runner:
+        norm.update(runner.rollout("random", 9))
+    saved = {
+        "inputs": zoo.remembering(),
+        "fast inputs": accelerate(zoo.remembering()),
+        "by agent": Policy({"short": zoo.counting(), "long": "random"}),
+        "sb3": Policy(model),
+        "reward norm": norm,
+        "reward norm state": norm.state_dict(),
+        "running norm state": zoo.Normed().state_dict(),
+    }
+    torch.save(saved, folder / "policies.pt")
+    return {name: digest(result) for name, result in stored.acting(saved).items()}
+
+
 def write_dataset(folder):
     stored.recording(folder, 3)
     with tempfile.TemporaryDirectory() as unbroken:
@@ -86,6 +139,10 @@ def main(folder):
         "checkpoints": write_checkpoints(folder),
         "results": write_results(folder),
         "replay": write_replay(folder),
+        "prioritised": write_prioritised_replay(folder),
+        "recordings": write_recordings(folder),
+        "readers": write_readers(folder),
+        "policies": write_policies(folder),
         "messages": write_messages(folder),
         "dataset": write_dataset(folder),
         "seeded": {

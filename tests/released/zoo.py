@@ -12,8 +12,9 @@ from gymnasium import spaces
 from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
 
-from mprunner import BaseLearner, RunningNorm, ThreadEnvironment
+from mprunner import BaseLearner, Policy, RunningNorm, ThreadEnvironment
 
 
 class Dice(gym.Env):
@@ -202,3 +203,165 @@ class Learner(BaseLearner):
 
     def act(self, obs):
         return self.net(obs)[:, None]
+
+
+class Maze(Dice):
+    """Observes a nested Dict. Every info has a mask, an array and a text, and the env reuses those arrays."""
+
+    def __init__(self):
+        box = spaces.Box(0, 999, (6,), np.float32)
+        parts = spaces.Tuple([spaces.Discrete(9), spaces.MultiBinary(2)])
+        self.observation_space = spaces.Dict(dice=box, image=spaces.Box(0, 255, (2, 2), np.uint8), parts=parts)
+        self.action_space = spaces.Discrete(3)
+        self.mask, self.goal = np.zeros(3, np.int8), np.zeros(2, np.int64)
+
+    def reset(self, *, seed=None, options=None):
+        obs, info = super().reset(seed=seed, options=options)
+        return obs, info | self.common_info()
+
+    def step(self, action):
+        *results, info = super().step(action)
+        return *results, info | self.common_info()
+
+    def common_info(self):
+        self.mask[:], self.goal[:] = np.roll([1, 1, 0], self.t + self.length), (self.t, self.length)
+        return {"action_mask": self.mask, "task": {"goal": self.goal}, "word": "ab"[self.t % 2] * self.t}
+
+    def observe(self, action):
+        dice = super().observe(action)
+        image = (dice[:4] % 256).astype(np.uint8).reshape(2, 2)
+        return {"dice": dice, "image": image, "parts": (self.t, np.array([self.t % 2, 1], np.int8))}
+
+
+class Masked(Dice):
+    """Has masks in the manner of sb3-contrib, for two choices at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.MultiDiscrete([3, 2])
+
+    def step(self, action):
+        return super().step(int(action.sum()))
+
+    def action_masks(self):
+        return np.array([*np.roll([True, True, False], self.t), self.t % 2, 1 - self.t % 2], bool)
+
+
+class Still(gym.Env):
+    """Never changes, so that a policy's actions change only with its noise."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (2,), np.float32), spaces.Box(-99, 99, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(2, np.float32), {}
+
+    def step(self, action):
+        return np.ones(2, np.float32), 0.0, False, False, {}
+
+
+def in_turns():
+    return parallel_to_aec(Rendered())
+
+
+class Rendered(Pair):
+    """Has what PettingZoo's conversion to turns asks for."""
+
+    metadata, render_mode = {"name": "pair"}, None
+
+
+class Halved(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward / 2
+
+
+def scaled():
+    """A monitor with a time limit and other rewards outside it."""
+    return gym.wrappers.TimeLimit(Halved(monitored()), 6)
+
+
+def sb3_monitored():
+    from stable_baselines3.common.monitor import Monitor
+
+    return Monitor(Dice())
+
+
+def native_mazes(count, mode):
+    return SyncVectorEnv([Maze] * count, autoreset_mode=mode)
+
+
+def breakout():
+    return gym.make("ale_py:ALE/Breakout-v5", obs_type="ram")
+
+
+def navigator(obs):
+    keys = obs["dice"][:, 0].astype(np.int64) + obs["image"][:, 1, 1] + obs["parts"][0] + obs["parts"][1][:, 0]
+    return {"action": (keys + np.random.randint(3, size=len(keys))) % 3, "keys": keys}
+
+
+def _informed(obs, first, prev_action, prev_reward, env_id, episode_step, action_mask, goal):
+    key = first + prev_action + (4 * prev_reward).astype(np.int64) + env_id + episode_step + goal.sum(1)
+    scores = (key[:, None] + np.arange(3) + np.random.randint(3, size=(len(key), 1))) % 3
+    return {"action": (scores + 9 * action_mask).argmax(1), "key": key}
+
+
+def informed():
+    """A policy whose actions depend on every kind of input."""
+    sources = ("first", "prev_action", "prev_reward", "env_id", "episode_step", "action_mask")
+    return Policy(_informed).with_inputs(*sources, goal="info.task.goal")
+
+
+class Remembering(torch.nn.Module):
+    """Has a Dict observation, inputs, and a state with lists in it."""
+
+    def initial_state(self, count):
+        return [torch.zeros(count, 2), [torch.ones(count), torch.ones(count)]]
+
+    def forward(self, obs, state, prev_action, mask):
+        total = state[0] + obs["dice"][:, :2] + prev_action[:, None]
+        action = ((total[:, :1].long() + torch.arange(3)) % 3 + 9 * mask).argmax(1)
+        return {"action": action, "state": [total, [state[1][0] + 1, state[1][1] + state[1][0]]]}
+
+
+def remembering():
+    return Policy(Remembering()).with_inputs("prev_action", mask="action_mask")
+
+
+class Counting:
+    """A recurrent policy on arrays, for one of `Pair`'s agents or for both."""
+
+    def initial_state(self, count):
+        return np.zeros(count, np.int64)
+
+    def __call__(self, obs, state, prev_action, prev_reward):
+        state = state + obs["observation"] + prev_action + prev_reward.astype(np.int64)
+        return {"action": ((state[:, None] + np.arange(3)) % 3 + 9 * obs["action_mask"]).argmax(1), "state": state}
+
+
+def counting():
+    return Policy(Counting()).with_inputs("prev_action", "prev_reward")
+
+
+class Table:
+    """Has numpy weights of several dtypes and layouts, some of which share memory."""
+
+    def __init__(self):
+        self.table = np.arange(999) % 3
+        self.head = self.table[:5]
+        self.rest = {"columns": np.arange(6, dtype=np.float32).reshape(2, 3).T, "odd": np.arange(7, dtype=np.int8)[::2]}
+
+    def __call__(self, obs):
+        return self.table[obs[:, 0].astype(np.int64)]
+
+
+class Layers(torch.nn.Module):
+    """Has torch weights of several dtypes and layouts, one of them twice, and an array beside them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = self.tied = torch.nn.Parameter(torch.arange(18.0).reshape(6, 3) % 5)
+        self.inner = Coin()
+        self.register_buffer("turned", torch.arange(6, dtype=torch.int16).reshape(2, 3).T)
+        self.array = np.arange(3.0)
+
+    def forward(self, obs):
+        return (obs @ self.tied).sum(1).long() % 3

@@ -161,7 +161,7 @@ def test_a_ctrl_c_at_any_line_leaves_the_same_sequences():
 
 
 def test_a_file_of_version_1_has_the_sequences_within_its_episodes():
-    buffer = ReplayBuffer.load(next((Path(__file__).parents[1] / "released").rglob("replay.npz")))
+    buffer = ReplayBuffer.load(Path(__file__).parents[1] / "released" / "867291a" / "replay.npz")
     found = buffer.sample_sequences(200, 3)
     assert_same([found.obs[1:]], [found.next_obs[:-1]])
     assert found.first[0].any() and not found.first[0].all() and not found.first[1:].any()
