@@ -29,9 +29,8 @@ from benchmarks.contenders import CONTENDERS, Task
 from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import N_ENVS, Greedy, Workload, nudge
-from mprunner import MultiEpisodeRunner
+from mprunner import MultiEpisodeRunner, interrupts
 from mprunner.core.rng import RngState, borrowing_globals
-from mprunner.workers import interrupts
 
 ENV_SECONDS, ROW_SECONDS = 1e-3, 5e-4
 RUNNERS, STEPS = 4, 32

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mprunner import seeds
+from mprunner import interrupts, seeds
 from mprunner.core import global_streams
 from mprunner.policy import generators
 from mprunner.spaces.casting import as_array
-from mprunner.workers import imports, interrupts
+from mprunner.workers import imports
 
 T = TypeVar("T")
 

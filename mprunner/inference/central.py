@@ -21,10 +21,9 @@ from mprunner.policy.notices import Notices
 from mprunner.policy.state_form import States
 from mprunner.shm import Catalog
 from mprunner.shm.layout import Specs
-from mprunner.workers.call import Call
 from mprunner.workers.mailbox import Mailbox
 from mprunner.workers.pool import Pool
-from mprunner.workers.service import LOST
+from mprunner.workers.service import LOST, Call
 
 
 class Central:

@@ -29,12 +29,11 @@ from mprunner.policy.publish import Publisher
 from mprunner.policy.snapshot import contents_of
 from mprunner.serialize import own_modules, pickling
 from mprunner.shm import Ring
-from mprunner.workers.call import Call, raise_first
 from mprunner.workers.mailbox import Mailbox
 from mprunner.workers.pool import Pool
-from mprunner.workers.progress import TICK
-from mprunner.workers.service import LOST
+from mprunner.workers.service import LOST, Call, raise_first
 from mprunner.workers.session import Options, Session
+from mprunner.workers.watchdog import TICK
 
 _NAME = "the process that acts for stream()"
 _STEPS_BETWEEN_CHECKS = 64  # each costs as much as one

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from mprunner.serialize import pickling
 from mprunner.shm import Segment
-from mprunner.workers import deadlocks, imports, interrupts, multiprocessing_child, output, ports, reporting, system
+from mprunner.workers import deadlocks, imports, multiprocessing_support, output, ports, reporting, signals, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.failure import NO_DEBUGGER
 from mprunner.workers.heartbeat import ANSWERED, Heartbeat, bell_of, words_of
@@ -81,8 +81,8 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         imports.on_every_import(heartbeat.beat)
         heartbeat.beat()
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
-        multiprocessing_child.live_as_child(settings.index, settings.parent, lifeline, work)
-        multiprocessing_child.flush_files()
+        multiprocessing_support.live_as_child(settings.index, settings.parent, lifeline, work)
+        multiprocessing_support.flush_files()
         reporting.forget_names()
         gc.collect()  # for the envs' finalizers, which `os._exit` would skip
     except BaseException:
@@ -110,7 +110,7 @@ def _detach(settings: ChildOptions, lifeline: int, log: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    interrupts.leave_to(settings.parent, settings.handled_signals)
+    signals.leave_to(settings.parent, settings.handled_signals)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     faulthandler.enable(log)

@@ -28,14 +28,13 @@ from mprunner.errors import ClosedError
 from mprunner.shm import Catalog, Columns, Layout, Segment, ShmHandle, attach
 from mprunner.shm.layout import Specs
 from mprunner.workers import system
-from mprunner.workers.call import Call, raise_first
 from mprunner.workers.heartbeat import BEATS, Cancelled, Heartbeat
-from mprunner.workers.placement import MAX_CORES, Placement, worker_on_this_core
 from mprunner.workers.pool import Pool
-from mprunner.workers.progress import TICK
-from mprunner.workers.spinner import Spinner
+from mprunner.workers.service import Call, raise_first
+from mprunner.workers.spinner import MAX_CORES, Placement, Spinner, worker_on_this_core
+from mprunner.workers.watchdog import TICK
 
-NOTE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
+MESSAGE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
 _PLACEMENT_PERIOD = 8  # notes between two looks at which core a worker is on, while it never sleeps
 _IDLE_TICK = 0.25  # seconds between an idle worker's signs of life, where no timeout needs them sooner
 
@@ -84,27 +83,29 @@ class _Memory:
             self.words[worker * _WORDS + _RELAY] = 0
 
     def write(self, note: int, data: bytes) -> None:
-        size, start = len(data), note * NOTE_BYTES
+        size, start = len(data), note * MESSAGE_BYTES
         self.words[note * _WORDS + _SIZE] = size
-        if size <= NOTE_BYTES:
+        if size <= MESSAGE_BYTES:
             self._notes[start : start + size] = data
             return
         for at, offset in self._overflow(note, size):
-            piece = data[at : at + NOTE_BYTES]
+            piece = data[at : at + MESSAGE_BYTES]
             if os.pwrite(self._segment.file, piece, offset) < len(piece):
                 raise MemoryError(f"no room for a message of {size} bytes")
 
     def read(self, note: int) -> bytes:
-        size, start = self.words[note * _WORDS + _SIZE], note * NOTE_BYTES
-        if size <= NOTE_BYTES:
+        size, start = self.words[note * _WORDS + _SIZE], note * MESSAGE_BYTES
+        if size <= MESSAGE_BYTES:
             return self._notes[start : start + size].tobytes()
         fd = self._segment.file
-        return b"".join([os.pread(fd, min(NOTE_BYTES, size - at), offset) for at, offset in self._overflow(note, size)])
+        return b"".join(
+            [os.pread(fd, min(MESSAGE_BYTES, size - at), offset) for at, offset in self._overflow(note, size)]
+        )
 
     def _overflow(self, note: int, size: int) -> Iterator[tuple[int, int]]:
         """Where each piece of a long note starts, in the note and in the file. The notes' pieces alternate."""
-        for piece, at in enumerate(range(0, size, NOTE_BYTES)):
-            yield at, self._segment.size + (piece * self.n_notes + note) * NOTE_BYTES
+        for piece, at in enumerate(range(0, size, MESSAGE_BYTES)):
+            yield at, self._segment.size + (piece * self.n_notes + note) * MESSAGE_BYTES
 
 
 class AnsweringEnd(abc.ABC):
@@ -236,7 +237,7 @@ class Mailbox(AnsweringEnd):
             ("words",): ((count + 1, _WORDS), np.int64),
             ("core of worker",): ((count,), np.int32),
             ("worker on core",): ((MAX_CORES,), np.int32),
-            ("notes",): ((count + 1, NOTE_BYTES), np.uint8),
+            ("notes",): ((count + 1, MESSAGE_BYTES), np.uint8),
         }
         layout = Layout(own | specs)
         self.segment = Segment.create(layout.nbytes)  # a call that uses the mailbox must keep this

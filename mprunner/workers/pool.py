@@ -25,19 +25,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mprunner import arguments, handlers
+from mprunner import arguments, handlers, interrupts
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.serialize.pickling import ByValue, Pickler
-from mprunner.workers import interrupts, service, system
-from mprunner.workers.call import Call, raise_first
+from mprunner.workers import service, system
 from mprunner.workers.echo import Echo
 from mprunner.workers.failure import WorkerLoss
 from mprunner.workers.link import Host, Link
-from mprunner.workers.parent_state import ParentState
-from mprunner.workers.progress import TICK, Progress
-from mprunner.workers.service import LOST, Job, Lost
-from mprunner.workers.sharing import SharingPickler
+from mprunner.workers.multiprocessing_support import SharingPickler
+from mprunner.workers.service import LOST, Call, Job, Lost, ParentState, raise_first
 from mprunner.workers.spinner import Spinner
+from mprunner.workers.watchdog import TICK, Watchdog
 
 R = TypeVar("R")
 
@@ -54,7 +52,7 @@ class _Member:
     unsent: collections.deque[Call[Any]] = field(default_factory=collections.deque)  # the tail of `pending`
     build: Call[None] | None = None
     generation: int = 0
-    progress: Progress = field(default_factory=Progress)
+    watchdog: Watchdog = field(default_factory=Watchdog)
     closings: int = 0
     closed_at: float = 0.0  # when those were last seen to move
     loss: WorkerLoss | None = None  # why it is gone for good
@@ -267,7 +265,7 @@ class Pool:
         worker = self._workers[index]
         recipe = self._recipes(index, worker.generation)
         worker.link = self.host.launch(index, recipe)
-        worker.progress = Progress()
+        worker.watchdog = Watchdog()
         if (fd := worker.link.fileno()) is not None:
             self._by_fd[fd] = index
             self._poller.register(fd, select.POLLIN)
@@ -286,7 +284,7 @@ class Pool:
             self._settle(call, None, worker.loss.error())
             return call
         if not worker.pending:
-            worker.progress.silence = None
+            worker.watchdog.silence = None
         try:
             worker.pending.append(call)  # before sending, so that no interrupt can free lent memory
             if worker.unsent:
@@ -405,12 +403,12 @@ class Pool:
         if timeout is None and not self.host.shares_memory:  # asking would cost as much as a request
             return
         if not any(call.wanted for call in worker.pending):
-            worker.progress.silence = None
-        elif (verdict := worker.progress.update(worker.link, elapsed, timeout)) is not None:
+            worker.watchdog.silence = None
+        elif (verdict := worker.watchdog.update(worker.link, elapsed, timeout)) is not None:
             with interrupts.held():  # once it has been resumed, it must be killed
                 self._lose(index, WorkerTimeout, f"{verdict}\n{worker.link.stack()}".rstrip())
         elif worker.build is not None and not worker.build.done:
-            worker.progress.warn_of_stuck_start(worker.link, worker.name)
+            worker.watchdog.warn_of_stuck_start(worker.link, worker.name)
 
     def _retire(self, index: int) -> list[Call[Any]]:
         """Reap a worker, and return the calls that it has not answered."""

@@ -14,7 +14,7 @@ import weakref
 from mprunner import handlers
 from mprunner.shm import Catalog, Segment
 from mprunner.shm.system import anonymous_file
-from mprunner.workers import child, deadlocks, heartbeat, interrupts, start, system
+from mprunner.workers import child, heartbeat, signals, start, system, watchdog
 from mprunner.workers.channel import INLINE_BYTES, Channel, Unreadable
 from mprunner.workers.link import Host, Link
 from mprunner.workers.reports import ReportFile
@@ -44,7 +44,7 @@ class ProcessHost(Host):
         return self.starter.starting()
 
     def launch(self, index: int, recipe: Recipe) -> Link:
-        parent = os.getpid(), interrupts.handled_here()
+        parent = os.getpid(), signals.handled_here()
         return ProcessLink(
             self, child.ChildOptions(index, self.control.size, self._timed, self._spins, *parent), recipe
         )
@@ -143,7 +143,7 @@ class ProcessLink(Link):
         return ReportFile(self._log, self._words, self._words).read()
 
     def standstill(self) -> object:
-        return deadlocks.standstill(self.pid) if self.inherits and self.pid is not None else None
+        return watchdog.standstill(self.pid) if self.inherits and self.pid is not None else None
 
     def answered(self) -> int:
         return self._words[heartbeat.ANSWERED]

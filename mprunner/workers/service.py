@@ -10,19 +10,19 @@ from __future__ import annotations
 
 import enum
 import itertools
+import multiprocessing
 import pickle
 import struct
-from collections.abc import Callable
-from typing import Any, Final, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 
 from mprunner import handlers
 from mprunner.errors import WorkerError
 from mprunner.serialize import pickling
-from mprunner.workers import reporting
+from mprunner.workers import log_settings, registry, reporting
 from mprunner.workers.failure import Failure
 from mprunner.workers.heartbeat import Cancelled, Heartbeat
 from mprunner.workers.log_settings import LogSettings
-from mprunner.workers.parent_state import ParentState
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -181,3 +181,50 @@ class Dispatcher:
             return failure_reply(request, error)
         finally:
             self._heartbeat.beat()
+
+
+class Call(Generic[R]):
+    """A job on its way. Once it is `done`, it has an `error` or else a `value`."""
+
+    __slots__ = ("done", "error", "id", "keep", "request", "value", "wanted", "worker")
+    value: R | Lost
+
+    def __init__(self, worker: int, call_id: int, request: bytes, keep: object) -> None:
+        self.worker = worker
+        self.id = call_id
+        self.request = request
+        self.keep = keep
+        self.done = False
+        self.wanted = True
+        self.error: BaseException | None = None
+
+
+def raise_first(calls: Sequence[Call[Any]]) -> None:
+    """Raise the error of the first of `calls` that has failed."""
+    for call in calls:
+        if call.error is not None:
+            # The call lets go of the error: a cycle through its traceback would hold leases.
+            error, call.error = call.error, WorkerError("this call has already failed")
+            try:
+                raise error
+            finally:
+                del error
+
+
+class ParentState(NamedTuple):
+    name: str  # the worker's
+    logs: LogSettings
+    authkey: bytes  # by which a `multiprocessing.Manager` knows its own
+    env_ids: dict[str, bytes]
+
+    @classmethod
+    def of_this_process(cls, name: str, is_forked: bool) -> ParentState:
+        authkey = bytes(multiprocessing.current_process().authkey)
+        return cls(name, log_settings.present(), authkey, {} if is_forked else registry.entries())
+
+    def apply(self) -> None:
+        reporting.default_name = self.name
+        reporting.apply_settings(self.logs)
+        multiprocessing.current_process().authkey = self.authkey
+        if self.env_ids:
+            registry.register(self.env_ids)

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mprunner import arguments, handlers
+from mprunner import arguments, handlers, interrupts
 from mprunner.errors import ClosedError, WorkerDied, WorkerTimeout
 from mprunner.shm import Catalog
-from mprunner.workers import interrupts, system
+from mprunner.workers import system
 from mprunner.workers.link import Host, InlineHost
 from mprunner.workers.pool import Pool
 from mprunner.workers.process import START_METHODS, ProcessHost

@@ -21,10 +21,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from mprunner import handlers
+from mprunner import handlers, interrupts
 from mprunner.errors import WorkerDied
 from mprunner.shm import forks
-from mprunner.workers import child, interrupts, output, system
+from mprunner.workers import child, output, signals, system
 from mprunner.workers.channel import Channel
 from mprunner.workers.service import Recipe
 
@@ -136,7 +136,7 @@ class ForkServer(Starter):
             on_error.callback(ours.close)
             self._channel = Channel(ours, blocking=True)
             ours.settimeout(0.2)
-            args = theirs.fileno(), self._preload, os.getpid(), interrupts.handled_here()
+            args = theirs.fileno(), self._preload, os.getpid(), signals.handled_here()
             self._server = _launch("run_server", args, [theirs.fileno()])
             on_error.pop_all()
 
@@ -191,7 +191,7 @@ def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Pop
     path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
     code = _BOOT.format((path, sys.argv, entry, args))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    with interrupts.blocked_in_new_programs():
+    with signals.blocked_in_new_programs():
         return subprocess.Popen(
             [sys.executable, *flags, "-c", code],
             pass_fds=fds,
@@ -206,7 +206,7 @@ def run_worker(settings: dict[str, Any], fds: list[int]) -> None:
 
 
 def run_server(fd: int, preload: str, parent: int, handled_signals: list[int]) -> None:
-    interrupts.leave_to(parent, handled_signals)
+    signals.leave_to(parent, handled_signals)
     __import__(preload)
     channel, fork = Channel(socket.socket(fileno=fd), blocking=True), Fork()
     channel.socket.settimeout(0.5)  # a child that the user forked may keep the socket open

@@ -13,10 +13,9 @@ from mprunner import handlers
 from mprunner.errors import WorkerError
 from mprunner.shm import Catalog
 from mprunner.workers import system
-from mprunner.workers.call import Call
 from mprunner.workers.mailbox import Mailbox, MailboxAddress, WorkerMailbox
 from mprunner.workers.pool import Pool
-from mprunner.workers.service import LOST, Job, Lost, Service, decode_result, encode_result
+from mprunner.workers.service import LOST, Call, Job, Lost, Service, decode_result, encode_result
 
 S = TypeVar("S")
 R = TypeVar("R")

@@ -45,9 +45,9 @@ def test_actions_and_infos_of_any_size_and_kind():
     class Talkative(Counting):
         def step(self, action):
             *rest, _ = super().step(action)
-            return *rest, [{}, {"text": "x" * 3 * mailbox.NOTE_BYTES}, {"local": Token()}][action]
+            return *rest, [{}, {"text": "x" * 3 * mailbox.MESSAGE_BYTES}, {"local": Token()}][action]
 
-    for env_fn in (Talkative, lambda: Noisy(box(1), box(mailbox.NOTE_BYTES))):
+    for env_fn in (Talkative, lambda: Noisy(box(1), box(mailbox.MESSAGE_BYTES))):
         assert_same(run(ShmVectorEnv([env_fn] * 2, start_method="fork"), 20), run(SyncVectorEnv([env_fn] * 2), 20))
 
 

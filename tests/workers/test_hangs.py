@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper
-from mprunner.workers import progress
+from mprunner.workers import watchdog
 from tests.envs import Counting
 from tests.workers.sabotage import Thing
 from tests.workers.watching import output_of
@@ -37,7 +37,7 @@ def test_waiting_for_a_thread_that_will_come_is_no_deadlock(monkeypatch):
         threading.Timer(0.7, event.set).start()
         return event.wait()
 
-    monkeypatch.setattr(progress, "_DEADLOCK_PERIOD", 0.05)
+    monkeypatch.setattr(watchdog, "_DEADLOCK_PERIOD", 0.05)
     with MultiProcWrapper([Thing]) as wrapper:
         assert wrapper.exec_remote("run", (wait,)) == [True]
 
@@ -53,8 +53,8 @@ def test_a_slow_start_says_where_it_is_and_goes_on(method, monkeypatch, tmp_path
         if "in download" in message:
             (tmp_path / "done").write_text(message)
 
-    monkeypatch.setattr(progress, "START_PATIENCE", 0.5)
-    monkeypatch.setattr(progress.arguments, "warn", note)
+    monkeypatch.setattr(watchdog, "START_PATIENCE", 0.5)
+    monkeypatch.setattr(watchdog.arguments, "warn", note)
     with MultiEpisodeRunner(download, n_runners=1, start_method=method) as runner:
         assert runner.rollout("random", 2).done.shape == (2, 1)
     assert "the start of worker 0 (env 0) has made no progress" in (tmp_path / "done").read_text()

@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 import ray
 
-from mprunner.workers import child, imports, interrupts, reporting, reports
+from mprunner import interrupts
+from mprunner.workers import child, imports, reporting, reports
 from mprunner.workers.heartbeat import CANCELLED, Heartbeat, progress
 from mprunner.workers.link import Host, Link
 from mprunner.workers.ray import cluster

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import platform
+import signal
 from dataclasses import dataclass
+from pathlib import Path
 
-from mprunner import arguments
-from mprunner.workers import deadlocks
+from mprunner import arguments, handlers
+from mprunner.shm.system import is_linux
+from mprunner.workers import system
 from mprunner.workers.link import Link
 
 TICK = 0.05  # seconds between two looks at the workers' health
@@ -15,7 +20,7 @@ _DEADLOCK_PERIOD = 1.0
 
 
 @dataclass
-class Progress:
+class Watchdog:
     """What has been seen of one worker's pulse."""
 
     beats: int = 0
@@ -40,10 +45,38 @@ class Progress:
         if self.silence - self.looked_at >= _DEADLOCK_PERIOD:
             before, self.standstill, self.looked_at = self.standstill, link.standstill(), self.silence
             if before is not None and before == self.standstill:
-                return f"was deadlocked and was killed. {deadlocks.ADVICE}"
+                return f"was deadlocked and was killed. {ADVICE}"
         return None
 
     def warn_of_stuck_start(self, link: Link, name: str) -> None:
         if self.beats and (self.silence or 0.0) > START_PATIENCE and not self.has_warned:
             self.has_warned = True
             arguments.warn(f"the start of {name} has made no progress for {START_PATIENCE:g} s\n{link.stack()}")
+
+
+ADVICE = (
+    "Every thread of it waits for another. A forked worker has its parent's locks and thread pools, but none of their "
+    'threads: if the parent has used JAX or another library with threads, pass start_method="forkserver"'
+)
+_FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())  # the system call
+_PRIVATE_WAITS = (128, 128 | 9)  # FUTEX_WAIT and FUTEX_WAIT_BITSET, from which no other process can wake
+_REALTIME = 256
+
+
+def standstill(pid: int) -> list[str] | None:
+    """None unless each thread waits, without a time limit, for one of the others.
+
+    The threads are looked at in turn, so it takes two equal results to be sure.
+    """
+    if not is_linux() or _FUTEX is None:
+        return None
+    found = []
+    with handlers.suppress(OSError):  # it has ended, or the system does not tell
+        for thread in sorted(os.listdir(f"/proc/{pid}/task"), key=int):
+            folder = Path(f"/proc/{pid}/task/{thread}")
+            call = (folder / "syscall").read_text().split()
+            if call[:1] != [_FUTEX] or int(call[2], 16) & ~_REALTIME not in _PRIVATE_WAITS or int(call[4], 16):
+                return None
+            found += [thread, *(line for line in (folder / "status").read_text().splitlines() if "switches" in line)]
+        return None if system.catches(pid, signal.SIGALRM) else found  # an alarm is a time limit too
+    return None
