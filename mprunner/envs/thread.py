@@ -1,20 +1,28 @@
-"""`ThreadEnvironment`: an env that is tied to a thread, as a batch of one in torch."""
+"""Runs an env on one thread of its own, for simulators that work only on the thread that made them.
+
+`PinnedEnv` passes every call on to that thread. `ThreadEnvironment` presents it as a batch of one in torch.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
+import os
+import queue
 import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from mprunner import arguments, seeds, tree
-from mprunner.envs import make
-from mprunner.envs.pinned import PinnedEnv
+from mprunner.envs import compatibility, make, wrapper_attrs
+from mprunner.errors import ClosedError
 from mprunner.spaces.casting import as_array, as_reward, is_tensor, mismatch
 from mprunner.spaces.codec import Codec
 
@@ -23,8 +31,10 @@ if TYPE_CHECKING:
 
 __all__ = ["TensorSpec", "ThreadEnvironment", "TimeStep"]
 
+T = TypeVar("T")
 
 FIRST, MID, LAST = 0, 1, 2
+_DROP_PATIENCE = 5.0  # seconds to wait for an env that is dropped without `close`
 
 
 class _StepFields(NamedTuple):
@@ -38,7 +48,7 @@ class _StepFields(NamedTuple):
 
 
 class TimeStep(_StepFields):
-    """One step, as nested tensors with a leading 1. `discount` is 0 only on termination."""
+    """Holds one step as nested tensors with a leading 1. `discount` is 0 only on termination."""
 
     __slots__ = ()
     FIRST, MID, LAST = FIRST, MID, LAST
@@ -46,7 +56,7 @@ class TimeStep(_StepFields):
 
 @dataclass(frozen=True, eq=False)
 class TensorSpec:
-    """One tensor without its leading 1. The bounds are inclusive, and None if there are none."""
+    """Describes one tensor without its leading 1. The bounds are inclusive, and None if there are none."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -86,21 +96,23 @@ class ThreadEnvironment:
         self._blank_info: dict[str, Any] = {}  # zeros for each numeric entry that has been seen
 
     def as_gymnasium(self) -> gymnasium.Env[Any, Any]:
-        """The same env, on the same thread, with Gymnasium's interface. Closing either closes both."""
+        """Return the same env, on the same thread, with Gymnasium's interface. Closing either closes both."""
         return self._env
 
     def observation_spec(self) -> Any:
-        """A `TensorSpec` for each array, nested as the space is. A variable-size space stands for itself."""
+        """Return a `TensorSpec` for each array, nested as the space is. A variable-size space stands for itself."""
         return _spec(self._env.observation_space)
 
     def action_spec(self) -> Any:
+        """Return the specs of an action, in the form of `observation_spec`."""
         return _spec(self._env.action_space)
 
     def reward_spec(self) -> TensorSpec:
+        """Return the spec of a reward, which is a float32 scalar."""
         return TensorSpec((), _tensor(np.zeros(1, np.float32)).dtype)
 
     def env_info_spec(self) -> dict[str, Any]:
-        """The numeric entries that infos have had so far, which every later `env_info` has too.
+        """Return the specs of the numeric entries that infos have had so far, which every later `env_info` has too.
 
         If no episode has begun, this resets the env and takes one random step to find out.
         """
@@ -184,6 +196,142 @@ class ThreadEnvironment:
             setattr(self._env, name, value)
 
 
+class _EnvThread:
+    """Holds an env and the thread that runs it. That is a daemon thread, so that a stuck env cannot block exit."""
+
+    def __init__(self) -> None:
+        self.env: Any = None
+        self.reset: Any = None
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._closed = False
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._last: Future[None] = Future()
+        self._thread = threading.Thread(target=self._serve, name="ThreadEnvironment", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while not self._last.done():
+            _fulfil(*self._tasks.get())
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `function` on the thread, and return its result or raise its exception here."""
+        if os.getpid() != self._pid:
+            raise ClosedError(f"this env's thread belongs to process {self._pid}; make a new env in this process")
+        if threading.current_thread() is self._thread:
+            return function(*args, **kwargs)
+        future: Future[T] = Future()
+        with self._lock:  # or a task could land behind the last one, and wait for ever
+            if self._closed:
+                raise ClosedError("this env has been closed")
+            self._tasks.put((future, functools.partial(function, *args, **kwargs)))
+        try:
+            return future.result()
+        finally:
+            del future  # an exception's traceback would refer to it, and so to itself
+
+    def close(self, patience: float | None = None) -> Future[None] | None:
+        """Close the env and end the thread. The first call returns the outcome of closing, and later ones None."""
+        if os.getpid() != self._pid:
+            return None
+        with self._lock:
+            if self._closed:
+                return None
+            self._closed = True
+            self._tasks.put((self._last, self._close_env))
+        if threading.current_thread() is self._thread:
+            return None
+        self._thread.join(patience)
+        return self._last
+
+    def _close_env(self) -> None:
+        env, self.env, self.reset = self.env, None, None  # so that its destructor runs on this thread too
+        getattr(env, "close", lambda: None)()
+
+
+def _fulfil(future: Future[Any], task: Callable[[], Any]) -> None:
+    try:
+        future.set_result(task())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+class PinnedEnv(gymnasium.Env[Any, Any]):
+    """A Gymnasium env that builds another on a new thread, and passes every call and attribute on to it there."""
+
+    def __init__(self, source: make.EnvSource) -> None:
+        thread = self._env_thread = _EnvThread()
+        weakref.finalize(self, thread.close, _DROP_PATIENCE)
+        try:
+            vars(self).update(thread.run(_build, thread, source))
+        except BaseException:
+            thread.close(_DROP_PATIENCE)
+            raise
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        given = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
+        thread = self._env_thread
+        return thread.run(lambda: thread.reset(**given))
+
+    def step(self, action: Any) -> Any:
+        return self._call("step", action)
+
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call("render", *args, **kwargs)
+
+    def close(self) -> None:
+        """Close the env, once, and end its thread."""
+        if (outcome := self._env_thread.close()) is not None:
+            outcome.result()
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        return self._get("np_random")
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self._get("np_random_seed")
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self._env_thread
+        return thread.run(lambda: getattr(thread.env, name)(*args, **kwargs))
+
+    def _get(self, name: str) -> Any:
+        thread = self._env_thread
+        found = thread.run(lambda: wrapper_attrs.get_attribute(thread.env, name))
+        if not callable(found) or isinstance(found, type):
+            return found
+
+        @functools.wraps(found, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._env_thread.run(found, *args, **kwargs)
+
+        return call
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_env_thread" or name.startswith("__"):
+            raise AttributeError(name)
+        return self._get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_env_thread" or name in vars(self):
+            super().__setattr__(name, value)
+        else:
+            thread = self._env_thread
+            thread.run(lambda: wrapper_attrs.set_attribute(thread.env, name, value))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an env on a thread cannot be pickled; pass a function that makes it instead")
+
+
+def _build(thread: _EnvThread, source: make.EnvSource) -> dict[str, Any]:
+    """Make the env, and return the attributes that describe it."""
+    env = thread.env = make.make(source)
+    thread.reset = compatibility.reset_of(env)
+    names = ("observation_space", "action_space", "metadata", "render_mode", "spec")
+    return {name: getattr(env, name, getattr(gymnasium.Env, name, None)) for name in names}
+
+
 def _tensor(array: np.ndarray) -> torch.Tensor:
     import torch  # here, since `as_gymnasium` needs none
 
@@ -191,13 +339,13 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def _tensors(codec: Codec, columns: list[np.ndarray]) -> Any:
-    """A private copy. A variable-size item comes as a tuple of one."""
+    """Copy a batch of one into nested tensors. A variable-size item comes as a tuple of one."""
     copies = [leaf.batch(column) for leaf, column in zip(codec.leaves, columns, strict=True)]
     return codec.join([_tensor(one) if isinstance(one, np.ndarray) else one for one in copies])
 
 
 def _info_tensors(info: dict[Any, Any], blank: dict[Any, Any]) -> dict[Any, Any]:
-    """`info` with a leading 1, and zeros from `blank` for what it lacks. Adds new entries to `blank`."""
+    """Return `info` with a leading 1, and with zeros from `blank` for what it lacks. New entries join `blank`."""
     found = {key: tree.apply(lambda zeros: zeros.clone(), blank[key]) for key in blank if key not in info}
     for key, value in info.items():
         numeric = isinstance(value, bool | int | float | np.generic | np.ndarray) or is_tensor(value)
