@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 import numpy as np
 from typing_extensions import TypeVar
 
-from mprunner import devices, info_columns, tree
+from mprunner import devices, tree
+from mprunner.infos.columns import join_infos
 from mprunner.spaces import ragged
 from mprunner.spaces.ragged import Ragged
 
@@ -162,7 +163,7 @@ def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
     for name in empty._more():
         values = [getattr(history, name) for history in histories]
         if name in ("extras", "inputs", "info", "reset_info"):
-            join = _join_extras if name in ("extras", "inputs") else info_columns.join
+            join = _join_extras if name in ("extras", "inputs") else join_infos
             more[name] = join(values, [_first_shape(history.reward)[0] for history in histories])
         else:
             more[name] = tree.apply(ragged.join, *values)

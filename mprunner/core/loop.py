@@ -10,12 +10,12 @@ from typing import cast
 from gymnasium.vector import AutoresetMode
 
 from mprunner.core import plain_loop
-from mprunner.core.infos import LastValues
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
 from mprunner.core.trajectory import Trajectory
 from mprunner.errors import RingFull
 from mprunner.inference.client import CentralActor, WorkerLane
+from mprunner.infos.log import LastValues
 from mprunner.policy.actor import LegalActor, LocalActor, RandomActor
 from mprunner.policy.caller import NO_INPUTS
 from mprunner.workers.heartbeat import CANCELLED, Cancelled, Heartbeat

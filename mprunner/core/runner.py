@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.core.infos import LastValues
 from mprunner.core.rng import RngState, rng_seed
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.envs.agent_inputs import AgentInputs
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.inputs import Inputs, Source, warn_of_gaps
+from mprunner.infos.log import LastValues
 from mprunner.policy.actor import Actor, LegalActor, LocalActor, RandomActor
 from mprunner.policy.calling import LEGAL
 from mprunner.policy.changes import Audit

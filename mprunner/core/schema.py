@@ -11,9 +11,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from mprunner import info_columns, tree
+from mprunner import tree
 from mprunner.envs import inputs
 from mprunner.envs.agents import agents_in, by_agent
+from mprunner.infos.columns import present_infos
 from mprunner.results import History
 from mprunner.shm import Columns, Key
 from mprunner.shm.layout import Specs
@@ -106,7 +107,7 @@ class Schema:
         """`resets` are the rows of `reset_info`."""
         fields = {"extras": tree.from_paths(_below("extras", columns)), "inputs": self._inputs(columns), "alive": None}
         for name, rows in zip(INFOS, (lead, resets), strict=True):
-            fields[name] = info_columns.present(_below(name, columns), self.info_paths, rows) if self.info_paths else {}
+            fields[name] = present_infos(_below(name, columns), self.info_paths, rows) if self.info_paths else {}
         return fields
 
     def _inputs(self, columns: Columns) -> dict[Any, Any]:

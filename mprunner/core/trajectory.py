@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.core.infos import InfoLog, LastValues
 from mprunner.core.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VALID, WITH_NEXT_OBS, Kind, Schema
-from mprunner.envs import infos
 from mprunner.envs.group import EnvGroup
-from mprunner.envs.infos import Picked
 from mprunner.errors import SpaceMismatch
+from mprunner.infos import entries
+from mprunner.infos.entries import Picked
+from mprunner.infos.log import InfoLog, LastValues
 from mprunner.policy.caller import Decision
 from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import describe, mismatch
@@ -228,7 +228,7 @@ class Trajectory:
         if self._last_values is not None:
             self._last_values.add(at, info)
         else:
-            self.add_picked(at, infos.pick(info, self.info_paths))
+            self.add_picked(at, entries.pick(info, self.info_paths))
 
     def add_picked(self, envs: np.ndarray | int, picked: Picked) -> None:
         if self._logs is not None:

@@ -17,7 +17,7 @@ from mprunner.datasets.folder import Folder, Target, id_of, locate
 from mprunner.datasets.progress import Bar
 from mprunner.datasets.reading import Dataset
 from mprunner.datasets.writer import Writer
-from mprunner.envs.infos import value_at
+from mprunner.infos.entries import value_at
 from mprunner.jobs.episodes import plan_for
 from mprunner.jobs.plan import Plan
 from mprunner.jobs.probe import warn_if_envs_remember

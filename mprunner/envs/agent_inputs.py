@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.envs import infos
 from mprunner.envs.agents import MASK, agents_in
 from mprunner.envs.inputs import INFO, Inputs, Situation, Source, require_fixed, rows_of
 from mprunner.envs.serial import SerialGroup
+from mprunner.infos import entries
 from mprunner.spaces.codec import Codec
 
 
@@ -31,7 +31,7 @@ class AgentInputs(Inputs):
             return self.first_masks(source, envs, [lambda: given], envs.actions.space[agent], idle)  # type: ignore[index]
         if name.startswith(INFO):
             key = name.removeprefix(INFO)
-            values = [infos.entry(infos.value_at(info, (agent,)), key) for info in envs.last_infos]
+            values = [entries.entry(entries.value_at(info, (agent,)), key) for info in envs.last_infos]
             return self.entries(source, envs, values, idle)
         return super()._batch(source, envs, obs)
 

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from mprunner.envs.infos import Picked
+from mprunner.infos.entries import Picked
 from mprunner.shm import Key
 from mprunner.spaces.casting import blame
 from mprunner.spaces.codec import Codec

@@ -12,11 +12,12 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
-from mprunner.envs import episode_stats, infos, masks
+from mprunner.envs import episode_stats, masks
 from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.native_episodes import FirstEpisodes
 from mprunner.envs.native_seeds import Remake
+from mprunner.infos import entries
 from mprunner.shm import Key
 from mprunner.spaces.casting import as_array, blame, fit
 
@@ -85,7 +86,7 @@ class NativeGroup(EnvGroup):
         return super().state() | {
             "unreported": self._unreported,
             "monitored": [self._spans_episodes],
-            "last_infos": infos.numbers_and_text([self._last_info, self._later_resets]),
+            "last_infos": entries.numbers_and_text([self._last_info, self._later_resets]),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -97,7 +98,7 @@ class NativeGroup(EnvGroup):
         paths = self.rules.info_paths
         chosen = {key: info[key] for path in paths for key in (path[0], f"_{path[0]}") if key in info}
         for at in envs if paths else ():
-            self.reset_infos[at] = infos.pick(infos.row_of(chosen, at), paths)
+            self.reset_infos[at] = entries.pick(entries.row_of(chosen, at), paths)
 
     def _write(self, out: list[np.ndarray], batch: Any) -> None:
         for column, value in zip(out, self.observations.fit(batch, self.width), strict=True):
@@ -132,7 +133,7 @@ class NativeGroup(EnvGroup):
         first = self._first = self._first or FirstEpisodes(self.width, self.observations.empty(self.width))
         first.steps += first.going
         for at in first.going.nonzero()[0].tolist() if self.plays_whole_games and recorder.wants_infos else ():
-            row = infos.row_of(info, at)
+            row = entries.row_of(info, at)
             recorder.add_info(at, row.get("final_info", row))
         if len(ended := ended[first.going[ended]]):
             totals, lengths, has_report = self._figures(ended, info)
@@ -212,9 +213,9 @@ class NativeGroup(EnvGroup):
             return
         recorder.add_finals(ended, self._last_observations(ended, out, info), replaced=True)
         if self._mode is AutoresetMode.DISABLED:
-            self._last_info = infos.numbers_and_text(info)
+            self._last_info = entries.numbers_and_text(info)
             obs, info = self._reset(options={"reset_mask": np.isin(np.arange(self.width), ended)})
-            self._later_resets = {at: infos.row_of(info, at) for at in ended.tolist()}
+            self._later_resets = {at: entries.row_of(info, at) for at in ended.tolist()}
             self._write(out, obs)
         self._keep_reset_infos(ended, info)
         self.returns[ended] = self.lengths[ended] = 0
@@ -248,7 +249,9 @@ class NativeGroup(EnvGroup):
             return column
         chosen = {name: value for name, value in info.items() if key.lstrip("_").startswith(str(name).lstrip("_"))}
         later = self._later_resets
-        return [infos.entry(later[at] if at in later else infos.row_of(chosen, at), key) for at in range(self.width)]
+        return [
+            entries.entry(later[at] if at in later else entries.row_of(chosen, at), key) for at in range(self.width)
+        ]
 
     def called_masks(self) -> Any:
         """Return the masks from the vector env's own method, or else from those of its single envs."""
@@ -264,7 +267,7 @@ class NativeGroup(EnvGroup):
 
 def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wanted: Key, rows: np.ndarray) -> None:
     """Record the entries of a vector env's `info` at and below `wanted`, for the envs in `rows`."""
-    for key in wanted[:1] or infos.entries_of(info):
+    for key in wanted[:1] or entries.entries_of(info):
         if key not in info:
             continue
         value, here, having = info[key], (*path, key), rows & info.get(f"_{key}", True)
@@ -273,11 +276,11 @@ def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wante
             recorder.add_picked(envs, [(here, {})])
             _record_info(recorder, value, here, wanted[1:], having)
         elif len(wanted) <= 1:
-            is_numbers = infos.has_rows(value) and not isinstance(value, list | tuple)
+            is_numbers = entries.has_rows(value) and not isinstance(value, list | tuple)
             if is_numbers and (array := as_array(value)).dtype.kind in "biufc":
                 recorder.add_picked(envs, [(here, array[having])])
                 continue
             for at in envs.tolist():
-                picked: infos.Picked = []
-                infos.add(picked, here, value[at] if infos.has_rows(value) else value)
+                picked: entries.Picked = []
+                entries.add(picked, here, value[at] if entries.has_rows(value) else value)
                 recorder.add_picked(at, picked)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner.envs import compatibility, infos, masks
+from mprunner.envs import compatibility, masks
 from mprunner.envs.adapter import Totals
 from mprunner.envs.agents import agents_in
 from mprunner.envs.episode_stats import EpisodeStatsTracker
 from mprunner.envs.group import EnvGroup, EpisodeConfig, Recorder
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
+from mprunner.infos import entries
 from mprunner.spaces.casting import as_flag, as_reward, blame, mismatch
 from mprunner.spaces.codec import Codec, copy_of, require_alike
 
@@ -70,7 +71,7 @@ class SerialGroup(EnvGroup):
                 self.trackers[at].give_up_game()
             if keywords or at not in self._reset_early:
                 # Nobody knows yet whether a policy will ask for it.
-                self.last_infos[at] = infos.numbers_and_text(self.reset_env(at, keywords))
+                self.last_infos[at] = entries.numbers_and_text(self.reset_env(at, keywords))
             if self.plays_whole_games and not self.trackers[at].game_is_new:
                 self.on_env(at, self._finish_game, at, keywords)
             self._reset_early.discard(at)
@@ -109,8 +110,8 @@ class SerialGroup(EnvGroup):
         else:
             self.observations.write(out, at, obs)
         if self.rules.info_paths:
-            self.reset_infos[at] = infos.pick(result[1], self.rules.info_paths)
-        self.last_infos[at] = infos.numbers_and_text(result[1]) if self.copies_infos else result[1]
+            self.reset_infos[at] = entries.pick(result[1], self.rules.info_paths)
+        self.last_infos[at] = entries.numbers_and_text(result[1]) if self.copies_infos else result[1]
         self.returns[at] = 0.0
         self.lengths[at] = 0
         self.reported[at] = None
@@ -130,7 +131,7 @@ class SerialGroup(EnvGroup):
         return super().state() | {
             "sampler_positions": [sampler.position() for sampler in self._samplers],
             "samplers": [sampler.space for sampler in self._samplers],
-            "last_infos": [infos.numbers_and_text(info) for info in self.last_infos],
+            "last_infos": [entries.numbers_and_text(info) for info in self.last_infos],
             "scorekeepers": [tracker.state() for tracker in self.trackers],
         }
 
@@ -196,7 +197,7 @@ class SerialGroup(EnvGroup):
                     returns[at] += reward
                     lengths[at] += 1
                     is_too_long = lengths[at] >= max_steps
-                    self.last_infos[at] = infos.numbers_and_text(info) if self.copies_infos else info
+                    self.last_infos[at] = entries.numbers_and_text(info) if self.copies_infos else info
                 if wants_infos and info:
                     recorder.add_info(at, info)
                 if terminated or truncated or is_too_long:
@@ -301,7 +302,7 @@ class SerialGroup(EnvGroup):
         return [at for at, done in enumerate(self.done) if done] if True in self.done else ()
 
     def info_values(self, key: str) -> list[Any]:
-        return [infos.entry(info, key) for info in self.last_infos]
+        return [entries.entry(info, key) for info in self.last_infos]
 
     def called_masks(self) -> list[Any]:
         return [... if self.done[at] else self.on_env(at, masks.called_on, env) for at, env in enumerate(self.envs)]

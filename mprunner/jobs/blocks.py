@@ -16,7 +16,6 @@ from mprunner import handlers
 from mprunner.core import loop, outbox, pieces
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Share
-from mprunner.core.infos import LastValues
 from mprunner.core.outbox import Manifest
 from mprunner.core.request import Request
 from mprunner.core.runner import Runner
@@ -25,6 +24,7 @@ from mprunner.core.snapshots import Policies
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.envs import resets
 from mprunner.envs.serial import SerialGroup
+from mprunner.infos.log import LastValues
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
 from mprunner.serialize.pickling import ByValue

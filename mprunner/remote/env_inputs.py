@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.envs import infos
+from mprunner.infos import entries
 from mprunner.remote.env_protocol import RemoteStep
 from mprunner.spaces.codec import Codec
 
@@ -41,7 +41,7 @@ class ReadyEnvs:
         return ()
 
     def info_values(self, key: str) -> list[Any]:
-        return [infos.entry(env.answer.info, key) for env in self._envs]
+        return [entries.entry(env.answer.info, key) for env in self._envs]
 
     def called_masks(self) -> Any:
         """A client answers only resets and steps."""

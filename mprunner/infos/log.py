@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.envs import infos
-from mprunner.envs.infos import Picked
-from mprunner.info_columns import DICTS, MASK, OBJECTS, VALUES, is_numbers
+from mprunner.infos.columns import DICTS, MASK, OBJECTS, VALUES, is_numbers
+from mprunner.infos.entries import Picked, value_at
 from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import as_reward, mismatch
 
@@ -83,7 +82,7 @@ class LastValues:
 
     def add(self, at: int, info: Any) -> None:
         for position, path in enumerate(self._paths):
-            value = infos.value_at(info, path)
+            value = value_at(info, path)
             if value is not ... and value is not None:
                 try:
                     self.values[at][position] = as_reward(value)

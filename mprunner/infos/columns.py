@@ -2,7 +2,7 @@
 
 An entry may be a number, None and a dict in turn, and each runner sees only some of its values. So
 a column's key ends with a tag that says what kind of value it holds, and each kind has a mask.
-Columns of one key then always fit together. What an entry becomes is decided once, in `present`.
+Columns of one key then always fit together. What an entry becomes is decided once, in `present_infos`.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class _Entry:
         return self.inner.setdefault(path[0], _Entry()).at(path[1:]) if path else self
 
 
-def present(
+def present_infos(
     columns: Iterable[tuple[InfoPath, np.ndarray]], wanted: Sequence[InfoPath], rows: tuple[int, ...]
 ) -> dict[Any, Any]:
     """Each entry `key` with its mask `_key`. One of `wanted` that never appeared has only the mask."""
@@ -109,8 +109,8 @@ def is_numbers(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
 
 
-def join(shown: Sequence[Mapping[Any, Any]], lengths: Sequence[int]) -> dict[Any, Any]:
-    """What `present` gave for several stretches of rows, as if those had been one."""
+def join_infos(shown: Sequence[Mapping[Any, Any]], lengths: Sequence[int]) -> dict[Any, Any]:
+    """What `present_infos` gave for several stretches of rows, as if those had been one."""
     total, start = sum(lengths), 0
     joined: dict[InfoPath, np.ndarray] = {}
     wanted: list[InfoPath] = []
@@ -120,13 +120,13 @@ def join(shown: Sequence[Mapping[Any, Any]], lengths: Sequence[int]) -> dict[Any
                 joined[path] = np.zeros((total, *column.shape[1:]), column.dtype)
             joined[path][start : start + length] = column
         start += length
-    return present(joined.items(), wanted, (total,))
+    return present_infos(joined.items(), wanted, (total,))
 
 
 def _taken_apart(
     info: Mapping[Any, Any], path: InfoPath, length: int, wanted: list[InfoPath]
 ) -> list[tuple[InfoPath, np.ndarray]]:
-    """The inverse of `present`. Adds the paths of the entries that have only a mask to `wanted`."""
+    """The inverse of `present_infos`. Adds the paths of the entries that have only a mask to `wanted`."""
     columns: list[tuple[InfoPath, np.ndarray]] = []
     masks = {f"_{key}" for key in info}
     for key, value in info.items():
