@@ -15,7 +15,7 @@ from mprunner.core.request import Effect, Report, Request
 from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
 from mprunner.envs import state, wrapper_attrs
-from mprunner.envs.state import released
+from mprunner.formats import checkpoint_1
 from mprunner.serialize import pickling
 from mprunner.workers.service import Job
 
@@ -101,7 +101,7 @@ def _prepare(runner: Runner, data: bytes, reasons: list[str]) -> Callable[[], li
     group, hidden = runner.group, runner.local.hidden
     with _reading(), runner.rng.left_alone():
         saved = pickling.loads(data)
-        reader: Any = state if "reset_infos" in saved["group"] else released
+        reader: Any = state if "reset_infos" in saved["group"] else checkpoint_1
         makes, expected = list(saved["makes"]), [reader.make_of(env) for env in group.envs]
     for own, found in zip(expected, makes, strict=False):
         if own != found:
