@@ -23,7 +23,6 @@ from typing import Any, TypeAlias
 from mprunner import handlers
 from mprunner.datasets import hdf5
 from mprunner.datasets.hdf5 import INDEX
-from mprunner.errors import of_both_types
 
 METADATA = "metadata.json"
 _LOCK, _STAGING, _NEXT = ".writer.lock", ".data-in-the-making", ".next"
@@ -96,9 +95,7 @@ def find(name: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> P
             return path.parent
     close = difflib.get_close_matches(text, names_in(top))
     problem = f"dataset_id: there is no dataset {text!r:.200} in {top}, and no file {given / 'data' / METADATA}"
-    # Other text may have been meant as a path, or as an id.
-    kind = FileNotFoundError if _ID.fullmatch(text) else of_both_types(FileNotFoundError, ValueError)
-    raise kind(f"{problem}. Close ids: {', '.join(close)}" if close else problem)
+    raise FileNotFoundError(f"{problem}. Close ids: {', '.join(close)}" if close else problem)
 
 
 def root_of(root: str | os.PathLike[str] | None) -> Path:

@@ -16,7 +16,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from mprunner import installing
 from mprunner.envs import compatibility, native_seeds, wrappers
-from mprunner.errors import of_both_types
 
 EnvSource = EnvSpec | Callable[..., Any]
 
@@ -48,7 +47,7 @@ def _find_spec(env_id: str, name: str) -> EnvSource:
             importlib.import_module("ale_py")  # which registers its games
             return _find_spec(env_id, name)
         close = _close_ids(plain_id)
-        raise of_both_types(ValueError, type(error))(
+        raise ValueError(
             f"{name}: no env is registered as {env_id!r} ({error}). "
             + (f"Close ids: {', '.join(close)}. " if close else "")
             + 'If a package registers it, import that first or write "package:Id".'

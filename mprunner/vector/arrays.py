@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
-from mprunner.errors import SpaceMismatch, of_both_types
+from mprunner.errors import SpaceMismatch
 from mprunner.jobs.step import ACTION, FINAL_OBS
 from mprunner.jobs.step_infos import INFO_ROWS, ROW_BYTES
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
@@ -41,8 +41,7 @@ class StepArrays:
         """
         codec = self._actions
         if not isinstance(batch, Sized) or getattr(batch, "ndim", 1) == 0:
-            problem = f"action: expected one for each of {count} envs, found {batch!r:.80}"
-            raise of_both_types(SpaceMismatch, TypeError)(problem)
+            raise SpaceMismatch(f"action: expected one for each of {count} envs, found {batch!r:.80}")
         columns = [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
         dtypes = tuple([column.dtype for column in columns])
         lease, items = self._by_dtypes.get(dtypes) or self._add(dtypes), {}

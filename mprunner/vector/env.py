@@ -17,7 +17,6 @@ from gymnasium.vector.utils import batch_space
 from mprunner import arguments, handlers
 from mprunner.choices import StartMethod
 from mprunner.envs import wrapper_attrs
-from mprunner.errors import of_both_types
 from mprunner.spaces.casting import describe
 from mprunner.vector import batching, core, infos, lookups
 from mprunner.workers import system
@@ -82,8 +81,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise ValueError(f"context: expected start_method's {start_method!r} or None, found {context!r}")
         if max_concurrency is not None:
             if not isinstance(max_concurrency, int | np.integer):
-                problem = f"max_concurrency: expected an integer or None, found {max_concurrency!r}"
-                raise of_both_types(TypeError, ValueError)(problem)
+                raise TypeError(f"max_concurrency: expected an integer or None, found {max_concurrency!r}")
             wanted = system.available_cores() if n_workers is None else arguments.integer("n_workers", n_workers, 0)
             n_workers = min(wanted, arguments.integer("max_concurrency", max_concurrency))
         if not isinstance(autoreset_mode, AutoresetMode):

@@ -13,7 +13,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from mprunner import arguments
 from mprunner.envs import make
-from mprunner.errors import of_both_types
 from mprunner.vector.env import ShmVectorEnv
 
 
@@ -34,9 +33,7 @@ def make_vec(
     """
     spec = make.resolve(id, "id") if isinstance(id, str) else id
     if not isinstance(spec, EnvSpec):
-        raise of_both_types(TypeError, gymnasium.error.Error)(
-            f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself"
-        )
+        raise TypeError(f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself")
     # The spec of one of Gymnasium's vector envs has these among the env's own.
     own = dict(spec.kwargs)
     num_envs, mode = own.pop("num_envs", num_envs), own.pop("vectorization_mode", vectorization_mode)

@@ -68,11 +68,8 @@ class MultiProcWrapper:
         self._session.stop(timeout)
 
     def close(self, timeout: float | None = None) -> None:
-        """Another name for `stop()`."""
-        if timeout is None:  # a subclass's `stop` may take none
-            self.stop()
-        else:
-            self.stop(timeout)
+        """Do the same as `stop()`."""
+        self.stop(timeout)
 
     def exec_remote(
         self,
@@ -108,4 +105,5 @@ class MultiProcWrapper:
 
 
 def _recipe(functions: list[Callable[[], Any]], shares: list[range], worker: int, generation: int) -> Recipe:
+    """Return the function that builds one worker's share of the objects."""
     return functools.partial(Objects, {index: functions[index] for index in shares[worker]})

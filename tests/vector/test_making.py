@@ -1,7 +1,6 @@
 """What programs written for Gymnasium's vector envs pass, catch and are warned of."""
 
 import contextlib
-import pickle
 
 import gymnasium as gym
 import pytest
@@ -29,18 +28,17 @@ def step_with_a_scalar():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "ours", "theirs"),
+    ("mistake", "kind", "argument"),
     [
-        (step_with_a_scalar, SpaceMismatch, TypeError),
-        (lambda: ShmVectorEnv([Counting], max_concurrency=1.5), TypeError, ValueError),
-        (lambda: make_vec("CartPol-v1"), ValueError, gym.error.NameNotFound),
-        (lambda: make_vec(Counting), TypeError, gym.error.Error),
+        (step_with_a_scalar, SpaceMismatch, "action"),
+        (lambda: ShmVectorEnv([Counting], max_concurrency=1.5), TypeError, "max_concurrency"),
+        (lambda: make_vec("CartPol-v1"), ValueError, "id"),
+        (lambda: make_vec(Counting), TypeError, "id"),
     ],
 )
-def test_an_exception_is_of_both_libraries_types(mistake, ours, theirs):
-    with pytest.raises(ours) as raised:
+def test_a_mistake_names_its_argument(mistake, kind, argument):
+    with pytest.raises(kind, match=f"^{argument}: "):
         mistake()
-    assert isinstance(pickle.loads(pickle.dumps(raised.value)), theirs)
 
 
 def test_closing_during_a_step_warns():
