@@ -55,7 +55,7 @@ def test_the_tests_mirror_the_package():
     def folders(root):
         return {path.parent.name for path in root.glob("*/*.py")}
 
-    assert folders(Path(__file__).parent) - {"examples", "released"} == folders(PACKAGE) - {"adapters", "formats"}
+    assert folders(Path(__file__).parent) - {"examples", "released"} == folders(PACKAGE) - {"adapters"}
 
 
 BROAD = {"Exception", "OSError", "TimeoutError", "RuntimeError"}

@@ -124,7 +124,6 @@ class Trajectory:
         for at, column in enumerate(self.action):
             group.last_action[at][...] = column[step]
         group.last_reward[...] = self.rewards[-self.width :] if self.rewards else self.reward[step]
-        group.knows_last_step = True
 
     def add_decision(self, decision: Decision, starting: Any) -> list[np.ndarray]:
         """Store a step's actions. Returns the rows into which the observations that they lead to must go."""

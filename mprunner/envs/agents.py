@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import sys
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,19 +41,17 @@ def agents_in(space: spaces.Space[Any]) -> tuple[Any, ...] | None:
 class Joint(gymnasium.Env[Any, Any]):
     """A parallel env, or a turn-based one, in which a step is one turn. The reward is the agents' sum."""
 
-    # A checkpoint of format 1 lacks these.
-    max_steps = sys.maxsize  # at which the runner ends an episode
-    _steps = 0
-    _have_ended: frozenset[Any] = frozenset()
-    last_actions: Mapping[Any, Any] = types.MappingProxyType({})  # by agent, in this episode
-    rewards_since_acting: Mapping[Any, float] = types.MappingProxyType({})
-
     def __init__(self, env: Any) -> None:
         if not hasattr(env, "possible_agents"):
             raise TypeError(
                 f"expected a PettingZoo env with possible_agents, as results have arrays for each, found {env!r:.80}"
             )
         self.env = env
+        self.max_steps = sys.maxsize  # at which the runner ends an episode
+        self._steps = 0
+        self._have_ended: frozenset[Any] = frozenset()
+        self.last_actions: Mapping[Any, Any] = {}  # by agent, in this episode
+        self.rewards_since_acting: Mapping[Any, float] = {}
         self._agents = list(env.possible_agents)
         self._in_turns = _takes_turns(env)
         self.action_space = spaces.Dict([(agent, copy.deepcopy(env.action_space(agent))) for agent in self._agents])

@@ -19,8 +19,6 @@ from mprunner.spaces.codec import Codec
 
 T = TypeVar("T")
 
-_LAST_STEP = ("last_action", "last_reward", "knows_last_step")
-
 
 @dataclass(frozen=True)
 class EpisodeConfig:
@@ -76,7 +74,10 @@ class EnvGroup(abc.ABC):
     """Envs `offset` to `offset + width - 1`. It alone knows which of them are done or need a reset."""
 
     # Checkpoints store these attributes by name, so they cannot be renamed.
-    STORED: ClassVar[tuple[str, ...]] = ("obs", "done", "starting", "returns", "lengths", "reported")
+    STORED: ClassVar[tuple[str, ...]] = (
+        *("obs", "done", "starting", "returns", "lengths", "reported"),
+        *("reset_infos", "last_action", "last_reward"),
+    )
 
     returns: Any  # of each env's running or just ended episode
     lengths: Any
@@ -95,7 +96,6 @@ class EnvGroup(abc.ABC):
         self.reported: list[tuple[float, int] | None] = [None] * self.width  # by a monitor, for an ended episode
         self.reset_infos: list[Picked] = [[] for _ in span]  # the chosen entries from each env's last reset
         self.last_action, self.last_reward = self.actions.zeros(self.width), np.zeros(self.width)
-        self.knows_last_step = True  # False from the loading of a checkpoint of format 1 to the next step
         self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
         self.copies_infos = False  # whether a policy asks for some, which an env or its neighbour may overwrite
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
@@ -167,15 +167,11 @@ class EnvGroup(abc.ABC):
 
     def state(self) -> dict[str, Any]:
         """All that the group knows of its envs, without the envs."""
-        return {name: getattr(self, name) for name in (*self.STORED, "reset_infos", *_LAST_STEP)}
+        return {name: getattr(self, name) for name in self.STORED}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Call this once the envs have been loaded. A checkpoint of format 1 has only `STORED` and "samplers"."""
+        """Call this once the envs have been loaded."""
         for name in self.STORED:
-            setattr(self, name, state[name])
-        self.reset_infos = state.get("reset_infos") or [[] for _ in range(self.width)]
-        self.knows_last_step = False
-        for name in _LAST_STEP if "last_action" in state else ():
             setattr(self, name, state[name])
         self.needs_reset = False
 

@@ -70,8 +70,6 @@ class Situation(Protocol):
 def warn_of_gaps(group: Any, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
     """Before a call on an `EnvGroup`, whose envs may have got where they are without these inputs in mind."""
     for source in sources:
-        if source.name.startswith("prev_") and not group.knows_last_step and len(group.starting) < group.width:
-            tell(f"a checkpoint of format 1 has no {source.name}, so the policy gets zeros on the first step after it.")
         if source.info_key is not None and group.may_have_lost(source.info_key):
             tell(
                 f"several envs returned one and the same object for info[{source.info_key!r}] while no policy asked "

@@ -91,8 +91,8 @@ class NativeGroup(EnvGroup):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
-        self._unreported, self._spans_episodes = state.get("unreported", 0 * self.lengths), state["monitored"][0]
-        self._last_info, self._later_resets = state.get("last_infos", ({}, {}))
+        self._unreported, self._spans_episodes = state["unreported"], state["monitored"][0]
+        self._last_info, self._later_resets = state["last_infos"]
 
     def _keep_reset_infos(self, envs: Any, info: dict[Any, Any]) -> None:
         paths = self.rules.info_paths

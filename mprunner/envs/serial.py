@@ -138,11 +138,10 @@ class SerialGroup(EnvGroup):
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self._reset_early.clear()
-        self.last_infos[:] = state.get("last_infos") or [{} for _ in self.envs]
-        positions = state.get("sampler_positions", [(0, 1)] * self.width)
-        self._samplers = list(map(Sampler, self.envs, state["samplers"], positions))
+        self.last_infos[:] = state["last_infos"]
+        self._samplers = list(map(Sampler, self.envs, state["samplers"], state["sampler_positions"]))
         for at, tracker in enumerate(self.trackers):
-            tracker.restore(state["scorekeepers"][at] if "scorekeepers" in state else (True, 0, state["monitored"][at]))
+            tracker.restore(state["scorekeepers"][at])
 
     def leave_out(self, envs: range) -> None:
         """Have `envs` count as done without touching them, once all others are reset. They show what the first does."""

@@ -1,4 +1,4 @@
-"""`state_dict` and `load_state_dict`. Every key in this module is part of the stored format."""
+"""Saves and loads checkpoints, for `state_dict` and `load_state_dict`. Every key here is part of the stored format."""
 
 from __future__ import annotations
 
@@ -24,11 +24,15 @@ _KEYS = ("format", "shape", "seeds", "counts", "stale", "attributes", "runners",
 
 
 class SavedRunner(NamedTuple):
+    """One runner's part of a checkpoint."""
+
     data: bytes  # its envs, running episodes, random streams and hidden state
     reasons: list[str]  # why any of its envs are missing from that
 
 
 class Save(NamedTuple):
+    """The job that pickles each of a worker's runners."""
+
     def run(self, worker: Worker) -> list[SavedRunner]:
         return [_save_runner(runner) for runner in worker.runners]
 
@@ -54,40 +58,47 @@ def _save_runner(runner: Runner) -> SavedRunner:
 
 
 class Check(NamedTuple):
-    """Reads a state as `Load` will, and changes nothing."""
+    """The job that reads a state as `Load` will, and changes nothing."""
 
     runners: list[bytes]
+    native: bool
 
     def run(self, worker: Worker) -> list[str]:
-        """Why some of the envs cannot be loaded."""
+        """Return the reasons why some of the envs cannot be loaded."""
         reasons: list[str] = []
         for runner, data in zip(worker.runners, self.runners, strict=True):
-            _prepare(runner, data, reasons)
+            _prepare(runner, data, self.native, reasons)
         return reasons
 
 
 class Load(NamedTuple):
-    """An env that is missing from the state gets its `assignments`, and starts a new episode with its seed."""
+    """The job that loads a worker's runners.
+
+    An env that is missing from the state gets its `assignments`, and starts a new episode with its seed.
+    """
 
     runners: list[bytes]
+    native: bool
     seeds: list[int]  # for this worker's envs
     assignments: list[Assignment]
 
     def run(self, worker: Worker) -> Report[None]:
         for position, (runner, data) in enumerate(zip(worker.runners, self.runners, strict=True)):
             group = runner.group
-            missing = _prepare(runner, data, [])()
+            missing = _prepare(runner, data, self.native, [])()
+            if not missing:
+                continue
             numbers = {group.offset + at for at in missing}
-            for assignment in self.assignments if missing else ():
+            for assignment in self.assignments:
                 if assignment.env in numbers:
                     worker.assign(assignment)
-            if missing:
-                group.restart_unsaved(missing, self.seeds[position * group.width : (position + 1) * group.width])
+            group.restart_unsaved(missing, self.seeds[position * group.width : (position + 1) * group.width])
         return Report(worker.ended(), None)
 
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
+    """Turn any failure to read a state into a `ValueError`."""
     try:
         yield
     except Exception as error:
@@ -95,13 +106,15 @@ def _reading() -> Iterator[None]:
         raise ValueError(f"state: it is damaged, or needs code that is missing here ({error!r:.200})") from error
 
 
-def _prepare(runner: Runner, data: bytes, reasons: list[str]) -> Callable[[], list[int]]:
-    """A function that loads `data`, and returns the places of the envs that are missing from it."""
+def _prepare(runner: Runner, data: bytes, native: bool, reasons: list[str]) -> Callable[[], list[int]]:
+    """Read and check `data`. Return a function that loads it and gives the indices of the envs that it lacks."""
     runner.activate()
     group, hidden = runner.group, runner.local.hidden
     with _reading(), runner.rng.left_alone():
         saved = pickling.loads(data)
-        reader: Any = state if "reset_infos" in saved["group"] else checkpoint_1
+        reader: Any = state
+        if "reset_infos" not in saved["group"]:
+            reader, saved["group"] = checkpoint_1, checkpoint_1.upgrade_group(saved["group"], group, native)
         makes, expected = list(saved["makes"]), [reader.make_of(env) for env in group.envs]
     for own, found in zip(expected, makes, strict=False):
         if own != found:
@@ -128,7 +141,7 @@ def _prepare(runner: Runner, data: bytes, reasons: list[str]) -> Callable[[], li
 
 
 def _prepare_env(reader: Any, env: Any, data: bytes, reasons: list[str]) -> Any:
-    """None for an env that must start a new episode."""
+    """Return a function that loads one env, or None if that env must start a new episode."""
     try:
         return reader.prepare(env, data) if data else None
     except state.Unsaveable as reason:
@@ -137,8 +150,9 @@ def _prepare_env(reader: Any, env: Any, data: bytes, reasons: list[str]) -> Any:
 
 
 class LoadRequest(Request[Report[None], None]):
+    """The parent's half of loading. Making it raises if anything that the parent needs of `saved` is amiss."""
+
     def __init__(self, collector: Collector, saved: Mapping[str, Any]) -> None:
-        """Raises if anything that the parent needs of `saved` is amiss."""
         self.effect = Effect.INVALIDATES_EPISODES if saved["stale"] else Effect.RESTARTS
         config = collector.config
         self._collector = collector
@@ -156,8 +170,8 @@ class LoadRequest(Request[Report[None], None]):
         self.checks: dict[int, Job[Worker, list[str]]] = {}
         for worker, (share, envs) in enumerate(zip(config.shares, config.envs_of_worker, strict=True)):
             own = [assignment for assignment in self._assignments if assignment.env in envs]
-            self.checks[worker] = check = Check([runners[runner] for runner in share])
-            loads[worker] = Load(check.runners, spare[envs.start : envs.stop], own)
+            self.checks[worker] = check = Check([runners[runner] for runner in share], config.native)
+            loads[worker] = Load(check.runners, config.native, spare[envs.start : envs.stop], own)
         super().__init__(loads)
 
     def result(self) -> None:
@@ -171,7 +185,7 @@ class LoadRequest(Request[Report[None], None]):
 
 
 def _digest(saved: Mapping[str, Any]) -> int:
-    """Damage to a pickle need not keep it from loading."""
+    """Return a checksum of a state, because a damaged pickle may still load."""
     digest = 0
     for part in _parts([saved[key] for key in _KEYS]):
         digest = zlib.crc32(part, digest)
@@ -179,7 +193,7 @@ def _digest(saved: Mapping[str, Any]) -> int:
 
 
 def _parts(value: Any) -> Iterator[bytes]:
-    """The same after a trip through a format that knows no tuples, or that sorts keys."""
+    """Yield the bytes of a value. They survive a trip through a format that knows no tuples, or that sorts keys."""
     if isinstance(value, Mapping):
         yield from _parts(sorted(value.items()))
     elif isinstance(value, list | tuple):
@@ -191,6 +205,7 @@ def _parts(value: Any) -> Iterator[bytes]:
 
 
 def _shape_of(collector: Collector) -> dict[str, Any]:
+    """Return the settings that a runner must share with the state that it loads."""
     config = collector.config
     return {
         "n_runners": config.n_runners,
@@ -203,6 +218,7 @@ def _shape_of(collector: Collector) -> dict[str, Any]:
 
 
 def save(collector: Collector) -> dict[str, Any]:
+    """Return the state of every runner as plain data, and warn of envs that cannot be saved."""
     collector.catch_up()
     runners = [runner for some in collector.ask(Save()).values() for runner in some]
     if reasons := sorted({reason for runner in runners for reason in runner.reasons}):
@@ -225,16 +241,17 @@ def save(collector: Collector) -> dict[str, Any]:
 
 
 def load(collector: Collector, saved: Mapping[str, Any]) -> None:
-    """All of `saved` is read before anything changes."""
+    """Load what `save` returned. All of it is read and checked before anything changes."""
     if not isinstance(saved, Mapping) or saved.get("format") not in (1, FORMAT):
         found = f"format {saved.get('format')!r}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
         if isinstance(saved, Mapping) and "format" not in saved:
             found = f"a dict with the keys {list(saved)!r:.200}. Pass the entry that has the runner's state"
         raise ValueError(f"state: expected what state_dict() returned, in format 1 or {FORMAT}, found {found}")
     with _reading():
-        stored = {"cohorts": 1} | dict(saved["shape"])  # which older states leave out
-        shape = {name: stored[name] for name in _shape_of(collector)}
-        is_intact = saved.get("digest") == _digest(saved) or (saved["format"] == 1 and "digest" not in saved)
+        if saved["format"] == 1:
+            saved = checkpoint_1.upgrade(saved, _digest)
+        shape = {name: saved["shape"][name] for name in _shape_of(collector)}
+        is_intact = saved.get("digest") == _digest(saved)
     if not is_intact:
         raise ValueError(f"state: expected format {saved['format']} as state_dict() returned it, found it damaged")
     for name, value in _shape_of(collector).items():

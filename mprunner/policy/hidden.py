@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import tree
 from mprunner.devices import is_on_device
 from mprunner.errors import SpaceMismatch
+from mprunner.formats import checkpoint_1
 from mprunner.policy.caller import Caller, Decision
 from mprunner.policy.state_form import Convert, Nesting, StateForm, split
 from mprunner.shm import Columns
@@ -157,7 +157,8 @@ class HiddenState:
         fresh, axes = form.arrays(initial), form.axes
         kinds = [(array.shape, array.dtype) for array in fresh]
         if self.nesting is not None and self.nesting.axes != form.nesting.axes:
-            self._renest(form.nesting.axes, axes)
+            kept = checkpoint_1.unstacked_state(form.nesting.axes, self.nesting.arrange(self.leaves()))
+            self._leaves = list(map(_Leaf, kept, axes))
         if [(leaf.shape, leaf.dtype) for leaf in self._leaves] != kinds:
             self._leaves, starting = [_Leaf(array.copy(), axis) for array, axis in zip(fresh, axes, strict=True)], ()
         self.nesting = form.nesting
@@ -167,17 +168,6 @@ class HiddenState:
             leaf.hand_to(convert)
             if len(starting):
                 leaf.write(starting, np.moveaxis(array, leaf.axis, 0)[starting])
-
-    def _renest(self, new_axes: Any, flat_axes: list[int]) -> None:
-        """A checkpoint of format 1 has a tuple for an outermost list, and one stacked array for any other."""
-        assert self.nesting is not None
-        old, self._leaves = self.nesting.arrange(self.leaves()), []
-        if any(type(node) is list for node in tree.leaves(new_axes)):
-            try:
-                pairs = zip(split(new_axes, old), flat_axes, strict=True)
-                self._leaves = [_Leaf(np.array(array, order="C"), axis) for array, axis in pairs]
-            except (KeyError, ValueError, TypeError, IndexError):
-                return
 
     def decide(self, caller: Caller, obs: list[np.ndarray], starting: Any, inputs: Columns, idle: Any) -> Decision:
         """Call the policy, after resetting the envs in `starting`. The state of those in `idle` stays as it is."""

@@ -1,5 +1,4 @@
 import io
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -79,14 +78,6 @@ def test_another_layout_is_refused_by_name(options, words):
             other.load_state_dict(runner.state_dict())
         with pytest.raises(ValueError, match="format 3"):
             runner.load_state_dict(runner.state_dict() | {"format": 3})
-
-
-def test_a_state_stored_in_format_1_still_goes_on():
-    """The file holds the state after `rollout("random", 13)` on a default runner, and what followed."""
-    stored = torch.load(Path(__file__).parent / "stored" / "state-1.pt", weights_only=True)
-    with MultiEpisodeRunner("FrozenLake-v1", base_seed=99) as runner:
-        runner.load_state_dict(stored["state"])
-        assert runner.rollout("random", 40).next_obs.tolist() == stored["next_obs"]
 
 
 @pytest.mark.parametrize("place", [{}, {"n_workers": 0}, {"inference": "central"}])
