@@ -1,4 +1,4 @@
-"""What `evaluate` returns: returns with their uncertainty, and paired differences."""
+"""The results of `evaluate`: returns with their uncertainty, and paired differences."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from mprunner.formats import old_results
 
 _RESAMPLES = 2000
 _MOST_SHOWN_IN_PAIRS = 10  # policies
@@ -32,8 +34,12 @@ class Evaluation:
     ci: tuple[float, float]
     info: dict[Any, Evaluation] = field(default_factory=dict)
 
+    __module__ = "mprunner"
+    __setstate__ = old_results.set_state
+
     @classmethod
     def of(cls, returns: Iterable[float], lengths: Iterable[int], seeds: Iterable[int]) -> Evaluation:
+        """Compute the statistics of some episodes. `ci` is left until it is first read."""
         values = np.array(list(returns), np.float64)
         count = len(values)
         middle = np.sort(values)[count // 4 : count - count // 4]
@@ -43,9 +49,6 @@ class Evaluation:
         del vars(evaluation)["ci"]  # so that the class's computes it
         return evaluation
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"info": {}} | state)  # which an old pickle lacks
-
     def __repr__(self) -> str:
         return (
             f"Evaluation({len(self.returns)} episodes, mean={self.mean:.5g}, std={self.std:.4g}, "
@@ -54,6 +57,7 @@ class Evaluation:
 
 
 def _interval(evaluation: Evaluation) -> tuple[float, float]:
+    """Return the 95% percentile bootstrap interval of the mean."""
     values, rng = evaluation.returns, np.random.default_rng(0)
     means = [values[rng.integers(0, len(values), len(values))].mean() for _ in range(_RESAMPLES)]
     low, high = np.percentile(means, [2.5, 97.5])
@@ -67,13 +71,14 @@ Evaluation.ci = _lazy_interval  # type: ignore[assignment]
 
 
 def _difference(one: Evaluation, other: Evaluation) -> Evaluation:
+    """Evaluate `one` minus `other`, episode by episode."""
     difference = Evaluation.of(one.returns - other.returns, one.lengths - other.lengths, one.seeds)
     difference.info.update({key: _difference(one.info[key], other.info[key]) for key in one.info if key in other.info})
     return difference
 
 
 class _Differences(Mapping[tuple[Any, Any], Evaluation]):
-    """Computes each when it is first read, since a population has too many pairs."""
+    """The differences of all pairs of policies. Each is computed when it is read, since a population has many."""
 
     def __init__(self, evaluations: dict[Any, Evaluation]) -> None:
         self._evaluations = evaluations
@@ -100,9 +105,14 @@ class Comparison(Mapping[Any, Evaluation]):
     zero, the policies differ by more than the luck of the seeds.
     """
 
+    __module__ = "mprunner"
+
     def __init__(self, evaluations: Mapping[Any, Evaluation]) -> None:
         self._evaluations: dict[Any, Evaluation] = dict(evaluations)
         self.differences: Mapping[tuple[Any, Any], Evaluation] = _Differences(self._evaluations)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._evaluations,)
 
     def __getitem__(self, name: Any) -> Evaluation:
         return self._evaluations[name]
@@ -115,5 +125,6 @@ class Comparison(Mapping[Any, Evaluation]):
 
     def __repr__(self) -> str:
         lines = [f"{name}: {evaluation}" for name, evaluation in self.items()]
-        pairs = itertools.combinations(self, 2) if len(self) <= _MOST_SHOWN_IN_PAIRS else ()
-        return "\n".join(lines + [f"{a} - {b}: {self.differences[a, b]}" for a, b in pairs])
+        if len(self) <= _MOST_SHOWN_IN_PAIRS:
+            lines += [f"{a} - {b}: {self.differences[a, b]}" for a, b in itertools.combinations(self, 2)]
+        return "\n".join(lines)

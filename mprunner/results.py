@@ -1,4 +1,4 @@
-"""What the collecting calls return. Every array is a view of the memory that workers wrote."""
+"""The results that the collecting calls return. Every array is a view of the memory that workers wrote."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import numpy as np
 from typing_extensions import TypeVar
 
 from mprunner import devices, tree
+from mprunner.formats import old_results
 from mprunner.infos.columns import join_infos
 from mprunner.spaces import ragged
 from mprunner.spaces.ragged import Ragged
@@ -32,18 +33,18 @@ _NO_COLUMNS = ("version", "_is_bfloat16", *_STATES)
 
 
 class Result:
-    """What every kind of result can do."""
+    """The base of the results, which gives them `copy` and `torch`."""
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        """The same result with `function(array)` in place of each array."""
+        """Return the same result with `function(array)` in place of each array."""
         raise NotImplementedError
 
     def copy(self) -> Self:
-        """The same data in private memory, which holds no part of the ring."""
+        """Return the same data in private memory, which holds no part of the ring."""
         return self._map(lambda array: array.clone() if hasattr(array, "clone") else array.copy())
 
     def torch(self, device: Any = None, dtype: Any = None) -> Any:
-        """The same result with tensors for arrays. On the CPU they share its memory.
+        """Return the same result with tensors for arrays. On the CPU they share its memory.
 
         With `dtype` all floats are cast to that. On a device without float64, such as "mps", that becomes float32.
         """
@@ -67,7 +68,7 @@ class Result:
 
 @functools.singledispatch
 def parts_of(data: object) -> Iterable[Any]:
-    """The results that `data` stands for. `Dataset`, from a higher layer, registers here."""
+    """Return the results that `data` consists of. `Dataset`, from a higher layer, registers here."""
     return (data,)
 
 
@@ -92,6 +93,8 @@ class History(Result, tuple[A, A, A, A, A], Generic[A]):
     reset_info: dict[str, Any]
     alive: Any
     _origin: tuple[History, int, int] | None = None  # these are rows start:stop of a larger history
+
+    __module__ = "mprunner"
 
     def __new__(cls, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, **more: Any) -> Self:
         history = super().__new__(cls, (obs, action, reward, next_obs, done))
@@ -137,14 +140,14 @@ class History(Result, tuple[A, A, A, A, A], Generic[A]):
 
 
 def rows_of(history: History, start: int, stop: int) -> History:
-    """Views of some rows. They remember where they came from, so that `merge` can join them without a copy."""
+    """Return views of some rows. They remember their history, so that `merge` can join them without a copy."""
     rows = history._map(lambda array: array[start:stop])
     rows._origin = (history, start, stop)
     return rows
 
 
 def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
-    """`sources` end to end: views if they lie side by side, and otherwise a copy."""
+    """Join histories end to end. The result is a view if they lie side by side in memory, and otherwise a copy."""
     for at, source in enumerate(sources):
         if not isinstance(source, tuple | list) or len(source) != 5:
             hint = "; pass store=True to collect" if source is None else "; pass a list of histories as *histories"
@@ -171,7 +174,7 @@ def merge(make_empty: Callable[[], History], sources: Sequence[Any]) -> History:
 
 
 def _from_plain(empty: History, source: Sequence[Any]) -> History:
-    """A plain tuple cannot tell termination from truncation, so `done` counts as termination."""
+    """Make a `History` of a plain tuple. That has no flag for truncation, so `done` counts as termination."""
     rows = len(source[2])
 
     def shaped(like: Any, value: Any) -> Any:
@@ -236,17 +239,18 @@ class Rollout(Result, Generic[A]):
     final_state: Any = None
     _is_bfloat16: Any = None  # for each leaf of the state. numpy lacks that type, so such an array is float32
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"reset_info": {}, "inputs": {}} | state)  # which an old pickle lacks
+    __module__ = "mprunner"
+    __setstate__ = old_results.set_state
 
     @property
     def next_obs(self) -> A:
-        """What each step led to: at an episode's end, its true last observation."""
+        """The observation that each step led to. At an episode's end that is its true last one."""
         if self._next_obs is None:
             self._next_obs = tree.apply(self._following, self.obs, self.last_obs, self.final_obs)
         return self._next_obs  # type: ignore[no-any-return]
 
     def _following(self, obs: Any, last: Any, final: Any) -> Any:
+        """Build one leaf of `next_obs` from `obs`, `last_obs` and `final_obs`."""
         following = np.empty_like(obs) if isinstance(obs, np.ndarray) else obs.new_empty(obs.shape)
         shape = (math.prod(_first_shape(self.done)) // len(last), *last.shape)  # also after flat()
         steps, shifted = obs.reshape(shape), following.reshape(shape)
@@ -256,7 +260,7 @@ class Rollout(Result, Generic[A]):
         return following
 
     def agent(self, name: Any) -> Rollout[A]:
-        """One agent's views of a multi-agent rollout, with `valid` False where it did not act.
+        """Return one agent's views of a multi-agent rollout, with `valid` False where it did not act.
 
         The `episode_*` arrays still describe the env, whose return is the sum over its agents.
         """
@@ -267,7 +271,7 @@ class Rollout(Result, Generic[A]):
         return dataclasses.replace(self, **own, alive=None)
 
     def flat(self) -> Rollout[A]:
-        """Views with steps and envs as one axis, `[steps * n_envs, ...]`."""
+        """Return views with steps and envs as one axis, `[steps * n_envs, ...]`."""
         shape = _first_shape(self.done)
         if len(shape) == 1:
             return self
@@ -281,8 +285,9 @@ class Rollout(Result, Generic[A]):
 
     def torch(self, device: Any = None, dtype: Any = None) -> Rollout[Tensor]:
         tensors: Rollout[Tensor] = super().torch(device, dtype)
-        for name in _STATES if self._is_bfloat16 is not None and dtype is None else ():
-            setattr(tensors, name, tree.apply_with_lists(_narrowed, getattr(tensors, name), self._is_bfloat16))
+        if self._is_bfloat16 is not None and dtype is None:
+            for name in _STATES:
+                setattr(tensors, name, tree.apply_with_lists(_narrowed, getattr(tensors, name), self._is_bfloat16))
         return tensors
 
     def _replace(self, names: list[str], function: Callable[[Any], Any]) -> Self:
@@ -298,35 +303,28 @@ def _narrowed(tensor: Any, is_bfloat16: bool) -> Any:
 
 
 def stores_next_obs(rollout: Rollout) -> bool:
-    """Whether reading `next_obs` costs nothing."""
+    """Tell whether a rollout holds `next_obs`, so that reading it costs nothing."""
     return rollout._next_obs is not None
 
 
 @dataclass(frozen=True)
 class EpisodeStats:
-    """The episodes that ended during a `fill`, with the same meaning as in a `Rollout`."""
+    """The episodes that ended during a `fill`, with the same meaning as in a `Rollout`.
 
-    __slots__ = ("__dict__", "__weakref__", "_index")  # so that `vars` and `astuple` give just the four fields
+    `index` has the places in the buffer of the transitions that were written, flat, by step and then by env.
+    """
 
     episode_returns: np.ndarray
     episode_lengths: np.ndarray
     episode_envs: np.ndarray
     episode_steps: np.ndarray
+    index: np.ndarray
 
-    @property
-    def index(self) -> np.ndarray:
-        """The places in the buffer of the transitions that were written, flat, by step and then by env."""
-        return self._index if hasattr(self, "_index") else np.zeros(0, np.int64)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return of_fill, (self.index, *vars(self).values())
+    __module__ = "mprunner"
+    __setstate__ = old_results.set_state
 
 
-def of_fill(index: np.ndarray, *episodes: np.ndarray) -> EpisodeStats:
-    """Pickles name this function."""
-    stats = EpisodeStats(*episodes)
-    object.__setattr__(stats, "_index", index)
-    return stats
+of_fill = old_results.episode_stats  # stored pickles look for this name here
 
 
 @dataclass(eq=False, repr=False)
@@ -352,8 +350,8 @@ class Episode(Result, Generic[A]):
     reset_info: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"reset_info": {}, "inputs": {}} | state)  # which an old pickle lacks
+    __module__ = "mprunner"
+    __setstate__ = old_results.set_state
 
     if TYPE_CHECKING:
 

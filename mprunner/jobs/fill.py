@@ -18,7 +18,7 @@ from mprunner.core.snapshots import Policies
 from mprunner.core.trajectory import Trajectory, episode_stats
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
-from mprunner.results import EpisodeStats, of_fill
+from mprunner.results import EpisodeStats
 from mprunner.shm import Key
 
 N = TypeVar("N")
@@ -98,7 +98,8 @@ class FillRequest(Request[list[FillReply[N]], EpisodeStats]):
     def result(self) -> EpisodeStats:
         replies = [reply for some in self.replies.values() for reply in some]
         index = self._reservation.commit([note for reply in replies for note in reply.notes])
-        return of_fill(index, *episode_stats(b"".join([reply.episodes for reply in replies]), self._steps))
+        returns, lengths, envs, steps = episode_stats(b"".join([reply.episodes for reply in replies]), self._steps)
+        return EpisodeStats(returns, lengths, envs, steps, index)
 
 
 def fill(collector: Collector, buffer: object, policy: Any, steps: int) -> EpisodeStats:

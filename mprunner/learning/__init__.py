@@ -1,1 +1,1 @@
-"""Sums over batches that are easy to get wrong. `gae`, `RewardNorm` and `RunningNorm` are imported from `mprunner`."""
+"""Advantages and normalisers for training. Users import them from `mprunner`."""

@@ -19,7 +19,7 @@ from mprunner.spaces.ragged import Ragged
 def gae(
     batch: Rollout, values: Any, next_values: Any, gamma: float = 0.99, lam: float = 0.95, *, reward: Any = None
 ) -> tuple[Any, Any]:
-    """The `advantages` and `returns` of a rollout, each `[steps, n_envs]`.
+    """Compute the `advantages` and `returns` of a rollout, each `[steps, n_envs]`.
 
     A termination is worth nothing more. Whatever else cuts an episode short (a truncation, a
     restart, the batch's end) is worth the value of `next_obs`. Rows that are not `valid` get an
@@ -63,14 +63,14 @@ def _add_later_ones(errors: np.ndarray, goes_on: np.ndarray, decay: float) -> No
 
 
 def _goes_on(signals: Signals) -> np.ndarray:
-    """Whether the next row holds the next step of the same episode."""
+    """Tell for each row whether the next one holds the next step of the same episode."""
     goes_on = np.zeros(signals.done.shape, bool)
     goes_on[:-1] = ~signals.done[:-1] & signals.valid[:-1] & signals.valid[1:] & ~signals.first[1:]
     return goes_on
 
 
 def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """`given` as float64 of `shape`. A critic's last axis of 1 is fine, but nothing is broadcast."""
+    """Return `given` as float64 of `shape`. A critic's last axis of 1 is fine, but nothing is broadcast."""
     array = as_numpy(given)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name}: expected numbers of shape {shape}, found {given!r:.80}")
@@ -80,7 +80,7 @@ def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _evaluate(function: Callable[[Any], Any], batch: Rollout, cut: np.ndarray) -> np.ndarray:
-    """`function` of the rows of `next_obs` in `cut`, in row-major order."""
+    """Call the value function on the rows of `next_obs` that `cut` marks, in row-major order."""
     steps, envs = cut.nonzero()
     if stores_next_obs(batch):
         obs = tree.apply(lambda column: _rows(column, steps, envs), batch.next_obs)

@@ -11,12 +11,14 @@ _CHUNK_ITEMS = 1 << 20  # so that a batch of frames is never turned into float64
 
 
 class Moments(NamedTuple):
+    """The count, mean and variance of the rows so far. Stored pickles of a `RewardNorm` name this class."""
+
     n: int = 0
     mean: Any = 0.0
     var: Any = 1.0
 
     def including(self, name: str, rows: np.ndarray) -> Moments:
-        """The moments with `rows` `[B, ...]` added, by the pairwise update of Chan, Golub and LeVeque."""
+        """Return the moments with `rows` `[B, ...]` added, by the pairwise update of Chan, Golub and LeVeque."""
         n, mean, var = self
         size = max(1, _CHUNK_ITEMS // max(1, rows[:1].size))
         for start in range(0, len(rows), size):

@@ -23,6 +23,8 @@ class RewardNorm:
     `update(batch)` once for each batch, in order, and then call it on `batch.reward`.
     """
 
+    __module__ = "mprunner"
+
     def __init__(self, gamma: float, clip: float = 10.0) -> None:
         self.gamma, self.clip = arguments.fraction("gamma", gamma), arguments.positive("clip", clip)
         self._moments = Moments()
@@ -30,7 +32,7 @@ class RewardNorm:
 
     @property
     def std(self) -> float:
-        """What rewards are divided by. 1 before any update."""
+        """The number that rewards are divided by, which is 1 before any update."""
         return math.sqrt(self._moments.var + EPSILON) if self._moments.n else 1.0
 
     def update(self, batch: Rollout) -> None:
@@ -49,14 +51,14 @@ class RewardNorm:
         self._moments, self._returns = self._moments.including("batch.reward", returns[valid]), running
 
     def __call__(self, reward: Any) -> Any:
-        """A scaled copy of `reward`: an array or a tensor. Updates nothing."""
+        """Return a scaled copy of `reward`, which is an array or a tensor. This updates nothing."""
         array = as_numpy(reward)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"reward: expected numbers, such as batch.reward, found {reward!r:.80}")
         return like(reward, np.clip(array.astype(np.float64) / self.std, -self.clip, self.clip))
 
     def state_dict(self) -> dict[str, Any]:
-        """The statistics, as plain numbers that JSON and `torch.load(weights_only=True)` accept."""
+        """Return the statistics, as plain numbers that JSON and `torch.load(weights_only=True)` accept."""
         count, mean, var = self._moments
         returns = self._returns.tolist()
         return {"format": FORMAT, "count": count, "mean": float(mean), "var": float(var), "returns": returns}

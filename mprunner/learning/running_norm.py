@@ -17,7 +17,7 @@ from mprunner.results import Episode, History, Rollout
 
 
 class RunningNorm(torch.nn.Module):
-    """`(x - mean) / std` within `±clip`, by the statistics of everything given to `update`.
+    """Computes `(x - mean) / std` within `±clip`, by the statistics of everything given to `update`.
 
     Calling it never changes them, in training mode or not. They are buffers, so they reach the
     workers with the policy's weights and are saved with them. Update after a batch's last gradient
@@ -30,6 +30,8 @@ class RunningNorm(torch.nn.Module):
     Attributes:
         count, mean, var: the statistics, to read. Before any update they are 0, 0 and 1.
     """
+
+    __module__ = "mprunner"
 
     shift: torch.Tensor
     scale: torch.Tensor
@@ -52,7 +54,7 @@ class RunningNorm(torch.nn.Module):
             self.register_buffer(name, _moved_if_possible(precise, self.shift.device))
 
     def forward(self, x: Any) -> Any:
-        """`x` `[..., *shape]` normalised, in the module's dtype. An array gives an array."""
+        """Normalise `x` `[..., *shape]`, in the module's dtype. An array gives an array."""
         shift = self.shift
         if isinstance(x, np.ndarray):
             return as_numpy(self.forward(devices.to_device(torch.from_numpy(x.copy()), shift.device)))
@@ -91,7 +93,7 @@ class RunningNorm(torch.nn.Module):
                 buffer.copy_(torch.as_tensor(value, dtype=buffer.dtype, device="cpu"))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """Casting an agent casts `shift` and `scale`. The statistics only follow them to a device that has float64."""
+        """Cast or move the buffers, but keep the statistics in float64 and on a device that has that type."""
         statistics = self.count, self.mean, self.var
 
         def keeping_precision(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,6 +108,7 @@ class RunningNorm(torch.nn.Module):
         return super()._apply(keeping_precision, recurse)
 
     def _leading(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the axes of `shape` that come before an item's own. Raises if those are not at its end."""
         split = len(shape) - len(self.shape)
         if split < 0 or shape[split:] != self.shape:
             raise ValueError(f"{name}: expected a shape that ends in {self.shape}, found {tuple(shape)}")

@@ -1,4 +1,4 @@
-"""A rollout's rewards and flags as plain numpy, whether it holds arrays or tensors."""
+"""Reads a rollout's rewards and flags as plain numpy, whether it holds arrays or tensors."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mprunner.spaces.casting import is_tensor
 
 
 class Signals(NamedTuple):
-    """Each `[steps, n_envs]`."""
+    """The rewards and flags of a rollout, each `[steps, n_envs]`."""
 
     reward: np.ndarray
     terminated: np.ndarray
@@ -21,6 +21,7 @@ class Signals(NamedTuple):
 
 
 def signals_of(batch: Rollout) -> Signals:
+    """Return a rollout's signals. Raises unless it has one agent and has not been flattened."""
     if not isinstance(batch, Rollout):
         raise TypeError(f"batch: expected a Rollout, from rollout() or stream(), found {type(batch).__name__}")
     if batch.alive is not None:
@@ -32,6 +33,7 @@ def signals_of(batch: Rollout) -> Signals:
 
 
 def as_numpy(value: Any) -> np.ndarray:
+    """Return an array or a tensor as an array."""
     if not is_tensor(value):
         return np.asarray(value)
     tensor = value.detach().cpu()
@@ -40,7 +42,10 @@ def as_numpy(value: Any) -> np.ndarray:
 
 
 def like(model: Any, array: np.ndarray) -> Any:
-    """`array` as what `model` is: an array, or a tensor on its device. In its dtype, or float32 for integers."""
+    """Convert `array` to the kind of `model`: an array, or a tensor on its device.
+
+    The result has the dtype of `model`, or float32 where that has integers.
+    """
     if is_tensor(model):
         return (model if model.is_floating_point() else model.float()).new_tensor(array)
     dtype = np.asarray(model).dtype

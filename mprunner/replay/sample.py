@@ -38,6 +38,8 @@ class Sample(Result, _Fields[A]):
     `extras` and `weight` are attributes beside the tuple.
     """
 
+    __module__ = "mprunner.replay"
+
     _origin: tuple[int, np.ndarray] | None = None  # the buffer's key and the rows' numbers, which are never reused
 
     @functools.cached_property
@@ -109,6 +111,8 @@ class Sequences(Result, Generic[A]):
     Each row is one step, whatever the buffer's `n_step`. `valid` is always True. `extras` and `index` are as in a
     `Sample`.
     """
+
+    __module__ = "mprunner.replay"
 
     obs: A
     action: A

@@ -1,4 +1,4 @@
-"""How each variable-size space divides into parts, each a run of elements of a simpler space."""
+"""Divides the items of each variable-size space into parts, each a run of elements of a simpler space."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ _LINK = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
 
 
 class Elements(list[Any]):
-    """A part given element by element, and not as a batch."""
+    """A part that is given element by element, and not as a batch."""
 
 
 NOTHING = Elements()
 
 
 class BaseForm:
+    """The base of the forms. Stored pickles of a `Ragged` name these classes and their fields."""
+
     def divide(self, item: Any, name: str) -> list[Any]:
-        """Each part of `item`: `Elements`, or a batch of them."""
+        """Return each part of `item`, as `Elements` or as a batch. `name` is for error messages."""
         raise NotImplementedError
 
     def build(self, runs: Sequence[Run]) -> Any:
@@ -39,6 +41,8 @@ class BaseForm:
 
 @dataclass(frozen=True)
 class TextForm(BaseForm):
+    """A string, stored as its UTF-8 bytes."""
+
     def divide(self, item: Any, name: str) -> list[Any]:
         if not isinstance(item, str):
             raise mismatch(name, "a string", item)
@@ -50,7 +54,7 @@ class TextForm(BaseForm):
 
 @dataclass(frozen=True)
 class ObjectForm(BaseForm):
-    """The slow path for a custom `Space`: the bytes of each item's pickle."""
+    """An item of a custom `Space`, stored as the bytes of its pickle. This is the slow path."""
 
     def divide(self, item: Any, name: str) -> list[Any]:
         try:
@@ -64,6 +68,8 @@ class ObjectForm(BaseForm):
 
 @dataclass(frozen=True)
 class SequenceForm(BaseForm):
+    """A Sequence, stored as its elements."""
+
     stack: bool
 
     def divide(self, item: Any, name: str) -> list[Any]:
@@ -79,7 +85,10 @@ class SequenceForm(BaseForm):
 
 @dataclass(frozen=True)
 class GraphForm(BaseForm):
-    """The fourth part lists which of the others are None, which differs from having no rows."""
+    """A graph, stored as its nodes, edges and links.
+
+    A fourth part lists which of those are None, which differs from having no rows.
+    """
 
     has_edges: bool
 
@@ -105,7 +114,7 @@ class GraphForm(BaseForm):
 
 @dataclass(frozen=True)
 class OneOfForm(BaseForm):
-    """A part for each alternative, with one element in the chosen part and none in the others."""
+    """A OneOf, stored as a part for each alternative. The chosen part has one element, and the others none."""
 
     count: int
 
@@ -122,7 +131,7 @@ class OneOfForm(BaseForm):
 
 
 def form_of(space: spaces.Space[Any]) -> tuple[BaseForm, dict[str, spaces.Space[Any]]]:
-    """The form of `space`'s items, and each part's space by the name that errors give it."""
+    """Return the form of a space's items, and each part's space by the name that errors give it."""
     if isinstance(space, spaces.Text) or _holds_strings(space):
         return TextForm(), {"": _BYTE}
     if isinstance(space, spaces.Sequence):
@@ -142,5 +151,5 @@ def form_of(space: spaces.Space[Any]) -> tuple[BaseForm, dict[str, spaces.Space[
 
 
 def _holds_strings(space: spaces.Space[Any]) -> bool:
-    """A custom space that declares `dtype=str`, as MiniGrid's missions do."""
+    """Tell whether a custom space declares `dtype=str`, as MiniGrid's missions do."""
     return space.dtype is not None and np.dtype(space.dtype).kind == "U" and not space.shape

@@ -21,25 +21,26 @@ class Run:
     length: int
 
     def batch(self) -> Any:
-        """The elements as `gymnasium.vector.utils.batch_space` arranges them."""
+        """Return the elements as `gymnasium.vector.utils.batch_space` arranges them."""
         if self.template == 0 and type(self.leaves[0]) is np.ndarray:
             return self.leaves[0]
         return tree.refill(self.template, (leaf if hasattr(leaf, "dtype") else tuple(leaf) for leaf in self.leaves))
 
     def element(self, at: int) -> Any:
+        """Return one element, nested as its space is."""
         if self.template == 0:
             return self.leaves[0][at]
         return tree.refill(self.template, (leaf[at] for leaf in self.leaves))
 
 
 class Form(Protocol):
-    """How a kind of item is made of parts, each of which is a run of elements."""
+    """The way in which one kind of item is made of parts, each of which is a run of elements."""
 
     def build(self, runs: Sequence[Run]) -> Any:
-        """An item from its parts."""
+        """Build an item from its parts."""
 
     def arrange(self, parts: list[Any]) -> Any:
-        """One thing for each part, as `values` and `offsets` present them."""
+        """Arrange one value for each part as `Ragged.values` and `Ragged.offsets` present them."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,12 @@ class Part:
     offsets: np.ndarray
 
     def run(self, row: int) -> Run:
+        """Return the elements of one item."""
         start, stop = int(self.offsets[row]), int(self.offsets[row + 1])
         return Run(self.template, [leaf[start:stop] for leaf in self.leaves], stop - start)
 
     def select(self, rows: np.ndarray) -> Part:
-        """The part of these items alone: views if they are consecutive, and otherwise copies."""
+        """Return the part of these items alone, as views if they are consecutive and otherwise as copies."""
         if len(rows) == len(self.offsets) - 1 and (rows == np.arange(len(rows))).all():
             return self
         starts = self.offsets[rows]
@@ -65,11 +67,12 @@ class Part:
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Return where each item begins, followed by where the last one ends."""
     return np.concatenate(([0], np.cumsum(lengths, dtype=np.int64)))
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> slice | np.ndarray:
-    """An index that takes `lengths[k]` elements from each `starts[k]`, one after another."""
+    """Return an index that takes `lengths[k]` elements from each `starts[k]`, one after another."""
     offsets = offsets_of(lengths)
     shifts = starts - offsets[:-1]
     if not len(starts) or (shifts == shifts[0]).all():
@@ -87,6 +90,8 @@ class Ragged:
     UTF-8 bytes. For a Graph both are dicts with "nodes", "edges" and "edge_links", and for OneOf
     they are tuples with an entry for each alternative.
     """
+
+    __module__ = "mprunner"
 
     def __init__(self, form: Form, parts: list[Part], rows: np.ndarray) -> None:
         self._form = form
@@ -106,7 +111,7 @@ class Ragged:
         return self._form.arrange([part.offsets for part in self._own_parts()])
 
     def padded(self, fill: Any = 0) -> tuple[Any, Any]:
-        """`(values, mask)`, as copies of shape `[*shape, longest, ...]` and `[*shape, longest]`.
+        """Return `(values, mask)`, as copies of shape `[*shape, longest, ...]` and `[*shape, longest]`.
 
         `mask` is True on real elements. Nested ragged elements have no rectangular form: pad
         `values` instead.
@@ -120,10 +125,11 @@ class Ragged:
         return self._form.arrange(values), self._form.arrange(masks)
 
     def reshape(self, *shape: Any) -> Ragged:
+        """Return the same items in another shape, on the same memory."""
         return Ragged(self._form, self._parts, self._rows.reshape(*shape))
 
     def copy(self) -> Ragged:
-        """The same items in private memory."""
+        """Return the same items in private memory."""
         return self._map(lambda leaf: leaf.copy())
 
     def _map(self, function: Callable[[Any], Any]) -> Ragged:
@@ -156,12 +162,12 @@ class Ragged:
 
 
 def map_leaves(function: Callable[[Any], Any], items: Ragged) -> Ragged:
-    """The same items with `function(values)` in place of each array of values."""
+    """Return the same items with `function(values)` in place of each array of values."""
     return items._map(function)
 
 
 def concatenate(pieces: Sequence[Ragged]) -> Ragged:
-    """Join along the first axis, as a copy."""
+    """Join `Ragged`s along the first axis, as a copy."""
     parts = []
     for same in zip(*(piece._own_parts() for piece in pieces), strict=True):
         leaves = [join(*columns) for columns in zip(*(part.leaves for part in same), strict=True)]

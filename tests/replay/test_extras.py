@@ -158,7 +158,7 @@ def test_fill_says_where_it_wrote_and_gather_reads_that(env):
                 rows = buffer.gather(index)
                 assert_same((rows.obs, rows.next_obs), (batch.obs[batch.valid], batch.next_obs[batch.valid]))
                 assert_same([rows.index], [stats.index])
-    assert len(dataclasses.astuple(stats)) == 4
+    assert dataclasses.asdict(stats)["index"].tolist() == stats.index.tolist()
     assert buffer.gather(stats.index[:2].reshape(2, 1)).obs.shape == (2, 1, 4)
     assert buffer.gather([]).obs.shape == (0, 4)
 

@@ -42,8 +42,8 @@ def twins(env, **options):
 
 def fill_both(runner, twin, buffer, model, steps, source=0):
     stats, batch = runner.fill(buffer, "random", steps), twin.rollout("random", steps)
-    for name, values in vars(stats).items():
-        np.testing.assert_array_equal(values, getattr(batch, name), strict=True)
+    for name in ("episode_returns", "episode_lengths", "episode_envs", "episode_steps"):
+        np.testing.assert_array_equal(getattr(stats, name), getattr(batch, name), strict=True)
     model.add(batch, source)
 
 

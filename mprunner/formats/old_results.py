@@ -1,0 +1,30 @@
+"""Upgrades the results that older releases pickled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_LATER_FIELDS: dict[str, Callable[[], Any]] = {
+    "reset_info": dict,
+    "inputs": dict,
+    "info": dict,
+    "index": lambda: np.zeros(0, np.int64),
+}
+"""The fields that the pickles of commit 867291a lack, each with a function that makes its empty value."""
+
+
+def set_state(result: Any, state: dict[str, Any]) -> None:
+    """Unpickle a result that is a dataclass, with empty values for the fields that it did not have yet."""
+    lacking = _LATER_FIELDS.keys() & result.__dataclass_fields__.keys() - state.keys()
+    vars(result).update(state, **{name: _LATER_FIELDS[name]() for name in sorted(lacking)})
+
+
+def episode_stats(index: np.ndarray, *episodes: np.ndarray) -> Any:
+    """Unpickle the `EpisodeStats` of commit 9c4c29f, whose pickles call this function as `results.of_fill`."""
+    from mprunner.results import EpisodeStats
+
+    returns, lengths, envs, steps = episodes
+    return EpisodeStats(returns, lengths, envs, steps, index)
