@@ -14,6 +14,8 @@ MOVED = {
     "mprunner.envs.spaces": "mprunner.spaces.codec",
     "mprunner.pickling": "mprunner.serialize.pickling",
     "mprunner.ragged": "mprunner.spaces.ragged",
+    "mprunner.remote.env_protocol": "mprunner.remote.zmq.protocol",
+    "mprunner.remote.step_queue": "mprunner.remote.grpc.steps",
 }
 """Each old module, with the one that has its names now."""
 

@@ -7,13 +7,13 @@ from mprunner import installing
 
 if TYPE_CHECKING:
     from mprunner.remote.credentials import make_credentials
-    from mprunner.remote.env_client import RemoteEnvClient
-    from mprunner.remote.env_protocol import RemoteStep
-    from mprunner.remote.env_server import RemoteEnvServer
     from mprunner.remote.errors import RefusedError, SendError
-    from mprunner.remote.step_queue import StepData
-    from mprunner.remote.step_sender import StepSender
-    from mprunner.remote.step_server import StepServer
+    from mprunner.remote.grpc.sender import StepSender
+    from mprunner.remote.grpc.server import StepServer
+    from mprunner.remote.grpc.steps import StepData
+    from mprunner.remote.zmq.client import RemoteEnvClient
+    from mprunner.remote.zmq.protocol import RemoteStep
+    from mprunner.remote.zmq.server import RemoteEnvServer
 
 __all__ = [
     "RefusedError",
@@ -31,13 +31,13 @@ __all__ = [
 _EXTRAS = {"grpc": ("grpc", "google.protobuf", "msgpack"), "zmq": ("zmq", "msgpack")}
 _HOMES = {
     "RefusedError": ("errors", ""),
-    "RemoteEnvClient": ("env_client", "zmq"),
-    "RemoteEnvServer": ("env_server", "zmq"),
-    "RemoteStep": ("env_protocol", "zmq"),
+    "RemoteEnvClient": ("zmq.client", "zmq"),
+    "RemoteEnvServer": ("zmq.server", "zmq"),
+    "RemoteStep": ("zmq.protocol", "zmq"),
     "SendError": ("errors", ""),
-    "StepData": ("step_queue", ""),
-    "StepSender": ("step_sender", "grpc"),
-    "StepServer": ("step_server", "grpc"),
+    "StepData": ("grpc.steps", ""),
+    "StepSender": ("grpc.sender", "grpc"),
+    "StepServer": ("grpc.server", "grpc"),
     "make_credentials": ("credentials", ""),
 }
 

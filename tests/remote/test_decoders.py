@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mprunner import SpaceMismatch
-from mprunner.remote import RefusedError, StepData, batches, carrier, descriptions, kiox_format, wire
+from mprunner.remote import RefusedError, StepData, carrier, descriptions, wire
 from mprunner.remote.carrier import Carrier
+from mprunner.remote.grpc import batches, kiox_format
 from tests.remote.spaces import EVERY, FIXED
 
 _PIECES = [b"\xff" * 8, bytes(8), b"\xdd\x7f\xff\xff\xff", b"\x91" * 200, b"\xd6\xff", (1 << 40).to_bytes(8, "little")]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from mprunner.remote import SendError, StepData, StepSender, StepServer, kiox_format, protos
+from mprunner.remote import SendError, StepData, StepSender, StepServer
+from mprunner.remote.grpc import kiox_format, protos
 from mprunner.replay import ReplayBuffer
 
 HOST = "127.0.0.1"

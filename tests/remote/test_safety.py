@@ -8,17 +8,9 @@ from click.testing import CliRunner
 from gymnasium import spaces
 
 from mprunner.cli.remote import connect, keygen
-from mprunner.remote import (
-    RefusedError,
-    RemoteEnvServer,
-    SendError,
-    StepSender,
-    StepServer,
-    addresses,
-    credentials,
-    protos,
-    router,
-)
+from mprunner.remote import RefusedError, RemoteEnvServer, SendError, StepSender, StepServer, addresses, credentials
+from mprunner.remote.grpc import protos
+from mprunner.remote.zmq import router
 from mprunner.replay import ReplayBuffer
 from tests.envs import Counting, cycle
 

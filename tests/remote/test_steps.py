@@ -11,7 +11,8 @@ import pytest
 from gymnasium import spaces
 
 from mprunner import ClosedError, MultiEpisodeRunner, SpaceMismatch, tree
-from mprunner.remote import RefusedError, SendError, StepData, StepSender, StepServer, batches, protos, wire
+from mprunner.remote import RefusedError, SendError, StepData, StepSender, StepServer, wire
+from mprunner.remote.grpc import batches, protos
 from mprunner.replay import ReplayBuffer
 from tests.envs import Counting, cycle
 from tests.remote.spaces import FIXED

@@ -16,10 +16,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from mprunner.errors import SpaceMismatch
-from mprunner.remote import protos, wire
+from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.step_queue import StepData
+from mprunner.remote.grpc import protos
+from mprunner.remote.grpc.steps import StepData
 from mprunner.spaces import ragged
 from mprunner.spaces.casting import as_array
 from mprunner.spaces.codec import Codec, Leaf

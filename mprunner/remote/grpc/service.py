@@ -9,10 +9,11 @@ from typing import Any
 
 import grpc
 
-from mprunner.remote import batches, carrier, kiox_format, protos, wire
+from mprunner.remote import carrier, wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.pairing import Pairing
+from mprunner.remote.grpc import batches, kiox_format, protos
+from mprunner.remote.grpc.rollouts import Pairing
 from mprunner.replay import ReplayBuffer
 
 _log = logging.getLogger("mprunner.remote")

@@ -12,8 +12,8 @@ from mprunner.errors import ClosedError
 from mprunner.remote import addresses
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.errors import SendError
-from mprunner.remote.step_queue import StepData, StepQueue, snapshot
-from mprunner.remote.step_uplink import Uplink
+from mprunner.remote.grpc.connection import Uplink
+from mprunner.remote.grpc.steps import StepData, StepQueue, snapshot
 from mprunner.spaces.casting import as_reward
 
 

@@ -9,8 +9,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from mprunner import handlers
-from mprunner.remote import sockets
 from mprunner.remote.errors import RefusedError
+from mprunner.remote.zmq import sockets
 
 _REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH)
 _FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSALS[0] | _REFUSALS[1]

@@ -12,7 +12,7 @@ import grpc
 from mprunner import handlers
 from mprunner.remote import addresses
 from mprunner.remote import credentials as credential_files
-from mprunner.remote.step_service import StepService
+from mprunner.remote.grpc.service import StepService
 from mprunner.replay import ReplayBuffer
 from mprunner.workers import ports
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner.infos import entries
-from mprunner.remote.env_protocol import RemoteStep
+from mprunner.remote.zmq.protocol import RemoteStep
 from mprunner.spaces.codec import Codec
 
 

@@ -10,11 +10,12 @@ from mprunner import arguments
 from mprunner.envs import compatibility, make, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.errors import ClosedError
-from mprunner.remote import addresses, carrier, env_protocol, wire
+from mprunner.remote import addresses, carrier, wire
 from mprunner.remote import credentials as credential_files
-from mprunner.remote.dealer import Dealer
-from mprunner.remote.env_protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.remote.errors import RefusedError
+from mprunner.remote.zmq import protocol
+from mprunner.remote.zmq.dealer import Dealer
+from mprunner.remote.zmq.protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.spaces.casting import as_reward, mismatch
 
 
@@ -116,7 +117,7 @@ class RemoteEnvClient:
         arguments.choice("command", command, ("step", "reset", "close"))
         self.state = CLOSED
         self._close_env()
-        return env_protocol.left()
+        return protocol.left()
 
     def close(self) -> None:
         """Leave the server and close the env. From another thread, this ends `run` after its current command."""
@@ -143,7 +144,7 @@ class RemoteEnvClient:
                 answer = self.resolve_command(*command)
                 frames = self._write(command[0], answer)
             except Exception as error:
-                line.say_last(env_protocol.report(error))
+                line.say_last(protocol.report(error))
                 raise
             if answer.state == CLOSED:
                 return line.say_last(frames)
@@ -152,7 +153,7 @@ class RemoteEnvClient:
 
     def _next_command(self, line: Dealer) -> tuple[str, Any] | None:
         while self.state == RUNNING and (message := line.receive()) is not None:
-            if message[-1] == env_protocol.TORN:
+            if message[-1] == protocol.TORN:
                 continue
             kind, fields, frames = wire.unpack(message)
             if kind == "step":

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mprunner.remote.batches import Batch, Format
 from mprunner.remote.errors import RefusedError
+from mprunner.remote.grpc.batches import Batch, Format
 from mprunner.replay import ReplayBuffer
 from mprunner.results import History
 

@@ -12,9 +12,9 @@ from mprunner.errors import ClosedError, SpaceMismatch
 from mprunner.remote import addresses, wire
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.env_episodes import RemoteEpisodes, reset_command
-from mprunner.remote.env_protocol import RemoteStep
-from mprunner.remote.router import Router
+from mprunner.remote.zmq.episodes import RemoteEpisodes, reset_command
+from mprunner.remote.zmq.protocol import RemoteStep
+from mprunner.remote.zmq.router import Router
 from mprunner.results import Episode
 
 

@@ -26,9 +26,9 @@ from mprunner.policy.calling import LEGAL, Policy, is_named
 from mprunner.policy.notices import Notices
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.env_inputs import Latest, ReadyEnvs
-from mprunner.remote.env_protocol import CLOSED, RemoteStep
-from mprunner.remote.router import Router
+from mprunner.remote.zmq.inputs import Latest, ReadyEnvs
+from mprunner.remote.zmq.protocol import CLOSED, RemoteStep
+from mprunner.remote.zmq.router import Router
 from mprunner.results import Episode
 from mprunner.shm import Columns
 from mprunner.spaces.casting import as_reward

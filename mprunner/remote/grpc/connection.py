@@ -10,10 +10,11 @@ from typing import Any
 
 import grpc
 
-from mprunner.remote import addresses, batches, credentials, kiox_format, protos, wire
+from mprunner.remote import addresses, credentials, wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.step_queue import StepData
+from mprunner.remote.grpc import batches, kiox_format, protos
+from mprunner.remote.grpc.steps import StepData
 
 _Code = grpc.StatusCode
 _DROPPED = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.UNKNOWN, _Code.INTERNAL)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from mprunner.remote import protos, wire
-from mprunner.remote.batches import Batch, fit_number
+from mprunner.remote import wire
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.step_queue import StepData
+from mprunner.remote.grpc import protos
+from mprunner.remote.grpc.batches import Batch, fit_number
+from mprunner.remote.grpc.steps import StepData
 from mprunner.spaces.casting import describe, fit
 from mprunner.spaces.codec import Codec, Leaf
 

@@ -15,10 +15,11 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from mprunner.errors import ClosedError
-from mprunner.remote import env_protocol, sockets, wire
+from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.env_protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.remote.errors import RefusedError
+from mprunner.remote.zmq import protocol, sockets
+from mprunner.remote.zmq.protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.workers import ports
 
 _log = logging.getLogger("mprunner.remote")
@@ -128,7 +129,7 @@ class Router:
         """An interrupted call may have torn or lost a message, and its client would then be awaited for ever."""
         if self._unfinished:
             self._wait_ms = None
-            sockets.mend(self._socket, env_protocol.TORN)
+            sockets.mend(self._socket, protocol.TORN)
             self._by_identity = {peer.identity: peer for peer in self.peers.values()}
             for peer in self.peers.values():
                 if peer.owes is not None:
@@ -169,7 +170,7 @@ class Router:
         elif kind == "close":
             self._drop(peer)
         elif kind == "error":
-            self._errors.append(env_protocol.rebuild(peer.number, *wire.expect(kind, fields, str, str, str)))
+            self._errors.append(protocol.rebuild(peer.number, *wire.expect(kind, fields, str, str, str)))
             self._drop(peer)
         else:
             raise RefusedError(
@@ -222,7 +223,7 @@ class Router:
         if trouble is not None:
             _log.warning("remote env %d has left, since %s", peer.number, trouble)
         if peer.last is not None:  # or else nobody knows of it
-            self._arrived[peer.number] = self._arrived.get(peer.number, env_protocol.left())._replace(state=CLOSED)
+            self._arrived[peer.number] = self._arrived.get(peer.number, protocol.left())._replace(state=CLOSED)
         self._forget(peer)
 
     def _forget(self, peer: Peer) -> None:

@@ -1,0 +1,1 @@
+"""Sends steps to a replay buffer over gRPC: `StepSender` and `StepServer`."""

@@ -1,0 +1,1 @@
+"""Steps envs that dial in over ZeroMQ: `RemoteEnvClient` and `RemoteEnvServer`."""
