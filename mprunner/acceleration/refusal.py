@@ -14,7 +14,8 @@ from mprunner.serialize import own_modules
 Line: TypeAlias = tuple[str, int] | None
 """A file's name and a number in it."""
 
-_AROUND = ("mprunner.policy.", "contextlib")  # the modules that call a policy, or that its operations call
+_AROUND = ("mprunner.acceleration.", "mprunner.adapters.", "mprunner.policy.", "mprunner.serialize.", "contextlib")
+"""The modules that call a policy, or that its operations call."""
 
 
 def refusal(reason: str, line: Line = None) -> TypeError:

@@ -7,8 +7,6 @@ makes two, and anything unusual goes back to the methods that the general loop u
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -60,22 +58,14 @@ It may return a quicker one for the rest of the call.
 
 
 def _deciding_locally(caller: Caller, trajectory: Trajectory) -> PlainDecide:
-    torch, function, to_batch, (action,) = sys.modules.get("torch"), caller.function, caller.to_batch, trajectory.action
-    set_gradients, has_gradients = (torch._C._set_grad_enabled, torch.is_grad_enabled) if torch else (bool, bool)
-    if torch is None:  # the policy may yet import it
-        function = functools.partial(caller.without_gradients, function)
+    function, to_batch, (action,) = caller.function, caller.to_batch, trajectory.action
     store = store_bare = Slots.for_actions(caller, action).store
-    had_gradients = True
 
     def decide(obs: np.ndarray, step: int, starting: list[int]) -> None:
-        nonlocal store, had_gradients
+        nonlocal store
         if not step:
-            store, had_gradients = store_bare, has_gradients()
-        try:
-            set_gradients(False)
-            output = function(to_batch(obs))
-        finally:
-            set_gradients(had_gradients)
+            store = store_bare
+        output = function(to_batch(obs))
         if not store(output, step):
             trajectory.filled = step
             trajectory.add_decision(caller.read(output, trajectory.width), ())

@@ -16,7 +16,7 @@ from mprunner.inference.client import ASKING, EXTRAS, EXTRAS_BYTES, STARTING, Ce
 from mprunner.inference.cohorts import Division
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
-from mprunner.policy import tensordicts
+from mprunner.policy.adapter import chosen_interaction
 from mprunner.policy.notices import Notices
 from mprunner.policy.state_form import States
 from mprunner.shm import Catalog
@@ -53,7 +53,7 @@ class Central:
 
     def use(self, policy: Any) -> int:
         """Answer with `policy` itself from now on. Returns a new version, since nothing is compared."""
-        self.server.use(policy, tensordicts.chosen_interaction())
+        self.server.use(policy, chosen_interaction())
         return next(self._versions)
 
     @property

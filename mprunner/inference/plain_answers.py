@@ -28,7 +28,6 @@ class PlainAnswers:
 
     def __init__(self, caller: Caller, arrays: Columns, name: str) -> None:
         """`arrays` are the mailbox's. `name` says in the policy's exceptions which envs these are."""
-        torch = sys.modules["torch"]
         caller.begin()
         self._caller = caller
         self._obs = arrays["obs", 0]
@@ -36,7 +35,6 @@ class PlainAnswers:
         self._room = arrays[EXTRAS]
         self._asking, self._starting = arrays[ASKING].view(np.uint8).data, arrays[STARTING].view(np.uint8).data
         self._name, self._nobody = name, bytes(len(self._obs))
-        self._set_gradients, self._had_gradients = torch._C._set_grad_enabled, torch.is_grad_enabled()
         self._slots = NO_SLOTS
         self._described: bytes | None = None  # the note that told the workers what the room holds
         self._extras: Columns = {}  # views of the room
@@ -48,7 +46,6 @@ class PlainAnswers:
             return AS_BEFORE, 0
         self._asking[:] = self._starting[:] = self._nobody
         try:
-            self._set_gradients(False)
             output = caller.function(caller.to_batch(self._obs))
             if self._slots.store(output, 0):
                 return AS_BEFORE, asking
@@ -56,8 +53,6 @@ class PlainAnswers:
         except Exception as error:
             blame_policy(error, self._name)
             raise
-        finally:
-            self._set_gradients(self._had_gradients)
 
     def _store(self, output: object, decision: Decision) -> bytes | int:
         self._action[...] = decision.action[0]

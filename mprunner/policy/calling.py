@@ -1,18 +1,15 @@
-"""`Policy`, and the conventions by which anything else is taken as one."""
+"""`Policy`, and the other things that a call takes as its policy."""
 
 from __future__ import annotations
 
 import copy
-import inspect
-import sys
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
+from mprunner import libraries
 from mprunner.envs.inputs import INFO, checked_source
-from mprunner.libraries import loaded_types
-from mprunner.policy import sb3, tensordicts
-from mprunner.policy.learner import BaseLearner
+from mprunner.policy.adapter import PolicyAdapter, adapter_for, parameters_of, target_of
 from mprunner.policy.snapshot import Snapshot
 
 RANDOM, LEGAL = "random", "legal"
@@ -32,7 +29,7 @@ class Policy:
     """
 
     inputs: Mapping[str, str] = types.MappingProxyType({})  # the source of each keyword
-    _traits = sb3.Traits()
+    _traits: Any = None
 
     def __init__(
         self, obj: Any, method: str | None = None, *, outputs: Sequence[str | None] | None = None, **kwargs: Any
@@ -42,8 +39,9 @@ class Policy:
             if self.inputs.keys() & kwargs.keys():
                 self.inputs = {keyword: source for keyword, source in self.inputs.items() if keyword not in kwargs}
             obj, method, outputs, kwargs = obj.obj, method or obj.method, outputs or obj.outputs, obj.kwargs | kwargs
-        if sb3.is_model(obj):
-            self._traits, obj = sb3.traits_of(obj), obj.policy
+        for adapter in libraries.adapters(PolicyAdapter):
+            if (parts := adapter.take_apart(obj)) is not None:
+                obj, self._traits = parts
         if isinstance(obj, dict) and not callable(obj):  # by agent; those that share a policy still do
             wrapped = {
                 id(one): one if is_named(one) else Policy(one, method, outputs=outputs, **kwargs)
@@ -58,13 +56,18 @@ class Policy:
         self.method: str | None = method
         self.outputs: tuple[str | None, ...] | None = None if outputs is None else tuple(outputs)
         self.kwargs: dict[str, Any] = kwargs
-        if not (isinstance(obj, dict) or callable(convention(self).function)):
+        if not (isinstance(obj, dict) or callable(target_of(self)[0])):
             expected = 'a callable, an object with act(), "random" or "legal"'
             expected = f"an object with a method {method!r}" if method else expected
             raise TypeError(f"policy: expected {expected}, found {obj!r:.80}")
 
+    @property
+    def traits(self) -> Any:
+        """What an adapter has kept of the object from which `obj` was taken, such as a model's settings, or None."""
+        return self._traits
+
     def with_inputs(self, *sources: str, **keywords: str) -> Policy:
-        """A policy that also gets these keyword arguments, batched like the observation.
+        """Return a policy that also gets these keyword arguments, batched like the observation.
 
         `with_inputs("prev_action", mask="action_mask")` calls it as `policy(obs, prev_action=..., mask=...)`.
         The sources are "first", "prev_action", "prev_reward", "env_id", "episode_step", "action_mask"
@@ -84,7 +87,7 @@ class Policy:
         for keyword, source in pairs:
             if keyword in self.kwargs or extended.inputs.setdefault(keyword, source) != source:
                 raise ValueError(f"with_inputs: the keyword {keyword!r} is taken, so name another for {source!r}")
-        _require_parameters(convention(eager(self)).function, [keyword for keyword, _ in pairs])
+        _require_parameters(eager(self), [keyword for keyword, _ in pairs])
         return extended
 
     def __repr__(self) -> str:
@@ -94,16 +97,18 @@ class Policy:
 class StandIn:
     """The base of what `accelerate` returns, which acts in the place of `policy`."""
 
+    adapter: ClassVar[PolicyAdapter]  # which calls it
     policy: Policy
     is_copy: bool  # whether it is a worker's, which draws its noise from a generator of its own
 
 
 def stand_in(policy: Policy) -> StandIn | None:
+    """Return the accelerated object through which `policy` acts, if it has one."""
     return policy.obj if isinstance(policy.obj, StandIn) and policy.method is None else None
 
 
 def eager(policy: Policy) -> Policy:
-    """What an accelerated policy stands for, with all that has been said of either. Any other stays as it is."""
+    """Return the policy that an accelerated one stands for, with the arguments of both. Any other stays as it is."""
     if (outer := stand_in(policy)) is None:
         return policy
     if not (policy.kwargs or policy.inputs or policy.outputs):
@@ -112,65 +117,26 @@ def eager(policy: Policy) -> Policy:
 
 
 def is_wholly_accelerated(policy: Policy) -> bool:
+    """Tell whether `policy` is accelerated, or for a dict whether all of its parts are."""
     if isinstance(policy.obj, dict) and not callable(policy.obj):
         return all(is_named(one) or is_wholly_accelerated(one) for one in policy.obj.values())
     return stand_in(policy) is not None
 
 
-def with_sb3_traits(policy: Policy, traits: sb3.Traits) -> Policy:
+def with_sb3_traits(policy: Policy, traits: Any) -> Policy:
+    """Return a copy of `policy` with these `traits`, for a policy that has been loaded without its model."""
     changed = Policy(policy)
     changed._traits = traits
     return changed
 
 
-def sb3_traits(policy: Policy, owner: Any) -> sb3.Traits:
-    """`owner` is the object whose method it calls."""
-    return sb3.traits_of(owner) if sb3.is_model(owner) else policy._traits
-
-
 def is_named(policy: Any) -> bool:
-    """Whether it is one of the policies that sample the action space, and that go by their names."""
+    """Tell whether `policy` is "random" or "legal", which sample the action space."""
     return isinstance(policy, str) and policy in (RANDOM, LEGAL)
 
 
-def is_sb3_policy(obj: Any) -> bool:
-    return sb3.is_policy(uncompiled(obj))
-
-
-def uncompiled(obj: Any) -> Any:
-    """The module inside what `torch.compile` returned, or else `obj`."""
-    return obj._orig_mod if isinstance(obj, loaded_types(("torch._dynamo.eval_frame", "OptimizedModule"))) else obj
-
-
-def is_module(obj: Any) -> bool:
-    return "torch" in sys.modules and isinstance(obj, sys.modules["torch"].nn.Module)
-
-
-class Convention(NamedTuple):
-    kind: str  # "act", "module" or "numpy"
-    function: Any
-    owner: Any
-    outputs: tuple[str | None, ...] | None
-
-
-def convention(policy: Policy) -> Convention:
-    """The first convention that fits."""
-    obj, method, outputs = policy.obj, policy.method, policy.outputs
-    owner = obj.__self__ if inspect.ismethod(obj) else obj
-    act = getattr(obj, "act", None)
-    if callable(act) and not is_module(act) and method in (None, "act"):  # `self.act = ReLU()` is no method
-        return Convention("act", act, obj, outputs)
-    if is_sb3_policy(obj) and (method == "predict" or (method is None and (sb3.is_policy(obj) or not outputs))):
-        return Convention("numpy", obj.predict, obj, outputs or ("action", None))
-    function = obj if method is None else getattr(obj, method, None)
-    if getattr(function, "__name__", "") == "predict" and (is_sb3_policy(owner) or sb3.is_model(owner)):
-        return Convention("numpy", function, owner, outputs or ("action", None))
-    kind = "act" if isinstance(owner, BaseLearner) else "module" if is_module(owner) else "numpy"
-    return Convention(kind, function, owner, outputs)
-
-
 def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:
-    """`policy`, called with `keyword=value` wherever it has a parameter of that name. Also whether all its parts do."""
+    """Return `policy` with `keyword=value` for each part that has such a parameter, and whether all parts have."""
     if isinstance(policy, list | tuple | dict):
         parts = policy.values() if isinstance(policy, dict) else policy
         distinct = {id(one): with_keyword(one, keyword, value) for one in parts}
@@ -183,24 +149,14 @@ def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:
         return with_keyword(policy.obj, keyword, value)
     if isinstance(policy, Snapshot):
         raise TypeError(f"{keyword}: a Snapshot is frozen, so publish Policy(policy, {keyword}={value!r}) instead")
-    function = convention(eager(Policy(policy))).function
-    takes_it = keyword in (_parameters(function) or ())
-    takes_it |= keyword == DETERMINISTIC and tensordicts.is_module(uncompiled(function))
-    takes_it |= keyword in eager(Policy(policy)).kwargs
+    inner = eager(Policy(policy))
+    takes_it = keyword in inner.kwargs or adapter_for(inner).takes_keyword(inner, keyword)
     return Policy(policy, **{keyword: value}) if takes_it else policy, takes_it
 
 
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter] | None:
-    """None if they are not known."""
-    try:
-        return inspect.signature(uncompiled(function).forward if is_module(function) else function).parameters
-    except (TypeError, ValueError):
-        return None
-
-
-def _require_parameters(function: Any, keywords: list[str]) -> None:
-    known = _parameters(function)
-    if known is None or tensordicts.is_module(uncompiled(function)) or hasattr(function, "__wrapped__"):
+def _require_parameters(policy: Policy, keywords: list[str]) -> None:
+    known = parameters_of(adapter_for(policy).signature_of(policy))
+    if known is None or hasattr(target_of(policy)[0], "__wrapped__"):
         return
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         return

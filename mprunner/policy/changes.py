@@ -16,7 +16,8 @@ import numpy as np
 from mprunner import handlers
 from mprunner.libraries import loaded_types
 from mprunner.policy import generators, jax_arrays, jax_parts
-from mprunner.policy.calling import Policy, is_module
+from mprunner.policy.adapter import forward_of
+from mprunner.policy.calling import Policy
 from mprunner.policy.notices import Notices
 from mprunner.serialize import walk
 from mprunner.spaces.casting import is_tensor
@@ -122,7 +123,7 @@ def fingerprints(policy: Policy, with_streams: bool = False) -> dict[walk.Route,
     scratch, found = loaded_types(*_SCRATCH), {}
 
     def enters(obj: Any) -> bool:
-        is_library = str(type(obj).__module__).startswith(_SELF_CONTAINED) and not is_module(obj)
+        is_library = str(type(obj).__module__).startswith(_SELF_CONTAINED) and not forward_of(obj)
         return not (is_library or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
 
     skipped: set[walk.Route] = set()
@@ -143,7 +144,7 @@ def _is_derived(holder: Any, name: Any) -> bool:
         return False
     if any(type(vars(base).get(name)) is functools.cached_property for base in type(holder).__mro__):
         return True
-    if not is_module(holder):
+    if not forward_of(holder):
         return name == "__wrapped__"
     hooks = vars(holder).get("_forward_pre_hooks", {}).values()
     by_torch = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.devices import is_on_device
 from mprunner.errors import SpaceMismatch
 from mprunner.formats import checkpoint_1
 from mprunner.policy.caller import Caller, Decision
 from mprunner.policy.state_form import Convert, Nesting, StateForm, split
 from mprunner.shm import Columns
-from mprunner.spaces.casting import as_array, describe, fit, is_tensor
+from mprunner.spaces.casting import as_array, describe, fit, is_on_device, is_tensor
 
 _LARGE_BYTES = 1 << 15  # from here on, a copy of a leaf costs more than the care that avoids it
 

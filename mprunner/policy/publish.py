@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from mprunner import arguments, handlers
-from mprunner.policy import generators, tensordicts
-from mprunner.policy.calling import Policy, eager, is_module
+from mprunner.policy import generators
+from mprunner.policy.adapter import chosen_interaction, forward_of
+from mprunner.policy.calling import Policy, eager
 from mprunner.policy.skeleton import SerializedPolicy, same_bytes
 from mprunner.policy.snapshot import DATA, SKELETON, Contents, Header, Snapshot
 from mprunner.serialize.detector import ChangeDetector, watch
@@ -46,9 +47,9 @@ class Publisher:
 
     def publish(self, given: Any) -> Snapshot:
         """A snapshot of `given` as it is now: the last one again, if nothing has changed."""
-        if tensordicts.chosen_interaction() != self._interaction:
+        if chosen_interaction() != self._interaction:
             self._dumped = self._watch = None
-            self._interaction = tensordicts.chosen_interaction()
+            self._interaction = chosen_interaction()
         if not self.is_unchanged(given):
             self._dump(given)
         dumped = self._dumped
@@ -170,7 +171,7 @@ def _parts_of(obj: Any) -> dict[Any, Any]:
     if isinstance(obj, dict):
         return obj
     attributes = dict(getattr(obj, "__dict__", {}))
-    for group in ("_modules", "_buffers") if is_module(obj) else ():
+    for group in ("_modules", "_buffers") if forward_of(obj) else ():
         attributes |= attributes.pop(group, {})
     return attributes
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, cast
 import gymnasium
 import numpy as np
 
+from mprunner.libraries import loaded_types
 from mprunner.policy import generators, jax_arrays, jax_nodes, jax_parts, torch_parts
-from mprunner.policy.calling import Policy, eager, is_sb3_policy
+from mprunner.policy.calling import Policy, eager
 from mprunner.policy.learner import BaseLearner
 from mprunner.serialize import overlaps, pickling, walk
 from mprunner.shm.layout import ALIGNMENT, aligned
@@ -120,7 +121,10 @@ class SerializedPolicy(pickling.Pickler):
         self._jax_bytes = 0
         self._uses_jax = False
         self._is_compiled = False
-        self._drops_optimisers = isinstance(obj, Policy) and is_sb3_policy(eager(obj).obj)
+        self._drops_optimisers = isinstance(obj, Policy) and isinstance(
+            getattr(eager(obj).obj, "_orig_mod", eager(obj).obj),
+            loaded_types(("stable_baselines3.common.policies", "BasePolicy")),
+        )
         body = self.dumps(obj)
         self.jax_start = self.nbytes
         for array in self._jax_arrays:

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mprunner import devices, handlers
+from mprunner import handlers
 from mprunner.serialize import walk
+from mprunner.spaces import casting
 
 _SETTERS = {
     "get_num_threads": "set_num_threads",
@@ -74,4 +75,4 @@ def applied(settings: TorchSettings | None) -> Iterator[None]:
 
 def is_on_device(policy: Any) -> bool:
     """Whether it holds a tensor that is not on the CPU."""
-    return any(devices.is_on_device(part.value) for part in walk.walk(policy, lambda _: True))
+    return any(casting.is_on_device(part.value) for part in walk.walk(policy, lambda _: True))

@@ -1,0 +1,156 @@
+"""`accelerate`: a torch policy that runs in ONNX Runtime, without torch's cost per operation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from mprunner import installing, tree
+from mprunner.acceleration import mirror
+from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
+from mprunner.policy.binding import Binding, Setting, named_outputs
+from mprunner.policy.calling import Policy, StandIn, eager, is_named, stand_in
+from mprunner.policy.loading import LoadedPolicy
+from mprunner.policy.notices import Notices
+from mprunner.spaces import casting
+from mprunner.spaces.casting import as_array, is_tensor
+
+_NEEDED = ("onnx", "onnxruntime", "onnxscript", "platformdirs", "filelock")
+
+
+class _UncopiedArrays(Converters):
+    """A graph never writes to its arguments, so it is handed the columns themselves."""
+
+    def for_obs(self, dtype: np.dtype[Any]) -> Convert:
+        return np.asarray
+
+    def for_input(self, dtype: np.dtype[Any]) -> Convert:
+        return np.asarray
+
+
+class _AcceleratedAdapter(PolicyAdapter):
+    """Calls a policy as a graph, which takes arrays as they are and returns its outputs by name."""
+
+    def bind(self, policy: Policy, setting: Setting) -> Call:
+        accelerated, original = policy.obj, eager(policy)
+        setting = setting._replace(is_traced=True)
+        if setting.loaded is not None:
+            return _bind_copy(original, setting.loaded, accelerated, setting, {})
+        # The user's own policy is never touched, so the graph is recorded from a copy that follows it.
+        followed = mirror.of(accelerated)
+        loaded = followed.follow(original)
+        call = _bind_copy(loaded.policy, loaded, accelerated, setting, followed.accelerators)
+        call.is_outdated = lambda: followed.follow(original) is not loaded
+        return call
+
+
+def _bind_copy(
+    policy: Policy, loaded: LoadedPolicy, accelerated: Accelerated, setting: Setting, kept: dict[Any, Any]
+) -> Call:
+    """Bind a policy that is a part of `loaded`. `kept` has the accelerators that were made for it before."""
+    call = adapter_for(policy).bind(policy, setting)
+    key = setting.interaction, setting.draws_sde_noise
+    if key not in kept:
+        # These import ONNX Runtime, which only a process that acts needs.
+        from mprunner.acceleration.accelerator import Accelerator
+        from mprunner.acceleration.tracer import PolicyTracer
+
+        function, converters = call.completed(setting), call.converters
+        if call.outputs:
+            function = functools.partial(_with_names, function, call.outputs)
+        tracer = PolicyTracer(function, (converters.obs, converters.state, converters.input), policy, loaded)
+        kept[key] = Accelerator(tracer, accelerated.rng if accelerated.is_copy else None, setting.notices)
+    graph = kept[key]
+    return dataclasses.replace(call, function=graph, accelerator=graph, converters=_UncopiedArrays(), outputs=None)
+
+
+def _with_names(function: Function, names: tuple[str | None, ...], /, *args: Any, **kwargs: Any) -> Any:
+    return named_outputs(function(*args, **kwargs), names)
+
+
+class _OwnLoop:
+    """What a policy keeps between the user's own calls of it. No pickle has it."""
+
+    def __init__(self) -> None:
+        self.lock, self.setting = threading.Lock(), Setting(Notices(), draws_sde_noise=False)
+        self.binding: Binding | None = None
+
+
+_own_loops: weakref.WeakKeyDictionary[Accelerated, _OwnLoop] = weakref.WeakKeyDictionary()
+
+
+class Accelerated(StandIn):
+    """What `accelerate` returns. It holds the user's policy, so that it travels and changes as that does."""
+
+    adapter = _AcceleratedAdapter()
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.rng = np.random.default_rng()
+        self.is_copy = False
+
+    def with_inputs(self, *sources: str, **keywords: str) -> Accelerated:
+        """Return a policy that also gets these inputs, as `Policy.with_inputs` does."""
+        return Accelerated(self.policy.with_inputs(*sources, **keywords))
+
+    def __call__(self, obs: Any, /, *state: Any, **inputs: Any) -> Any:
+        """Return the policy's answer for a batch, in new arrays, or in tensors if `obs` has those.
+
+        A recurrent policy takes its state next, and has its initial one without that.
+        """
+        loop = _own_loops.get(self) or _own_loops.setdefault(self, _OwnLoop())
+        given = obs if type(obs) is np.ndarray else next(iter(tree.leaves(obs)), None)
+        with loop.lock:
+            binding = self._binding(loop)
+            if binding.initial_state is not None and (not state or state[0] is None) and "state" not in inputs:
+                state = (binding.initial_state(len(given)), *state[1:])  # type: ignore[arg-type]
+            if type(obs) is not np.ndarray or state or inputs:
+                obs, state, inputs = tree.apply_with_lists(_as_argument, (obs, state, inputs))
+            answer = tree.apply_with_lists(np.ndarray.copy, binding.function(obs, *state, **inputs))
+        if binding.call.prefers_bare_action and answer.keys() == {"action"}:
+            answer = answer["action"]
+        adapter = casting.adapter_for(type(given))
+        if adapter is None or not adapter.is_tensor:
+            return answer
+        return tree.apply_with_lists(functools.partial(adapter.from_numpy, like=given), answer)
+
+    def _binding(self, loop: _OwnLoop) -> Binding:
+        interaction = chosen_interaction()
+        if loop.binding is None or interaction != loop.setting.interaction or loop.binding.is_outdated():
+            loop.binding, loop.setting = None, loop.setting._replace(interaction=interaction)
+            loop.binding = Binding(Policy(self), loop.setting)
+        return loop.binding
+
+
+def _as_argument(leaf: Any) -> Any:
+    return as_array(leaf) if is_tensor(leaf) or isinstance(leaf, np.ndarray | np.generic) else leaf
+
+
+def accelerate(policy: Any) -> Any:
+    """Return a policy that acts as `policy` does, up to float rounding, but in ONNX Runtime (extra `onnx`).
+
+    `policy` is a torch module or a method of one, an object with `act`, a Stable-Baselines3 model,
+    a `Policy` of those, or a list or dict of them. Later changes to it take effect as usual. One that
+    cannot be exported faithfully raises `TypeError` on its first call, with the line that is in the way.
+    """
+    for module in _NEEDED:
+        if importlib.util.find_spec(module) is None:  # only a process that acts needs to load them
+            installing.require(module, "onnx")
+    if isinstance(policy, Policy) and isinstance(policy.obj, dict) and not callable(policy.obj):
+        policy = policy.obj
+    if isinstance(policy, list | tuple | dict) and not callable(policy):
+        parts = list(policy.values()) if isinstance(policy, dict) else policy
+        distinct = {id(one): one if is_named(one) else accelerate(one) for one in parts}
+        changed = [distinct[id(one)] for one in parts]
+        return dict(zip(policy, changed, strict=True)) if isinstance(policy, dict) else changed
+    given, policy = policy, Policy(policy)
+    if stand_in(policy) is not None:
+        return given
+    adapter_for(policy).require_tensors(policy)
+    return Accelerated(policy)

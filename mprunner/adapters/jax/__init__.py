@@ -1,0 +1,1 @@
+"""What mprunner knows about JAX."""
