@@ -59,7 +59,7 @@ def test_the_tests_mirror_the_package():
 
 
 BROAD = {"Exception", "OSError", "TimeoutError", "RuntimeError"}
-WITHOUT_HANDLERS = ("cli/", "remote/grpc/service", "remote/grpc/connection")  # our own program, and other threads
+WITHOUT_HANDLERS = ("cli/", "remote/grpc/server", "remote/grpc/connection")  # our own program, and other threads
 WITHOUT_HANDLERS += tuple(f"workers/{name}.py" for name in ("child", "output", "ports", "registry", "reporting"))
 WITHOUT_HANDLERS += ("workers/ray/host.py",)
 

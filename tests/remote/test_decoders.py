@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mprunner import SpaceMismatch
 from mprunner.remote import RefusedError, StepData, carrier, descriptions, wire
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.grpc import batches, kiox_format
+from mprunner.remote.grpc import kiox_format, protocol
 from tests.remote.spaces import EVERY, FIXED
 
 _PIECES = [b"\xff" * 8, bytes(8), b"\xdd\x7f\xff\xff\xff", b"\x91" * 200, b"\xd6\xff", (1 << 40).to_bytes(8, "little")]
@@ -60,10 +60,10 @@ def test_fuzzed_values(name):
 
 def test_fuzzed_batches():
     space = FIXED["dict"]
-    form = batches.Format(Carrier(space, "obs"), Carrier(space, "action"))
+    form = protocol.BatchFormat(Carrier(space, "obs"), Carrier(space, "action"))
     frames = form.write(0, form.stack([StepData(space.sample(), space.sample(), 1.0, 0.0, False)] * 2))
     fuzz(lambda frames: form.read(*wire.unpack(frames)), frames, 2000)
-    fuzz(lambda parts: form.read(*batches.parsed(b"".join(parts))), [batches.serialized(frames)], 2000)
+    fuzz(lambda parts: form.read(*protocol.parsed(b"".join(parts))), [protocol.serialized(frames)], 2000)
 
 
 def test_fuzzed_kiox_steps():

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from mprunner import ClosedError, MultiEpisodeRunner, SpaceMismatch, tree
 from mprunner.remote import RefusedError, SendError, StepData, StepSender, StepServer, wire
-from mprunner.remote.grpc import batches, protos
+from mprunner.remote.grpc import protocol, protos
 from mprunner.replay import ReplayBuffer
 from tests.envs import Counting, cycle
 from tests.remote.spaces import FIXED
@@ -236,7 +236,7 @@ def test_a_new_sender_starts_a_new_episode_and_displaces_the_old():
         old = StepSender(HOST, server.port, 0, max_bytes=1)
         old.collect([9, 9], 0, 0, False, True)
         old.collect([9, 9], 0, 0, False)  # returns once the server has the first
-        while server._service._pairing._rollouts[0].expected < 2:
+        while server._service._rollouts._rollouts[0].expected < 2:
             old._thread.join(0.001)
         with StepSender(HOST, server.port, 0) as new:
             count_up(new, range(3), 2)
@@ -281,7 +281,7 @@ def test_workers_can_be_forked_beside_a_server():
     assert_counted(buffer, 0, 10)
 
 
-HELLO = batches.serialized(wire.pack(["hello", 1, 0, bytes(16), False, 0]))
+HELLO = protocol.serialized(wire.pack(["hello", 1, 0, bytes(16), False, 0]))
 ONE_STEP = [bytes(8), bytes(8), bytes(8), b"\1", b"\1"]
 
 
@@ -289,11 +289,11 @@ ONE_STEP = [bytes(8), bytes(8), bytes(8), b"\1", b"\1"]
     ("messages", "reason"),
     [
         ([b"\xff"], "protobuf"),
-        ([batches.serialized(wire.pack(["hello", 2]))], "version 1"),
-        ([batches.serialized(wire.pack(["hello", 1, -1, bytes(16), False, 0]))], "rollout_id"),
-        ([HELLO, batches.serialized(wire.pack(["steps", 0, 1 << 40], *ONE_STEP))], "1 to 8192 steps"),
-        ([HELLO, batches.serialized(wire.pack(["steps", 0, 2], *ONE_STEP))], "expected 16 bytes"),
-        ([HELLO, batches.serialized(wire.pack(["steps", 5, 1], *ONE_STEP))], "expected step 0"),
+        ([protocol.serialized(wire.pack(["hello", 2]))], "version 1"),
+        ([protocol.serialized(wire.pack(["hello", 1, -1, bytes(16), False, 0]))], "rollout_id"),
+        ([HELLO, protocol.serialized(wire.pack(["steps", 0, 1 << 40], *ONE_STEP))], "1 to 8192 steps"),
+        ([HELLO, protocol.serialized(wire.pack(["steps", 0, 2], *ONE_STEP))], "expected 16 bytes"),
+        ([HELLO, protocol.serialized(wire.pack(["steps", 5, 1], *ONE_STEP))], "expected step 0"),
         ([HELLO, bytes(5 << 20)], "larger than max"),
     ],
 )

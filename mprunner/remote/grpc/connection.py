@@ -13,7 +13,7 @@ import grpc
 from mprunner.remote import addresses, credentials, wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.grpc import batches, kiox_format, protos
+from mprunner.remote.grpc import kiox_format, protocol, protos
 from mprunner.remote.grpc.steps import StepData
 
 _Code = grpc.StatusCode
@@ -21,7 +21,7 @@ _DROPPED = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.UNKNOWN, _Code.INTERNAL)
 _WRONG_TLS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER")
 
 
-class Uplink:
+class Connection:
     """Delivers steps in order, each exactly once. Gives up on a server that confirms none for `patience` seconds."""
 
     def __init__(self, host: str, port: int, rollout_id: int, keys: dict[str, bytes] | None, patience: float) -> None:
@@ -32,7 +32,7 @@ class Uplink:
         self._metadata = None if keys is None else [(protos.TOKEN_KEY, protos.bearer(keys["token"]))]
         self._session, self._confirmed = os.urandom(16), 0
         self._stream: _Stream | None = None
-        self._format: batches.Format | None = None
+        self._format: protocol.BatchFormat | None = None
         self._kiox: Any = None
 
     @property
@@ -74,7 +74,7 @@ class Uplink:
             kind, fields = self._stream.ask(wire.pack(hello), deadline)
             wire.check_hello(kind, fields)
             _, observations, actions = wire.expect(kind, fields, int, list, list)
-            self._format = batches.Format(
+            self._format = protocol.BatchFormat(
                 Carrier.described(observations, "observation"), Carrier.described(actions, "action")
             )
         assert self._format is not None
@@ -110,14 +110,14 @@ class _Stream:
         self._reader.start()
 
     def ask(self, frames: list[bytes], deadline: float) -> tuple[str, list[Any]]:
-        self._requests.put(batches.serialized(frames))
+        self._requests.put(protocol.serialized(frames))
         try:
             answer = self._answers.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 10))
         except queue.Empty:
             raise TimeoutError("the server confirmed no step in time; raise `patience` if it is only slow") from None
         if isinstance(answer, Exception):
             raise answer
-        return batches.parsed(answer)[:2]
+        return protocol.parsed(answer)[:2]
 
     def close(self) -> None:
         self._requests.put(None)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from mprunner.remote import wire
 from mprunner.remote.errors import RefusedError
 from mprunner.remote.grpc import protos
-from mprunner.remote.grpc.batches import Batch, fit_number
+from mprunner.remote.grpc.protocol import Batch, fit_number
 from mprunner.remote.grpc.steps import StepData
 from mprunner.spaces.casting import describe, fit
 from mprunner.spaces.codec import Codec, Leaf

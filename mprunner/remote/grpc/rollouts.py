@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.grpc.batches import Batch, Format
+from mprunner.remote.grpc.protocol import Batch, BatchFormat
 from mprunner.replay import ReplayBuffer
 from mprunner.results import History
 
@@ -24,8 +24,8 @@ class _Rollout:
     waiting_is_first: bool = True
 
 
-class Pairing:
-    def __init__(self, buffer: ReplayBuffer, format: Format) -> None:
+class RolloutTable:
+    def __init__(self, buffer: ReplayBuffer, format: BatchFormat) -> None:
         self._buffer = buffer
         self._observations = format.observations.codec
         self._actions = format.actions.codec

@@ -12,7 +12,7 @@ from mprunner.errors import ClosedError
 from mprunner.remote import addresses
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.errors import SendError
-from mprunner.remote.grpc.connection import Uplink
+from mprunner.remote.grpc.connection import Connection
 from mprunner.remote.grpc.steps import StepData, StepQueue, snapshot
 from mprunner.spaces.casting import as_reward
 
@@ -41,10 +41,10 @@ class StepSender:
         self.rollout_id = _checked_id(rollout_id)
         self._queue = StepQueue(arguments.integer("max_bytes", max_bytes))
         keys = credential_files.load(credentials, "client", "grpc")
-        uplink = Uplink(host, port, self.rollout_id, keys, arguments.positive("patience", patience))
+        connection = Connection(host, port, self.rollout_id, keys, arguments.positive("patience", patience))
         self._failure: Exception | None = None
         self._reported, self._pid = False, os.getpid()
-        self._thread = threading.Thread(target=self._send, args=(uplink,), name="mprunner-sender", daemon=True)
+        self._thread = threading.Thread(target=self._send, args=(connection,), name="mprunner-sender", daemon=True)
         self._thread.start()
         atexit.register(self.stop)
 
@@ -84,16 +84,16 @@ class StepSender:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _send(self, uplink: Uplink) -> None:
+    def _send(self, connection: Connection) -> None:
         try:
-            while steps := self._queue.oldest(uplink.most_steps):
-                self._queue.confirm(uplink.deliver(steps))
+            while steps := self._queue.oldest(connection.most_steps):
+                self._queue.confirm(connection.deliver(steps))
         except Exception as error:
             handlers.pass_on(error)
             self._failure = error
         finally:
             self._queue.close()
-            uplink.close()
+            connection.close()
 
     def _raise_failure(self) -> None:
         if self._failure is not None:

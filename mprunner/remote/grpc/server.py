@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import hmac
+import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, Self
 
 import grpc
 
 from mprunner import handlers
-from mprunner.remote import addresses
+from mprunner.remote import addresses, carrier, wire
 from mprunner.remote import credentials as credential_files
-from mprunner.remote.grpc.service import StepService
+from mprunner.remote.carrier import Carrier
+from mprunner.remote.errors import RefusedError
+from mprunner.remote.grpc import kiox_format, protocol, protos
+from mprunner.remote.grpc.rollouts import RolloutTable
 from mprunner.replay import ReplayBuffer
 from mprunner.workers import ports
 
 MAX_SENDERS = 1024
+_FRAMING_BYTES = 1 << 16
+_log = logging.getLogger("mprunner.remote")
 
 
 class StepServer:
@@ -45,7 +52,7 @@ class StepServer:
         self.buffer = buffer
         self.host, self.port = addresses.to_listen_on(host, port, credentials, insecure)
         self._keys = credential_files.load(credentials, "server", "grpc")
-        self._service = StepService(buffer, None if self._keys is None else self._keys["token"])
+        self._service = _Service(buffer, None if self._keys is None else self._keys["token"])
         self._lock = threading.Lock()
         self._server: Any = None
         self._started = False
@@ -103,6 +110,69 @@ class StepServer:
             raise OSError(f"cannot listen on {address}: the port is taken, the address is not this machine's{keys}")
         self._server, self.port = server, port
         ports.of_servers[self] = port
+
+
+class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
+    def __init__(self, buffer: ReplayBuffer, token: bytes | None) -> None:
+        carriers = Carrier(buffer.observation_space, "observation"), Carrier(buffer.action_space, "action")
+        self._format = protocol.BatchFormat(*carriers)
+        self._hello = protocol.serialized(carrier.hello(*carriers))
+        self._rollouts = RolloutTable(buffer, self._format)
+        self._bearer = None if token is None else protos.bearer(token).encode()
+        self._methods = {
+            protos.SEND: grpc.unary_unary_rpc_method_handler(self._send),
+            protos.STREAM: grpc.stream_stream_rpc_method_handler(self._stream),
+        }
+        # kiox may send as float32 what the space holds in bytes.
+        self.most_bytes = max(protos.BATCH_BYTES, 4 * self._format.step_bytes) + _FRAMING_BYTES
+
+    def service(self, details: Any) -> Any:
+        """Chooses by a call's headers alone, so nothing of an unauthenticated call's message is read."""
+        if self._bearer is not None:
+            given = dict(details.invocation_metadata).get(protos.TOKEN_KEY, "")
+            if not hmac.compare_digest(given.encode("utf-8", "replace"), self._bearer):
+                return grpc.stream_stream_rpc_method_handler(_deny)
+        return self._methods.get(details.method)
+
+    def _send(self, data: bytes, _context: Any) -> bytes:
+        status = kiox_format.SUCCESS
+        try:
+            step = kiox_format.read(data, self._format.observations.codec, self._format.actions.codec)
+            self._rollouts.add_unnumbered(*step)
+        except ValueError as error:
+            _log.warning("refused a step: %s", error)  # kiox's sender never reads the status
+            status = str(error)
+        return protos.StepReply(status=status).SerializeToString()  # type: ignore[no-any-return]
+
+    def _stream(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        try:
+            yield from self._converse(requests)
+        except grpc.RpcError:
+            return  # the sender has gone
+        except Exception as error:
+            _log.warning("refused a sender: %s", error)
+            code = grpc.StatusCode.INVALID_ARGUMENT if isinstance(error, ValueError) else grpc.StatusCode.ABORTED
+            context.abort(code, str(error)[:1000] or type(error).__name__)
+
+    def _converse(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+        if (greeting := next(requests, None)) is None:
+            return
+        kind, fields, frames = protocol.parsed(greeting)
+        wire.check_hello(kind, fields)
+        _, rollout_id, session, resumed, number = wire.expect(kind, fields, int, int, bytes, bool, int)
+        wire.finish(frames)
+        if len(session) != 16 or not 0 <= number < 1 << 62:
+            raise RefusedError("hello: expected a session of 16 bytes and a step number from 0 to 2**62")
+        self._rollouts.join(rollout_id, session, resumed, number)
+        yield self._hello
+        for request in requests:
+            stored = self._rollouts.add(rollout_id, session, *self._format.read(*protocol.parsed(request)))
+            yield protocol.serialized(wire.pack(["stored", stored]))
+
+
+def _deny(_requests: Any, context: Any) -> None:
+    _log.warning("refused a sender at %s: its token is missing or wrong", context.peer())
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "expected the token in the server's credentials")
 
 
 class _Threads:

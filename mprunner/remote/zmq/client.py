@@ -62,7 +62,7 @@ class RemoteEnvClient:
         finishers = (getattr(layer, "is_finish", None) for layer in wrappers.holders(env if is_made else self.env))
         self._is_finish = next(filter(callable, finishers), lambda: False)
         self.state = RUNNING
-        self._line: Dealer | None = None
+        self._dealer: Dealer | None = None
         self._env_open = True
         self._busy = threading.RLock()  # ZeroMQ sockets are for one thread at a time
 
@@ -74,15 +74,15 @@ class RemoteEnvClient:
         with self._busy:
             if self.state == CLOSED:
                 raise ClosedError("this RemoteEnvClient is closed; make a new one")
-            if self._line is not None:
+            if self._dealer is not None:
                 return
-            line = self._line = Dealer(*self._address, self._keys, self._heartbeat)
+            dealer = self._dealer = Dealer(*self._address, self._keys, self._heartbeat)
             try:
-                if self.state == RUNNING and line.establish(self._timeout):
-                    line.send(carrier.hello(self._observations, self._actions))
+                if self.state == RUNNING and dealer.establish(self._timeout):
+                    dealer.send(carrier.hello(self._observations, self._actions))
             except BaseException:
-                self._line = None
-                line.close()
+                self._dealer = None
+                dealer.close()
                 raise
 
     def run(self) -> None:
@@ -94,8 +94,8 @@ class RemoteEnvClient:
         with self._busy:
             try:
                 self.connect()
-                assert self._line is not None
-                self._serve(self._line)
+                assert self._dealer is not None
+                self._serve(self._dealer)
             finally:
                 self.close()
 
@@ -122,13 +122,13 @@ class RemoteEnvClient:
     def close(self) -> None:
         """Leave the server and close the env. From another thread, this ends `run` after its current command."""
         self.state = CLOSED
-        if (line := self._line) is not None:
-            line.wake()
+        if (dealer := self._dealer) is not None:
+            dealer.wake()
         with self._busy:
-            line, self._line = self._line, None
-            if line is not None:
-                line.say_last(wire.pack(["close", CLOSED]))
-                line.close()
+            dealer, self._dealer = self._dealer, None
+            if dealer is not None:
+                dealer.say_last(wire.pack(["close", CLOSED]))
+                dealer.close()
             self._close_env()
 
     def __enter__(self) -> Self:
@@ -137,22 +137,22 @@ class RemoteEnvClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _serve(self, line: Dealer) -> None:
+    def _serve(self, dealer: Dealer) -> None:
         command: tuple[str, Any] | None = ("reset", _keywords(self._seed, None))
         while command is not None and self.state == RUNNING:
             try:
                 answer = self.resolve_command(*command)
                 frames = self._write(command[0], answer)
             except Exception as error:
-                line.say_last(protocol.report(error))
+                dealer.say_last(protocol.report(error))
                 raise
             if answer.state == CLOSED:
-                return line.say_last(frames)
-            line.send(frames)
-            command = self._next_command(line)
+                return dealer.say_last(frames)
+            dealer.send(frames)
+            command = self._next_command(dealer)
 
-    def _next_command(self, line: Dealer) -> tuple[str, Any] | None:
-        while self.state == RUNNING and (message := line.receive()) is not None:
+    def _next_command(self, dealer: Dealer) -> tuple[str, Any] | None:
+        while self.state == RUNNING and (message := dealer.receive()) is not None:
             if message[-1] == protocol.TORN:
                 continue
             kind, fields, frames = wire.unpack(message)
@@ -161,12 +161,12 @@ class RemoteEnvClient:
             if kind == "reset" and len(fields) == 2:
                 return kind, _keywords(*fields)
             if kind in ("end", "refused"):
-                line.heard = False
+                dealer.is_connected = False
                 if kind == "end":
                     break
                 raise RefusedError(f"the server refused this client: {wire.expect(kind, fields, str)[0]}")
             if kind == "sync":
-                line.send(message)
+                dealer.send(message)
             elif kind != "ping":
                 return kind, None
         return None

@@ -31,7 +31,7 @@ class Dealer:
         self._poller = zmq.Poller()
         for source in (socket, self._monitor, self._wake.fileno()):
             self._poller.register(source, zmq.POLLIN)
-        self.heard = False  # whether a server is there to hear what is sent
+        self.is_connected = False  # whether a server is there to hear what is sent
 
     def establish(self, timeout: float) -> bool:
         """False if woken first."""
@@ -54,7 +54,7 @@ class Dealer:
             elif events and zmq.EVENT_HANDSHAKE_SUCCEEDED not in events:
                 events.append(_REFUSALS[0])
             if events[-1:] == [zmq.EVENT_HANDSHAKE_SUCCEEDED]:
-                self.heard = True
+                self.is_connected = True
                 return True
             if any(event in _REFUSALS for event in events):
                 raise RefusedError(
@@ -83,10 +83,10 @@ class Dealer:
 
     def say_last(self, frames: list[bytes]) -> None:
         """Send a message for which `close` waits a little, and none after it."""
-        if self.heard and not sockets.readable(self._monitor):
+        if self.is_connected and not sockets.readable(self._monitor):
             self._socket.linger = sockets.LINGER_MS
             self.send(frames)
-        self.heard = False
+        self.is_connected = False
 
     def receive(self) -> list[bytes] | None:
         """The next message, or None if woken. A brisk server is awaited on the socket alone, which is cheaper."""

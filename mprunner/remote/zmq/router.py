@@ -31,9 +31,9 @@ _MOST_AT_ONCE = 4096  # messages, so that no client can keep a call from returni
 class Peer:
     number: int
     identity: bytes
-    owes: str | None = "reset"  # the command that it has yet to answer
+    pending: str | None = "reset"  # the command that it has yet to answer
     last: RemoteStep | None = None
-    doubt: int | None = None  # the "sync" by whose echo its answer must have arrived
+    pending_sync: int | None = None  # the "sync" by whose echo its answer must have arrived
 
 
 class Router:
@@ -77,14 +77,14 @@ class Router:
         return client in self._arrived and client not in self.peers
 
     def is_idle(self, client: int) -> bool:
-        return client in self.peers and self.peers[client].owes is None and client not in self._arrived
+        return client in self.peers and self.peers[client].pending is None and client not in self._arrived
 
     def command(self, client: int, kind: str, frames: list[bytes]) -> None:
         with self._busy:
             self.check_open()
             self._begin()
             if (peer := self.peers.get(client)) is not None:
-                peer.doubt, peer.owes = None, kind
+                peer.pending_sync, peer.pending = None, kind
                 if not self._send(peer.identity, frames):
                     self._drop(peer, "its connection is lost")
             self._unfinished = False
@@ -132,9 +132,9 @@ class Router:
             sockets.mend(self._socket, protocol.TORN)
             self._by_identity = {peer.identity: peer for peer in self.peers.values()}
             for peer in self.peers.values():
-                if peer.owes is not None:
-                    peer.doubt = next(self._syncs)
-                    self._send(peer.identity, wire.pack(["sync", peer.doubt]))
+                if peer.pending is not None:
+                    peer.pending_sync = next(self._syncs)
+                    self._send(peer.identity, wire.pack(["sync", peer.pending_sync]))
         self._unfinished = True
 
     def _read(self, wait_ms: int) -> None:
@@ -158,14 +158,17 @@ class Router:
         peer = self._by_identity.get(identity)
         if peer is None:
             self._admit(identity, kind, fields, frames)
-        elif kind == peer.owes and kind != "close":
+        elif kind == peer.pending and kind != "close":
             answer = peer.last = self._answer(kind, fields, frames)
-            peer.owes, self._arrived[peer.number] = None, answer
+            peer.pending, self._arrived[peer.number] = None, answer
             if answer.state == CLOSED:
                 self._forget(peer)
         elif kind == "sync":
-            if wire.expect(kind, fields, int) == [peer.doubt] and peer.owes is not None:
-                peer.doubt, peer.owes = None, "reset"  # nobody knows whether it stepped, so its episode is over
+            if wire.expect(kind, fields, int) == [peer.pending_sync] and peer.pending is not None:
+                peer.pending_sync, peer.pending = (
+                    None,
+                    "reset",
+                )  # nobody knows whether it stepped, so its episode is over
                 self._send(identity, _RESET)
         elif kind == "close":
             self._drop(peer)
@@ -174,7 +177,7 @@ class Router:
             self._drop(peer)
         else:
             raise RefusedError(
-                f"expected {f'the answer to {peer.owes!r}' if peer.owes else 'nothing'}, found {kind!r:.40}"
+                f"expected {f'the answer to {peer.pending!r}' if peer.pending else 'nothing'}, found {kind!r:.40}"
             )
 
     def _answer(self, kind: str, fields: list[Any], frames: wire.Frames) -> RemoteStep:

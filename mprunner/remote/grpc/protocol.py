@@ -48,7 +48,7 @@ def _each(function: Callable[..., Any], *parts: Any) -> Any:
     return list(map(function, *parts)) if isinstance(parts[0], list) else function(*parts)
 
 
-class Format:
+class BatchFormat:
     """Batches of steps in a pair of spaces."""
 
     def __init__(self, observations: Carrier, actions: Carrier) -> None:
