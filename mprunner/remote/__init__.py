@@ -1,4 +1,4 @@
-"""Experience from other machines: steps over gRPC, and environments that dial in over ZeroMQ."""
+"""Collects experience from other machines: steps over gRPC, and environments that dial in over ZeroMQ."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Hosts and ports, and the rule for where a server may listen."""
+"""Checks hosts and ports, and decides where a server may listen."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from mprunner import arguments
 
 
 def checked(host: Any, port: Any, *, lowest_port: int, name: str = "host") -> tuple[str, int]:
+    """Return a valid host and port, or raise. `name` is what the caller calls the host argument."""
     if not isinstance(host, str) or not host or any(mark in host for mark in "/; "):
         raise ValueError(f"{name}: expected a name or address such as '127.0.0.1', found {host!r}")
     host = host.strip("[]")
@@ -20,7 +21,7 @@ def checked(host: Any, port: Any, *, lowest_port: int, name: str = "host") -> tu
 
 
 def to_listen_on(host: Any, port: Any, credentials: Any, insecure: Any) -> tuple[str, int]:
-    """The address to bind. Raises if other machines could use it unasked."""
+    """Return the address to bind. Raises if other machines could use it without credentials or `insecure`."""
     host, port = checked(host, port, lowest_port=0)
     if not (is_loopback(host) or credentials is not None or insecure is True):
         raise ValueError(
@@ -32,12 +33,16 @@ def to_listen_on(host: Any, port: Any, credentials: Any, insecure: Any) -> tuple
 
 
 def is_loopback(host: str) -> bool:
-    """Names are not looked up, since the answer could change before the bind."""
+    """Tell whether only this machine can reach `host`.
+
+    Names are not looked up, since the answer could change before the bind.
+    """
     address = _parsed(host)
     return host == "localhost" if address is None else address.is_loopback
 
 
 def joined(host: str, port: int) -> str:
+    """Return `HOST:PORT`, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -1,4 +1,4 @@
-"""A space's values as frames: the raw columns of its `Codec`, with nothing in them that the space does not say."""
+"""Writes and reads a space's values as frames: the raw columns of its `Codec`, whose layout the space alone decides."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Carrier:
 
     @classmethod
     def described(cls, description: Any, name: str) -> Carrier:
-        """The carrier of a space that a peer sent."""
+        """Build the carrier of a space that a peer has described, or raise `RefusedError`."""
         space = descriptions.build(description, name)
         try:
             return cls(space, name)
@@ -40,10 +40,11 @@ class Carrier:
             raise RefusedError(str(error)) from None
 
     def write(self, columns: Sequence[np.ndarray]) -> list[bytes]:
+        """Return the frames of a batch of values."""
         return [column.tobytes() for column in (columns if self.codec.fixed else self.codec.pack((), columns).values())]
 
     def write_one(self, value: Any) -> list[bytes]:
-        """Raises `SpaceMismatch` if `value` does not fit."""
+        """Return the frames of one value. Raises `SpaceMismatch` if it does not fit the space."""
         if (plain := self.codec.plain) is not None:
             return [np.asarray(plain.store(value), plain.dtype).tobytes()]
         columns = self.codec.empty(1)
@@ -51,7 +52,7 @@ class Carrier:
         return self.write(columns)
 
     def read(self, frames: wire.Frames, count: int) -> list[np.ndarray]:
-        """The columns of `count` values, which may be read-only. Each frame's size is checked before it is used."""
+        """Read the columns of `count` values, which may be read-only. Each frame's size is checked before its use."""
         codec = self.codec
         if codec.fixed:
             return [wire.take(frames, (count, *leaf.shape), leaf.dtype, leaf.name) for leaf in codec.leaves]
@@ -67,7 +68,7 @@ class Carrier:
 
 
 def _read_packed(codec: Codec, prefix: Key, frames: wire.Frames, count: int, packed: Columns) -> None:
-    """Undoes `Codec.pack`, with offsets for its lengths."""
+    """Read the frames of `Codec.pack` into `packed`, with offsets in the place of its lengths."""
     for at, leaf in enumerate(codec.leaves):
         if not isinstance(leaf, VariableLeaf):
             packed[(*prefix, at)] = wire.take(frames, (count, *leaf.shape), leaf.dtype, leaf.name)
@@ -81,7 +82,7 @@ def _read_packed(codec: Codec, prefix: Key, frames: wire.Frames, count: int, pac
 
 
 def hello(observations: Carrier, actions: Carrier, *more: Any) -> list[bytes]:
-    """The message that tells a peer the spaces."""
+    """Return the message that tells a peer the spaces."""
     arrays: list[bytes] = []
     described = [wire.plain(carrier.description, arrays) for carrier in (observations, actions)]
     return wire.pack(["hello", wire.VERSION, *described, *more], *arrays)

@@ -1,4 +1,4 @@
-"""Credential files: a TLS certificate with a token for gRPC, and CURVE keys for ZeroMQ."""
+"""Writes and reads credential files: a TLS certificate with a token for gRPC, and CURVE keys for ZeroMQ."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def make_credentials(folder: str | os.PathLike[str]) -> list[str]:
 
 
 def load(path: CredentialsFile | None, role: str, extra: str) -> dict[str, bytes] | None:
-    """What `role` needs for one transport, or None without a file."""
+    """Read the keys that `role` needs for one transport. Without a file there are none."""
     if path is None:
         return None
     expected = f"credentials: expected the {role}.json that `mprunner keygen` wrote"
@@ -69,12 +69,14 @@ def load(path: CredentialsFile | None, role: str, extra: str) -> dict[str, bytes
 
 
 def _curve() -> _Fields:
+    """Make a CURVE key pair for the server, and one for its clients."""
     zmq = installing.require("zmq", "zmq")
     keys = [key.decode() for _ in range(2) for key in zmq.curve_keypair()]
     return dict(zip(("server_public", "server_secret", "client_public", "client_secret"), keys, strict=True))
 
 
 def _tls() -> _Fields:
+    """Make a self-signed certificate with its key, and a token for the clients."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

@@ -1,4 +1,4 @@
-"""Spaces as plain data, `[kind, *arguments]`, so that the other end can build them without a pickle."""
+"""Describes spaces as plain data, `[kind, *arguments]`, so that the other end can build them without a pickle."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _BYTES_PER_SPACE = 1 << 13  # how a stacked element's size counts towards that l
 
 
 def describe(space: Any, name: str) -> list[Any]:
-    """Raises `TypeError`, naming the part, for a space whose items only a pickle could carry."""
+    """Describe a space. Raises `TypeError`, naming the part, if only a pickle could carry its items."""
     if isinstance(space, spaces.Box) and space.low.dtype.str[1:] in wire.DTYPES:
         return ["Box", np.asarray(space.low, space.dtype), np.asarray(space.high, space.dtype)]
     if isinstance(space, spaces.Discrete):
@@ -52,7 +52,7 @@ def describe(space: Any, name: str) -> list[Any]:
 
 
 def build(description: Any, name: str) -> spaces.Space[Any]:
-    """The space that a peer describes. What it would cost is checked first."""
+    """Build the space that a peer describes, after checking that it is not too large."""
     try:
         if _cost(description, 1) > MAX_SPACES:
             raise ValueError(f"it has more than {MAX_SPACES} parts, or stacks too many or too large ones")
@@ -66,7 +66,7 @@ def build(description: Any, name: str) -> spaces.Space[Any]:
 
 
 def _cost(node: Any, copies: int) -> float:
-    """The number of spaces that building `node` makes. Gymnasium copies a space for each level that stacks it."""
+    """Count the spaces that building `node` makes. Gymnasium copies a space for each level that stacks it."""
     if type(node) is dict:
         node = list(node.values())
     if type(node) is not list or not node:
@@ -85,7 +85,10 @@ def _build(description: Any) -> spaces.Space[Any]:
 
 
 def _arrays(make: Callable[..., spaces.Space[Any]]) -> Callable[..., spaces.Space[Any]]:
-    """For spaces given by two arrays. Lists and shapes that broadcast could ask for any amount of memory."""
+    """Wrap the maker of a space so that it takes only two arrays of one shape and dtype.
+
+    Lists, and shapes that broadcast, could ask for any amount of memory.
+    """
 
     def checked(*both: Any) -> spaces.Space[Any]:
         one, other = wire.expect("bounds", list(both), np.ndarray, np.ndarray)

@@ -1,4 +1,4 @@
-"""A message as frames: a msgpack header `[kind, *fields]`, and then the raw bytes of arrays.
+"""Packs a message as frames: a msgpack header `[kind, *fields]`, and then the raw bytes of arrays.
 
 The arrays inside the header come first, each standing in it as an extension with its dtype and
 shape. The frames that remain are `Carrier`s' columns, whose layout follows from the spaces.
@@ -31,7 +31,7 @@ Frames = Iterator[bytes]
 
 
 def pack(header: list[Any], *columns: bytes) -> list[bytes]:
-    """The frames of a message whose header holds only msgpack's own types and results of `plain`."""
+    """Return the frames of a message whose header holds only msgpack's own types and results of `plain`."""
     head: bytes = msgpack.packb(header, unicode_errors="surrogatepass", buf_size=_SHORT)
     frames = [head, *columns]
     check_size(frames)
@@ -39,7 +39,7 @@ def pack(header: list[Any], *columns: bytes) -> list[bytes]:
 
 
 def plain(value: Any, arrays: list[bytes], instead: Callable[[Any], Any] | None = None, depth: int = 1) -> Any:
-    """`value` in msgpack's types, with the bytes of its arrays added to `arrays`.
+    """Convert `value` to msgpack's types, and add the bytes of its arrays to `arrays`.
 
     Tuples become lists and numpy's scalars Python's. What has no such form is replaced by
     `instead(value)`, or else raises `TypeError`.
@@ -68,6 +68,7 @@ def plain(value: Any, arrays: list[bytes], instead: Callable[[Any], Any] | None 
 
 
 def check_size(frames: Sequence[bytes]) -> None:
+    """Raise `RefusedError` if a message has too many frames or bytes."""
     if not 0 < len(frames) <= MAX_FRAMES:
         raise RefusedError(f"expected a message of 1 to {MAX_FRAMES} frames, found {len(frames)}")
     if len(frames[0]) > MAX_HEADER_BYTES:
@@ -77,7 +78,7 @@ def check_size(frames: Sequence[bytes]) -> None:
 
 
 def unpack(frames: Sequence[bytes]) -> tuple[str, list[Any], Frames]:
-    """A message's kind, its fields, and the frames that its header does not use."""
+    """Return a message's kind, its fields, and the frames that its header does not use."""
     check_size(frames)
     rest = iter(frames)
     head = next(rest)
@@ -104,7 +105,7 @@ def unpack(frames: Sequence[bytes]) -> tuple[str, list[Any], Frames]:
 
 
 def expect(kind: str, fields: list[Any], *types: type) -> list[Any]:
-    """`fields`, if they have exactly these types."""
+    """Return `fields` if they have exactly these types, and otherwise raise `RefusedError`."""
     if tuple(map(type, fields)) != types:
         expected, found = (", ".join(t.__name__ for t in some) for some in (types, map(type, fields[:10])))
         raise RefusedError(f"{kind}: expected fields ({expected}), found ({found})")
@@ -112,7 +113,7 @@ def expect(kind: str, fields: list[Any], *types: type) -> list[Any]:
 
 
 def check_hello(kind: str, fields: list[Any]) -> None:
-    """Every version starts with `["hello", version, ...]`."""
+    """Raise unless a message is the greeting of this version. Every version starts with `["hello", version]`."""
     if kind != "hello":
         raise RefusedError(f"expected 'hello' first, found {kind!r:.40}")
     if not fields or type(fields[0]) is not int or fields[0] != VERSION:
@@ -120,7 +121,7 @@ def check_hello(kind: str, fields: list[Any]) -> None:
 
 
 def take(frames: Frames, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> np.ndarray:
-    """The next frame as an array, which may be a read-only view of it."""
+    """Read the next frame as an array, which may be a read-only view of it."""
     frame, size = next(frames, None), math.prod(shape) * dtype.itemsize
     if frame is None or len(frame) != size:
         found = "no frame" if frame is None else len(frame)
@@ -131,11 +132,13 @@ def take(frames: Frames, shape: tuple[int, ...], dtype: np.dtype[Any], name: str
 
 
 def finish(frames: Frames) -> None:
+    """Raise `RefusedError` if a frame is left over."""
     if next(frames, None) is not None:
         raise RefusedError("expected the end of the message, found another frame")
 
 
 def _array(code: int, data: bytes, frames: Frames) -> np.ndarray:
+    """Read the array for which a msgpack extension stands."""
     dtype, (axes, odd) = DTYPES.get(data[:2].decode("latin-1")), divmod(len(data) - 2, 4)
     if code != _ARRAY or dtype is None or odd or axes > MAX_AXES:
         raise RefusedError(f"expected an array's dtype and shape, found extension {code} with {data!r:.40}")

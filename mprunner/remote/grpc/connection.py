@@ -110,6 +110,7 @@ class _Stream:
         self._reader.start()
 
     def ask(self, frames: list[bytes], deadline: float) -> tuple[str, list[Any]]:
+        """Send a message, and return the kind and the fields of its answer."""
         self._requests.put(protocol.serialized(frames))
         try:
             answer = self._answers.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 10))
@@ -134,6 +135,7 @@ class _Stream:
 
 
 def _channel(host: str, address: str, keys: dict[str, bytes] | None) -> Any:
+    """Open a channel with keep-alive pings, over TLS if there are `keys`."""
     options: dict[str, Any] = {
         "grpc.enable_http_proxy": int(not addresses.is_loopback(host)),
         "grpc.use_local_subchannel_pool": 1,  # or senders would share one connection, and its back-off

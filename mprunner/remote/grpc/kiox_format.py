@@ -1,4 +1,4 @@
-"""Steps in the wire format of the kiox package: one `StepProto` for each."""
+"""Writes and reads steps in the wire format of the kiox package, which has one `StepProto` for each."""
 
 from __future__ import annotations
 
@@ -22,14 +22,17 @@ _REWARD = Leaf("reward", (), np.dtype(np.float64))
 
 
 def write(step: StepData, rollout_id: int) -> bytes:
-    """Other dtypes are cast to kiox's three. Raises `SpaceMismatch` if that changes more than float rounding."""
+    """Return a step as kiox's message, cast to its three dtypes.
+
+    Raises `SpaceMismatch` if the cast changes more than float rounding.
+    """
     items = {name: _item(getattr(step, name), name) for name in ("observation", "action", "reward")}
     message = protos.StepProto(**items, terminal=step.terminal, timeout=step.timeout, rollout_id=rollout_id)
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
 def read(data: bytes, observations: Codec, actions: Codec) -> tuple[int, Batch]:
-    """The rollout_id and the step. An item's arrays are the leaves of its space, in order."""
+    """Return the `rollout_id` and the step in a message. An item's arrays are the leaves of its space, in order."""
     try:
         message = protos.StepProto.FromString(data)
     except DecodeError:

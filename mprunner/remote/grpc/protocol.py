@@ -1,4 +1,4 @@
-"""Consecutive steps as columns, and the messages of the stream that carries them.
+"""Packs consecutive steps into the messages of the stream between a sender and a server.
 
     sender                                                server
     ["hello", version, rollout_id, session, resumed, n]   ["hello", version, obs space, action space]
@@ -29,7 +29,7 @@ _OUTCOMES = {"reward": wire.DTYPES["f8"], "terminal": wire.DTYPES["b1"], "timeou
 
 
 class Batch(NamedTuple):
-    """Columns `[N, ...]`."""
+    """Consecutive steps, as columns `[N, ...]`."""
 
     obs: list[np.ndarray]
     action: list[np.ndarray]
@@ -38,9 +38,11 @@ class Batch(NamedTuple):
     timeout: np.ndarray
 
     def rows(self, index: Any) -> Batch:
+        """Return the steps at `index`."""
         return Batch(*[_each(lambda column: column[index], part) for part in self])
 
     def followed_by(self, other: Batch) -> Batch:
+        """Return these steps and then the other's, as a copy."""
         return Batch(*[_each(ragged.join, *both) for both in zip(self, other, strict=True)])
 
 
@@ -49,7 +51,7 @@ def _each(function: Callable[..., Any], *parts: Any) -> Any:
 
 
 class BatchFormat:
-    """Batches of steps in a pair of spaces."""
+    """Stacks, writes and reads batches of steps for one pair of spaces."""
 
     def __init__(self, observations: Carrier, actions: Carrier) -> None:
         self.observations, self.actions = observations, actions
@@ -57,7 +59,10 @@ class BatchFormat:
         self.most_steps = max(1, min(protos.BATCH_STEPS, protos.BATCH_BYTES // self.step_bytes))
 
     def stack(self, steps: Sequence[StepData]) -> Batch:
-        """As many of `steps` as fit the spaces before one does not. Raises `SpaceMismatch` if that is the first."""
+        """Stack `steps`, or a first part of them if one does not fit the spaces.
+
+        Raises `SpaceMismatch` if the very first does not fit.
+        """
         try:
             return self._stack(steps)
         except SpaceMismatch:
@@ -75,10 +80,12 @@ class BatchFormat:
         )
 
     def write(self, number: int, batch: Batch) -> list[bytes]:
+        """Return the message for a batch whose first step has the sequence number `number`."""
         columns = [*self.observations.write(batch.obs), *self.actions.write(batch.action)]
         return wire.pack(["steps", number, len(batch.reward)], *columns, *(part.tobytes() for part in batch[2:]))
 
     def read(self, kind: str, fields: list[Any], frames: wire.Frames) -> tuple[int, Batch]:
+        """Return the sequence number and the batch in a message that `write` made."""
         if kind != "steps":
             raise RefusedError(f"expected 'steps', found {kind!r:.40}")
         number, count = wire.expect(kind, fields, int, int)
@@ -91,10 +98,12 @@ class BatchFormat:
 
 
 def serialized(frames: list[bytes]) -> bytes:
+    """Return a message's frames as one protobuf message."""
     return protos.Frames(frame=frames).SerializeToString()  # type: ignore[no-any-return]
 
 
 def parsed(data: bytes) -> tuple[str, list[Any], wire.Frames]:
+    """Undo `serialized`, and return the message's kind, its fields and its other frames."""
     try:
         return wire.unpack(protos.Frames.FromString(data).frame[: wire.MAX_FRAMES + 1])
     except DecodeError:
@@ -102,7 +111,7 @@ def parsed(data: bytes) -> tuple[str, list[Any], wire.Frames]:
 
 
 def fit_number(leaf: Leaf, value: Any) -> Any:
-    """`Leaf.store`, but as in kiox one number has the shape () and (1,) alike."""
+    """Cast a value as `Leaf.store` does. As in kiox, one number may have the shape () or (1,)."""
     if (
         leaf.shape in ((), (1,))
         and not isinstance(value, dict | tuple)
@@ -118,6 +127,7 @@ def _columns(codec: Codec, values: list[Any]) -> list[np.ndarray]:
 
 
 def _column(leaf: Leaf, values: Sequence[Any]) -> np.ndarray:
+    """Stack the values of one leaf, all at once where that changes none of them."""
     try:
         stacked = np.array(values)
         if stacked.dtype.kind != "f" or leaf.dtype.kind == "f":  # or large integers may have been rounded

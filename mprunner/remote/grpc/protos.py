@@ -1,4 +1,4 @@
-"""The protobuf messages, built at run time since generated code is tied to one version of protobuf.
+"""Builds the protobuf messages at run time, since generated code is tied to one version of protobuf.
 
 They live in a pool of their own, so kiox's can be imported beside them.
 """
@@ -50,4 +50,5 @@ StepProto, StepReply, Frames = _classes("StepProto", "StepReply", "Frames")
 
 
 def bearer(token: bytes) -> str:
+    """Return the value of the header that carries a token."""
     return f"Bearer {token.decode()}"

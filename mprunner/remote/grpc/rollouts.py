@@ -17,6 +17,8 @@ MAX_ROLLOUTS = 1 << 16
 
 @dataclass
 class _Rollout:
+    """How far the steps of one `rollout_id` have been stored."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     session: bytes | None = None  # None for kiox's senders, which have no sequence numbers
     expected: int = 0
@@ -25,6 +27,8 @@ class _Rollout:
 
 
 class RolloutTable:
+    """Keeps each rollout's position, and adds its new steps to the buffer. Threads may share it."""
+
     def __init__(self, buffer: ReplayBuffer, format: BatchFormat) -> None:
         self._buffer = buffer
         self._observations = format.observations.codec
@@ -33,7 +37,7 @@ class RolloutTable:
         self._lock = threading.Lock()
 
     def join(self, rollout_id: int, session: bytes, resumed: bool, number: int) -> None:
-        """A new sender takes over `rollout_id` and starts a new episode. A `resumed` one carries on."""
+        """Admit a sender. A new one takes over `rollout_id` with a new episode, and a `resumed` one carries on."""
         rollout = self._find(rollout_id)
         with rollout.lock:
             if rollout.session != session:
@@ -57,6 +61,7 @@ class RolloutTable:
         return end
 
     def add_unnumbered(self, rollout_id: int, batch: Batch) -> None:
+        """Store a step from one of kiox's senders, which have no sequence numbers."""
         rollout = self._find(rollout_id)
         with rollout.lock:
             if rollout.session is not None:
@@ -74,7 +79,10 @@ class RolloutTable:
             return self._rollouts[rollout_id]
 
     def _store(self, rollout_id: int, rollout: _Rollout, batch: Batch) -> None:
-        """If the buffer refuses the steps, nothing changes."""
+        """Add the transitions that `batch` completes, and keep its last step if the episode goes on.
+
+        If the buffer refuses them, nothing changes.
+        """
         steps = batch if rollout.waiting is None else rollout.waiting.followed_by(batch)
         ends = steps.terminal | steps.timeout
         first = np.concatenate(([rollout.waiting is None or rollout.waiting_is_first], ends[:-1]))
@@ -85,6 +93,7 @@ class RolloutTable:
         rollout.waiting, rollout.waiting_is_first = None if ends[-1] else steps.rows([-1]), bool(first[-1])
 
     def _history(self, steps: Batch, rows: np.ndarray, first: np.ndarray) -> History:
+        """Return the transitions that begin at these `rows` of `steps`."""
         now, following = steps.rows(rows), np.minimum(rows + 1, len(first) - 1)
         terminated, next_obs = now.terminal, [leaf[following] for leaf in steps.obs]
         for leaf, before in zip(next_obs, now.obs, strict=True):

@@ -113,6 +113,8 @@ class StepServer:
 
 
 class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
+    """Answers the two gRPC methods: our stream of batches, and kiox's call for one step."""
+
     def __init__(self, buffer: ReplayBuffer, token: bytes | None) -> None:
         carriers = Carrier(buffer.observation_space, "observation"), Carrier(buffer.action_space, "action")
         self._format = protocol.BatchFormat(*carriers)
@@ -127,7 +129,7 @@ class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
         self.most_bytes = max(protos.BATCH_BYTES, 4 * self._format.step_bytes) + _FRAMING_BYTES
 
     def service(self, details: Any) -> Any:
-        """Chooses by a call's headers alone, so nothing of an unauthenticated call's message is read."""
+        """Choose the handler by a call's headers alone, so that no unauthenticated message is read."""
         if self._bearer is not None:
             given = dict(details.invocation_metadata).get(protos.TOKEN_KEY, "")
             if not hmac.compare_digest(given.encode("utf-8", "replace"), self._bearer):
@@ -155,6 +157,7 @@ class _Service(grpc.GenericRpcHandler):  # type: ignore[misc]
             context.abort(code, str(error)[:1000] or type(error).__name__)
 
     def _converse(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+        """Greet a sender, and then store and confirm each of its batches."""
         if (greeting := next(requests, None)) is None:
             return
         kind, fields, frames = protocol.parsed(greeting)
@@ -176,7 +179,10 @@ def _deny(_requests: Any, context: Any) -> None:
 
 
 class _Threads:
-    """A daemon thread for each call. Python waits at exit for a `ThreadPoolExecutor`, and so for every sender."""
+    """Runs each gRPC call on a daemon thread.
+
+    Python waits at exit for a `ThreadPoolExecutor`, and would so wait for every sender.
+    """
 
     def __init__(self) -> None:
         self._running: set[futures.Future[None]] = set()

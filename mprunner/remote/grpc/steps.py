@@ -1,4 +1,4 @@
-"""Private copies of steps, waiting until a server has confirmed them."""
+"""Keeps private copies of steps until a server has confirmed them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ _STEP_BYTES = 512  # roughly what a step's Python objects take
 
 @dataclass(frozen=True, slots=True)
 class StepData:
-    """What was observed, what was done about it, and what followed. `timeout` says that the episode ends."""
+    """One step: an observation, the action taken on it, and what followed. `timeout` ends the episode."""
+
+    __module__ = "mprunner.remote"
 
     observation: Any
     action: Any
@@ -28,7 +30,7 @@ class StepData:
 
 
 def snapshot(value: Any, name: str, depth: int = 0) -> tuple[Any, int]:
-    """A copy of `value` with read-only arrays, and their bytes. A list of numbers becomes an array."""
+    """Return a copy of `value` with read-only arrays, and their bytes. A list of numbers becomes an array."""
     if type(value) is not np.ndarray:
         if isinstance(value, int | float | np.number | np.bool_):
             return value, 0
@@ -56,7 +58,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 class StepQueue:
-    """A step stays here from `put` until `confirm`, so that it can be sent again."""
+    """A queue of bounded size. A step stays in it from `put` until `confirm`, so that it can be sent again."""
 
     def __init__(self, max_bytes: int) -> None:
         self._steps: collections.deque[tuple[StepData, int]] = collections.deque()
@@ -69,7 +71,7 @@ class StepQueue:
         return len(self._steps)
 
     def put(self, step: StepData, size: int) -> bool:
-        """Waits while the queue is full. False if it is closed."""
+        """Add a step of `size` bytes, waiting while the queue is full. Returns False if it is closed."""
         with self._lock:
             while self._bytes >= self._max_bytes and not self.closed:
                 self._changed.wait()
@@ -82,12 +84,13 @@ class StepQueue:
             return True
 
     def oldest(self, most: int) -> list[StepData]:
-        """Up to `most` steps, once there is one, or none once the queue is closed and empty."""
+        """Wait for a step and return up to `most`. Returns none once the queue is closed and empty."""
         with self._lock:
             self._changed.wait_for(lambda: self._steps or self.closed)
             return [step for (step, _), _ in zip(self._steps, range(most), strict=False)]
 
     def confirm(self, count: int) -> None:
+        """Drop the oldest `count` steps."""
         with self._lock:
             for _ in range(count):
                 self._bytes -= self._steps.popleft()[1]

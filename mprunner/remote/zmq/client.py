@@ -1,4 +1,4 @@
-"""`RemoteEnvClient`: an env that dials in to a server and does as it is told."""
+"""`RemoteEnvClient`: an env that dials in to a server and carries out its commands."""
 
 from __future__ import annotations
 
@@ -138,6 +138,7 @@ class RemoteEnvClient:
         self.close()
 
     def _serve(self, dealer: Dealer) -> None:
+        """Carry out and answer commands, beginning with a reset, until the env or the server ends."""
         command: tuple[str, Any] | None = ("reset", _keywords(self._seed, None))
         while command is not None and self.state == RUNNING:
             try:
@@ -152,6 +153,7 @@ class RemoteEnvClient:
             command = self._next_command(dealer)
 
     def _next_command(self, dealer: Dealer) -> tuple[str, Any] | None:
+        """Wait for the next command and its data. Returns None once there will be no more."""
         while self.state == RUNNING and (message := dealer.receive()) is not None:
             if message[-1] == protocol.TORN:
                 continue
@@ -172,6 +174,7 @@ class RemoteEnvClient:
         return None
 
     def _write(self, command: str, answer: RemoteStep) -> list[bytes]:
+        """Return the message for an answer."""
         if command == "close":
             return wire.pack(["close", CLOSED])
         arrays: list[bytes] = []
@@ -196,6 +199,7 @@ def _keywords(seed: Any, options: Any) -> dict[str, Any]:
 
 
 def _left_out(value: Any) -> None:
+    """Warn that a value of an info cannot be sent, and return None to stand in for it."""
     warnings.warn(
         f"info: a {type(value).__name__} cannot be sent without a pickle, so it arrives as None", stacklevel=1
     )

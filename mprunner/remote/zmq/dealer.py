@@ -34,7 +34,7 @@ class Dealer:
         self.is_connected = False  # whether a server is there to hear what is sent
 
     def establish(self, timeout: float) -> bool:
-        """False if woken first."""
+        """Connect, and wait for the handshake. Returns False if `wake` is called first."""
         try:
             if self._keys is not None:
                 self._socket.curve_serverkey = self._keys["server_public"]
@@ -66,7 +66,11 @@ class Dealer:
         return False
 
     def _is_answered(self, deadline: float) -> bool:
-        """A server hangs up on wrong credentials, as does a tunnel that leads nowhere yet. But it speaks first."""
+        """Tell whether a server speaks at this address.
+
+        A server hangs up on wrong credentials, and so does a tunnel that leads nowhere yet. Only the server sends a
+        greeting first.
+        """
         patience = max(0.01, min(_GREETING_SECONDS, deadline - time.monotonic()))
         with handlers.suppress(OSError), plain_socket.create_connection(self._address, patience) as probe:
             return bool(probe.recv(1))
@@ -89,7 +93,10 @@ class Dealer:
         self.is_connected = False
 
     def receive(self) -> list[bytes] | None:
-        """The next message, or None if woken. A brisk server is awaited on the socket alone, which is cheaper."""
+        """Wait for the next message, or return None once woken.
+
+        A quick server is awaited on the socket alone, which is cheaper than polling.
+        """
         while (message := sockets.receive(self._socket)) is None:
             ready = dict(self._poller.poll())
             if self._wake.fileno() in ready:
@@ -99,6 +106,7 @@ class Dealer:
         return message
 
     def wake(self) -> None:
+        """End the wait in `establish` or `receive`, from any thread."""
         with handlers.suppress(OSError):  # closed meanwhile
             self._waker.send(b"!")
 

@@ -1,4 +1,4 @@
-"""What a remote env and its server say to each other.
+"""The messages that a remote env and its server exchange.
 
     client                                           server
     ["hello", version, obs space, action space]      ["step"] + action
@@ -43,17 +43,25 @@ class RemoteStep(NamedTuple):
     state: str
 
 
+RemoteStep.__module__ = "mprunner.remote"
+
+
 def left() -> RemoteStep:
+    """Return the answer that stands for a client which has left."""
     return RemoteStep(None, 0.0, False, False, {}, False, CLOSED)
 
 
 def report(error: BaseException) -> list[bytes]:
+    """Return the message that tells the server of an env's exception."""
     lines = "".join(traceback.format_exception(error))
     return wire.pack(["error", type(error).__name__, str(error)[:_MOST_TEXT], lines[-_MOST_TEXT:]])
 
 
 def rebuild(client: int, name: str, text: str, lines: str) -> Exception:
-    """A client's exception, with its own type if that is Python's or mprunner's. A peer's word imports nothing."""
+    """Make a client's exception again, with its own type if that is Python's or mprunner's.
+
+    Nothing is imported on a peer's word.
+    """
     error: Exception = errors.WorkerError(f"{name}: {text}")
     kind = vars(errors).get(name) or vars(builtins).get(name)
     if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith("Stop"):

@@ -1,4 +1,4 @@
-"""A server's connections: who has joined, what each owes, and what has arrived."""
+"""A server's connections: which clients have joined, which commands they have yet to answer, and their answers."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _MOST_AT_ONCE = 4096  # messages, so that no client can keep a call from returni
 
 @dataclass
 class Peer:
+    """What the server knows of one client."""
+
     number: int
     identity: bytes
     pending: str | None = "reset"  # the command that it has yet to answer
@@ -73,13 +75,15 @@ class Router:
             raise ClosedError("this RemoteEnvServer is closed")
 
     def is_leaving(self, client: int) -> bool:
-        """Whether `client` has left, and `collect` has yet to say so."""
+        """Tell whether `client` has left, and `collect` has yet to say so."""
         return client in self._arrived and client not in self.peers
 
     def is_idle(self, client: int) -> bool:
+        """Tell whether `client` waits for a command, with its last answer collected."""
         return client in self.peers and self.peers[client].pending is None and client not in self._arrived
 
     def command(self, client: int, kind: str, frames: list[bytes]) -> None:
+        """Send a client a command of this `kind`, and expect its answer."""
         with self._busy:
             self.check_open()
             self._begin()
@@ -90,7 +94,10 @@ class Router:
             self._unfinished = False
 
     def collect(self, timeout: float | None) -> dict[int, RemoteStep]:
-        """What has arrived, once anything has. A client's exception is raised first, and the rest is kept."""
+        """Wait for an answer, and return all that have arrived, by client.
+
+        A client's exception is raised first, and the answers are then kept for the next call.
+        """
         with self._busy:
             self.check_open()
             now = monotonic()
@@ -126,7 +133,10 @@ class Router:
             self._context.term()
 
     def _begin(self) -> None:
-        """An interrupted call may have torn or lost a message, and its client would then be awaited for ever."""
+        """Start a use of the socket, and repair what an interrupted one has left.
+
+        That may have torn or lost a message, whose client would otherwise be awaited for ever.
+        """
         if self._unfinished:
             self._wait_ms = None
             sockets.mend(self._socket, protocol.TORN)
@@ -138,6 +148,7 @@ class Router:
         self._unfinished = True
 
     def _read(self, wait_ms: int) -> None:
+        """Take the waiting messages, and drop each client that sends a bad one."""
         if wait_ms != self._wait_ms:
             self._socket.rcvtimeo = self._wait_ms = wait_ms
         for _ in range(_MOST_AT_ONCE):
@@ -155,6 +166,7 @@ class Router:
                 return
 
     def _take(self, identity: bytes, kind: str, fields: list[Any], frames: wire.Frames) -> None:
+        """Handle one message."""
         peer = self._by_identity.get(identity)
         if peer is None:
             self._admit(identity, kind, fields, frames)
@@ -193,6 +205,7 @@ class Router:
         return RemoteStep(obs, reward, terminated, truncated, info, kind == "reset", state)
 
     def _admit(self, identity: bytes, kind: str, fields: list[Any], frames: wire.Frames) -> None:
+        """Add a client that has greeted, if its spaces are the server's."""
         wire.check_hello(kind, fields)
         _, *described = wire.expect(kind, fields, int, list, list)
         wire.finish(frames)
@@ -207,13 +220,17 @@ class Router:
         self.peers[peer.number] = self._by_identity[identity] = peer
 
     def _ping_all(self, now: float) -> None:
-        """Heartbeats end a dead client's connection, but a ROUTER shows that only by failing to send."""
+        """Ping every client, and drop those that are gone.
+
+        Heartbeats end a dead client's connection, but a ROUTER shows that only by failing to send.
+        """
         self._next_ping = now + self._heartbeat / 2
         for peer in list(self.peers.values()):
             if not self._send(peer.identity, _PING):
                 self._drop(peer, "its connection is lost")
 
     def _send(self, identity: bytes, frames: list[bytes]) -> bool:
+        """Send a message, and tell whether the client is still connected."""
         try:
             sockets.send(self._socket, [identity, *frames])
         except zmq.ZMQError as error:
@@ -223,6 +240,7 @@ class Router:
         return True
 
     def _drop(self, peer: Peer, trouble: str | None = None) -> None:
+        """Forget a client, and have `collect` report that it has left."""
         if trouble is not None:
             _log.warning("remote env %d has left, since %s", peer.number, trouble)
         if peer.last is not None:  # or else nobody knows of it

@@ -52,11 +52,12 @@ class RemoteEnvServer:
 
     @property
     def observation_space(self) -> spaces.Space[Any] | None:
-        """None until it is given or a client has been heard."""
+        """The clients' observation space. It is None until it is given or a client has joined."""
         return None if (carrier := self._router.carriers[0]) is None else carrier.codec.space
 
     @property
     def action_space(self) -> spaces.Space[Any] | None:
+        """The clients' action space. It is None until it is given or a client has joined."""
         return None if (carrier := self._router.carriers[1]) is None else carrier.codec.space
 
     @property
@@ -65,6 +66,7 @@ class RemoteEnvServer:
         return [client for client in self._router.peers if self._router.is_idle(client)]
 
     def get_address_port(self) -> tuple[str, int]:
+        """Return the host and the port on which the server listens."""
         return self._router.address
 
     def step_async(self, actions: Mapping[int, Any]) -> None:
@@ -94,7 +96,7 @@ class RemoteEnvServer:
         self._router.command(client, "close", wire.pack(["close"]))
 
     def collect_async(self, timeout: float | None = None) -> dict[int, RemoteStep]:
-        """The answers of whichever clients are ready, as soon as one is, or `{}` after `timeout` seconds.
+        """Return the answers of the ready clients as soon as there is one, or `{}` after `timeout` seconds.
 
         A new client appears with its first reset, and one that leaves or is lost with `state` "closed".
         A client's exception is raised here, and the other answers are kept for the next call.
@@ -140,6 +142,7 @@ class RemoteEnvServer:
             yield iteration.wait_for(index)
 
     def _claim(self, client: int) -> None:
+        """Raise unless `client` can take a command, and end any iteration of `episodes`."""
         router = self._router
         if not (router.is_idle(client) or router.is_leaving(client)):
             router.check_open()

@@ -1,4 +1,4 @@
-"""ZeroMQ sockets with heartbeats, and whole messages over them."""
+"""Makes ZeroMQ sockets with heartbeats, and sends whole messages over them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Socket = zmq.Socket[bytes]
 
 
 def make(context: zmq.Context[Any], kind: int, host: str, heartbeat: float) -> Socket:
-    """ZeroMQ's own thread sends and answers the heartbeats, so a peer that is only busy stays connected."""
+    """Make a socket with heartbeats. ZeroMQ's own thread answers those, so a peer that is only busy stays connected."""
     socket: Socket = context.socket(kind)
     socket.linger, socket.ipv6 = 0, ":" in host
     socket.heartbeat_ivl, socket.heartbeat_timeout = milliseconds(heartbeat), milliseconds(heartbeat * MISSED_BEATS)
@@ -36,18 +36,19 @@ def endpoint(host: str, port: int) -> str:
 
 
 def milliseconds(seconds: float) -> int:
+    """Round seconds up to the milliseconds that ZeroMQ takes."""
     return max(0, int(min(seconds * 1000 + 0.999, 2**31 - 1)))
 
 
 def send(socket: Socket, frames: list[bytes]) -> None:
-    """Never blocks."""
+    """Send a message without blocking."""
     for frame in frames[:-1]:
         _send(socket, frame, _MORE_NOW)
     _send(socket, frames[-1], _NOW)
 
 
 def receive(socket: Socket) -> list[bytes] | None:
-    """The next message, or None once the socket's `rcvtimeo` has passed."""
+    """Return the next message, or None once the socket's `rcvtimeo` has passed."""
     try:
         frames: list[Any] = [_recv(socket)]
     except zmq.Again:
@@ -69,5 +70,6 @@ def mend(socket: Socket, mark: bytes) -> None:
 
 
 def readable(socket: Socket) -> bool:
+    """Tell whether a message is waiting."""
     events: Any = _get(socket, zmq.EVENTS)
     return bool(events & _POLLIN)
