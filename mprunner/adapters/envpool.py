@@ -1,4 +1,4 @@
-"""EnvPool, which takes its seed and all other settings when a pool is made."""
+"""Reads the settings of an EnvPool, which takes them all, and its seed too, only when it is made."""
 
 from __future__ import annotations
 

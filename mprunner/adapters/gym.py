@@ -1,4 +1,4 @@
-"""Old Gym, whose envs run inside shimmy's wrappers."""
+"""Runs old Gym's envs inside shimmy's wrappers, and saves them."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ from typing import Any
 
 import gym
 import gym.version
+from gym.envs.registration import EnvSpec
+from gym.utils.ezpickle import EzPickle
 
 from mprunner import installing
 from mprunner.envs import compatibility
-from mprunner.envs.adapter import EnvAdapter
+from mprunner.envs.adapter import EnvAdapter, Reduced, Saving, StateTypes
 from mprunner.libraries import loaded_types
 
 # Not every version of Gym has these.
 _NORMALISERS = (("gym.wrappers.normalize", "NormalizeObservation"), ("gym.wrappers.normalize", "NormalizeReward"))
 _RECORDER = ("gym.wrappers.record_video", "RecordVideo")
+_VIEWER = ("gym.envs.classic_control.rendering", "Viewer")
+_GENERATOR = ("gym.utils.seeding", "RandomNumberGenerator")
 
 
 class OldGym(EnvAdapter):
@@ -32,3 +36,15 @@ class OldGym(EnvAdapter):
 
     def reset_has_side_effects(self, layer: Any) -> bool:
         return isinstance(layer, loaded_types(_RECORDER))
+
+    def state_types(self) -> StateTypes:
+        viewers = loaded_types(_VIEWER)
+        return StateTypes(envs=(gym.Env,), specs=(EnvSpec,), render_resources=viewers, whole_pickles=("gym.spaces",))
+
+    def reduce(self, obj: Any, saving: Saving) -> Reduced | None:
+        if isinstance(obj, loaded_types(_GENERATOR)):  # whose own pickle does not load under numpy 2
+            return type(obj), (obj.bit_generator,)
+        return None
+
+    def constructor_arguments(self, obj: Any) -> list[str] | None:
+        return ["_ezpickle_args", "_ezpickle_kwargs"] if isinstance(obj, EzPickle) else None

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from mprunner import libraries
 
 Totals: TypeAlias = tuple[float, int]
 """An episode's return and length."""
+
+Reduced: TypeAlias = tuple[Any, ...]
+"""What `__reduce__` returns: a function that rebuilds an object, its arguments, and optionally a state."""
+
+Later: TypeAlias = Callable[[Callable[[], object]], None]
+"""Takes a change to the env that is loaded into, and makes it once the whole checkpoint has been read."""
 
 
 class Monitor(Protocol):
@@ -28,6 +36,41 @@ class Monitor(Protocol):
 
     def last(self) -> Totals | None:
         """Return the totals of the last game that has ended, or None if the wrapper has not kept them."""
+
+
+class StateTypes(NamedTuple):
+    """The classes of one library that a checkpoint treats in a special way. Subclasses count too."""
+
+    envs: tuple[Any, ...] = ()  # loaded in place, attribute by attribute
+    specs: tuple[Any, ...] = ()  # descriptions of envs. If one is large or unpicklable, the loaded env keeps its own
+    simulators: tuple[Any, ...] = ()  # compiled state, which `reduce` saves
+    render_resources: tuple[Any, ...] = ()  # windows, fonts and logs. The loaded env keeps its own
+    figures: tuple[Any, ...] = ()  # the same, except that they are copied if a list or dict holds any
+    canvases: tuple[Any, ...] = ()  # copied by `reduce`, but left out of an env that has yet to open its window
+    whole_pickles: tuple[str, ...] = ()  # packages or modules whose classes' own pickles hold all their state
+    all_in_python: tuple[str, ...] = ()  # packages or modules whose `EzPickle` envs have no state outside attributes
+
+
+class Saving(Protocol):
+    """The checkpoint that is being written, as `EnvAdapter.reduce` sees it.
+
+    `later` and the results of `counterpart` and `claim` are placeholders for the arguments of a `Reduced`. On loading
+    each turns into something that belongs to the env that is loaded into.
+    """
+
+    later: Any  # turns into a `Later`. Loading must change the env only through that
+
+    def counterpart(self, obj: Any) -> Any:
+        """Return a placeholder for what the loading env has in the place of `obj`. That may be None."""
+
+    def claim(self, obj: Any) -> Any:
+        """Return a `counterpart` that may be overwritten. It turns into None if another object has claimed it."""
+
+    def keep(self, obj: Any) -> Reduced | None:
+        """Treat `obj` as one of the `render_resources`. Return None if no attribute or item leads to it."""
+
+    def objects(self) -> Iterable[Any]:
+        """Return all instances of classes that the env holds. Only the `reduce` of a simulator may call this."""
 
 
 class EnvAdapter(libraries.Adapter):
@@ -96,6 +139,37 @@ class EnvAdapter(libraries.Adapter):
 
         Such an env is made anew for each seed, and two with equal configurations count as clones. Return None for an
         env whose `reset` takes the seed.
+        """
+        return None
+
+    # Checkpoints
+
+    stored_names: ClassVar[Mapping[str, Any]] = {}
+    """The functions that `reduce` returns, by the names under which checkpoints store them. A name never changes.
+
+    Its first word is the library's import name, as in "mujoco renderer", so that loading can import this adapter.
+    """
+
+    def state_types(self) -> StateTypes:
+        """Return the classes that need special treatment. `libraries.loaded_types` finds those of costly submodules."""
+        return StateTypes()
+
+    def reduce(self, obj: Any, saving: Saving) -> Reduced | None:
+        """Return how to rebuild `obj`, as `__reduce__` would, or None to leave it to the general rules.
+
+        Raise `Unsaveable` if its state cannot be captured. This is called once for a simulator in each checkpoint,
+        and several times for any other object.
+        """
+        return None
+
+    def simulator_arrays(self, simulator: Any) -> Iterable[tuple[tuple[str, ...], np.ndarray]]:
+        """Return a simulator's arrays, each after the attribute names that lead to it. Views of them stay views."""
+        return ()
+
+    def constructor_arguments(self, obj: Any) -> list[str] | None:
+        """Tell whether `obj` pickles only the arguments of its constructor, as an `EzPickle` does. None if not.
+
+        The list names the attributes that hold those arguments. A layer keeps its own when it is loaded into.
         """
         return None
 

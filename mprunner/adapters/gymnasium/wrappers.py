@@ -1,4 +1,4 @@
-"""Gymnasium's monitors, normalisers, video recorder and vector envs."""
+"""Recognises Gymnasium's monitors, normalisers, video recorder and vector envs."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class GymnasiumWrappers(EnvAdapter):
 
 
 class _Statistics:
-    """The `Monitor` of a `RecordEpisodeStatistics`."""
+    """Reads the counters of a `RecordEpisodeStatistics`."""
 
     def __init__(self, layer: Any) -> None:
         self.layer, self.key = layer, layer._stats_key

@@ -1,4 +1,4 @@
-"""SB3's `Monitor`, and its wrapper that makes an episode of each life of an Atari game."""
+"""Reads SB3's `Monitor`, and ends games under its wrapper that makes an episode of each life."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common import monitor
 
-from mprunner.envs.adapter import EnvAdapter, Monitor, Totals
+from mprunner.envs.adapter import EnvAdapter, Monitor, StateTypes, Totals
 from mprunner.libraries import loaded_types
 
 
@@ -28,9 +28,12 @@ class Sb3Wrappers(EnvAdapter):
     def reset_has_side_effects(self, layer: Any) -> bool:
         return isinstance(layer, monitor.Monitor) and not layer.allow_early_resets
 
+    def state_types(self) -> StateTypes:
+        return StateTypes(render_resources=(monitor.ResultsWriter,))
+
 
 class _Counters:
-    """The `Monitor` of SB3's wrapper of that name."""
+    """Reads the counters of SB3's `Monitor`."""
 
     key = "episode"
 

@@ -5,7 +5,8 @@
 
 Most objects are saved by their attributes and loaded as new objects. Some belong to the env that is
 loaded into, and are found there by their `paths`: its layers and simulators, which are overwritten,
-and its `scenery`, which stays as it is. Whatever is not known to be safe raises `Unsaveable`.
+and its render `resources`, which stay as they are. Whatever is not known to be safe raises `Unsaveable`.
+What is known about simulators and other libraries' objects comes from the `EnvAdapter`s.
 """
 
 from mprunner.envs.state.loading import prepare

@@ -6,7 +6,6 @@ import functools
 import io
 import pickle
 import random
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,17 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from mprunner import libraries
 from mprunner.envs import wrappers
-from mprunner.envs.state import atari, memory, mujoco, names, objects, paths, scenery
+from mprunner.envs.adapter import env_adapters
+from mprunner.envs.state import memory, names, objects, paths, resources
 from mprunner.envs.state.objects import Unsaveable
 from mprunner.envs.state.paths import ABSENT, Path
-from mprunner.envs.state.scenery import OpenFile
+from mprunner.envs.state.resources import OpenFile
 from mprunner.serialize import pickling
+from mprunner.serialize.walk import attributes_of
 
 
 def _constant(present: Any, kind: type, attributes: dict[str, Any]) -> Any:
-    """An env may compare with a global by identity. So a copy serves only if the global has changed."""
-    if type(present) is kind and objects.attributes_of(present) == attributes:
+    """Return this process's global `present`, which the env may compare by identity, or a copy if that has changed."""
+    if type(present) is kind and attributes_of(present) == attributes:
         return present
     copy: Any = object.__new__(kind)
     objects.set_attributes(copy, attributes)
@@ -32,7 +34,7 @@ def _constant(present: Any, kind: type, attributes: dict[str, Any]) -> Any:
 
 
 def _code(present: Any, name: str, data: bytes | None) -> Any:
-    """A class or function of a script. `data` is its copy, if one could be made."""
+    """Return this process's class or function of that name, or else the copy in `data`."""
     found = present or names.in_modules(name)
     if found is None and data is None:
         raise LookupError(f"the env has no {name}")
@@ -40,38 +42,49 @@ def _code(present: Any, name: str, data: bytes | None) -> Any:
 
 
 FUNCTIONS: dict[str, Any] = {
-    "atari": atari.load_emulator,
-    "clock": scenery.new_clock,
     "code": _code,
     "constant": _constant,
     "lock": lambda is_reentrant: threading.RLock() if is_reentrant else threading.Lock(),
-    "mujoco": mujoco.load_simulator,
-    "mujoco renderer": mujoco.load_renderer,
     "reference": lambda target: weakref.ref(set() if target is None else target),
     "set attributes": objects.set_attributes,
     "set state and attributes": objects.set_state_and_attributes,
     "share dict": objects.share_dict,
-    "surface": scenery.new_surface,
-    "tensor": memory.tensor,
     "view": memory.view,
 }
-"""What a saved env calls, by name. These names, and those in `global_generators` and `Loader`, are stored."""
+"""The functions that a saved env calls. Checkpoints store their names, and those of `Loader` and the adapters."""
+
+# An env may hold one of these, or a method of it. The runner saves their states.
+_GENERATORS = {"numpy": np.random.random.__self__, "random": random.seed.__self__}  # type: ignore[attr-defined]
+
+# The library of each stored name that does not begin with that of its library.
+_LIBRARIES = {"atari": "ale_py", "clock": "pygame", "surface": "pygame", "tensor": "torch"}
 
 
-def global_generators() -> dict[str, Any]:
-    """An env may hold one of these, or a method of it. The runner saves their states."""
-    found = {"numpy": np.random.random.__self__, "random": random.seed.__self__}  # type: ignore[attr-defined]
-    return found | ({"torch": sys.modules["torch"].default_generator} if "torch" in sys.modules else {})
+def stored_names() -> dict[str, Any]:
+    """Return all objects that a checkpoint stores by name, for the libraries that have been imported."""
+    found = FUNCTIONS | _GENERATORS
+    for adapter in env_adapters():
+        found.update(adapter.stored_names)
+    return found
+
+
+def named(name: str) -> Any:
+    """Return the object with this stored name. If it is an adapter's, this may import the adapter's library."""
+    if name not in stored_names():
+        libraries.load(_LIBRARIES.get(name, name.partition(" ")[0]))
+    return stored_names()[name]
 
 
 class Loader(pickling.Unpickler):
+    """Unpickles a saved env beside the present one, and gathers the `changes` that turn the present one into it."""
+
     def __init__(self, data: bytes, layers: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._layers = layers
         self._claimed: set[int] = set(map(id, layers))  # the present env's objects that take the place of a saved one
         self.changes: list[Callable[[], object]] = []
         known = functools.cache(functools.partial(names.known_to, layers))
-        self._own = {
+        self._named: dict[str, Any] = {
             "claim": self._claim,
             "find": self._find,
             "find global": lambda name: known().get(name),
@@ -82,9 +95,9 @@ class Loader(pickling.Unpickler):
         }
 
     def persistent_load(self, name: str) -> Any:
-        if name == "torch":
-            import torch  # noqa: F401
-        return self._own.get(name) or FUNCTIONS.get(name) or global_generators()[name]
+        if name not in self._named:
+            self._named[name] = named(name)
+        return self._named[name]
 
     def _find(self, path: Path | None) -> Any:
         found = None if path is None else paths.follow(self._layers, path)
@@ -98,14 +111,14 @@ class Loader(pickling.Unpickler):
         return found
 
     def _claim(self, path: Path | None, kind: type) -> Any:
-        """The present object in this place if it is of this kind, and otherwise a new one without attributes."""
+        """Return the present object in this place if it is of this kind, and otherwise a new one without attributes."""
         if path is not None and len(path) == 1:  # a layer. The caller has compared the names of their classes
             return self._find(path)
         found = self._find_unclaimed(path)
         return found if type(found) is kind else object.__new__(kind)
 
     def _overwrite(self, obj: Any, saved: tuple[dict[str, Any], list[str]]) -> None:
-        """`saved` are the attributes, and the names of those that stay as they are."""
+        """Replace the attributes of `obj`. `saved` has the new ones, and the names of those that stay as they are."""
         attributes, kept = saved
         change = functools.partial(_replace_attributes, obj, attributes, kept)
         if id(obj) in self._claimed:
@@ -114,7 +127,10 @@ class Loader(pickling.Unpickler):
             change()
 
     def leave_unmade(self, fixed: dict[Path, OpenFile | None], drawn_on: list[Path]) -> None:
-        """An env that has not opened its window yet must still look so, or it would never open one."""
+        """Keep the attributes unset in which the present env has yet to put its render resources.
+
+        An env that has not opened its window must still look so after loading, or it would never open one.
+        """
         gaps: list[Path] = []
         for path, file in fixed.items():
             if self._find(path) is not None:
@@ -132,7 +148,7 @@ class Loader(pickling.Unpickler):
             self.changes.append(functools.partial(self._unmake, gap, paths.follow(self._layers, gap) is ABSENT))
 
     def _gap(self, path: Path) -> Path | None:
-        """The way to the first attribute on `path` that the present env has no value for."""
+        """Return the way to the first attribute on `path` that the present env has no value for."""
         for depth in range(2, len(path) + 1):
             if self._find(path[:depth]) is None:
                 return path[:depth] if isinstance(path[depth - 1], str) else None
@@ -140,7 +156,7 @@ class Loader(pickling.Unpickler):
 
     def _unmake(self, gap: Path, was_absent: bool) -> None:
         holder, name = paths.follow(self._layers, gap[:-1]), str(gap[-1])
-        if name not in objects.attributes_of(holder):
+        if name not in attributes_of(holder):
             return
         if was_absent:
             objects.remove_attributes(holder, [name])
@@ -148,11 +164,11 @@ class Loader(pickling.Unpickler):
             objects.set_attributes(holder, {name: None})
 
     def _open_again(self, path: Path, file: OpenFile) -> None:
-        objects.set_attributes(paths.follow(self._layers, path[:-1]), {str(path[-1]): scenery.open_again(file)})
+        objects.set_attributes(paths.follow(self._layers, path[:-1]), {str(path[-1]): resources.open_again(file)})
 
 
 def _replace_attributes(obj: Any, attributes: dict[str, Any], kept: list[str]) -> None:
-    objects.remove_attributes(obj, objects.attributes_of(obj).keys() - attributes.keys() - set(kept))
+    objects.remove_attributes(obj, attributes_of(obj).keys() - attributes.keys() - set(kept))
     objects.set_attributes(obj, attributes)
 
 

@@ -1,4 +1,4 @@
-"""The classes, functions and constants that an env's code can name.
+"""Finds the classes, functions and constants that an env's code can name.
 
 The code may compare with them by identity. So a loaded env must get those of its own process, and
 not the copies that pickle makes of whatever a script defines.
@@ -6,24 +6,25 @@ not the copies that pickle makes of whatever a script defines.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from mprunner.serialize import pickling
+from mprunner.serialize import pickling, walk
+from mprunner.serialize.walk import Way
 
 _CODE = (type, types.FunctionType)
 
 
 def name_of(code: Any) -> str:
+    """Return the name under which a checkpoint stores a class or function."""
     return f"{code.__module__}:{code.__qualname__}"
 
 
 def known_to(layers: list[Any]) -> dict[str, Any]:
-    """By name, all that the layers' classes lead to. It follows only scripts and the layers' own modules."""
+    """Return all that the layers' classes lead to, by name. Only scripts and the layers' own modules are entered."""
     unvisited: list[Any] = [kind for layer in layers for kind in type(layer).__mro__[:-1]]
     modules = {type(layer).__module__ for layer in layers}
     found: dict[str, Any] = {}
@@ -41,21 +42,22 @@ def known_to(layers: list[Any]) -> dict[str, Any]:
 
 
 def _named_by(code: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(code, type):
-        yield from (("", base) for base in code.__bases__)
-        for name, value in vars(code).items():
+    """Yield the members of a class, or a function's closure and all globals of its module, with their names."""
+    for (way, key), value in walk.children(code):
+        if way is Way.STATIC:
             is_wrapped = isinstance(value, staticmethod | classmethod)
-            yield f"{name_of(code)}.{name}", value.__func__ if is_wrapped else value
-        return
-    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is empty
-            yield f"{name_of(code)}.<closure>.{name}", cell.cell_contents
-    if id(code.__globals__) not in seen:
+            yield f"{name_of(code)}.{key}", value.__func__ if is_wrapped else value
+        elif way is Way.CELL:
+            yield f"{name_of(code)}.<closure>.{key}", value
+        elif key == "__bases__":
+            yield from ((name_of(base), base) for base in value)
+    # Also those that this function does not name, since one that the env holds in an attribute may name them.
+    if not isinstance(code, type) and id(code.__globals__) not in seen:
         seen.add(id(code.__globals__))
         yield from ((f"{code.__module__}:{name}", value) for name, value in list(code.__globals__.items()))
 
 
 def in_modules(name: str) -> Any:
-    """What a loaded module has under a name of `name_of`, or None."""
+    """Return what an imported module has under a name from `name_of`, or None."""
     module, _, path = name.partition(":")
     return functools.reduce(lambda obj, part: getattr(obj, part, None), path.split("."), sys.modules.get(module))

@@ -1,0 +1,91 @@
+"""Saves the Arcade Learning Environment, whose own state lacks the last action, which sticky actions repeat."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from ale_py import ALEInterface
+from ale_py.env import AtariEnv
+
+from mprunner.envs.adapter import EnvAdapter, Later, Reduced, Saving, StateTypes
+from mprunner.envs.state import Unsaveable
+
+_CHANCE_OF_MISSING = 1e-12  # that an action sticks for more frames than are played here
+_MOST_FRAMES = 3000
+_NOOP = 0
+
+
+def _recipe_of(env: Any) -> dict[str, Any]:
+    """Return the arguments that make an `AtariEnv` with the same emulator."""
+    return {name: value for name, value in env._ezpickle_kwargs.items() if name != "render_mode"}
+
+
+def _capture(env: Any) -> tuple[Any, int]:
+    """Return the emulator's state, and an action that does what the last one does for as long as that sticks.
+
+    Nothing can read the last action. So this plays on a few frames, and then tries which action,
+    if it were the last, would give the same frames. The emulator ends up with that one.
+    """
+    ale = env.ale
+    state = ale.cloneState(include_rng=True)
+    if not _frames(ale):
+        return state, _NOOP
+    if env.continuous:
+        raise Unsaveable("AtariEnv cannot tell the strength of a continuous action that sticks")
+    expected = list(_playing_on(ale))
+    for action in (one.value for one in ale.getLegalActionSet()):
+        _restore(ale, state, action)
+        if all(found == wanted for found, wanted in zip(_playing_on(ale), expected, strict=True)):
+            _restore(ale, state, action)
+            return state, action
+    _restore(ale, state, _NOOP)
+    raise Unsaveable("AtariEnv's last action, which may stick, is none of the legal ones")
+
+
+def _frames(ale: Any) -> int:
+    """Return after how many frames a new action has all but surely taken over. That is 0 if actions never stick."""
+    chance = ale.getFloat("repeat_action_probability")
+    return min(_MOST_FRAMES, math.ceil(math.log(_CHANCE_OF_MISSING, chance))) if 0 < chance < 1 else 0
+
+
+def _playing_on(ale: Any) -> Iterator[bytes]:
+    for _ in range(_frames(ale)):
+        ale.act(_NOOP)
+        yield ale.cloneState().serialize()
+
+
+def _restore(ale: Any, state: Any, last_action: int) -> None:
+    """Put the emulator into `state`, with `last_action` as the one that may stick."""
+    for _ in range(_frames(ale)):
+        ale.act(last_action)
+    ale.restoreState(state)
+
+
+def _load_emulator(later: Later, present: Any, recipe: dict[str, Any], state: Any, last_action: int) -> Any:
+    """Return the emulator of the `present` env if that was made alike, or else a new one. It gets its state later."""
+    env = present if isinstance(present, AtariEnv) and _recipe_of(present) == recipe else AtariEnv(**recipe)
+    later(functools.partial(_restore, env.ale, state, last_action))
+    return env.ale
+
+
+class Atari(EnvAdapter):
+    priority = 1  # above Gymnasium's, which knows every `EzPickle`
+    stored_names: ClassVar[Mapping[str, Any]] = {"atari": _load_emulator}
+
+    def state_types(self) -> StateTypes:
+        return StateTypes(simulators=(ALEInterface,))
+
+    def reduce(self, obj: Any, saving: Saving) -> Reduced | None:
+        if not isinstance(obj, ALEInterface):
+            return None
+        for env in saving.objects():
+            if isinstance(env, AtariEnv) and env.ale is obj:
+                return _load_emulator, (saving.later, saving.counterpart(env), _recipe_of(env), *_capture(env))
+        raise Unsaveable("an ALEInterface belongs to no AtariEnv")
+
+    def constructor_arguments(self, obj: Any) -> list[str] | None:
+        # The arguments must go on describing the emulator, which loading may replace.
+        return [] if isinstance(obj, AtariEnv) else None

@@ -1,0 +1,41 @@
+"""Saves Gymnasium's `EzPickle` envs and its renderer for MuJoCo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from gymnasium.utils import EzPickle
+
+from mprunner.envs.adapter import EnvAdapter, Reduced, Saving, StateTypes
+from mprunner.envs.state.objects import set_attributes
+from mprunner.libraries import loaded_types
+from mprunner.serialize.walk import attributes_of
+
+_RENDERING = "gymnasium.envs.mujoco.mujoco_rendering"  # which imports MuJoCo
+
+
+def _load_renderer(present: Any, kind: Any, attributes: dict[str, Any]) -> Any:
+    """Return the `present` renderer if it shows the loaded model and data, and otherwise a new one."""
+    if isinstance(present, kind) and present.model is attributes["model"] and present.data is attributes["data"]:
+        return present
+    renderer: Any = object.__new__(kind)
+    set_attributes(renderer, attributes)
+    return renderer
+
+
+class GymnasiumState(EnvAdapter):
+    stored_names: ClassVar[Mapping[str, Any]] = {"mujoco renderer": _load_renderer}
+
+    def state_types(self) -> StateTypes:
+        return StateTypes(render_resources=loaded_types((_RENDERING, "BaseRender")))
+
+    def reduce(self, obj: Any, saving: Saving) -> Reduced | None:
+        if not isinstance(obj, loaded_types((_RENDERING, "MujocoRenderer"))):
+            return None
+        attributes = attributes_of(obj)
+        attributes.update(viewer=None, _viewers={})  # it makes viewers when it needs them
+        return _load_renderer, (saving.counterpart(obj), type(obj), attributes)
+
+    def constructor_arguments(self, obj: Any) -> list[str] | None:
+        return ["_ezpickle_args", "_ezpickle_kwargs"] if isinstance(obj, EzPickle) else None
