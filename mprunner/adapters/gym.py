@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import gym
-import gym.version
-from gym.envs.registration import EnvSpec
-from gym.utils.ezpickle import EzPickle
 
 from mprunner import installing
 from mprunner.envs import compatibility
 from mprunner.envs.adapter import EnvAdapter, Reduced, Saving, StateTypes
 from mprunner.libraries import loaded_types
 
-# Not every version of Gym has these.
+# Not every version of Gym has each of these. None is imported, since some programs make `gym` a name for Gymnasium.
+_SPEC = ("gym.envs.registration", "EnvSpec")
+_EZPICKLE = ("gym.utils.ezpickle", "EzPickle")
 _NORMALISERS = (("gym.wrappers.normalize", "NormalizeObservation"), ("gym.wrappers.normalize", "NormalizeReward"))
 _RECORDER = ("gym.wrappers.record_video", "RecordVideo")
 _VIEWER = ("gym.envs.classic_control.rendering", "Viewer")
@@ -22,11 +21,17 @@ _GENERATOR = ("gym.utils.seeding", "RandomNumberGenerator")
 
 
 class OldGym(EnvAdapter):
+    def find_env(self, env_id: str) -> Any:
+        try:
+            return gym.spec(env_id).make
+        except gym.error.Error:
+            return None
+
     def adapt(self, env: Any) -> Any:
         if not isinstance(env.observation_space, gym.Space):
             return None
         shimmy = installing.require("shimmy", "gym")
-        version = tuple(map(int, gym.version.VERSION.split(".")[:2]))
+        version = tuple(map(int, gym.__version__.split(".")[:2]))  # type: ignore[attr-defined]
         if version < (0, 26) or compatibility.takes_no_seed(env):
             return shimmy.GymV21CompatibilityV0(env=env)
         return shimmy.GymV26CompatibilityV0(env=env)
@@ -38,8 +43,8 @@ class OldGym(EnvAdapter):
         return isinstance(layer, loaded_types(_RECORDER))
 
     def state_types(self) -> StateTypes:
-        viewers = loaded_types(_VIEWER)
-        return StateTypes(envs=(gym.Env,), specs=(EnvSpec,), render_resources=viewers, whole_pickles=("gym.spaces",))
+        specs, viewers = loaded_types(_SPEC), loaded_types(_VIEWER)
+        return StateTypes(envs=(gym.Env,), specs=specs, render_resources=viewers, whole_pickles=("gym.spaces",))
 
     def reduce(self, obj: Any, saving: Saving) -> Reduced | None:
         if isinstance(obj, loaded_types(_GENERATOR)):  # whose own pickle does not load under numpy 2
@@ -47,4 +52,4 @@ class OldGym(EnvAdapter):
         return None
 
     def constructor_arguments(self, obj: Any) -> list[str] | None:
-        return ["_ezpickle_args", "_ezpickle_kwargs"] if isinstance(obj, EzPickle) else None
+        return ["_ezpickle_args", "_ezpickle_kwargs"] if isinstance(obj, loaded_types(_EZPICKLE)) else None

@@ -1,51 +1,42 @@
-"""Turning what a user names as an env into a function that makes it in a worker."""
+"""Turns what a user names as an env into a function that makes it in a worker."""
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
-from mprunner import installing
 from mprunner.envs import compatibility, native_seeds, wrappers
+from mprunner.envs.adapter import first_answer
 
 EnvSource = EnvSpec | Callable[..., Any]
 
 
 def resolve(env_id: Any, name: str = "env_id") -> EnvSource:
-    """A spec or a function. An id is looked up here, since workers may not have it registered."""
+    """Return a spec or a function for the argument `name`. An id is looked up here, since workers may lack it."""
     if isinstance(env_id, str):
-        return _find_spec(env_id, name)
+        return _look_up(env_id, name)
     if isinstance(env_id, EnvSpec) or (callable(env_id) and not wrappers.is_env(env_id)):
         return env_id  # type: ignore[no-any-return]
     hint = "; pass a function that makes one, such as lambda: MyEnv()" if wrappers.is_env(env_id) else ""
     raise TypeError(f"{name}: expected an id, an EnvSpec or a function that makes an env, found {env_id!r}{hint}")
 
 
-def _find_spec(env_id: str, name: str) -> EnvSource:
+def _look_up(env_id: str, name: str) -> EnvSource:
+    """Ask each library's registry for an id, which may begin with a module to import, as in `package:Id`."""
     module, _, plain_id = env_id.rpartition(":")
     if module:
         importlib.import_module(module)
-    elif plain_id.startswith("ALE/") or "NoFrameskip" in plain_id:
-        installing.require("ale_py", "atari")
+    source: EnvSource | None = first_answer(lambda adapter: adapter.find_env(plain_id))
+    if source is not None:
+        return source
     try:
-        return registration._find_spec(plain_id)
+        return gymnasium.spec(plain_id)  # which raises, and says what is wrong with the id
     except gymnasium.error.Error as error:
-        if (gym := sys.modules.get("gym")) is not None:
-            with contextlib.suppress(gym.error.Error):
-                spec = gym.spec(plain_id)
-                return spec.make  # type: ignore[no-any-return]
-        if "ale_py" not in sys.modules and importlib.util.find_spec("ale_py") is not None:
-            importlib.import_module("ale_py")  # which registers its games
-            return _find_spec(env_id, name)
         close = _close_ids(plain_id)
         raise ValueError(
             f"{name}: no env is registered as {env_id!r} ({error}). "
@@ -55,7 +46,7 @@ def _find_spec(env_id: str, name: str) -> EnvSource:
 
 
 def _close_ids(env_id: str) -> list[str]:
-    """Neither letter case nor a missing namespace counts."""
+    """Return the registered ids that look like `env_id`. Neither letter case nor a missing namespace counts."""
     by_name: dict[str, list[str]] = {}
     for known in gymnasium.registry:
         by_name.setdefault(known.rpartition("/")[2].lower(), []).append(known)
@@ -64,18 +55,19 @@ def _close_ids(env_id: str) -> list[str]:
 
 
 def make(source: EnvSource) -> Any:
-    """A Gymnasium env, adapted if the source makes another kind."""
+    """Make an env, and give it Gymnasium's interface if it has another."""
     return compatibility.adapt(make_unadapted(source))
 
 
 def make_unadapted(source: EnvSource) -> Any:
+    """Make an env, with whichever interface it has."""
     return gymnasium.make(source) if isinstance(source, EnvSpec) else source()
 
 
 def make_native(
     source: EnvSource, num_envs: int, max_steps: int | None, seed: int
 ) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
-    """A natively vectorised env. Only its own time limit can truncate single episodes."""
+    """Make a natively vectorised env. Only its own time limit can truncate single episodes."""
     if not isinstance(source, EnvSpec):
         env = source(num_envs, **native_seeds.keywords_for(source, seed))
     else:
@@ -88,6 +80,7 @@ def make_native(
 
 
 def check_native(source: EnvSource, max_steps: int | None) -> None:
+    """Raise ValueError if `make_native` could not make this env with this limit."""
     if isinstance(source, EnvSpec) and source.vector_entry_point is None:
         raise ValueError(f"native=True: {source.id} has no vector entry point; pass a function num_envs -> VectorEnv")
     if max_steps is not None and not getattr(source, "max_episode_steps", None):

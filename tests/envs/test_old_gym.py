@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gym
 import gymnasium
 import numpy as np
@@ -52,3 +55,14 @@ def test_a_handwritten_old_env(library):
         assert runner.get_attr("start") == [10, 11]
     assert batch.next_obs["n"].T.tolist() == [[11, 12, 11], [12, 13, 12]]
     assert batch.terminated[:, 0].tolist() == [False, True, False]
+
+
+def test_a_program_that_makes_gym_a_name_for_gymnasium():
+    script = """
+import sys, gymnasium
+sys.modules["gym"] = gymnasium
+from mprunner import MultiEpisodeRunner
+with MultiEpisodeRunner("CartPole-v1") as runner:
+    print(runner.rollout("random", 5).reward.sum())
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "10.0\n"
