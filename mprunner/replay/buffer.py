@@ -16,11 +16,11 @@ from mprunner.errors import SpaceMismatch
 from mprunner.jobs import fill
 from mprunner.policy.skeleton import ParentOnly
 from mprunner.replay import files, gathering, saving
-from mprunner.replay.adding import Adder, End, steps_of
+from mprunner.replay.adder import Adder, End, steps_of
 from mprunner.replay.extras import checked_names
-from mprunner.replay.filling import Fillers, Filling, Mark
 from mprunner.replay.priorities import checked_priorities
 from mprunner.replay.sample import Sample, Sequences, numbers_of
+from mprunner.replay.sinks import FillMarks, FillReservation, Mark
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout, parts_of
 from mprunner.spaces.codec import Codec, VariableLeaf
@@ -70,7 +70,7 @@ class ReplayBuffer(ParentOnly):
         alpha = None if alpha is None else arguments.fraction("alpha", alpha)
         self._store = store = Store(capacity, observations, actions, self._frame_stack, checked_names(extras), alpha)
         self._adder = Adder(store)
-        self._fillers = Fillers(store)
+        self._fill_marks = FillMarks(store)
         self._rng = np.random.default_rng(0)
 
     @property
@@ -229,12 +229,12 @@ class ReplayBuffer(ParentOnly):
         for name in _SPACES:
             header[name] = files.describe_space(getattr(self, name), name, bounds)
         store.require_owner()
-        with store.turn:
+        with store.write_lock:
             entries, arrays = saving.contents(store)
             ends = [(name, end) for name, end in self._adder.ends.items() if isinstance(name, str | int | None)]
             header |= entries | {
                 "streams": [(name, end.row, end.running.tolist()) for name, end in ends],
-                "fills": self._fillers.marks(),
+                "fills": self._fill_marks.marks(),
                 "rng": self._rng.bit_generator.state,
             }
             files.write(Path(path), header, bounds | arrays)
@@ -242,7 +242,7 @@ class ReplayBuffer(ParentOnly):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The buffer that `save` wrote to `path`. Runs no pickle. A damaged file raises `ValueError`."""
-        with files.reading(Path(path)) as reader:
+        with files.opened(Path(path)) as reader:
             header = reader.header
             settings = {name: header[name] for name in _SETTINGS}  # a subclass's constructor may take only these
             settings |= {name: header[name] for name in _LATER_SETTINGS if header.get(name) not in (None, [])}
@@ -250,7 +250,7 @@ class ReplayBuffer(ParentOnly):
             buffer = cls(**settings)
             saving.restore(buffer._store, reader)
             buffer._adder.ends.update((name, End(row, np.array(on, bool))) for name, row, on in header["streams"])
-            buffer._fillers.loaded = [Mark(*mark) for mark in header["fills"]]
+            buffer._fill_marks.loaded = [Mark(*mark) for mark in header["fills"]]
             buffer._rng.bit_generator.state = header["rng"]
         return buffer
 
@@ -283,5 +283,5 @@ def _checked_frame_stack(frame_stack: Any, observations: Codec) -> int:
 
 
 @fill.reserve.register
-def _reserve(buffer: ReplayBuffer, collector: Collector, steps: int) -> Filling:
-    return Filling(buffer._store, buffer._fillers, collector, steps)
+def _reserve(buffer: ReplayBuffer, collector: Collector, steps: int) -> FillReservation:
+    return FillReservation(buffer._store, buffer._fill_marks, collector, steps)

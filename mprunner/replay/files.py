@@ -69,7 +69,7 @@ class Reader:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Reader]:
+def opened(path: Path) -> Iterator[Reader]:
     """Whatever is wrong with the file's contents becomes one `ValueError`."""
     with path.open("rb") as file:
         try:

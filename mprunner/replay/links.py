@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mprunner.replay.rows import Breaks, Place, Rows
-from mprunner.replay.spare import Spare
+from mprunner.replay.spare import SpareFrames
 
 
 class Span(NamedTuple):
@@ -35,7 +35,7 @@ class Links:
         self.rows = rows
         self.capacity = capacity
         self.reach = reach
-        self.span, self.spare = Span(0, 0, 0), Spare(rows.frames)
+        self.span, self.spare = Span(0, 0, 0), SpareFrames(rows.frames)
         self.sources = np.zeros((rows.size, depth), np.int64)  # of each frame of `obs`: a slot, or ~(a spare's number)
         self.after = np.zeros(rows.size, np.int64)  # the slot of the sequence's next step, or -1
         self.back = np.zeros(rows.size, np.int64)  # the distance to the same env's row before, or 0 if that is unknown

@@ -65,7 +65,7 @@ class Place(NamedTuple):
         steps = np.arange(first_step, first_step + shape[0]) * self.width
         return steps[:, None] + np.arange(first_env, first_env + shape[1])
 
-    def opens_nearby(self) -> bool:
+    def is_near_previous(self) -> bool:
         """Whether the first step may lean on `previous`."""
         return self.previous is not None and self.start - self.previous <= self.reach
 
@@ -74,7 +74,7 @@ class Place(NamedTuple):
     ) -> Breaks | None:
         """The breaks among the rows at `offsets`, if any. All arguments are `[T, N, ...]`."""
         leans = follows & (self.width <= self.reach)
-        if offsets[0, 0] < self.width and not self.opens_nearby():
+        if offsets[0, 0] < self.width and not self.is_near_previous():
             leans[0] = False
         if (leans & valid).all():
             return None

@@ -10,7 +10,7 @@ import numpy as np
 from mprunner import tree
 from mprunner.replay import files
 from mprunner.replay.links import Links, Span
-from mprunner.replay.spare import Spare
+from mprunner.replay.spare import SpareFrames
 from mprunner.replay.store import Store
 
 _SINCE_VERSION_2 = ("truncated", "first", "back")
@@ -34,7 +34,7 @@ def contents(store: Store) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 def restore(store: Store, reader: files.Reader) -> None:
     """Into a new store with the file's settings."""
     header, links = reader.header, store.links
-    links.span, links.spare = Span(*header["span"]), Spare(links.rows.frames, header["spare"][0])
+    links.span, links.spare = Span(*header["span"]), SpareFrames(links.rows.frames, header["spare"][0])
     links.spare.oldest, links.spare.end = header["spare"][1:]
     if reader.version > 1:
         store.key, store.extras.columns = header["key"], _built(header["extra_columns"], store.rows.size)

@@ -11,7 +11,7 @@ from mprunner.replay.rows import same
 _SMALLEST = 16
 
 
-class Spare:
+class SpareFrames:
     """A private ring that grows, since nobody knows beforehand how short episodes will be.
 
     Frames are numbered from the first on, and frame f lies at `f % size`.
@@ -47,7 +47,7 @@ class Spare:
         """Leave a margin too, since finding the oldest frame in use means reading every link."""
         if needed + needed // 8 <= self.size:
             return
-        grown, kept = Spare(self.frames, needed + needed // 4), np.arange(self.oldest, self.end)
+        grown, kept = SpareFrames(self.frames, needed + needed // 4), np.arange(self.oldest, self.end)
         for old, new in zip(self.frames, grown.frames, strict=True):
             new[kept % len(new)] = old[kept % len(old)]
         self.frames = grown.frames

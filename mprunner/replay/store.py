@@ -34,7 +34,7 @@ def views(block: ShmHandle, stacked: bool) -> tuple[rows.Rows, Fence]:
 
 
 class Store:
-    """`turn` is held for the whole of an `add`, `fill` or `save`.
+    """`write_lock` is held for the whole of an `add`, `fill` or `save`.
 
     `lock` guards `links` and all that builds on them, and is held only briefly, so sampling goes on while workers
     write. Both are re-entrant, so that a signal handler can save.
@@ -69,8 +69,8 @@ class Store:
         self.priorities = None if alpha is None else Priorities(self.links, alpha)
         self.key = self.segment.id  # by which it knows its samples, also after `load`
         self._runs: dict[bool, Runs] = {}
-        self.lent = False  # workers have slots and have not all answered
-        self.turn, self._pid = threading.RLock(), os.getpid()
+        self.fill_is_open = False  # workers have slots and have not all answered
+        self.write_lock, self._pid = threading.RLock(), os.getpid()
 
     def require_owner(self) -> None:
         """A forked copy would read rows that change under its frozen links."""
@@ -82,11 +82,11 @@ class Store:
             self._runs[within_episode] = Runs(self.links, within_episode)
         return self._runs[within_episode]
 
-    def take_back(self) -> None:
+    def revoke_failed_fill(self) -> None:
         """Start a writer's turn: shut out the workers of a `fill` that never committed."""
-        if self.lent:
+        if self.fill_is_open:
             self.fence.revoke()
-            self.lent = False
+            self.fill_is_open = False
 
     @property
     def nbytes(self) -> int:

@@ -109,7 +109,7 @@ def _breaks(rows: Rows, place: Place, first_env: int, first_step: int, chunk: Tr
     """Every step after an episode's end, a reset or a restart is marked by `first`, or is not valid."""
     valid, resumed = chunk.columns[VALID], True if first_step else _resumed(rows, place, first_env, chunk)
     # Searching a few bytes is several times quicker than `any` and `all`.
-    if resumed is True and place.opens_nearby() and 1 not in chunk.first.tobytes() and 0 not in valid.tobytes():
+    if resumed is True and place.is_near_previous() and 1 not in chunk.first.tobytes() and 0 not in valid.tobytes():
         return None
     follows = ~chunk.first
     follows[0] &= resumed
@@ -137,7 +137,7 @@ class Mark(NamedTuple):
     row: int
 
 
-class Fillers:
+class FillMarks:
     """The runners that fill a buffer."""
 
     def __init__(self, store: Store) -> None:
@@ -184,37 +184,37 @@ def _require_suitable(collector: Collector, store: Store) -> None:
             raise SpaceMismatch(f"fill: expected the buffer's {mine.name} space {mine.space}, found {theirs.space}")
 
 
-class Filling:
+class FillReservation:
     """One `fill`, as a context. Leaving it without `commit` loses only the rows that made room."""
 
-    __slots__ = ("_collector", "_fillers", "_place", "_steps", "_store", "_writer", "sink")
+    __slots__ = ("_collector", "_fill_marks", "_place", "_steps", "_store", "_writer", "sink")
 
-    def __init__(self, store: Store, fillers: Fillers, collector: Collector, steps: int) -> None:
+    def __init__(self, store: Store, fill_marks: FillMarks, collector: Collector, steps: int) -> None:
         if steps * collector.config.n_envs > store.links.capacity:
             raise ValueError(
                 f"steps: expected steps x n_envs to be at most the buffer's capacity of {store.links.capacity}, "
                 f"found {steps} x {collector.config.n_envs}"
             )
         self._store = store
-        self._fillers = fillers
+        self._fill_marks = fill_marks
         self._collector = collector
         self._steps = steps
 
-    def __enter__(self) -> Filling:
+    def __enter__(self) -> FillReservation:
         store, collector = self._store, self._collector
         store.require_owner()
-        store.turn.acquire()
+        store.write_lock.acquire()
         try:
-            store.take_back()
-            previous = self._fillers.previous(collector)
+            store.revoke_failed_fill()
+            previous = self._fill_marks.previous(collector)
             with store.lock:
                 self._place = store.links.reserve(self._steps, collector.config.n_envs, previous)
-            store.lent = True
+            store.fill_is_open = True
             self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
             sink = self._writer if collector.pool.host.shares_memory else SendingSink()
             self.sink: Sink[Any] = ExtrasSink(sink, store.extras.names) if store.extras.names else sink
         except BaseException:
-            store.turn.release()
+            store.write_lock.release()
             raise
         return self
 
@@ -228,10 +228,10 @@ class Filling:
             notes = [note for _, note in notes if note is not None]
         if not self._collector.pool.host.shares_memory:
             notes = [found for sent in notes if (found := self._writer.write(*sent)) is not None]
-        store.lent, breaks = False, Breaks.joined(notes) if notes else None
+        store.fill_is_open, breaks = False, Breaks.joined(notes) if notes else None
         with store.lock:
             store.links.commit(place, self._steps, breaks)
-        self._fillers.remember(self._collector, place.start + (self._steps - 1) * place.width)
+        self._fill_marks.remember(self._collector, place.start + (self._steps - 1) * place.width)
         start, count, capacity = place.start % store.links.capacity, self._steps * place.width, store.links.capacity
         index = np.arange(start, start + count)
         if start + count > capacity:
@@ -245,4 +245,4 @@ class Filling:
             self._store.extras.put(self._place, patch)
 
     def __exit__(self, *_: object) -> None:
-        self._store.turn.release()
+        self._store.write_lock.release()

@@ -133,8 +133,8 @@ class Adder:
             require_shifted(steps.obs, steps.next_obs, steps.valid, 0)
         most = links.capacity // width
         store.require_owner()
-        with store.turn, store.lock:
-            store.take_back()
+        with store.write_lock, store.lock:
+            store.revoke_failed_fill()
             if steps.extras:
                 store.extras.prepare([extras.Patch(0, 0, steps.extras)])
             end = self.ends.pop(stream, None) if named and length else None
