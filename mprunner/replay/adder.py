@@ -1,4 +1,4 @@
-"""`ReplayBuffer.add`: checking a result, and writing it from the caller's process."""
+"""Checks a result and writes it from the caller's process, for `ReplayBuffer.add`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner import tree
-from mprunner.libraries import loaded_types
 from mprunner.replay import extras
 from mprunner.replay.rows import require_shifted, same
 from mprunner.replay.store import Store
@@ -21,7 +20,7 @@ _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
 
 class Steps(NamedTuple):
-    """Checked columns `[T, N, ...]`: T steps of N sequences."""
+    """T steps of N sequences, as checked columns `[T, N, ...]`."""
 
     obs: list[np.ndarray]
     action: list[np.ndarray]
@@ -38,10 +37,11 @@ class Steps(NamedTuple):
 
 
 def steps_of(data: Any, observations: Codec, actions: Codec, names: Sequence[str]) -> Steps:
+    """Check a result against the spaces, and return its steps with the extras `names`."""
     if not isinstance(data, History | Rollout | Episode):
         hint = "; add its items one by one" if isinstance(data, list) else ""
         hint = "; pass store=True to collect" if data is None else hint
-        if isinstance(data, loaded_types(("minari", "MinariDataset"))):
+        if type(data).__name__ == "MinariDataset":
             raise TypeError("data: expected one of mprunner's datasets, found Minari's; open it with datasets.load")
         raise TypeError(f"data: expected a History, Rollout or Episode, or a Dataset, found {describe(data)}{hint}")
     if data.alive is not None or isinstance(data.reward, dict):
@@ -51,11 +51,10 @@ def steps_of(data: Any, observations: Codec, actions: Codec, names: Sequence[str
         steps = _of_rollout(data, observations, actions)
         return steps._replace(extras=extras.chosen(names, fields, steps.valid)) if names else steps
     steps = _of_one_env(data, observations, actions)
-    return (
-        steps._replace(extras=tree.apply(lambda leaf: leaf[:, None], extras.chosen(names, fields, steps.valid[:, 0])))
-        if names
-        else steps
-    )
+    if not names:
+        return steps
+    chosen = extras.chosen(names, fields, steps.valid[:, 0])
+    return steps._replace(extras=tree.apply(lambda leaf: leaf[:, None], chosen))
 
 
 def _of_one_env(data: History | Episode, observations: Codec, actions: Codec) -> Steps:
@@ -101,17 +100,19 @@ def _of_rollout(data: Rollout, observations: Codec, actions: Codec) -> Steps:
 
 
 def _leaves(codec: Codec, batch: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+    """Return a batch's columns, cast to their spaces and checked to begin with the axes `lead`."""
     parts = zip(codec.leaves, codec.split(batch), strict=True)
     return [fit(part, lead + leaf.shape, leaf.dtype, leaf.name) for leaf, part in parts]
 
 
 def _squeezed(column: Any) -> np.ndarray:
+    """Drop the axis of size 1 that a `History` gives to single numbers."""
     array = as_array(column)
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
 class End(NamedTuple):
-    """The last step that was added of N sequences."""
+    """Where a stream of N sequences has ended: the first row of its last step."""
 
     row: int
     running: np.ndarray  # [N], False where the episode is over
@@ -146,6 +147,7 @@ class Adder:
                 self.ends.popitem(last=False)
 
     def _write(self, steps: Steps, end: End | None) -> End:
+        """Write steps that fit the capacity, after `end` where they continue it, and return their own end."""
         rows, links, (length, width) = self._store.rows, self._store.links, steps.reward.shape
         place = links.reserve(length, width, end.row if end is not None and len(end.running) == width else None)
         running = steps.valid & ~(steps.terminated | steps.truncated)

@@ -1,4 +1,4 @@
-"""`ReplayBuffer`: the public face of the package."""
+"""`ReplayBuffer`, which checks arguments and passes them on to the rest of the package."""
 
 from __future__ import annotations
 
@@ -15,24 +15,23 @@ from mprunner.core.collector import Collector
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs import fill
 from mprunner.policy.skeleton import ParentOnly
-from mprunner.replay import files, gathering, saving
+from mprunner.replay import files
 from mprunner.replay.adder import Adder, End, steps_of
 from mprunner.replay.extras import checked_names
 from mprunner.replay.priorities import checked_priorities
+from mprunner.replay.reservation import FillMarks, FillReservation, Mark
 from mprunner.replay.sample import Sample, Sequences, numbers_of
-from mprunner.replay.sinks import FillMarks, FillReservation, Mark
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout, parts_of
 from mprunner.spaces.codec import Codec, VariableLeaf
 
-_SETTINGS = ("capacity", "n_step", "gamma", "frame_stack")
-_LATER_SETTINGS = ("extras", "alpha")
+_SETTINGS = ("capacity", "n_step", "gamma", "frame_stack", "extras", "alpha")
 _SPACES = ("observation_space", "action_space")
 _USUAL_BETA = 0.4
 
 
 class ReplayBuffer(ParentOnly):
-    """The newest `capacity` transitions, in shared memory, with each observation stored once.
+    """Keeps the newest `capacity` transitions in shared memory, with each observation stored once.
 
     `runner.fill(buffer, policy, steps)` has workers write into it, and `add` takes any result.
     Threads may share it: writers take turns, and sampling goes on during a `fill`. Its memory is
@@ -107,13 +106,12 @@ class ReplayBuffer(ParentOnly):
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes. Extras and sequences add theirs at their first use."""
+        """The bytes of memory that the buffer takes. Extras and sequences add theirs at their first use."""
         return self._store.nbytes
 
     def __len__(self) -> int:
-        """The number of transitions that can be sampled."""
-        self._store.require_owner()
-        with self._store.lock:
+        """Return the number of transitions that can be sampled."""
+        with self._store.locked():
             return len(self._store.links)
 
     def __repr__(self) -> str:
@@ -148,7 +146,7 @@ class ReplayBuffer(ParentOnly):
     def sample(
         self, batch_size: int, rng: np.random.Generator | None = None, *, beta: float | None = None
     ) -> Sample[np.ndarray]:
-        """`batch_size` transitions, drawn with replacement: uniformly, or by priority if the buffer has `alpha`.
+        """Draw `batch_size` transitions with replacement: uniformly, or by priority if the buffer has `alpha`.
 
         `beta`, by default 0.4, is the exponent of the `weight` of rows that are drawn by priority.
         Without `rng` the buffer uses a generator of its own, which starts alike in every run.
@@ -157,24 +155,25 @@ class ReplayBuffer(ParentOnly):
         if beta is not None and store.priorities is None:
             raise ValueError("beta: this buffer has no priorities. Make it with ReplayBuffer(..., alpha=0.6)")
         beta = _USUAL_BETA if beta is None else arguments.fraction("beta", beta)
-        store.require_owner()
-        with store.lock:
+        with store.locked():
             if not len(store.links):
                 raise ValueError("sample: the buffer is empty; call runner.fill(buffer, ...) or buffer.add(...) first")
             if store.priorities is None:
-                return gathering.transitions(store, store.links.draw(batch_size, rng), self._n_step, self._gamma)
+                return store.transitions(store.links.draw(batch_size, rng), self._n_step, self._gamma)
             numbers, weight = store.priorities.draw(batch_size, beta, rng)
-            sample = gathering.transitions(store, numbers, self._n_step, self._gamma)
+            sample = store.transitions(numbers, self._n_step, self._gamma)
         sample.weight = weight
         return sample
 
     def gather(self, index: Any) -> Sample[np.ndarray]:
-        """The transitions that are now at `index`, an array of any shape. Raises `IndexError` where there is none."""
+        """Return the transitions that are now at `index`, an array of any shape.
+
+        Raises `IndexError` where there is none.
+        """
         store = self._store
-        store.require_owner()
-        with store.lock:
-            numbers = np.atleast_1d(gathering.numbers_at(store.links, index))
-            return gathering.transitions(store, numbers, self._n_step, self._gamma)
+        with store.locked():
+            numbers = np.atleast_1d(store.links.numbers_at(index))
+            return store.transitions(numbers, self._n_step, self._gamma)
 
     def update_priorities(self, sample: Sample, priorities: Any) -> None:
         """Give each row of `sample` a priority of at least 0, unless that row has been overwritten since."""
@@ -183,36 +182,33 @@ class ReplayBuffer(ParentOnly):
             raise ValueError("update_priorities: this buffer has none. Make it with ReplayBuffer(..., alpha=0.6)")
         numbers = numbers_of(sample, store.key)
         checked = checked_priorities(priorities, numbers.shape)
-        store.require_owner()
-        with store.lock:
+        with store.locked():
             store.priorities.update(numbers.reshape(-1), checked)
 
     def sample_sequences(
         self, batch_size: int, length: int, rng: np.random.Generator | None = None, *, within_episode: bool = False
     ) -> Sequences[np.ndarray]:
-        """`batch_size` stretches of `length` steps of one env each, drawn uniformly among all that the buffer has.
+        """Draw `batch_size` sequences of `length` steps of one env each, uniformly among all in the buffer.
 
         They run on into the env's next episode, unless `within_episode` is set.
         """
         batch_size, length = arguments.integer("batch_size", batch_size), arguments.integer("length", length)
         rng, store = self._generator(rng), self._store
-        store.require_owner()
-        with store.lock:
+        with store.locked():
             is_possible = length <= len(store.links)
             numbers = store.runs(bool(within_episode)).sequences(batch_size, length, rng) if is_possible else None
             if numbers is not None:
-                return gathering.sequences(store, numbers)
+                return store.sequences(numbers)
         raise ValueError(
             f"length: the buffer has no {length} consecutive steps of one {'episode' if within_episode else 'env'} "
             f"among its {len(self)}. Fill it further, ask for fewer, or give `add` a `stream` for each env"
         )
 
     def future(self, index: Any, rng: np.random.Generator | None = None) -> np.ndarray:
-        """For each `index` that of a step of the same episode, drawn uniformly from that step to its newest."""
+        """Draw for each `index` the index of a step of the same episode, uniformly from that step to its newest."""
         rng, store = self._generator(rng), self._store
-        store.require_owner()
-        with store.lock:
-            numbers = gathering.numbers_at(store.links, index)
+        with store.locked():
+            numbers = store.links.numbers_at(index)
             later = store.runs(True).future(numbers.reshape(-1), rng)
         return np.reshape(later % self.capacity, numbers.shape)
 
@@ -225,12 +221,12 @@ class ReplayBuffer(ParentOnly):
         """Write the buffer to the file `path`. If that fails, an earlier file there stays as it was."""
         store = self._store
         bounds: dict[str, np.ndarray] = {}
-        header = {name: getattr(self, name) for name in _SETTINGS + _LATER_SETTINGS}
+        header = {name: getattr(self, name) for name in _SETTINGS}
         for name in _SPACES:
             header[name] = files.describe_space(getattr(self, name), name, bounds)
         store.require_owner()
         with store.write_lock:
-            entries, arrays = saving.contents(store)
+            entries, arrays = files.contents(store)
             ends = [(name, end) for name, end in self._adder.ends.items() if isinstance(name, str | int | None)]
             header |= entries | {
                 "streams": [(name, end.row, end.running.tolist()) for name, end in ends],
@@ -241,14 +237,13 @@ class ReplayBuffer(ParentOnly):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """The buffer that `save` wrote to `path`. Runs no pickle. A damaged file raises `ValueError`."""
+        """Read the buffer that `save` wrote to `path`. This runs no pickle. A damaged file raises `ValueError`."""
         with files.opened(Path(path)) as reader:
             header = reader.header
-            settings = {name: header[name] for name in _SETTINGS}  # a subclass's constructor may take only these
-            settings |= {name: header[name] for name in _LATER_SETTINGS if header.get(name) not in (None, [])}
+            settings = {name: header[name] for name in _SETTINGS}
             settings.update((name, files.build_space(header[name], name, reader)) for name in _SPACES)
             buffer = cls(**settings)
-            saving.restore(buffer._store, reader)
+            files.restore(buffer._store, reader)
             buffer._adder.ends.update((name, End(row, np.array(on, bool))) for name, row, on in header["streams"])
             buffer._fill_marks.loaded = [Mark(*mark) for mark in header["fills"]]
             buffer._rng.bit_generator.state = header["rng"]
@@ -259,6 +254,7 @@ class ReplayBuffer(ParentOnly):
 
 
 def _fixed_codec(space: gymnasium.Space[Any], name: str, argument: str) -> Codec:
+    """Return the codec of a space, or raise if the space has no fixed size."""
     if not isinstance(space, gymnasium.Space):
         raise TypeError(f"{argument}: expected a gymnasium.spaces.Space, found {space!r:.80}")
     codec = Codec(space, name)

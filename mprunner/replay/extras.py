@@ -1,4 +1,4 @@
-"""What a buffer stores with each row beside the transition: outputs of the policy, its inputs, and entries of infos.
+"""Stores more with each row than its transition: outputs of the policy, its inputs, and entries of infos.
 
 Their shapes show only with the first write, so they lie in the parent's own memory. Workers send them in their replies.
 """
@@ -32,6 +32,7 @@ class Patch(NamedTuple):
 
 
 def checked_names(names: Any) -> tuple[str, ...]:
+    """Return the argument `extras` as a tuple of distinct names, or raise."""
     names = [names] if isinstance(names, str) else names
     names = list(names) if isinstance(names, Iterable) else names
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -46,7 +47,7 @@ def checked_names(names: Any) -> tuple[str, ...]:
 
 
 def info_paths(names: Sequence[str]) -> tuple[Key, ...]:
-    """All that the names could mean, since a dot may lead into a dict or be part of a key."""
+    """Return every path into an info that the names could mean. A dot may lead into a dict, or be part of a key."""
     return tuple(path for name in names if name.startswith(INFO) for path in _readings(name.removeprefix(INFO)))
 
 
@@ -56,11 +57,12 @@ def _readings(text: str) -> list[Key]:
 
 
 def chosen(names: Sequence[str], fields: Mapping[str, Any], valid: np.ndarray) -> dict[str, Any]:
-    """The named parts of a result's "extras", "inputs" and "info", whose rows are those of `valid`."""
+    """Return the named parts of a result's "extras", "inputs" and "info", whose rows are those of `valid`."""
     return {name: _one(name, fields, valid) for name in names} if valid.any() else {}
 
 
 def _one(name: str, fields: Mapping[str, Any], valid: np.ndarray) -> Any:
+    """Return the entry of `fields` that has this name, or raise `SpaceMismatch` with advice."""
     field, _, key = name.partition(".") if name.startswith((INFO, _INPUT)) else ("extras", "", name)
     for path in _readings(key):
         holder = fields[field]
@@ -79,7 +81,7 @@ def _one(name: str, fields: Mapping[str, Any], valid: np.ndarray) -> Any:
 
 
 def _in_every_info(name: str, holder: Mapping[Any, Any], key: Any, valid: np.ndarray) -> Any:
-    """An entry without the masks that say which steps had it."""
+    """Return an entry of the infos without its masks. Raises if it is missing on a valid row."""
     if f"_{key}" in holder and (valid & ~as_array(holder[f"_{key}"])).any():
         raise SpaceMismatch(
             f"the buffer stores {name!r}, which is missing from the info of some steps. "
@@ -102,7 +104,7 @@ def _numbers(name: str, leaf: Any, lead: tuple[int, ...]) -> np.ndarray:
 
 
 class Extras:
-    """A column for each leaf, by slot. Not thread-safe."""
+    """The stored extras, as a column for each leaf, by slot. It is not thread-safe."""
 
     def __init__(self, names: tuple[str, ...], size: int) -> None:
         self.names, self._size = names, size
@@ -113,9 +115,14 @@ class Extras:
         return sum(column.nbytes for column in tree.leaves(self.columns))
 
     def prepare(self, patches: Sequence[Patch]) -> None:
-        """Have columns that hold all of these, or raise. A dtype widens where it must, as when 0 is followed by 0.5."""
+        """Make columns that can hold all of these patches, or raise.
+
+        A dtype widens where it must, as when 0 is followed by 0.5.
+        """
         columns = self.columns
-        for values in (patch.values for patch in patches if patch.values):
+        for _, _, values in patches:
+            if not values:
+                continue
             columns = columns or tree.apply(lambda leaf: self._new_column(leaf.shape[2:], leaf.dtype), values)
             for name in self.names:
                 expected, found = _shapes(columns[name], 1), _shapes(values[name], 2)
@@ -143,11 +150,13 @@ class Extras:
         return wider
 
     def put(self, place: Place, patch: Patch) -> None:
+        """Store a patch of the write at `place`. Call `prepare` first."""
         if leaves := tree.leaves(patch.values):
             slots = (place.start + place.offsets(patch.first_step, patch.first_env, leaves[0].shape)) % self._size
             tree.apply(lambda column, leaf: operator.setitem(column, slots, leaf), self.columns, patch.values)
 
     def take(self, slots: np.ndarray) -> dict[str, Any]:
+        """Return copies of the extras in these slots."""
         return dict(tree.apply(lambda column: column.take(slots, 0), self.columns))
 
 

@@ -18,8 +18,9 @@ _PATIENCE = 10.0
 
 
 class Fence:
+    """The ticket that writers must show. It lies in `cell`, one shared integer in the segment whose file is `fd`."""
+
     def __init__(self, fd: int, cell: np.ndarray) -> None:
-        """`cell` is one shared integer in the segment whose file is `fd`."""
         self._fd, self._cell = fd, cell.data
 
     @property
@@ -27,7 +28,7 @@ class Fence:
         return self._cell[0]
 
     def enter(self, ticket: int) -> bool:
-        """Whether `ticket` may write. Call `leave` afterwards in either case."""
+        """Take the shared lock, and tell whether `ticket` may write. Call `leave` afterwards in either case."""
         fcntl.lockf(self._fd, fcntl.LOCK_SH)
         return self._cell[0] == ticket
 
@@ -35,7 +36,7 @@ class Fence:
         fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
     def revoke(self) -> None:
-        """Once this returns, nobody writes with an earlier ticket."""
+        """Change the ticket. Once this returns, nobody writes with an earlier one."""
         deadline = time.monotonic() + _PATIENCE
         try:
             while not self._try_to_lock():

@@ -1,4 +1,4 @@
-"""A buffer on disk: a zip of `header.json` and `.npy` arrays, which holds no pickle."""
+"""Saves and loads a buffer as a zip of `header.json` and `.npy` arrays, which holds no pickle."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mprunner import handlers
+from mprunner import handlers, tree
+from mprunner.formats import replay_1
+from mprunner.replay.links import Span, SpareFrames
+from mprunner.replay.store import Store
 
 FORMAT, VERSION = "mprunner.replay", 2
 _HEADER = "header.json"
@@ -41,6 +44,8 @@ def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray
 
 
 class Reader:
+    """An open file, with its `header` as today's version has it."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self.header: dict[str, Any] = json.loads(archive.read(_HEADER))
@@ -48,12 +53,15 @@ class Reader:
         if found[0] != FORMAT or found[1] not in range(1, VERSION + 1):
             raise ValueError(f"it is {found[0]} version {found[1]}")
         self.version: int = found[1]
+        if self.version == 1:
+            self.header = replay_1.upgrade_header(self.header)
 
     def array(self, name: str) -> np.ndarray:
+        """Read a small array."""
         return np.lib.format.read_array(io.BytesIO(self._archive.read(f"{name}.npy")), allow_pickle=False)
 
     def read_into(self, name: str, target: np.ndarray) -> None:
-        """Piece by piece, since a second copy of a large buffer may not fit in memory."""
+        """Read an array into `target` piece by piece, since a second copy of a buffer may not fit in memory."""
         with self._archive.open(f"{name}.npy") as member:
             np.lib.format.read_magic(member)
             found = np.lib.format.read_array_header_1_0(member)
@@ -70,7 +78,7 @@ class Reader:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Reader]:
-    """Whatever is wrong with the file's contents becomes one `ValueError`."""
+    """Open a file for reading. Whatever is wrong with its contents becomes one `ValueError`."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -84,19 +92,86 @@ def opened(path: Path) -> Iterator[Reader]:
             ) from error
 
 
+def contents(store: Store) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return a store's entries for the header, and its arrays. The caller holds `write_lock`."""
+    links, arrays = store.links, _arrays(store)
+    header = {
+        "span": links.span,
+        "spare": (links.spare.size, links.spare.oldest, links.spare.end),
+        "key": store.key,
+        "extra_columns": _described(store.extras.columns),
+    }
+    if store.priorities is not None:
+        with store.lock:
+            arrays["priorities"], header["highest"] = store.priorities.leaves(), store.priorities.highest
+    return header, arrays
+
+
+def restore(store: Store, reader: Reader) -> None:
+    """Read a file's rows into a new store that has the file's settings."""
+    header, links = reader.header, store.links
+    links.span, links.spare = Span(*header["span"]), SpareFrames(links.rows.frames, header["spare"][0])
+    links.spare.oldest, links.spare.end = header["spare"][1:]
+    if header["key"] is not None:
+        store.key = header["key"]
+    store.extras.columns = _built(header["extra_columns"], store.rows.size)
+    arrays = _arrays(store)
+    if reader.version == 1:
+        for name in arrays.keys() - replay_1.LACKING_ARRAYS:
+            reader.read_into(name, arrays[name])
+        replay_1.complete_arrays(arrays, links.span.tail, links.span.head, store.rows.size)
+    else:
+        for name, array in arrays.items():
+            reader.read_into(name, array)
+    if store.priorities is not None:
+        reader.read_into("priorities", leaves := np.zeros(links.capacity))
+        store.priorities.restore(leaves, header["highest"])
+
+
+def _arrays(store: Store) -> dict[str, np.ndarray]:
+    """Return views of all that has been written, by their names in a file."""
+    rows, links = store.rows, store.links
+    columns = {"reward": rows.reward, "terminated": rows.terminated, "truncated": rows.truncated, "first": rows.first}
+    columns |= {"sources": links.sources, "after": links.after, "back": links.back, "hole": links.hole}
+    columns |= {f"frame.{at}": column for at, column in enumerate(rows.frames)}
+    columns |= {f"action.{at}": column for at, column in enumerate(rows.actions)}
+    columns |= {f"extra.{at}": column for at, column in enumerate(tree.leaves(store.extras.columns))}
+    spare = {f"spare.{at}": column for at, column in enumerate(links.spare.frames)}
+    return {name: column[: links.span.head] for name, column in columns.items()} | spare
+
+
+def _described(node: Any) -> dict[str, Any]:
+    """Describe the nesting, shapes and dtypes of the extras as JSON."""
+    if isinstance(node, Mapping):
+        if not all(isinstance(key, str | int) for key in node):
+            raise TypeError(f"save: expected strings or integers as the keys of extras, found {list(node)}")
+        return {"keys": list(node), "parts": [_described(part) for part in node.values()]}
+    if isinstance(node, tuple):
+        return {"parts": [_described(part) for part in node]}
+    return {"shape": node.shape[1:], "dtype": node.dtype.str}
+
+
+def _built(described: Mapping[str, Any], size: int) -> Any:
+    """Make `size` empty rows of the extras that `_described` describes."""
+    if "parts" not in described:
+        if np.dtype(described["dtype"]).kind not in "biufc":
+            raise ValueError(f"it has an extra of type {described['dtype']}")
+        return np.zeros((size, *described["shape"]), described["dtype"])
+    parts = [_built(part, size) for part in described["parts"]]
+    return dict(zip(described["keys"], parts, strict=True)) if "keys" in described else tuple(parts)
+
+
 def describe_space(space: spaces.Space[Any], name: str, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """`space` as JSON. Its bounds go into `arrays`, under names that start with `name`."""
+    """Describe `space` as JSON. Its bounds go into `arrays`, under names that start with `name`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
         if keys is not None and not all(isinstance(key, str | int) for key in keys):
             raise TypeError(f"save: expected strings or integers as a Dict space's keys, found {keys}")
         parts = space.values() if isinstance(space, spaces.Dict) else space
         described = [describe_space(part, f"{name}.{at}", arrays) for at, part in enumerate(parts)]
-        return (
-            {"type": "Tuple", "parts": described}
-            if keys is None
-            else {"type": "Dict", "keys": keys, "parts": described}
-        )
+        if keys is None:
+            return {"type": "Tuple", "parts": described}
+        return {"type": "Dict", "keys": keys, "parts": described}
     if isinstance(space, spaces.Box):
         arrays |= {f"{name}.low": space.low, f"{name}.high": space.high}
         return {"type": "Box"}
@@ -110,6 +185,7 @@ def describe_space(space: spaces.Space[Any], name: str, arrays: dict[str, np.nda
 
 
 def build_space(described: Mapping[str, Any], name: str, reader: Reader) -> spaces.Space[Any]:
+    """Build the space that `describe_space` described."""
     parts = [build_space(part, f"{name}.{at}", reader) for at, part in enumerate(described.get("parts", ()))]
     match described["type"]:
         case "Tuple":

@@ -9,12 +9,15 @@ of their `obs`. Writers touch only what `reserve` gave them, and nothing of it s
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.replay.rows import Breaks, Place, Rows
-from mprunner.replay.spare import SpareFrames
+from mprunner.replay.rows import Breaks, Place, Rows, same
+from mprunner.spaces.casting import as_array, describe
+
+_FEWEST_SPARES = 16
 
 
 class Span(NamedTuple):
@@ -29,7 +32,7 @@ class Span(NamedTuple):
 
 
 class Links:
-    """Not thread-safe."""
+    """Knows for each row where its `obs` lies, and which rows come before and after it. It is not thread-safe."""
 
     def __init__(self, rows: Rows, capacity: int, depth: int, reach: int) -> None:
         self.rows = rows
@@ -57,7 +60,7 @@ class Links:
         return Place(head, width, previous if previous is not None and self.remembers(previous) else None, self.reach)
 
     def remembers(self, row: int) -> bool:
-        """Whether the `next_obs` of `row` is still whole."""
+        """Tell whether the `next_obs` of `row` is still whole."""
         return row >= self.span.tail - self.reach
 
     def commit(self, place: Place, steps: int, breaks: Breaks | None) -> None:
@@ -83,7 +86,10 @@ class Links:
         self.after[before[follows]] = slots[follows]  # last, so that no row ever leads past the head
 
     def _commit_one(self, slot: int, before: int) -> None:
-        """The step of a textbook DQN, for which arrays of indices would cost ten times as much."""
+        """Commit a single step that continues an episode, as a textbook DQN adds them.
+
+        Arrays of indices would cost ten times as much.
+        """
         if self.rows.stacked:
             self.sources[slot, :-1] = self.sources[before, 1:]
         self.sources[slot, -1], self.after[slot], self.hole[slot] = before, -1, False
@@ -92,6 +98,7 @@ class Links:
         self.after[before] = slot
 
     def _link_frames(self, slots: np.ndarray, before: np.ndarray, breaks: Breaks | None) -> None:
+        """Note for each new row where the frames of its `obs` lie, and store those that no row holds."""
         sources, depth = self.sources, self.sources.shape[1]
         if breaks is not None:
             stacks = breaks.obs if self.rows.stacked else [leaf[:, None] for leaf in breaks.obs]
@@ -103,13 +110,14 @@ class Links:
             sources[slots, at] = column
 
     def _oldest_spare(self) -> int | None:
+        """Return the number of the oldest spare frame that a row still uses, if there is one."""
         first = max(0, self.span.tail - self.reach)
         sources = self.sources[self.rows.slots(first, self.span.head - first)]
         spares = sources[sources < 0]
         return int(~spares.max()) if len(spares) else None
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The numbers of `count` rows, uniformly and with replacement. There must be some."""
+        """Draw the numbers of `count` rows, uniformly and with replacement. The buffer must not be empty."""
         tail, head, holes = self.span
         drawn = rng.integers(tail, head, count)
         if holes:
@@ -118,8 +126,25 @@ class Links:
                 drawn[again] = rng.integers(tail, head, len(again))
         return drawn
 
+    def numbers_at(self, index: Any) -> np.ndarray:
+        """Return the numbers of the rows that are now at `index`. Raises `IndexError` where there is none."""
+        array = as_array(index)
+        if array.dtype.kind not in "iu" and array.size:
+            raise TypeError(f"index: expected integers, such as sample.index, found {describe(array)}")
+        array, (tail, head, holes) = array.astype(np.int64), self.span
+        numbers: np.ndarray = np.asarray((array - tail) % self.capacity + tail)
+        is_empty = (array < 0) | (array >= self.capacity) | (numbers >= head)
+        if holes:
+            is_empty |= self.hole.take(numbers % self.rows.size)
+        if is_empty.any():
+            raise IndexError(
+                f"index: there is no transition at {array[is_empty].flat[0]}. Expected places that a sample or a fill "
+                f"has named, from 0 to {self.capacity - 1}"
+            )
+        return numbers
+
     def before(self, numbers: np.ndarray, within_episode: bool) -> np.ndarray:
-        """For each row the number of its env's step before, or -1 if the buffer does not have that."""
+        """Return for each row the number of its env's step before, or -1 if the buffer does not have that."""
         rows, size = self.rows, self.rows.size
         slots = numbers % size
         before = numbers - self.back.take(slots)
@@ -134,7 +159,7 @@ class Links:
         return np.where(is_linked & (before >= self.span.tail), before, -1)
 
     def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Go up to `n_step` steps from each slot: the last one's slot, the return, and the discount."""
+        """Go up to `n_step` steps from each slot. Returns the last step's slot, the return, and the discount."""
         reward, last = self.rows.reward, slots
         if n_step == 1:
             return last, reward.take(slots), np.full(slots.shape, gamma, np.float32)
@@ -150,10 +175,12 @@ class Links:
         return last, total.astype(np.float32), discount.astype(np.float32)
 
     def obs(self, slots: np.ndarray) -> list[np.ndarray]:
+        """Return copies of the `obs` of these slots, one for each leaf."""
         sources = self.sources.take(slots, 0)
         return self._frames(sources if self.rows.stacked else sources[..., 0])
 
     def next_obs(self, slots: np.ndarray) -> list[np.ndarray]:
+        """Return copies of the `next_obs` of these slots, one for each leaf."""
         if not self.rows.stacked:
             return [column.take(slots, 0) for column in self.rows.frames]
         return self._frames(np.concatenate([self.sources[slots, 1:], slots[..., None]], -1))
@@ -166,3 +193,47 @@ class Links:
             for leaf, column in zip(leaves, self.spare.frames, strict=True):
                 leaf[elsewhere] = column.take(at, 0)
         return leaves
+
+
+class SpareFrames:
+    """Holds the frames that no row does: those of the observations with which sequences start.
+
+    It is a private ring that grows, since nobody knows beforehand how short episodes will be.
+
+    Frames are numbered from the first on, and frame f lies at `f % size`.
+    """
+
+    def __init__(self, like: list[np.ndarray], size: int = _FEWEST_SPARES) -> None:
+        """Make room for `size` frames. `like` has a column of frames for each leaf."""
+        self.frames = [np.zeros((size, *column.shape[1:]), column.dtype) for column in like]
+        self.oldest = self.end = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.frames[0])
+
+    def add(self, stacks: list[np.ndarray], oldest_in_use: Callable[[], int | None]) -> np.ndarray:
+        """Store stacks `[S, K, ...]` and return each frame's number. Repeated padding is stored once."""
+        count, depth = stacks[0].shape[:2]
+        new = np.ones((count, depth), bool)
+        if depth > 1:
+            new[:, 1:] = ~same([leaf[:, 1:] for leaf in stacks], [leaf[:, :-1] for leaf in stacks], (count, depth - 1))
+        numbers: np.ndarray = (new.cumsum() + (self.end - 1)).reshape(count, depth)
+        stored = numbers[new]
+        if self.end + len(stored) - self.oldest > self.size:
+            oldest = oldest_in_use()
+            self.oldest = self.end if oldest is None else oldest
+            self._make_room(self.end + len(stored) - self.oldest)
+        for column, leaf in zip(self.frames, stacks, strict=True):
+            column[stored % len(column)] = leaf[new]
+        self.end += len(stored)
+        return numbers
+
+    def _make_room(self, needed: int) -> None:
+        """Grow to hold `needed` frames and a margin, since finding the oldest in use means reading every link."""
+        if needed + needed // 8 <= self.size:
+            return
+        grown, kept = SpareFrames(self.frames, needed + needed // 4), np.arange(self.oldest, self.end)
+        for old, new in zip(self.frames, grown.frames, strict=True):
+            new[kept % len(new)] = old[kept % len(old)]
+        self.frames = grown.frames

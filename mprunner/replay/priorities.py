@@ -1,4 +1,4 @@
-"""Drawing rows in proportion to their priorities.
+"""Draws rows in proportion to their priorities.
 
 Writers never touch this. Each use first follows the buffer's span: new rows get the highest priority, and dropped ones
 none. That is exact, since the highest priority changes only during such a use.
@@ -19,7 +19,7 @@ _LARGEST = 1e250  # so that no sum overflows
 
 
 class Priorities:
-    """Not thread-safe. Row r has leaf `r % capacity`, which holds its priority to the power of `alpha`."""
+    """Keeps each row's priority to the power of `alpha`, that of row r in leaf `r % capacity`. Not thread-safe."""
 
     def __init__(self, links: Links, alpha: float) -> None:
         self.alpha = alpha
@@ -32,6 +32,7 @@ class Priorities:
         return self._tree.nbytes
 
     def leaves(self) -> np.ndarray:
+        """Return a copy of the leaves, for a file."""
         self._follow_span()
         return self._tree.leaves[: self._links.capacity].copy()
 
@@ -40,7 +41,7 @@ class Priorities:
         self.highest, self._followed = highest, self._links.span[:2]
 
     def draw(self, count: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' numbers, and their weights."""
+        """Draw `count` rows, and return their numbers and their importance weights."""
         self._follow_span()
         least, tail = self._tree.least(), self._links.span.tail
         if least == math.inf:
@@ -49,7 +50,7 @@ class Priorities:
         return (index - tail) % self._links.capacity + tail, ((least / leaves) ** beta).astype(np.float32)
 
     def update(self, numbers: np.ndarray, priorities: np.ndarray) -> None:
-        """For the rows with these numbers, unless they have been dropped."""
+        """Set the priorities of the rows with these numbers, unless they have been dropped."""
         self._follow_span()
         if len(numbers) and numbers.min() < self._links.span.tail:
             is_kept = numbers >= self._links.span.tail
@@ -60,6 +61,7 @@ class Priorities:
             self._tree.put(numbers % self._links.capacity, leaves)
 
     def _follow_span(self) -> None:
+        """Give new rows the highest priority, and dropped rows none."""
         links, (old_tail, old_head) = self._links, self._followed
         tail, head, _ = links.span
         # A dropped row whose leaf a new row has taken needs nothing.
@@ -73,7 +75,7 @@ class Priorities:
 
 
 def checked_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """As flat float64. They may have a last axis of 1 more, as a critic's output has."""
+    """Return priorities as flat float64, or raise. They may have a last axis of 1, as a critic's output has."""
     array = as_array(priorities)
     if array.dtype.kind not in "biuf" or array.shape not in (shape, (*shape, 1)):
         raise ValueError(f"priorities: expected numbers of shape {shape}, one for each row, found {describe(array)}")

@@ -22,6 +22,8 @@ _FLAGS = (("terminated",), ("truncated",), ("first",))
 
 
 class Flags(Protocol):
+    """Anything that has the flags of some steps."""
+
     @property
     def terminated(self) -> np.ndarray: ...
 
@@ -33,7 +35,7 @@ class Flags(Protocol):
 
 
 class Breaks(NamedTuple):
-    """The rows of a write, counted from its first, that do not simply lean on the row before."""
+    """The rows of a write that cannot take their `obs` from the row before, counted from the write's first row."""
 
     starts: np.ndarray  # [S], the rows that bring their own `obs`
     follows: np.ndarray  # [S], True where such a row continues a sequence all the same
@@ -61,18 +63,18 @@ class Place(NamedTuple):
     reach: int  # the farthest back that a row may lean
 
     def offsets(self, first_step: int, first_env: int, shape: tuple[int, ...]) -> np.ndarray:
-        """`[T, N]`: how far these steps of these sequences lie from `start`."""
+        """Return how far these steps of these sequences lie from `start`, as `[T, N]`."""
         steps = np.arange(first_step, first_step + shape[0]) * self.width
         return steps[:, None] + np.arange(first_env, first_env + shape[1])
 
     def is_near_previous(self) -> bool:
-        """Whether the first step may lean on `previous`."""
+        """Tell whether the first step may take its `obs` from the row `previous`."""
         return self.previous is not None and self.start - self.previous <= self.reach
 
     def breaks(
         self, offsets: np.ndarray, follows: np.ndarray, valid: np.ndarray, obs: list[np.ndarray]
     ) -> Breaks | None:
-        """The breaks among the rows at `offsets`, if any. All arguments are `[T, N, ...]`."""
+        """Return the breaks among the rows at `offsets`, if any. All arguments are `[T, N, ...]`."""
         leans = follows & (self.width <= self.reach)
         if offsets[0, 0] < self.width and not self.is_near_previous():
             leans[0] = False
@@ -83,7 +85,7 @@ class Place(NamedTuple):
 
 
 def specs(size: int, observations: Codec, actions: Codec, stacked: bool) -> Specs:
-    """The shapes and dtypes of `size` rows."""
+    """Return the shapes and dtypes of `size` rows."""
     frames: Specs = {
         ("frame", at): ((size, *leaf.shape[stacked:]), leaf.dtype) for at, leaf in enumerate(observations.leaves)
     }
@@ -102,11 +104,11 @@ class Rows:
         self.size, self.stacked = len(self.reward), stacked
 
     def slots(self, start: int, count: int) -> slice | np.ndarray:
-        """The slots of `count` consecutive rows."""
+        """Return the slots of `count` consecutive rows."""
         start %= self.size
-        return (
-            slice(start, start + count) if start + count <= self.size else np.arange(start, start + count) % self.size
-        )
+        if start + count <= self.size:
+            return slice(start, start + count)
+        return np.arange(start, start + count) % self.size
 
     def put(
         self,
@@ -128,7 +130,7 @@ class Rows:
 
 
 def same(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray:
-    """Where, over the axes `lead`, two values have the same bits in every leaf. A NaN equals itself."""
+    """Tell, over the axes `lead`, where two values have the same bits in every leaf. A NaN equals itself."""
     equal = np.ones(lead, bool)
     for one, other in zip(ones, others, strict=True):
         bits = f"u{one.itemsize}" if one.itemsize <= 8 else one.dtype

@@ -1,4 +1,4 @@
-"""Runs of rows that follow one another in one env: an episode, or all episodes that came without a gap.
+"""Finds runs of rows that follow one another in one env: an episode, or all episodes that came without a gap.
 
 Writers never touch this. Each use first takes in the rows that are new. What is drawn depends only on the rows in the
 buffer, and never on what is still known here of dropped ones. So a loaded buffer draws the same.
@@ -16,7 +16,7 @@ _GROWTH = 8  # of the number of guesses, from round to round
 
 
 class _Known(NamedTuple):
-    """Rows `first` to `stop - 1` have been taken in. They form this many `runs`."""
+    """Says that rows `first` to `stop - 1` have been taken in, and form this many `runs`."""
 
     first: int
     stop: int
@@ -24,7 +24,7 @@ class _Known(NamedTuple):
 
 
 class Runs:
-    """Not thread-safe. Rows are given by their numbers, and the arrays here are by slot."""
+    """An index of the runs in a buffer. Rows are given by their numbers, and arrays are by slot. Not thread-safe."""
 
     def __init__(self, links: Links, within_episode: bool) -> None:
         self._links = links
@@ -41,7 +41,7 @@ class Runs:
         return sum(array.nbytes for array in (self._gap, self._place, self._run, self._last))
 
     def sequences(self, count: int, length: int, rng: np.random.Generator) -> np.ndarray | None:
-        """`[length, count]`, drawn uniformly among all that there are. None if there is none.
+        """Draw the rows `[length, count]` of sequences, uniformly among all that there are. None if there is none.
 
         It guesses their last rows, which takes the same time in a buffer of any size unless few guesses are right.
         """
@@ -53,7 +53,9 @@ class Runs:
             missing, guesses = missing - found[-1].shape[1], guesses * _GROWTH
         if missing:
             ends = firsts = self._far_enough(np.arange(tail, head), length)
-            for _ in range(length - 1 if len(ends) else 0):
+            if not len(ends):
+                return None
+            for _ in range(length - 1):
                 firsts = firsts - self._gap.take(firsts % self._size)
             if not len(ends := ends[firsts >= tail]):
                 return None
@@ -61,11 +63,12 @@ class Runs:
         return np.hstack(found)
 
     def _far_enough(self, ends: np.ndarray, length: int) -> np.ndarray:
-        """Those that had `length - 1` rows before them, which may since have been dropped."""
+        """Return those of `ends` that had `length - 1` rows before them, which may since have been dropped."""
         far_enough: np.ndarray = ends[self._place.take(ends % self._size) >= length - 1]
         return far_enough
 
     def _first_whole(self, ends: np.ndarray, length: int, most: int) -> np.ndarray:
+        """Return the first `most` sequences that lead to one of `ends` and lie wholly in the buffer."""
         ends, found = self._far_enough(ends, length), [np.empty((length, 0), np.int64)]
         for start in range(0, len(ends), step := 2 * most):
             rows = self._leading_to(ends[start : start + step], length)
@@ -75,7 +78,10 @@ class Runs:
         return np.hstack(found)
 
     def _leading_to(self, ends: np.ndarray, length: int) -> np.ndarray:
-        """Once a sequence has left the buffer its rows mean nothing, but they stay before the tail."""
+        """Return the `length` rows that lead up to each of `ends`.
+
+        Where a sequence has left the buffer its rows mean nothing, but they stay before the tail.
+        """
         rows: np.ndarray = ends - np.arange(length - 1, -1, -1)[:, None] * self._gap.take(ends % self._size)
         gaps = self._gap.take(rows[1:] % self._size)
         if (gaps == gaps[-1:]).all():  # as when one runner fills the buffer
@@ -85,7 +91,7 @@ class Runs:
         return rows
 
     def future(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For each row of an episode one of the rows from there to its newest, uniformly."""
+        """Draw for each row one of the rows from there to its episode's newest, uniformly."""
         self._take_in()
         run, place = self._run.take(rows % self._size), self._place.take(rows % self._size)
         last = self._last.take(run)
@@ -99,12 +105,16 @@ class Runs:
         return found
 
     def _walk(self, rows: np.ndarray, steps_back: np.ndarray) -> np.ndarray:
+        """Return the row that lies `steps_back` steps before each of `rows`."""
         for step in range(steps_back.max()):
             rows = rows - self._gap.take(rows % self._size) * (step < steps_back)
         return rows
 
     def _take_in(self) -> None:
-        """It may be interrupted and repeated. It starts afresh before the runs could outnumber their table."""
+        """Add the new rows to the index. This may be interrupted and repeated.
+
+        The index starts afresh before the runs could outnumber their table.
+        """
         tail, head, _ = self._links.span
         if self._known.stop <= tail or head - self._known.first > len(self._last):
             self._known = _Known(tail, tail, 0)
@@ -128,7 +138,7 @@ class Runs:
 
 
 def _origins(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each chain of `parents` ends, at an entry that is its own parent, and after how many steps."""
+    """Return where each chain of `parents` ends, at an entry that is its own parent, and after how many steps."""
     distance = (parents != np.arange(len(parents))).astype(np.int64)
     while (further := distance.take(parents)).any():
         distance += further

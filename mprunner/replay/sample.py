@@ -1,4 +1,4 @@
-"""What a `ReplayBuffer` gives out."""
+"""The results that a `ReplayBuffer` returns."""
 
 from __future__ import annotations
 
@@ -44,13 +44,13 @@ class Sample(Result, _Fields[A]):
 
     @functools.cached_property
     def extras(self) -> dict[str, A]:
-        """Those of the first step, by the names that the buffer was given."""
+        """The extras of each transition's first step, by the names that the buffer was given."""
         self._require_whole("extras")
         return {}
 
     @functools.cached_property
     def weight(self) -> A:
-        """`[B]` float32: the importance weights of rows that were drawn by priority, and otherwise ones."""
+        """The importance weights, `[B]` float32, of rows that were drawn by priority, and otherwise ones."""
         self._require_whole("weight")
         like: Any = self.reward
         ones: Any = np.ones(like.shape, np.float32) if isinstance(like, np.ndarray) else like.new_ones(like.shape)
@@ -85,13 +85,14 @@ class Sample(Result, _Fields[A]):
 
 
 def new_sample(fields: tuple[Any, ...], key: int, numbers: np.ndarray) -> Sample:
+    """Make a sample that knows its buffer's `key` and the `numbers` of its rows."""
     sample = tuple.__new__(Sample, fields)
     sample._origin = key, numbers
     return sample
 
 
 def numbers_of(sample: Any, key: int) -> np.ndarray:
-    """Those of the rows of a sample from the buffer with this key."""
+    """Return the numbers of a sample's rows. Raises unless it came whole from the buffer with this key."""
     if not isinstance(sample, Sample) or sample._origin is None:
         raise TypeError(
             "sample: expected the very Sample that sample or gather returned, or its .torch(), since it knows which "

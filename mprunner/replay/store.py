@@ -1,4 +1,4 @@
-"""A buffer's memory, and the turns that its writers and readers take."""
+"""A buffer's memory, and the locks by which its writers and readers take turns."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from mprunner.replay.fence import Fence
 from mprunner.replay.links import Links
 from mprunner.replay.priorities import Priorities
 from mprunner.replay.runs import Runs
+from mprunner.replay.sample import Sample, Sequences, new_sample
 from mprunner.shm import Layout, Segment, ShmHandle, attach, system
 from mprunner.spaces.codec import Codec
 
@@ -24,7 +25,7 @@ _LEAST_REACH, _MOST_REACH = 1 << 10, 1 << 16
 
 
 def views(block: ShmHandle, stacked: bool) -> tuple[rows.Rows, Fence]:
-    """This process's views of a buffer, which are cached for as long as it has the segment."""
+    """Return this process's views of a buffer, which are cached for as long as it has the segment."""
     segment = Segment.find(block[0])
     found: tuple[rows.Rows, Fence] | None = segment.views.get(__name__)
     if found is None:
@@ -34,10 +35,11 @@ def views(block: ShmHandle, stacked: bool) -> tuple[rows.Rows, Fence]:
 
 
 class Store:
-    """`write_lock` is held for the whole of an `add`, `fill` or `save`.
+    """Holds all parts of one buffer, and copies chosen rows out of them.
 
-    `lock` guards `links` and all that builds on them, and is held only briefly, so sampling goes on while workers
-    write. Both are re-entrant, so that a signal handler can save.
+    `write_lock` is held for the whole of an `add`, `fill` or `save`. `lock` guards `links` and all that builds on them,
+    and is held only briefly, so sampling goes on while workers write. Both are re-entrant, so that a signal handler can
+    save.
     """
 
     def __init__(
@@ -73,17 +75,56 @@ class Store:
         self.write_lock, self._pid = threading.RLock(), os.getpid()
 
     def require_owner(self) -> None:
-        """A forked copy would read rows that change under its frozen links."""
+        """Raise in a forked process, whose copy would read rows that change under its frozen links."""
         if os.getpid() != self._pid:
             raise ClosedError(f"this ReplayBuffer belongs to process {self._pid}; sample there and send the samples")
 
+    def locked(self) -> threading.RLock:
+        """Return `lock`, after checking that this process owns the buffer."""
+        self.require_owner()
+        return self.lock
+
+    def transitions(self, numbers: np.ndarray, n_step: int, gamma: float) -> Sample:
+        """Copy out the transitions that begin at the rows `numbers`. The caller holds `lock`."""
+        rows, links, join = self.rows, self.links, self.observations.join
+        slots = numbers % rows.size
+        last, reward, discount = links.follow(slots, n_step, gamma)
+        obs, next_obs, terminated = join(links.obs(slots)), join(links.next_obs(last)), rows.terminated.take(last)
+        action = self.actions.join([column.take(slots, 0) for column in rows.actions])
+        discount[terminated] = 0
+        fields = obs, action, reward, next_obs, terminated, discount, numbers % links.capacity
+        sample = new_sample(fields, self.key, numbers)
+        if self.extras.names:
+            sample.extras = self.extras.take(slots)
+        return sample
+
+    def sequences(self, numbers: np.ndarray) -> Sequences:
+        """Copy out the steps in the rows `numbers`, `[length, batch_size]`. The caller holds `lock`."""
+        rows, links, join = self.rows, self.links, self.observations.join
+        slots = numbers % rows.size
+        terminated, truncated = rows.terminated.take(slots), rows.truncated.take(slots)
+        return Sequences(
+            obs=join(links.obs(slots)),
+            action=self.actions.join([column.take(slots, 0) for column in rows.actions]),
+            reward=rows.reward.take(slots),
+            next_obs=join(links.next_obs(slots)),
+            terminated=terminated,
+            truncated=truncated,
+            done=terminated | truncated,
+            first=rows.first.take(slots),
+            valid=np.ones(slots.shape, bool),
+            extras=self.extras.take(slots),
+            index=numbers % links.capacity,
+        )
+
     def runs(self, within_episode: bool) -> Runs:
+        """Return the index of runs, which is made at its first use."""
         if within_episode not in self._runs:
             self._runs[within_episode] = Runs(self.links, within_episode)
         return self._runs[within_episode]
 
     def revoke_failed_fill(self) -> None:
-        """Start a writer's turn: shut out the workers of a `fill` that never committed."""
+        """Shut out the workers of a `fill` that never committed. Every writer does this first."""
         if self.fill_is_open:
             self.fence.revoke()
             self.fill_is_open = False

@@ -16,7 +16,9 @@ _MOST_WAITING = 8
 
 
 class SumTree:
-    """Numbers of at least 0. A node is always summed anew from its children, so no rounding error builds up.
+    """Holds numbers of at least 0, and draws indices in proportion to them.
+
+    A node is always summed anew from its children, so no rounding error builds up.
 
     A change is noted before it is made, and every repair may be repeated. So a Ctrl-C anywhere leaves it sound.
     """
@@ -39,7 +41,7 @@ class SumTree:
         return sum(level.nbytes for level in self._levels)
 
     def put(self, index: np.ndarray, values: np.ndarray) -> None:
-        """Where an index is repeated, its last value counts."""
+        """Set some leaves. Where an index is repeated, its last value counts."""
         if len(self._waiting) >= _MOST_WAITING:
             self._sum()
         self._waiting.append(index)
@@ -47,6 +49,7 @@ class SumTree:
         self.leaves[index] = values
 
     def _sum(self) -> None:
+        """Bring the sums above the changed leaves up to date."""
         nodes = self._waiting[0] if len(self._waiting) == 1 else np.concatenate(self._waiting)
         for children, sums in zip(self._children, self._levels[1:]):  # noqa: B905
             nodes = nodes >> _BITS
@@ -57,7 +60,10 @@ class SumTree:
         self._waiting.clear()
 
     def least(self) -> float:
-        """The least leaf above 0, or infinity. A stretch is searched only when its bound is the lowest of all."""
+        """Return the least leaf above 0, or infinity.
+
+        A stretch of leaves is searched only when its bound is the lowest of all.
+        """
         while True:
             stretch = int(self._bounds.argmin())
             bound = float(self._bounds[stretch])
@@ -68,7 +74,7 @@ class SumTree:
             self._least_at, self._bounds[stretch] = (stretch << _STRETCH_BITS) + at, positive[at]
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Indices, each drawn by itself in proportion to its leaf, and those leaves. Some leaf must be above 0."""
+        """Draw `count` indices in proportion to their leaves, and return both. Some leaf must be above 0."""
         if count > _DRAWN_AT_ONCE:
             parts = [self.draw(min(left, _DRAWN_AT_ONCE), rng) for left in range(count, 0, -_DRAWN_AT_ONCE)]
             return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])

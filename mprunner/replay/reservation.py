@@ -1,0 +1,139 @@
+"""The parent's half of `runner.fill`: it reserves slots for the workers to write, and then commits their rows."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.core.collector import Collector
+from mprunner.errors import SpaceMismatch
+from mprunner.jobs.fill import Sink
+from mprunner.replay import extras
+from mprunner.replay.rows import Breaks
+from mprunner.replay.sinks import BufferSink, ExtrasSink, SendingSink
+from mprunner.replay.store import Store
+
+
+class Mark(NamedTuple):
+    """Where a runner's last `fill` ended. It is continued only if the runner has made no call since."""
+
+    seed: int
+    n_envs: int
+    calls: int
+    row: int
+
+
+class FillMarks:
+    """Remembers for each runner where its last `fill` of a buffer ended."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # With each mark goes the collector's `counts`, which a seeded reset or a loaded state replaces.
+        self._marks: weakref.WeakKeyDictionary[Collector, tuple[Mark, object]] = weakref.WeakKeyDictionary()
+        self.loaded: list[Mark] = []  # from a file, for runners that `load_state_dict` puts back there
+
+    def marks(self) -> list[Mark]:
+        """Return the marks that a runner could still go on from, for a file."""
+        current = [mark for collector, (mark, counts) in self._marks.items() if counts is collector.counts]
+        return [mark for mark in current + self.loaded if self._store.links.remembers(mark.row)]
+
+    def previous(self, collector: Collector) -> int | None:
+        """Return the row that the runner's first env goes on from, if any. Raises if it cannot fill this buffer."""
+        known = self._marks.get(collector)
+        if known is not None and known[1] is collector.counts:
+            return known[0].row if known[0].calls == collector.counts.calls else None
+        _require_suitable(collector, self._store)
+        collector.session.catalog.add(self._store.segment)
+        for mark in self.loaded:
+            if mark[:3] == _position(collector):
+                self.loaded.remove(mark)
+                return mark.row
+        return None
+
+    def remember(self, collector: Collector, row: int) -> None:
+        """Note that the last step of the runner's first env is now in `row`."""
+        self._marks[collector] = Mark(*_position(collector), row), collector.counts
+
+
+def _position(collector: Collector) -> tuple[int, int, int]:
+    return collector.config.seeds[0], collector.config.n_envs, collector.counts.calls
+
+
+def _require_suitable(collector: Collector, store: Store) -> None:
+    if collector.schema.agents is not None:
+        raise TypeError(
+            f"fill: expected envs with one agent, found a multi-agent env with agents {list(collector.schema.agents)}"
+        )
+    for mine, theirs in (
+        (store.observations, collector.schema.observations),
+        (store.actions, collector.schema.actions),
+    ):
+        if mine != theirs:
+            raise SpaceMismatch(f"fill: expected the buffer's {mine.name} space {mine.space}, found {theirs.space}")
+
+
+class FillReservation:
+    """Holds the slots of one `fill`, as a context. Leaving it without `commit` loses only the rows that made room."""
+
+    def __init__(self, store: Store, fill_marks: FillMarks, collector: Collector, steps: int) -> None:
+        if steps * collector.config.n_envs > store.links.capacity:
+            raise ValueError(
+                f"steps: expected steps x n_envs to be at most the buffer's capacity of {store.links.capacity}, "
+                f"found {steps} x {collector.config.n_envs}"
+            )
+        self._store = store
+        self._fill_marks = fill_marks
+        self._collector = collector
+        self._steps = steps
+
+    def __enter__(self) -> FillReservation:
+        store, collector = self._store, self._collector
+        store.require_owner()
+        store.write_lock.acquire()
+        try:
+            store.revoke_failed_fill()
+            previous = self._fill_marks.previous(collector)
+            with store.lock:
+                self._place = store.links.reserve(self._steps, collector.config.n_envs, previous)
+            store.fill_is_open = True
+            self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
+            sink = self._writer if collector.pool.host.shares_memory else SendingSink()
+            self.sink: Sink[Any] = ExtrasSink(sink, store.extras.names) if store.extras.names else sink
+        except BaseException:
+            store.write_lock.release()
+            raise
+        return self
+
+    def commit(self, notes: list[Any]) -> np.ndarray:
+        """Let the new rows be sampled, and return their `index`.
+
+        Call this once every worker has answered, with all that the sink's `write` returned.
+        """
+        store, place = self._store, self._place
+        if store.fence.ticket != self._writer.ticket:
+            raise RuntimeError("fill: a policy, env or signal handler wrote to the buffer during this call")
+        if store.extras.names:
+            self._put_extras([patch for patch, _ in notes])
+            notes = [note for _, note in notes if note is not None]
+        if not self._collector.pool.host.shares_memory:
+            notes = [found for sent in notes if (found := self._writer.write(*sent)) is not None]
+        store.fill_is_open, breaks = False, Breaks.joined(notes) if notes else None
+        with store.lock:
+            store.links.commit(place, self._steps, breaks)
+        self._fill_marks.remember(self._collector, place.start + (self._steps - 1) * place.width)
+        start, count, capacity = place.start % store.links.capacity, self._steps * place.width, store.links.capacity
+        index = np.arange(start, start + count)
+        if start + count > capacity:
+            index %= capacity
+        return np.delete(index, breaks.holes) if breaks is not None and len(breaks.holes) else index
+
+    def _put_extras(self, patches: list[extras.Patch]) -> None:
+        with self._store.lock:
+            self._store.extras.prepare(patches)
+        for patch in patches:
+            self._store.extras.put(self._place, patch)
+
+    def __exit__(self, *_: object) -> None:
+        self._store.write_lock.release()
