@@ -19,7 +19,7 @@ are_ignored = False  # as in a worker
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def held(but_ctrl_c: bool = False) -> Iterator[None]:
     """Run signal handlers after this block instead of inside it. For short blocks that cannot be left half done.
 
     Blocking the signals would not do: any other thread takes them, and Python then runs the handlers here.
@@ -28,6 +28,8 @@ def held() -> Iterator[None]:
         yield
         return
     own: dict[int, Any] = {number: handler for number in _HELD if callable(handler := _plain.getsignal(number))}
+    if but_ctrl_c and own.get(signal.SIGINT) is signal.default_int_handler:
+        del own[signal.SIGINT]
     arrived: dict[int, None] = {}
     is_holding = True
 

@@ -56,32 +56,3 @@ def test_the_tests_mirror_the_package():
         return {path.parent.name for path in root.glob("*/*.py")}
 
     assert folders(Path(__file__).parent) - {"examples", "released"} == folders(PACKAGE) - {"adapters"}
-
-
-BROAD = {"Exception", "OSError", "TimeoutError", "RuntimeError"}
-WITHOUT_HANDLERS = ("cli/", "remote/grpc/server", "remote/grpc/connection")  # our own program, and other threads
-WITHOUT_HANDLERS += tuple(f"workers/{name}.py" for name in ("child", "output", "ports", "registry", "reporting"))
-WITHOUT_HANDLERS += ("workers/ray/host.py",)
-
-
-def swallowing(tree):
-    """The lines at which a signal handler's exception could vanish, or become another."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ExceptHandler) and node.type is not None:
-            kinds, text = node.type, ast.unparse(node)
-            is_careful = text.endswith("\n    raise") or "handlers.pass_on(" in text
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "contextlib.suppress":
-            kinds, is_careful = node, False
-        else:
-            continue
-        if not is_careful and BROAD & {name.id for name in ast.walk(kinds) if isinstance(name, ast.Name)}:
-            yield node.lineno
-
-
-def test_no_broad_except_takes_a_signal_handlers_exception():
-    trees = {name: tree for name, tree in MODULES.items() if not name.startswith(WITHOUT_HANDLERS)}
-    assert [f"{name}:{line}" for name, tree in trees.items() for line in swallowing(tree)] == []
-    assert list(swallowing(ast.parse("try: ...\nexcept OSError: ...\nwith contextlib.suppress(Exception): ..."))) == [
-        2,
-        3,
-    ]

@@ -19,7 +19,7 @@ from mprunner.envs.serial import SerialGroup
 from mprunner.policy.notices import Notices
 from mprunner.policy.replica import Replicas
 from mprunner.spaces.casting import blame
-from mprunner.workers import reporting
+from mprunner.workers import log_sender
 from mprunner.workers.heartbeat import Heartbeat
 
 DEFAULT_MAX_STEPS = 1_000_000
@@ -88,7 +88,7 @@ class Builder:
     def _env(self, number: int, make_env: Callable[[], Any]) -> Any:
         name = f"env {number}"
         try:
-            env = reporting.call_as(name, make_env)
+            env = log_sender.call_as(name, make_env)
             self._require_new(number, env)
             self._on_error.callback(_close_quietly, env)
             env = env if self._setup.native else compatibility.adapt(env)
@@ -99,8 +99,8 @@ class Builder:
         except Exception as error:
             blame(error, name)
             raise
-        if reporting.is_on() and not self._setup.native:
-            reporting.name(wrappers.layers(env), name)
+        if log_sender.active() and not self._setup.native:
+            log_sender.name(wrappers.layers(env), name)
         self._heartbeat.beat()
         return env
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import handlers
+from mprunner import handlers, notices
 from mprunner.core.rng import borrowing_globals
 from mprunner.errors import ClosedError, WorkerDied
 from mprunner.inference import service
@@ -109,7 +109,7 @@ class InferenceProcess:
         options = Options.checked(1, 1, "spawn" if uses_jax or uses_device else start_method, True, None)
         server = self._server
         recipe = functools.partial(service.InferenceService, server.schema, server.division, server.shares)
-        self._session = Session(options, [_NAME], lambda *_: recipe)
+        self._session = Session(options, [_NAME], lambda *_: recipe, notices.current())
         self._session.start(service.__name__)
         self._ring = Ring(self._session.catalog)
         for lane in self._lanes:
@@ -182,6 +182,7 @@ class InferenceProcess:
         call, self._call = self._call, None
         assert call is not None
         self._wait(call, calls)
+        self._pool.echo()
         assert call.value is not LOST
         server, report = self._server, call.value
         for cohort, state in zip(server.cohorts, report.states, strict=True):

@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 from mprunner.serialize import pickling
 from mprunner.shm import Segment
-from mprunner.workers import deadlocks, imports, multiprocessing_support, output, ports, reporting, signals, system
+from mprunner.workers import deadlocks, imports, log_sender, multiprocessing_support, output, ports, signals, system
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.failure import NO_DEBUGGER
-from mprunner.workers.heartbeat import ANSWERED, Heartbeat, bell_of, words_of
-from mprunner.workers.reports import ReportFile
+from mprunner.workers.heartbeat import ANSWERED, Heartbeat, log_flag_of, words_of
+from mprunner.workers.log_channel import LogFile
 from mprunner.workers.service import Dispatcher, Recipe, failure_reply
 from mprunner.workers.spinner import Spinner
 
@@ -74,7 +74,7 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         _detach(settings, lifeline, log)
         memory = Segment(-1, settings.control_size, [control]).memory
         heartbeat = Heartbeat(words_of(memory, settings.index), settings.timed)
-        reporting.begin(ReportFile(log, heartbeat.words, bell_of(memory)).write, is_forked=recipe is not None)
+        log_sender.begin(LogFile(log, heartbeat.words, log_flag_of(memory)).write, is_forked=recipe is not None)
         ports.close_inherited()
         deadlocks.guard_jax()
         output.renew()
@@ -83,7 +83,7 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
         multiprocessing_support.live_as_child(settings.index, settings.parent, lifeline, work)
         multiprocessing_support.flush_files()
-        reporting.forget_names()
+        log_sender.forget_names()
         gc.collect()  # for the envs' finalizers, which `os._exit` would skip
     except BaseException:
         _log(log)

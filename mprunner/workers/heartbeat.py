@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 STRIDE = 64  # bytes for each worker: a cache line
-BEATS, CANCELLED, ANSWERED, EXCUSED, CLOSED, WRITTEN, READ = range(7)  # the last two are for `reports`
+BEATS, CANCELLED, ANSWERED, EXCUSED, CLOSED, LOG_WRITTEN, LOG_READ, LOG_ORIGIN = range(8)
+CLEARED_AT_START = BEATS, ANSWERED, EXCUSED, LOG_WRITTEN, LOG_READ, LOG_ORIGIN
 
 _timed: weakref.WeakSet[Heartbeat] = weakref.WeakSet()  # this process's
 
@@ -83,6 +84,6 @@ def words_of(memory: Any, worker: int) -> memoryview:
     return memoryview(memory)[worker * STRIDE : (worker + 1) * STRIDE].cast("q")
 
 
-def bell_of(memory: Any) -> memoryview:
+def log_flag_of(memory: Any) -> memoryview:
     """The words that follow the last worker's, and that all of them share."""
     return words_of(memory, len(memory) // STRIDE - 1)

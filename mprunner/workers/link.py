@@ -40,7 +40,7 @@ class Link:
         """A count that moves whenever the worker has closed an env."""
         return self.beats()
 
-    def reports(self) -> bytes:
+    def read_logs(self) -> bytes:
         """What the worker has logged, warned of or printed since this was last asked."""
         return b""
 
@@ -75,7 +75,7 @@ class Host:
 
     shares_memory = True
     is_apart = True  # whether its workers are other processes
-    bell: Any = (0,)  # its first item is set while any link may have `reports`
+    has_logs: Any = (0,)  # its first item is set while `read_logs` may give something for any link
 
     def starting(self) -> contextlib.AbstractContextManager[None]:
         """Held around any number of calls of `launch`."""

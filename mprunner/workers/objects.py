@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mprunner import arguments, handlers
 from mprunner.serialize import pickling
-from mprunner.workers import reporting
+from mprunner.workers import log_sender
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Job
 
@@ -49,7 +49,7 @@ class Objects:
     def call_for(self, index: int, function: Callable[[], R]) -> R:
         """Call `function`. If it raises, the exception gets a note that names object `index`."""
         try:
-            result = reporting.call_as(f"object {index}", function)
+            result = log_sender.call_as(f"object {index}", function)
         except Exception as error:
             with contextlib.suppress(AttributeError):  # a frozen dataclass takes no notes
                 error.add_note(f"in object {index}")

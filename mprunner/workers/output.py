@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from mprunner.workers import reporting
+from mprunner.workers import log_sender
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
@@ -31,8 +31,8 @@ class _ToParent(io.RawIOBase):
         return _DESCRIPTORS[self._stream]
 
     def write(self, data: Any) -> int:
-        piece = bytes(data[: reporting.LONGEST_TEXT])
-        is_sent = reporting.send_output(self._stream, self._decoder.decode(piece))
+        piece = bytes(data[: log_sender.LONGEST_TEXT])
+        is_sent = log_sender.send_output(self._stream, self._decoder.decode(piece))
         return len(piece) if is_sent else os.write(self.fileno(), piece)
 
 

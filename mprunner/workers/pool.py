@@ -27,11 +27,12 @@ from typing import Any, TypeVar
 
 from mprunner import arguments, handlers, interrupts
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
+from mprunner.notices import Topics
 from mprunner.serialize.pickling import ByValue, Pickler
 from mprunner.workers import service, system
-from mprunner.workers.echo import Echo
 from mprunner.workers.failure import WorkerLoss
 from mprunner.workers.link import Host, Link
+from mprunner.workers.log_forwarder import LogForwarder
 from mprunner.workers.multiprocessing_support import SharingPickler
 from mprunner.workers.service import LOST, Call, Job, Lost, ParentState, raise_first
 from mprunner.workers.spinner import Spinner
@@ -68,6 +69,7 @@ class Pool:
         recipes: Callable[[int, int], service.Recipe],
         timeout: float | None,
         max_restarts: int,
+        topics: Topics,
     ) -> None:
         self.host = host
         self.names = names
@@ -80,7 +82,8 @@ class Pool:
         self._timeout = timeout
         self._max_restarts = max_restarts
         self._poller, self._spinner = select.poll(), Spinner()
-        self._echo, self._last_words = Echo(), list[bytes]()  # of workers that have been reaped
+        self._logs = LogForwarder(topics)
+        self._unforwarded: list[bytes] = []  # log messages that have been read, also from workers that are gone
         self._by_fd: dict[int, int] = {}
         self._last_id = 0
         self._checked_at = 0.0
@@ -133,7 +136,7 @@ class Pool:
                         raise_first(calls)
             self.echo()
         except BaseException:
-            self._echo.error = None
+            self._logs.error = None
             for call in calls:
                 call.wanted = False
             raise
@@ -141,7 +144,9 @@ class Pool:
 
     def send_log_settings(self) -> None:
         """Call this before a call's jobs are sent, so that workers report what this process wants to hear."""
-        if (settings := self._echo.news()) is not None and self.host.is_apart:
+        if self._logs.levels_are_unchanged() and not self._logs.has_warned:
+            return
+        if (settings := self._logs.settings_to_send()) is not None and self.host.is_apart:
             self._make_way()
             for worker in range(len(self)):
                 self._last_id += 1
@@ -152,21 +157,21 @@ class Pool:
 
     def echo(self) -> None:
         """Repeat what workers have reported. Raises a warning of theirs that the filters here make an error."""
-        if self.host.bell[0]:
-            self._repeat_reports()
-        if self._echo.error is not None:
-            error, self._echo.error = self._echo.error, None
+        if self.host.has_logs[0]:
+            self._forward_logs()
+        if self._logs.error is not None:
+            error, self._logs.error = self._logs.error, None
             try:
                 raise error
             finally:
                 del error
 
-    def _repeat_reports(self) -> None:
-        if self.host.bell[0]:
-            self.host.bell[0] = 0
-            self._last_words += [worker.link.reports() for worker in self._workers]
-        while self._last_words:
-            self._echo.repeat(self._last_words.pop(0))
+    def _forward_logs(self) -> None:
+        if self.host.has_logs[0]:
+            self.host.has_logs[0] = 0
+            self._unforwarded += [worker.link.read_logs() for worker in self._workers]
+        while self._unforwarded:
+            self._logs.forward(self._unforwarded.pop(0))
 
     def wait(self, calls: Sequence[Call[Any]], count: int, timeout: float | None = None) -> bool:
         """Wait until `count` of `calls` are done or one has failed. False if `timeout` passes first."""
@@ -188,7 +193,7 @@ class Pool:
 
     def cancel(self) -> None:
         """Give up on every call in flight. Workers drop them at their next step."""
-        self._echo.error = None
+        self._logs.error = None
         for worker in self._workers:
             worker.link.cancel(self._last_id)
             for call in worker.pending:
@@ -228,6 +233,7 @@ class Pool:
                 self.closing = True
                 self._stopping = False
                 self._closed = True
+                self._logs.close()
                 self.host.close()
 
     def _stop_services(self, patience: float) -> list[BaseException]:
@@ -243,8 +249,8 @@ class Pool:
         for call in calls:
             self._send(call)
         problems = [self._await_exit(call, patience, began) for call in calls]
-        self._repeat_reports()
-        return [problem for problem in (*problems, self._echo.error) if problem is not None]
+        self._forward_logs()
+        return [problem for problem in (*problems, self._logs.error) if problem is not None]
 
     def _await_exit(self, stop: Call[None], patience: float, since: float) -> BaseException | None:
         """After its reply a worker still joins its threads, and flushes its output."""
@@ -339,8 +345,8 @@ class Pool:
                 self._receive(self._by_fd[fd])
         if time.monotonic() - self._checked_at >= TICK:
             self._check()
-        if self.host.bell[0] or self._last_words:
-            self._repeat_reports()
+        if self.host.has_logs[0] or self._unforwarded:
+            self._forward_logs()
 
     def _has_free_core(self) -> bool:
         if len(self._workers) != self.cores:
@@ -417,7 +423,7 @@ class Pool:
             del self._by_fd[fd]
             with contextlib.suppress(KeyError):  # an interrupt left the poller of `close` half filled
                 self._poller.unregister(fd)
-        self._last_words.append(worker.link.reports())
+        self._unforwarded.append(worker.link.read_logs())
         worker.link.close()
         calls = [call for call in worker.pending if not call.done]
         worker.link, worker.pending, worker.unsent = Link(), collections.deque(), collections.deque()
@@ -440,7 +446,7 @@ class Pool:
                     self._retire(index)
             for call in calls:
                 self._settle(call, LOST, None if worker.loss is None else worker.loss.error())
-        self._repeat_reports()
+        self._forward_logs()
         if worker.loss is None:
             arguments.warn(f"restart {self.restarts} of {self._max_restarts}: {story}")
 

@@ -17,7 +17,7 @@ from mprunner.shm.system import anonymous_file
 from mprunner.workers import child, heartbeat, signals, start, system, watchdog
 from mprunner.workers.channel import INLINE_BYTES, Channel, Unreadable
 from mprunner.workers.link import Host, Link
-from mprunner.workers.reports import ReportFile
+from mprunner.workers.log_channel import LogFile
 from mprunner.workers.service import Recipe, failure_reply
 
 START_METHODS = ("fork", "spawn", "forkserver")
@@ -31,7 +31,7 @@ class ProcessHost(Host):
     def __init__(self, method: str, n_workers: int, catalog: Catalog, timed: bool, preload: str) -> None:
         self.catalog = catalog
         self.control = Segment.create((n_workers + 1) * heartbeat.STRIDE)
-        self.bell = heartbeat.bell_of(self.control.memory)
+        self.has_logs = heartbeat.log_flag_of(self.control.memory)
         # Linux lets a user have as many descriptors under way as a process may open. Replies need some of them.
         self.most_large_requests = max(1, os.sysconf("SC_OPEN_MAX") // (4 * n_workers))
         self._timed, self._spins = timed, n_workers <= system.available_cores()
@@ -51,7 +51,7 @@ class ProcessHost(Host):
 
     def close(self) -> None:
         self.starter.close()
-        self.bell = bytearray(1)
+        self.has_logs = bytearray(1)
         del self.control
 
 
@@ -61,7 +61,7 @@ class ProcessLink(Link):
         self._catalog = host.catalog
         self.inherits = host.starter.inherits
         self._words = heartbeat.words_of(host.control.memory, settings.index)
-        for word in (heartbeat.BEATS, heartbeat.ANSWERED, heartbeat.EXCUSED, heartbeat.WRITTEN, heartbeat.READ):
+        for word in heartbeat.CLEARED_AT_START:
             self._words[word] = 0
         self._log_start = 0
         self._sent: set[int] = set()
@@ -139,8 +139,8 @@ class ProcessLink(Link):
     def closings(self) -> int:
         return self._words[heartbeat.CLOSED]
 
-    def reports(self) -> bytes:
-        return ReportFile(self._log, self._words, self._words).read()
+    def read_logs(self) -> bytes:
+        return LogFile(self._log, self._words, self._words).read()
 
     def standstill(self) -> object:
         return watchdog.standstill(self.pid) if self.inherits and self.pid is not None else None

@@ -19,10 +19,10 @@ from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 from mprunner import handlers
 from mprunner.errors import WorkerError
 from mprunner.serialize import pickling
-from mprunner.workers import log_settings, registry, reporting
+from mprunner.workers import log_sender, registry
 from mprunner.workers.failure import Failure
 from mprunner.workers.heartbeat import Cancelled, Heartbeat
-from mprunner.workers.log_settings import LogSettings
+from mprunner.workers.log_channel import LogSettings
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -150,7 +150,7 @@ class Dispatcher:
         if kind == _BUILD:
             return self._build(request)
         if kind == _LOG_SETTINGS:
-            return reporting.apply_settings(pickle.loads(request[9:]))
+            return log_sender.follow(pickle.loads(request[9:]))
         if kind == _STOP:
             self.stopped = True
             return None if self._service is None else self._service.stop()
@@ -165,6 +165,8 @@ class Dispatcher:
                 parent_state.apply()
             recipe, self._recipe = self._recipe or pickling.loads(pickled), None
             self._service = recipe(self._heartbeat)
+            if parent_state is not None:
+                log_sender.follow(parent_state.logs)  # again, for the loggers that libraries have made meanwhile
         except BaseException as error:
             self._why_unbuilt = error
             raise
@@ -220,11 +222,10 @@ class ParentState(NamedTuple):
     @classmethod
     def of_this_process(cls, name: str, is_forked: bool) -> ParentState:
         authkey = bytes(multiprocessing.current_process().authkey)
-        return cls(name, log_settings.present(), authkey, {} if is_forked else registry.entries())
+        return cls(name, LogSettings.of_this_process(), authkey, {} if is_forked else registry.entries())
 
     def apply(self) -> None:
-        reporting.default_name = self.name
-        reporting.apply_settings(self.logs)
+        log_sender.follow(self.logs, self.name)
         multiprocessing.current_process().authkey = self.authkey
         if self.env_ids:
             registry.register(self.env_ids)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from mprunner import arguments, handlers, interrupts
 from mprunner.errors import ClosedError, WorkerDied, WorkerTimeout
+from mprunner.notices import Topics
 from mprunner.shm import Catalog
 from mprunner.workers import system
 from mprunner.workers.link import Host, InlineHost
@@ -92,11 +93,19 @@ class Session:
     Whoever drops the session ends its workers.
     """
 
-    def __init__(self, options: Options, names: Sequence[str], recipes: Callable[[int, int], Recipe]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        names: Sequence[str],
+        recipes: Callable[[int, int], Recipe],
+        topics: Topics | None = None,
+    ) -> None:
+        """`topics` are those of the runner that this session works for, if it has another session too."""
         self.options = options
         self.catalog = Catalog()
         self.pool: Pool | None = None
         self.stopped = False
+        self._topics = Topics() if topics is None else topics
         self._names, self._recipes = names, recipes
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._is_own: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
@@ -111,6 +120,7 @@ class Session:
                 raise ClosedError("this was stopped and cannot be started again; make a new one")
             if self.pool is not None:
                 return
+            self._topics.activate()
             try:
                 with interrupts.held():
                     pool = self._open(preload, host)
@@ -129,7 +139,12 @@ class Session:
         # The finalizer keeps the pool alive, and a user's function may well refer to this session's owner.
         session = weakref.proxy(self)
         self.pool = Pool(
-            host, self._names, lambda *args: session._recipes(*args), options.timeout, options.max_restarts
+            host,
+            self._names,
+            lambda *args: session._recipes(*args),
+            options.timeout,
+            options.max_restarts,
+            self._topics,
         )
         patience = DROP_PATIENCE if options.daemon else STOP_PATIENCE
         self._finalizer = weakref.finalize(self, _close_quietly, self.pool, self._pid, patience)
@@ -148,6 +163,7 @@ class Session:
             raise ClosedError("this was stopped" if self.stopped else _NOT_STARTED)
         if self._is_own() and handlers.one_interrupted_mprunner():
             raise RuntimeError(_IN_HANDLER)
+        self._topics.activate()
         return self._lock
 
     def __enter__(self) -> Pool:

@@ -17,7 +17,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 from ray.cluster_utils import Cluster
 
-from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets
+from mprunner import MultiEpisodeRunner, WorkerTimeout, datasets, notices
 from mprunner.replay import ReplayBuffer
 from mprunner.workers.ray import relays
 from mprunner.workers.ray.cluster import NODE_OPTIONS, environment, loopback_only
@@ -245,6 +245,18 @@ class Talking(Counting):
         logging.getLogger("simulator").info("took %s", "a step")
         warnings.warn("worn", FutureWarning, stacklevel=1)
         return super().step(action)
+
+
+def test_a_notice_is_given_once_for_all_workers(cluster):
+    def policy(obs):
+        notices.warn_once("slow")
+        return np.zeros(len(obs), int)
+
+    with MultiEpisodeRunner(Counting, n_runners=2, backend="ray") as runner:
+        with pytest.warns(RuntimeWarning, match="slow") as caught:
+            runner.rollout(policy, 3)
+            runner.rollout(policy, 3)
+        assert len(caught) == 1
 
 
 def test_logs_and_warnings_reach_the_parent_once(cluster, caplog):

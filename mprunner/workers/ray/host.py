@@ -21,7 +21,7 @@ import numpy as np
 import ray
 
 from mprunner import interrupts
-from mprunner.workers import child, imports, reporting, reports
+from mprunner.workers import child, imports, log_sender
 from mprunner.workers.heartbeat import CANCELLED, Heartbeat, progress
 from mprunner.workers.link import Host, Link
 from mprunner.workers.ray import cluster
@@ -47,8 +47,8 @@ class _Actor:
         imports.when_torch_loads(lambda torch: torch.set_num_threads(1))
         self._heartbeat.beat()
         self._dispatcher = Dispatcher(self._heartbeat, None)
-        self._reports = bytearray()
-        reporting.begin(self._report, is_forked=False)
+        self._logs = bytearray()
+        log_sender.begin(self._keep_log, is_forked=False)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
         self._shared: dict[bytes, Any] = {}
         self._turns: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
@@ -76,15 +76,15 @@ class _Actor:
             reply = self._dispatcher.answer(request)
         except SystemExit:
             os._exit(1)
-        reported = bytes(self._reports)
-        del self._reports[: len(reported)]
-        return b"".join([reply, reported, len(reported).to_bytes(8)])
+        logs = bytes(self._logs)
+        del self._logs[: len(logs)]
+        return b"".join([reply, logs, len(logs).to_bytes(8)])
 
-    def _report(self, data: bytes, spare: int) -> bool:
-        """It goes with the next reply."""
-        has_room = len(self._reports) + len(data) + spare <= reports.RING_BYTES
+    def _keep_log(self, data: bytes, limit: int) -> bool:
+        """Keep a log message for the next reply, unless more than `limit` bytes would then be waiting."""
+        has_room = len(self._logs) + len(data) <= limit
         if has_room:
-            self._reports += data
+            self._logs += data
         return has_room
 
     async def beats(self) -> int:
@@ -124,7 +124,7 @@ class RayHost(Host):
         self.broadcasts: weakref.WeakSet[_Broadcast] = weakref.WeakSet()
         self.gathered: dict[int, list[RelayedCall]] | None = None  # by group, inside `together`
         self._relays: dict[int, Relay] = {}
-        self._connected_until, self.bell = 0.0, bytearray(1)
+        self._connected_until, self.has_logs = 0.0, bytearray(1)
         self._cluster = contextlib.ExitStack()
         local = not ray.is_initialized()
         self._cluster.enter_context(cluster.joined())
@@ -191,7 +191,7 @@ class RayLink(Link):
         self._cancelled = 0
         self._launched = time.monotonic()
         self._cause: str | None = None
-        self._reports = b""
+        self._logs = b""
         self._asked: concurrent.futures.Future[int] | None = self._actor.beats.remote().future()
 
     def fileno(self) -> int:
@@ -225,7 +225,7 @@ class RayLink(Link):
                 self._replies[0].add_done_callback(self._on_reply)
             else:
                 self._replies.popleft()
-                reply = memoryview(b"") if result is None else self._without_reports(memoryview(result))
+                reply = memoryview(b"") if result is None else self._without_logs(memoryview(result))
         if not (self._replies and self._replies[0].done()):
             with contextlib.suppress(BlockingIOError):
                 self._wake.recv(4096)
@@ -233,16 +233,16 @@ class RayLink(Link):
             self._on_reply(None)
         return reply
 
-    def _without_reports(self, message: memoryview) -> memoryview:
+    def _without_logs(self, message: memoryview) -> memoryview:
         end = len(message) - 8 - int.from_bytes(message[-8:])
-        if reported := bytes(message[end:-8]):
-            self._reports += reported
-            self._host.bell[0] = 1
+        if logs := bytes(message[end:-8]):
+            self._logs += logs
+            self._host.has_logs[0] = 1
         return message[:end]
 
-    def reports(self) -> bytes:
-        reported, self._reports = self._reports, b""
-        return reported
+    def read_logs(self) -> bytes:
+        logs, self._logs = self._logs, b""
+        return logs
 
     def _result(self, future: concurrent.futures.Future[Any]) -> Any:
         try:

@@ -14,10 +14,10 @@ import pytest
 
 from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied
 from mprunner.vector import ShmVectorEnv
-from mprunner.workers import reporting
+from mprunner.workers import log_sender
 from tests.envs import Counting, cycle
 from tests.workers.sabotage import Thing
-from tests.workers.watching import START_METHODS, output_of, python
+from tests.workers.watching import START_METHODS, output_of, python, wait_until
 
 log = logging.getLogger("simulator.physics")
 
@@ -130,22 +130,22 @@ def test_last_words_come_before_an_exception_or_a_death(caplog):
 
 def test_a_flood_is_cut_off_and_hides_no_error(caplog):
     def flood():
-        for number in range(10 * reporting.MOST_LOGS):
+        for number in range(10 * log_sender.MOST_LOGS):
             log.info("step %d", number)
-        for number in range(50 * reporting.MOST_WARNINGS):
+        for number in range(50 * log_sender.MOST_WARNINGS):
             warnings.warn(f"number {number}", stacklevel=1)
         log.error("x" * 10**7)
 
     caplog.set_level(logging.INFO)
     with MultiProcWrapper([Thing]) as wrapper, pytest.warns(UserWarning, match="number") as caught:
         wrapper.exec_remote("run", (flood,))
-    assert reporting.MOST_LOGS <= len(caplog.records) < 8 * reporting.MOST_LOGS
-    assert reporting.MOST_WARNINGS <= len(caught) < 10 * reporting.MOST_WARNINGS
+    assert log_sender.MOST_LOGS <= len(caplog.records) < 8 * log_sender.MOST_LOGS
+    assert log_sender.MOST_WARNINGS <= len(caught) < 10 * log_sender.MOST_WARNINGS
     assert sum("is dropped" in message for message in caplog.messages) == 1
-    assert caplog.messages[-1] == "x" * reporting.LONGEST_TEXT + " (in object 0)"
+    assert caplog.messages[-1] == "x" * log_sender.LONGEST_TEXT + " (in object 0)"
 
 
-def test_long_reports_go_round_the_ring(caplog):
+def test_long_reports_use_the_file_again(caplog):
     with MultiProcWrapper([Thing]) as wrapper:
         for letter in "abcdefghijkl":
             caplog.clear()
@@ -305,3 +305,74 @@ def test_filters_see_a_warnings_own_words():
         warnings.filterwarnings("error", "the wheel slips$")
         with pytest.raises(Slipping):
             runner.rollout(cycle, 1)
+
+
+def test_an_env_can_configure_logging_for_itself(tmp_path):
+    script = """
+import logging, mprunner
+class Sim:
+    def talk(self):
+        logging.basicConfig(filename="own", level="INFO", format="%(message)s")
+        logging.getLogger("sim").info("mine")
+with mprunner.MultiProcWrapper([Sim]) as sims:
+    logging.basicConfig(filename="parent's", format="%(message)s")
+    sims.exec_remote("talk")
+"""
+    assert output_of("-c", script, cwd=tmp_path) == ""
+    assert [(tmp_path / name).read_text() for name in ("own", "parent's")] == ["mine\n", "mine (in object 0)\n"]
+
+
+LIBRARY = """
+import logging
+class Wordy(logging.Logger):
+    def mutter(self):
+        self.debug("muttering")
+logging.setLoggerClass(Wordy)
+log = logging.getLogger("library")
+logging.setLoggerClass(logging.Logger)
+log.propagate = False
+class Sim:
+    def talk(self):
+        log.mutter()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_librarys_own_logger_keeps_its_class_and_gets_the_parents_level_and_handlers(method, tmp_path):
+    (tmp_path / "library.py").write_text(LIBRARY)
+    script = f"""
+import library, logging, mprunner, sys
+library.log.setLevel("DEBUG")
+library.log.addHandler(logging.StreamHandler(sys.stdout))
+mprunner.MultiProcWrapper([library.Sim], start_method={method!r}).exec_remote("talk")
+"""
+    assert output_of("-c", script, cwd=tmp_path) == "muttering (in object 0)\n"
+
+
+def test_a_process_that_an_env_forks_logs_as_the_parent_would(tmp_path):
+    script = """
+import logging, multiprocessing, sys, mprunner
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+class Sim:
+    def talk(self):
+        child = multiprocessing.get_context("fork").Process(target=logging.error, args=("from below",))
+        child.start()
+        child.join()
+mprunner.MultiProcWrapper([Sim]).exec_remote("talk")
+"""
+    assert output_of("-c", script) == "from below\n"
+
+
+def test_a_worker_goes_on_while_nobody_reads_its_logs(tmp_path, caplog):
+    def flood():
+        for _ in range(200):
+            log.warning("x" * 60_000)
+        (tmp_path / "done").touch()
+
+    with ShmVectorEnv([Talking], n_workers=1) as envs:
+        envs.reset()
+        envs.set_attr("talk", [flood])
+        envs.step_async(np.zeros(1, int))
+        wait_until((tmp_path / "done").exists)
+        envs.step_wait()
+    assert 100 < len(caplog.messages) < 200 and "is dropped" in caplog.messages[-1]

@@ -1,0 +1,150 @@
+"""The parent's end of the log channel. It repeats workers' logs, warnings and printed text as this process's own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import pickle
+import sys
+import warnings
+from typing import Any
+
+from mprunner import interrupts
+from mprunner.notices import Topics
+from mprunner.serialize import pickling
+from mprunner.workers import log_channel, log_sender
+from mprunner.workers.log_channel import Logged, LogSettings, Notice, Printed, Warned
+
+_MOST_REMEMBERED = 10_000
+_INSISTENT = ("always", "all", "error")
+
+# `logging` empties every logger's cache whenever any level changes. A key that is still here proves that none has.
+_level_cache: dict[object, bool] = vars(logging.getLogger("mprunner.workers"))["_cache"]
+
+_registries: dict[str, dict[Any, Any]] = {}  # by file: what `warnings` has shown
+_first_origins: dict[tuple[Any, ...], str] = {}  # of each warning
+_remembered_under: Any = None  # the filters
+
+
+class LogForwarder:
+    """Hands the messages of one pool's workers to this process's handlers, warning filters and streams."""
+
+    def __init__(self, topics: Topics) -> None:
+        self.error: Exception | None = None  # a warning that the filters have made one, for the present call to raise
+        self.has_warned = False  # since workers were last sent settings
+        self._topics = topics
+        self._key = object()
+        self.levels_are_unchanged = functools.partial(_level_cache.__contains__, self._key)
+        self._sent = self._read_settings()
+        self._filters: Any = None  # as they were at the first warning, unless they want each warning again
+        self._copy_of_filters: list[Any] = []
+
+    def _read_settings(self) -> LogSettings:
+        _level_cache[self._key] = False
+        return LogSettings.of_this_process()
+
+    def settings_to_send(self) -> LogSettings | None:
+        """Return the settings if workers need them before their next job. They then send each warning once more."""
+        settings = self._sent if self.levels_are_unchanged() else self._read_settings()
+        has_same_filters = warnings.filters is self._filters and self._filters == self._copy_of_filters
+        if (settings is self._sent or settings == self._sent) and (has_same_filters or not self.has_warned):
+            return None
+        self._sent, self.has_warned = settings, False
+        return settings
+
+    def forward(self, data: bytes) -> None:
+        """Repeat the messages in `data`. A warning that the filters make an error is kept in `error`."""
+        for message in log_channel.decode(data):
+            try:
+                if isinstance(message, Logged):
+                    _log(message)
+                elif isinstance(message, Warned):
+                    self._warn(message)
+                elif isinstance(message, Notice):
+                    self._topics.warn_once(message.text, message.topic)
+                else:
+                    _print(message)
+            except Warning as error:
+                self.error = self.error or error.with_traceback(None)
+
+    def _warn(self, message: Warned) -> None:
+        warning, module = _load_warning(message), message.module or message.file.removesuffix(".py")
+        action = _action_on(message, warning, module)
+        is_wanted_again = any(one[0] in _INSISTENT and isinstance(warning, one[2]) for one in warnings.filters)
+        if is_wanted_again or not self.has_warned:
+            self._filters = None if is_wanted_again else warnings.filters
+            self._copy_of_filters, self.has_warned = list(warnings.filters), True
+        origin = message.origin if is_wanted_again else _first_origin(message)
+        if warning.args == (message.text,):
+            warning.args = (f"{message.text} (in {origin})",)
+        vars(warning)["__notes__"] = [f"in {origin}"]
+        if action == "error":
+            raise warning
+        if action != "ignore":
+            registry = _registries.setdefault(message.file, {})
+            warnings.warn_explicit(warning, type(warning), message.file, message.line, module, registry)
+
+    def close(self) -> None:
+        """Stop watching the loggers' levels."""
+        _level_cache.pop(self._key, None)
+
+
+def _action_on(message: Warned, warning: Warning, module: str) -> str | None:
+    """Return what the filters say of a warning's own words, before the env's name is added."""
+
+    def fits(pattern: Any, text: str) -> bool:
+        return pattern is None or bool(pattern == text if isinstance(pattern, str) else pattern.match(text))
+
+    for action, text, category, where, line in warnings.filters:
+        is_from_there = fits(where, module) and line in (0, message.line)
+        if is_from_there and fits(text, message.text) and isinstance(warning, category):
+            return str(action)
+    return None
+
+
+def _first_origin(message: Warned) -> str:
+    """Return the first env that gave this warning. With the same words from every env, Python shows it once."""
+    global _remembered_under
+    if _remembered_under is not warnings.filters or len(_first_origins) > _MOST_REMEMBERED:
+        _remembered_under = warnings.filters
+        _first_origins.clear()
+        _registries.clear()
+    return _first_origins.setdefault((message.text, message.file, message.line), message.origin)
+
+
+def _load_warning(message: Warned) -> Warning:
+    with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
+        if message.pickled is not None and isinstance(warning := pickling.loads(message.pickled), Warning):
+            return warning
+    return message.built_in(message.text)
+
+
+def _log(message: Logged) -> None:
+    """Give a record to the handlers. Its logger's level does not count here, since the worker may have set its own."""
+    record = logging.makeLogRecord(message.fields)
+    for name, data in message.extras.items():
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
+            setattr(record, name, pickle.loads(data))
+    chain = log_channel.chain_of(record.name)
+    own = chain.get(record.name)
+    if own is not None and (own.disabled or not (message.was_filtered or own.filter(record))):
+        return
+    if (sender := log_sender.active()) is not None:  # this parent is a worker too
+        sender.attach_to(record.name)
+        next(iter(chain.values())).callHandlers(record)
+        return
+    reached = [logger for name, logger in chain.items() if len(name) >= len(message.last_logger)]
+    handlers = [handler for logger in reached for handler in logger.handlers]
+    if not (handlers or message.was_handled) and logging.lastResort is not None:
+        handlers = [logging.lastResort]
+    for handler in handlers:
+        if record.levelno >= handler.level:
+            handler.handle(record)
+
+
+def _print(message: Printed) -> None:
+    if (stream := getattr(sys, message.stream)) is not None:
+        with contextlib.suppress(BrokenPipeError, ValueError):  # it is closed, or cannot encode the text
+            stream.write(message.text)
+            stream.flush()
