@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mprunner import handlers
 from mprunner.shm import system
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class Child:
     def __init__(self, is_worker: bool) -> None:
         self.is_worker, self._has_gone = is_worker, False
         self._read_end: int | None = None
-        with handlers.suppress(OSError):  # without a pipe it counts as alive for ever
+        with contextlib.suppress(OSError):  # without a pipe it counts as alive for ever
             system.occupy_standard_descriptors()
             self._read_end, _forking.write_end = os.pipe()
             os.set_blocking(self._read_end, False)

@@ -9,6 +9,7 @@ a garbage collection or a Ctrl-C at any point leaves it sound.
 from __future__ import annotations
 
 import collections
+import contextlib
 import mmap
 import os
 import weakref
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.errors import RingFull
 from mprunner.shm import forks, system
 from mprunner.shm.layout import ALIGNMENT, Columns, Layout, ShmHandle
@@ -213,7 +214,8 @@ class Ring:
                 arena.cursor = 0
         slot = slot or self._sweep(size)
         if slot is None:
-            self._grow(size)
+            with interrupts.held(but_ctrl_c=True):
+                self._grow(size)
             slot = self._sweep(size)
         assert slot is not None
         return slot
@@ -226,12 +228,10 @@ class Ring:
         return None
 
     def _try_to_grow(self, size: int) -> bool:
-        try:
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(OSError, MemoryError):
             self._add_arena(size)
-        except (OSError, MemoryError) as error:
-            handlers.pass_on(error)
-            return False
-        return True
+            return True
+        return False
 
     def _grow(self, size: int) -> None:
         if self._try_to_grow(size):
@@ -241,7 +241,6 @@ class Ring:
         try:
             self._add_arena(size)
         except (OSError, MemoryError) as error:
-            handlers.pass_on(error)
             count = sum(slot.is_held() for slot in self._slots())
             by_children = sum(slot.is_held() and slot.holder() is None for slot in self._slots())
             forked = f" {by_children} are held only by processes that you forked while you had them, until those end."
@@ -263,8 +262,7 @@ class Ring:
         wanted = max(size, wanted - wanted % size)
         try:
             segment = Segment.create(wanted)
-        except OSError as error:
-            handlers.pass_on(error)
+        except OSError:
             if wanted == size:
                 raise
             segment = Segment.create(size)

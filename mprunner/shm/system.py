@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mprunner import handlers
+from mprunner import interrupts
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -73,14 +73,14 @@ def give_back(memory: mmap.mmap, start: int, stop: int) -> None:
     """Free the whole pages between `start` and `stop`, in every process. Only Linux can."""
     start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
     if is_linux() and start < stop:
-        with handlers.suppress(OSError):
+        with interrupts.held(), contextlib.suppress(OSError):
             memory.madvise(_REMOVE, start, stop - start)
 
 
 def cgroup_folders(controller: str) -> list[Path]:
     """The folders, innermost first, whose limits on `controller` bind this process."""
     folders = []
-    with handlers.suppress(OSError):
+    with interrupts.held(), contextlib.suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
@@ -100,7 +100,7 @@ def available_memory() -> int:
     ]
     for folder in cgroup_folders("memory"):
         for limit, used, reclaimable in versions:
-            with handlers.suppress(OSError, ValueError):  # ValueError: the limit is "max"
+            with interrupts.held(), contextlib.suppress(OSError, ValueError):  # ValueError: the limit is "max"
                 free = int((folder / limit).read_text()) - int((folder / used).read_text())
                 counters = _counters(folder / "memory.stat")
                 room.append(free + sum(counters.get(name, 0) for name in reclaimable))

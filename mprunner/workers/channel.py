@@ -9,11 +9,11 @@ from __future__ import annotations
 import array
 import errno
 import os
+import select
 import socket
 import time
 from collections.abc import Sequence
 
-from mprunner import handlers
 from mprunner.shm.system import anonymous_file
 
 INLINE_BYTES = 1 << 15
@@ -60,12 +60,17 @@ class Channel:
                     self.socket.send(message, _NO_SIGPIPE)
                 return
             except OSError as error:
-                handlers.pass_on(error)
                 if error.errno not in _FULL:
                     raise
                 if not self._waits:
                     raise BlockingIOError from error
             time.sleep(_PAUSE)
+
+    def wait(self, seconds: float) -> bool:
+        """Wait up to `seconds` for a message or for the end. Return whether `receive` would now return at once."""
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
 
     def receive(self) -> tuple[bytes, list[int]]:
         """The next message and its descriptors, which the caller must close. Empty at the end."""

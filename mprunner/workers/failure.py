@@ -7,7 +7,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.errors import MPRunnerError, WorkerError
 from mprunner.serialize import pickling
 
@@ -38,7 +38,7 @@ class Failure:
         """The exception itself if it loads here, and otherwise a `WorkerError`."""
         error = None
         if self.pickled is not None:
-            with handlers.suppress(Exception):
+            with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
                 error = pickling.loads(self.pickled)
         if not isinstance(error, BaseException):
             error = WorkerError(f"{worker} raised {self.summary}\n\n{self.traceback}")
@@ -88,7 +88,7 @@ def _assemble(kind: type[BaseException], args: tuple[Any, ...], attributes: dict
 
 def _pickle(error: BaseException) -> bytes | None:
     for form in (error, _Parts(error)):
-        with handlers.suppress(Exception):
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
             data = pickling.dumps_reply(form)
             copy = pickling.loads(data)
             if form is not error or (type(copy) is type(error) and str(copy) == str(error)):

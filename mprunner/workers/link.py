@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from mprunner import handlers
 from mprunner.serialize import pickling
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Dispatcher, Recipe
@@ -109,7 +108,6 @@ class InlineLink(Link):
             # The copy keeps the result apart from the service's state, as a process would.
             return pickling.loads(pickling.dumps_reply(self._dispatcher.run(request))), None
         except Exception as error:
-            handlers.pass_on(error)
             return None, error
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -18,7 +19,6 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from mprunner import handlers
 from mprunner.serialize import pickling
 
 _parents: list[object] = []  # inherited objects that must not be finalised here
@@ -51,7 +51,7 @@ def flush_files() -> None:
     found = [one for one in gc.get_objects() if issubclass(type(one), kinds)]
     for kind in kinds:
         for one in found:
-            with handlers.suppress(Exception):
+            with contextlib.suppress(Exception):
                 if isinstance(one, kind):
                     one.flush()
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from mprunner import arguments, handlers
+from mprunner import arguments
 from mprunner.serialize import pickling
 from mprunner.workers import log_sender
 from mprunner.workers.heartbeat import Heartbeat
@@ -25,7 +25,7 @@ class Objects:
             for index, function in functions.items():
                 self.objects[index] = self.call_for(index, function)
         except BaseException:
-            with handlers.suppress(Exception):
+            with contextlib.suppress(Exception):
                 self.stop()
             raise
 

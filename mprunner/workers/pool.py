@@ -25,7 +25,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mprunner import arguments, handlers, interrupts
+from mprunner import arguments, interrupts
 from mprunner.errors import ClosedError, WorkerDied, WorkerError, WorkerTimeout
 from mprunner.notices import Topics
 from mprunner.serialize.pickling import ByValue, Pickler
@@ -317,7 +317,6 @@ class Pool:
                     except BlockingIOError:
                         break
                     except Exception as error:
-                        handlers.pass_on(error)
                         worker.pending.remove(worker.unsent[0])
                         self._settle(worker.unsent[0], None, error)
                     worker.unsent.popleft()
@@ -441,7 +440,6 @@ class Pool:
                 try:
                     self._restart(index)
                 except Exception as error:
-                    handlers.pass_on(error)
                     worker.loss = WorkerLoss(kind, f"{story}\nIt could not be replaced: {error!r}")
                     self._retire(index)
             for call in calls:

@@ -11,7 +11,6 @@ import signal
 import time
 import weakref
 
-from mprunner import handlers
 from mprunner.shm import Catalog, Segment
 from mprunner.shm.system import anonymous_file
 from mprunner.workers import child, heartbeat, signals, start, system, watchdog
@@ -106,7 +105,6 @@ class ProcessLink(Link):
             if is_large:
                 earlier.append(int.from_bytes(request[:8]))
         except OSError as error:
-            handlers.pass_on(error)
             # The pool finds a death, and its cause, while it waits for the reply.
             if not isinstance(error, ConnectionError) and error.errno not in (errno.ENOTCONN, errno.EDESTADDRREQ):
                 raise

@@ -14,14 +14,14 @@ import sys
 import warnings
 from typing import Any
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.serialize import pickling
 
 
 def entries() -> dict[str, bytes]:
     found = {}
     for env_id, spec in getattr(sys.modules.get("gymnasium"), "registry", {}).items():
-        with handlers.suppress(Exception):
+        with interrupts.held(), contextlib.suppress(Exception):
             found[env_id] = pickling.dumps(_deferred(spec))
     return found
 

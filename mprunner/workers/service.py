@@ -16,7 +16,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.errors import WorkerError
 from mprunner.serialize import pickling
 from mprunner.workers import log_sender, registry
@@ -82,7 +82,8 @@ def encode_result(value: object, buffer_callback: Any = None) -> bytes:
     try:
         return pickling.dumps_reply(value, buffer_callback)
     except Exception as error:
-        handlers.pass_on(error)
+        if not _fails_again(pickling.dumps_reply, value, buffer_callback):
+            raise
         raise TypeError(f"the result, a {type(value).__name__}, cannot be pickled for the parent: {error}") from error
 
 
@@ -90,8 +91,22 @@ def decode_result(data: bytes, worker: str, buffers: Any = None) -> Any:
     try:
         return pickling.loads(data, buffers)
     except Exception as error:
-        handlers.pass_on(error)
+        if not _fails_again(pickling.loads, data, buffers):
+            raise
         raise WorkerError(f"the reply of {worker} cannot be unpickled here: {error!r}") from error
+
+
+def _fails_again(function: Callable[..., object], *args: object) -> bool:
+    """Tell whether a call that has raised does so again. If not, the exception was a signal handler's.
+
+    Holding the handlers during the first attempt would slow every reply.
+    """
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            function(*args)
+        except Exception:
+            return True
+    return False
 
 
 def encode_reply(request: bytes, value: object) -> bytes:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mprunner import arguments, handlers, interrupts
+from mprunner import arguments, interrupts
 from mprunner.errors import ClosedError, WorkerDied, WorkerTimeout
 from mprunner.notices import Topics
 from mprunner.shm import Catalog
@@ -161,7 +161,7 @@ class Session:
             raise ClosedError(f"these workers belong to process {self._pid}; make new ones in this process")
         if self.pool is None or self.stopped:
             raise ClosedError("this was stopped" if self.stopped else _NOT_STARTED)
-        if self._is_own() and handlers.one_interrupted_mprunner():
+        if self._is_own() and interrupts.is_inside_handler():
             raise RuntimeError(_IN_HANDLER)
         self._topics.activate()
         return self._lock

@@ -21,7 +21,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from mprunner import handlers, interrupts
+from mprunner import interrupts
 from mprunner.errors import WorkerDied
 from mprunner.shm import forks
 from mprunner.workers import child, output, signals, system
@@ -135,7 +135,6 @@ class ForkServer(Starter):
         with theirs, contextlib.ExitStack() as on_error:
             on_error.callback(ours.close)
             self._channel = Channel(ours, blocking=True)
-            ours.settimeout(0.2)
             args = theirs.fileno(), self._preload, os.getpid(), signals.handled_here()
             self._server = _launch("run_server", args, [theirs.fileno()])
             on_error.pop_all()
@@ -160,13 +159,11 @@ class ForkServer(Starter):
         with contextlib.suppress(ConnectionError):
             self._channel.send(pickle.dumps((self._asked, question)), fds)
             while time.monotonic() < deadline:
-                try:
-                    message = self._channel.receive()[0]
-                except TimeoutError as error:
-                    handlers.pass_on(error)
+                if not self._channel.wait(0.2):
                     if super().reap(pid) is None:  # a datagram socket does not tell that its peer has gone
                         continue
                     break
+                message = self._channel.receive()[0]
                 if not message:
                     break
                 number, answer = pickle.loads(message)
@@ -209,14 +206,11 @@ def run_server(fd: int, preload: str, parent: int, handled_signals: list[int]) -
     signals.leave_to(parent, handled_signals)
     __import__(preload)
     channel, fork = Channel(socket.socket(fileno=fd), blocking=True), Fork()
-    channel.socket.settimeout(0.5)  # a child that the user forked may keep the socket open
     os.register_at_fork(after_in_child=channel.close)
     while os.getppid() == parent:
-        try:
-            message, fds = channel.receive()
-        except TimeoutError as error:
-            handlers.pass_on(error)
+        if not channel.wait(0.5):  # a child that the user forked may keep the socket open
             continue
+        message, fds = channel.receive()
         if not message:
             break
         number, question = pickle.loads(message)
@@ -229,7 +223,6 @@ def run_server(fd: int, preload: str, parent: int, handled_signals: list[int]) -
             elif question is not None:
                 answer = fork.reap(question)
         except OSError as error:
-            handlers.pass_on(error)
             answer = error
         for received in fds:
             os.close(received)

@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.shm.system import cgroup_folders, is_linux, occupy_standard_descriptors
 
 SEMAPHORE_BYTES = 64  # a cache line, of which a sem_t takes half
@@ -71,7 +71,7 @@ def is_running(pid: int) -> bool | None:
         os.kill(pid, 0)
     except (ProcessLookupError, PermissionError):
         return False
-    with handlers.suppress(OSError):
+    with interrupts.held(), contextlib.suppress(OSError):
         if is_linux():
             return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] not in b"ZX"
     return None
@@ -79,7 +79,7 @@ def is_running(pid: int) -> bool | None:
 
 def catches(pid: int, number: int) -> bool:
     """Whether a process has a handler for this signal, or ignores it. False if that cannot be told."""
-    with handlers.suppress(OSError):
+    with interrupts.held(), contextlib.suppress(OSError):
         lines = Path(f"/proc/{pid}/status").read_bytes().splitlines() if is_linux() else []
         masks = (int(line.split()[1], 16) for line in lines if line.startswith((b"SigCgt:", b"SigIgn:")))
         return any(mask >> (number - 1) & 1 for mask in masks)
@@ -95,7 +95,7 @@ def move_away_from(cores: set[int]) -> None:
     """Move this thread to another of the cores that it may use, if there is one. Its affinity stays as it was."""
     allowed = os.sched_getaffinity(0)
     if allowed - cores:
-        with handlers.suppress(OSError):
+        with contextlib.suppress(OSError):
             try:
                 os.sched_setaffinity(0, allowed - cores)
             finally:
@@ -109,7 +109,7 @@ def available_cores() -> int:
     limits = [len(os.sched_getaffinity(0))]
     for folder in cgroup_folders("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with handlers.suppress(OSError, ValueError):  # ValueError: the quota is "max"
+            with interrupts.held(), contextlib.suppress(OSError, ValueError):  # ValueError: the quota is "max"
                 quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
                 if quota > 0:
                     limits.append(math.ceil(quota / period))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from mprunner import arguments, handlers
+from mprunner import arguments, interrupts
 from mprunner.shm.system import is_linux
 from mprunner.workers import system
 from mprunner.workers.link import Link
@@ -71,7 +72,7 @@ def standstill(pid: int) -> list[str] | None:
     if not is_linux() or _FUTEX is None:
         return None
     found = []
-    with handlers.suppress(OSError):  # it has ended, or the system does not tell
+    with interrupts.held(), contextlib.suppress(OSError):  # it has ended, or the system does not tell
         for thread in sorted(os.listdir(f"/proc/{pid}/task"), key=int):
             folder = Path(f"/proc/{pid}/task/{thread}")
             call = (folder / "syscall").read_text().split()

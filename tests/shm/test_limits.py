@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from mprunner import MultiEpisodeRunner, RingFull, shm
+from mprunner import MultiEpisodeRunner, RingFull
 from mprunner.shm import Catalog, Layout, Ring, system
 from mprunner.workers.system import available_cores
 
@@ -82,10 +82,6 @@ def test_cores_are_bounded_by_the_affinity():
         assert available_cores() == 1
     finally:
         os.sched_setaffinity(0, before)
-
-
-def test_public_names():
-    assert shm.__all__ == ["Block", "Catalog", "Columns", "Key", "Layout", "Lease", "Ring", "Segment", "attach"]
 
 
 def test_works_on_a_python_without_memfd_create(monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied, handlers
+from mprunner import MultiEpisodeRunner, MultiProcWrapper, WorkerDied, interrupts
 from mprunner.vector import ShmVectorEnv
 from mprunner.workers import start
 from tests.core.test_interrupts import PACKAGE
@@ -227,7 +227,29 @@ def test_an_envs_own_child_leaves_a_handled_signal_to_the_parent_too():
 def test_a_handler_is_known_although_it_has_deleted_its_arguments():
     def handler(number, frame):
         del number, frame
-        raise TimeoutError
+        wrapper.exec_remote("run", (int,))
 
-    with handling(signal.SIGUSR1, handler), pytest.raises(TimeoutError), handlers.suppress(OSError):
-        signal.raise_signal(signal.SIGUSR1)
+    with handling(signal.SIGUSR1, handler), MultiProcWrapper([Thing], n_workers=0) as wrapper:  # noqa: SIM117
+        with pytest.raises(RuntimeError, match="signal handler"):
+            wrapper.exec_remote("run", (lambda: signal.raise_signal(signal.SIGUSR1),))
+
+
+def test_held_handlers_run_after_the_block_and_only_ctrl_c_may_cut_it_short():
+    events = []
+    with handling(signal.SIGUSR1, preempt), pytest.raises(Preempted), interrupts.held(but_ctrl_c=True):
+        with contextlib.suppress(Exception):
+            signal.raise_signal(signal.SIGUSR1)
+            events.append("went on")
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        events.append("ended")
+    assert events == ["went on", "ended"]
+
+
+@pytest.mark.parametrize("options", [{"start_method": "forkserver"}, {"n_workers": 0}], ids=str)
+def test_a_handlers_exception_keeps_its_type_wherever_it_lands_in_a_method_call(options):
+    with handling(signal.SIGUSR1, preempt), MultiProcWrapper([Thing], **options) as wrapper:
+        points = itertools.count()
+        while lands_at(point := next(points), lambda: wrapper.exec_remote("run", (Counting,))):
+            pass
+        assert point > 9
