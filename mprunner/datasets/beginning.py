@@ -8,7 +8,7 @@ from typing import Any
 from mprunner import arguments, seeds
 from mprunner.datasets import description, origins, resuming
 from mprunner.datasets.compression import AUTO
-from mprunner.datasets.reading import Dataset
+from mprunner.datasets.dataset import Dataset
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner
 
@@ -16,7 +16,7 @@ _PROGRESS = ("total_episodes", "total_steps", "dataset_size", "mprunner")
 
 
 @dataclasses.dataclass(frozen=True)
-class Beginning:
+class RecordingStart:
     """Each way gives the episodes to play, and the metadata to go on from. `stored` is what the dataset has now."""
 
     runner: MultiEpisodeRunner
@@ -49,9 +49,9 @@ class Beginning:
         return plan, self._with(self.fresh, self._recording(plan, stored))
 
     def appended(
-        self, stored: dict[str, Any], dataset: Dataset, origin: description.Origin
+        self, stored: dict[str, Any], dataset: Dataset, described: description.EnvDescription
     ) -> tuple[Plan, dict[str, Any]]:
-        self._require_room(stored, dataset, origin)
+        self._require_room(stored, dataset, described)
         plan, earlier = self.plan, origins.recordings(stored)
         if not self.has_seed:  # a new runner would otherwise play the first recording's episodes again
             plan = dataclasses.replace(plan, root=seeds.derive(plan.root, "append", stored["total_episodes"]))
@@ -69,13 +69,13 @@ class Beginning:
         merged["mprunner"]["earlier_recordings"] = earlier
         return plan, merged
 
-    def _require_room(self, stored: dict[str, Any], dataset: Dataset, origin: description.Origin) -> None:
+    def _require_room(self, stored: dict[str, Any], dataset: Dataset, described: description.EnvDescription) -> None:
         if "mprunner" not in stored:
             raise ValueError(
                 f"append: mprunner did not write {dataset.id!r}, and cannot add to its files safely. "
                 f"Append to a copy: datasets.combine([{dataset.id!r}], new_id)"
             )
-        description.require_same_spaces(dataset, origin.observation_space, origin.action_space, "the runner's")
+        description.require_same_spaces(dataset, described.observation_space, described.action_space, "the runner's")
         before, now = resuming.env_of(stored), resuming.env_of(self.fresh)
         changes = resuming.differences(before, {name: value for name, value in now.items() if name.startswith("env")})
         if changes and stored.get("env_spec"):

@@ -28,7 +28,7 @@ def put(columns: Any, values: Any, rows: Any) -> Any:
     return tree.apply(put_one, columns, values)
 
 
-def room(like: Any, *rows: int) -> Any:
+def blank_rows(like: Any, *rows: int) -> Any:
     """Zeros, or empty text, of the shape `rows` in the place of the first axis of `like`."""
     require_memory(int(np.prod(rows)) * sum(leaf[:1].nbytes for leaf in tree.leaves(like)))
 

@@ -1,52 +1,5 @@
-"""Where two runs of an episode part."""
+"""The name under which `resuming` imports from `differences`."""
 
-from __future__ import annotations
+from mprunner.datasets.differences import first_difference
 
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from mprunner import tree
-from mprunner.results import Episode
-from mprunner.spaces.ragged import Ragged
-
-
-class Difference(NamedTuple):
-    """`field` first differs in row `row`. `slight` means by no more than another CPU's rounding."""
-
-    row: int
-    field: str
-    slight: bool
-
-
-def first_difference(one: Episode, other: Episode) -> Difference | None:
-    """The earliest difference in the order of cause and effect, or None if there is none."""
-    found = []
-    for field in ("obs", "action", "reward", "terminated", "truncated"):
-        differences = tree.apply(_differing_row, getattr(one, field), getattr(other, field))
-        found += [Difference(row, field, slight) for rows in tree.leaves(differences) for row, slight in rows]
-    return min(found, key=lambda difference: difference.row, default=None)
-
-
-def _differing_row(one: Any, other: Any) -> list[tuple[int, bool]]:
-    count = min(len(one), len(other))
-    rows = np.flatnonzero(differing_rows(one[:count], other[:count]))
-    if not len(rows):
-        return [] if len(one) == len(other) else [(count, False)]
-    row = int(rows[0])
-    floats = isinstance(one, np.ndarray) and one.dtype.kind == "f"
-    return [(row, floats and np.allclose(one[row], other[row], rtol=1e-4, atol=1e-6, equal_nan=True))]
-
-
-def differing_rows(one: Any, other: Any) -> Any:
-    """For each row of two arrays or texts, whether they differ. NaN equals NaN."""
-    one, other = as_array(one), as_array(other)
-    differs = one != other
-    if one.dtype.kind == "f":
-        differs &= ~(np.isnan(one) & np.isnan(other))
-    return differs.any(axis=tuple(range(1, differs.ndim)))
-
-
-def as_array(rows: Any) -> np.ndarray:
-    """Text as an array of `str` objects, and anything else as the array that it is."""
-    return np.array(list(rows), object) if isinstance(rows, Ragged) else np.asarray(rows)
+__all__ = ["first_difference"]

@@ -19,7 +19,7 @@ from minari.serialization import serialize_space
 from mprunner import __version__, arguments, handlers
 from mprunner.core.config import RunnerConfig
 from mprunner.datasets import encoding
-from mprunner.datasets.reading import Dataset
+from mprunner.datasets.dataset import Dataset
 from mprunner.envs import wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.errors import SpaceMismatch
@@ -35,7 +35,7 @@ _OF_ONE_DATASET = ("combined_datasets", "env_spec")
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class EnvDescription:
     """The env that a dataset comes from. `spec` is an `EnvSpec`, or the reason why there is none."""
 
     observation_space: spaces.Space[Any]
@@ -44,7 +44,7 @@ class Origin:
     max_steps: int
 
     @classmethod
-    def of(cls, source: Any, name: str) -> Origin:
+    def of(cls, source: Any, name: str) -> EnvDescription:
         """Of a runner or an env, given as the argument `name`. Refuses what Minari cannot hold."""
         if isinstance(source, MultiEpisodeRunner):
             env, agents, spec = source, collector_of(source).schema.agents, _common_spec(source)
@@ -114,24 +114,24 @@ def _storable(space: spaces.Space[Any], name: str) -> spaces.Space[Any]:
     )
 
 
-def describe(dataset_id: str, origin: Origin, given: Any) -> dict[str, Any]:
+def describe(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
     """The metadata of an empty dataset. Warns if its env cannot be recovered."""
-    metadata = _without_env(dataset_id, origin, given)
+    metadata = _without_env(dataset_id, described, given)
     try:
-        metadata["env_spec"] = _spec_json(origin)
+        metadata["env_spec"] = _spec_json(described)
     except Exception as error:  # whatever the env raises when it is rebuilt
         handlers.pass_on(error)
         _warn_of_no_spec(dataset_id, error)
     return metadata
 
 
-def describe_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tuple[Origin, dict[str, Any]]:
+def describe_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tuple[EnvDescription, dict[str, Any]]:
     """The same for the episodes of other datasets. It keeps the entries on which they agree, and all their authors."""
     first = sources[0]
     for other in sources:
         require_same_spaces(first, other.observation_space, other.action_space, f"those of {other.id!r}")
-    origin = Origin(first.observation_space, first.action_space, "", DEFAULT_MAX_STEPS)
-    metadata = _without_env(dataset_id, origin, given)
+    described = EnvDescription(first.observation_space, first.action_space, "", DEFAULT_MAX_STEPS)
+    metadata = _without_env(dataset_id, described, given)
     for key, value in first.metadata.items():
         if key not in (*metadata, *_LISTS, *_OF_ONE_DATASET) and all(one.metadata.get(key) == value for one in sources):
             metadata[key] = value
@@ -147,7 +147,7 @@ def describe_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tu
         _warn_of_no_spec(dataset_id, "the datasets have different env specs")
     elif specs[0] is not None:
         metadata["env_spec"] = first.metadata["env_spec"]
-    return origin, metadata
+    return described, metadata
 
 
 def require_same_spaces(dataset: Dataset, observations: Any, actions: Any, whose: str) -> None:
@@ -163,7 +163,7 @@ def _warn_of_no_spec(dataset_id: str, reason: object) -> None:
     )
 
 
-def _without_env(dataset_id: str, origin: Origin, given: Any) -> dict[str, Any]:
+def _without_env(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
     metadata = {
         "dataset_id": dataset_id,
         "total_episodes": 0,
@@ -172,8 +172,8 @@ def _without_env(dataset_id: str, origin: Origin, given: Any) -> dict[str, Any]:
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "minari_version": minari.__version__,
-        "observation_space": serialize_space(origin.observation_space),
-        "action_space": serialize_space(origin.action_space),
+        "observation_space": serialize_space(described.observation_space),
+        "action_space": serialize_space(described.action_space),
         "mprunner": {"format": encoding.FORMAT, "version": __version__, "complete": False, "bytes": 0},
     }
     return metadata | own_metadata(given, [*metadata, "env_spec"])
@@ -210,23 +210,23 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"found {type(value).__name__}")
 
 
-def _spec_json(origin: Origin) -> str:
+def _spec_json(described: EnvDescription) -> str:
     """The spec as Minari stores it, with the runner's time limit. Raises if it would not give this env."""
-    if isinstance(origin.spec, str):
-        raise ValueError(origin.spec)
-    spec = dataclasses.replace(origin.spec, entry_point=_importable(origin.spec.entry_point))
+    if isinstance(described.spec, str):
+        raise ValueError(described.spec)
+    spec = dataclasses.replace(described.spec, entry_point=_importable(described.spec.entry_point))
     if callable(spec.vector_entry_point):
         spec.vector_entry_point = None
     for wrapper in spec.additional_wrappers:
         _importable(wrapper.entry_point)
         if wrapper.kwargs is None:
             raise ValueError(f"its wrapper {wrapper.name} does not use gymnasium.utils.RecordConstructorArgs")
-    if origin.max_steps != DEFAULT_MAX_STEPS:
+    if described.max_steps != DEFAULT_MAX_STEPS:
         if spec.additional_wrappers:  # they may skip frames, and the runner counts outside them
-            limit = WrapperSpec("TimeLimit", "gymnasium.wrappers:TimeLimit", {"max_episode_steps": origin.max_steps})
+            limit = WrapperSpec("TimeLimit", "gymnasium.wrappers:TimeLimit", {"max_episode_steps": described.max_steps})
             spec.additional_wrappers += (limit,)
         else:
-            spec.max_episode_steps = min(origin.max_steps, spec.max_episode_steps or origin.max_steps)
+            spec.max_episode_steps = min(described.max_steps, spec.max_episode_steps or described.max_steps)
     text = spec.to_json()
     if EnvSpec.from_json(text) != spec:  # tuples come back as lists, which only some envs take
         gymnasium.make(EnvSpec.from_json(text)).close()

@@ -192,13 +192,13 @@ class Folder:
             if int(shard.stem.partition("-")[2]) >= committed:
                 shard.unlink()
 
-    def commit(self, spot: hdf5.Spot | None, episodes: range, metadata: dict[str, Any]) -> None:
-        """Add `episodes`, which lie at `spot`, and make `metadata` the dataset's."""
+    def commit(self, place: hdf5.ShardPlace | None, episodes: range, metadata: dict[str, Any]) -> None:
+        """Add `episodes`, which lie at `place`, and make `metadata` the dataset's."""
         following = self.data / _NEXT
-        if spot is not None:
-            hdf5.sync(spot.shard)
+        if place is not None:
+            hdf5.sync(place.shard)
         shutil.copyfile(self.data / INDEX, following)
-        hdf5.link(following, spot, episodes)
+        hdf5.link(following, place, episodes)
         hdf5.sync(following)
         following.replace(self.data / INDEX)
         hdf5.sync(self.data)

@@ -84,7 +84,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class Spot(NamedTuple):
+class ShardPlace(NamedTuple):
     """Where the episodes of one commit lie: the first commit's in a shard's root, and later ones' in a group each."""
 
     shard: Path
@@ -94,16 +94,16 @@ class Spot(NamedTuple):
     def group(self) -> bytes:
         return b"/later/%d/" % self.commit if self.commit else b"/"
 
-    def following(self, size: int) -> Spot | None:
+    def following(self, size: int) -> ShardPlace | None:
         """None if the shard, which now has `size` bytes, is full."""
         return (
-            Spot(self.shard, self.commit + 1)
+            ShardPlace(self.shard, self.commit + 1)
             if self.commit + 1 < COMMITS_IN_A_SHARD and size < _LARGEST_SHARD
             else None
         )
 
 
-def link(index: Path, spot: Spot | None, episodes: range) -> None:
+def link(index: Path, place: ShardPlace | None, episodes: range) -> None:
     """Make `episodes` the last entries of `index`, as links into a shard beside it."""
     with contextlib.closing(File(index, new=False)) as opened:
         root, stale = opened.file["/"].id, range(episodes.start, len(opened.file))
@@ -111,8 +111,8 @@ def link(index: Path, spot: Spot | None, episodes: range) -> None:
         for k in stale:
             root.unlink(b"episode_%d" % k)
         for k in episodes:
-            assert spot is not None
-            root.links.create_external(b"episode_%d" % k, spot.shard.name.encode(), spot.group + b"episode_%d" % k)
+            assert place is not None
+            root.links.create_external(b"episode_%d" % k, place.shard.name.encode(), place.group + b"episode_%d" % k)
 
 
 class Shard:
@@ -122,15 +122,15 @@ class Shard:
     group that has been committed. Beside its own, it changes only the file's length in the first 48 bytes.
     """
 
-    def __init__(self, spot: Spot, first: int) -> None:
-        self.spot, self._file = spot, File(spot.shard, new=not spot.commit)
-        self._holder = h5g.open(self._file.file.id, spot.group)
+    def __init__(self, place: ShardPlace, first: int) -> None:
+        self.place, self._file = place, File(place.shard, new=not place.commit)
+        self._holder = h5g.open(self._file.file.id, place.group)
         self.held = (range(first, first), 0)  # episodes and steps, in one value that no interrupt can tear
 
     def add(self, arrays: dict[str, Any], attributes: dict[str, Any]) -> None:
         """Write the next episode. `arrays` are nested dicts, and text is an array of `bytes`."""
         episodes, steps = self.held
-        self._file.reserve(_room(arrays) + _room(attributes))
+        self._file.reserve(_upper_bound(arrays) + _upper_bound(attributes))
         group = self._group(self._holder, b"episode_%d" % episodes.stop, arrays)
         for name, value in {"id": episodes.stop, **attributes}.items():
             _attribute(group, name, value)
@@ -139,8 +139,8 @@ class Shard:
     def close(self, more_may_follow: bool = False) -> int:
         """Returns the file's size."""
         try:
-            if self.spot.commit:
-                sync(self.spot.shard)  # or a power cut could leave it shorter than it says, and so unreadable
+            if self.place.commit:
+                sync(self.place.shard)  # or a power cut could leave it shorter than it says, and so unreadable
             elif more_may_follow:
                 self._file.reserve(_LINK_BYTES * COMMITS_IN_A_SHARD)
                 self._group(self._holder, b"later", {str(commit): {} for commit in range(1, COMMITS_IN_A_SHARD)})
@@ -184,10 +184,10 @@ def _attribute(group: Any, name: str, value: Any) -> None:
         h5py.Group(group).attrs[name] = value
 
 
-def _room(value: Any) -> int:
+def _upper_bound(value: Any) -> int:
     """More bytes than `value` takes in a file."""
     if isinstance(value, dict):
-        return _OBJECT_BYTES + sum(map(_room, value.values()))
+        return _OBJECT_BYTES + sum(map(_upper_bound, value.values()))
     if isinstance(value, Chunked):
         stored = (
             value.array.nbytes + value.array[: value.rows].nbytes

@@ -14,11 +14,11 @@ import numpy as np
 
 from mprunner import arguments, tree
 from mprunner.choices import Compression
-from mprunner.datasets import description, editing
-from mprunner.datasets.comparing import as_array, differing_rows
+from mprunner.datasets import copies, description
 from mprunner.datasets.compression import AUTO
+from mprunner.datasets.dataset import Dataset
+from mprunner.datasets.differences import differing_rows, rows_as_array
 from mprunner.datasets.folder import Target, id_of, locate
-from mprunner.datasets.reading import Dataset
 from mprunner.results import Episode, History, rows_of
 from mprunner.runner import EpisodeRunner
 from mprunner.spaces.codec import Codec
@@ -45,20 +45,20 @@ def from_histories(
     Give them call by call, and within each call env by env.
     """
     path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
-    origin = description.Origin.of(runner, "runner")
+    described = description.EnvDescription.of(runner, "runner")
     if not isinstance(histories, Iterable):
         raise TypeError(f"histories: expected what collect(store=True) returns, found {histories!r:.80}")
-    fresh, cutter = description.describe(dataset_id, origin, metadata), _Cutter(origin)
+    fresh, cutter = description.describe(dataset_id, described, metadata), _Cutter(described)
     given = [histories] if isinstance(histories, History) else histories
     pieces = (piece for history in given for piece in cutter.pieces(history))
     whole = _joined(pieces, cutter) if join else _warning_of_pieces(pieces, cutter)
     if_none = "histories: expected at least one step, found none"
-    return editing.write(origin, map(cutter.episode, whole), None, fresh, path, compression, if_none)
+    return copies.write(described, map(cutter.episode, whole), None, fresh, path, compression, if_none)
 
 
 class _Cutter:
-    def __init__(self, origin: description.Origin) -> None:
-        self._spaces = origin.observation_space, origin.action_space
+    def __init__(self, described: description.EnvDescription) -> None:
+        self._spaces = described.observation_space, described.action_space
         self._observations, self._actions = Codec(self._spaces[0], "obs"), Codec(self._spaces[1], "action")
 
     def merged(self, *histories: Any) -> History:
@@ -148,7 +148,7 @@ def _joined(pieces: Iterator[History], cutter: _Cutter) -> Iterator[History]:
 def _columns(codec: Codec, field: Any, count: int) -> list[np.ndarray]:
     """A field's leaves, checked against their spaces, without the extra axis of Discrete actions."""
     columns = []
-    for leaf, column in zip(codec.leaves, map(as_array, codec.split(field)), strict=True):
+    for leaf, column in zip(codec.leaves, map(rows_as_array, codec.split(field)), strict=True):
         column = column[:, 0] if leaf.discrete and column.shape == (count, 1) else column
         columns.append(column if leaf.dtype == object else leaf.fit(column, count))
     return columns

@@ -12,23 +12,23 @@ from mprunner.results import Episode
 ATTRIBUTE = "origin_json"
 
 
-class Home(NamedTuple):
+class StoredAt(NamedTuple):
     """The dataset that an episode was read from, and its number there."""
 
     dataset: Any
     number: int
 
 
-_sources: dict[int, Home] = {}
+_sources: dict[int, StoredAt] = {}
 
 
-def note(episode: Episode, source: Home) -> None:
+def note(episode: Episode, source: StoredAt) -> None:
     """By one of its arrays, so that `dataclasses.replace` keeps the knowledge."""
     _sources[id(episode.terminated)] = source
     weakref.finalize(episode.terminated, _sources.pop, id(episode.terminated), None).atexit = False
 
 
-def source_of(episode: Episode) -> Home | None:
+def source_of(episode: Episode) -> StoredAt | None:
     return _sources.get(id(episode.terminated))
 
 

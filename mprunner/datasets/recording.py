@@ -11,11 +11,11 @@ from typing import Any
 from mprunner import arguments, seeds
 from mprunner.choices import Compression
 from mprunner.datasets import description, encoding, resuming
-from mprunner.datasets.beginning import Beginning
+from mprunner.datasets.beginning import RecordingStart
 from mprunner.datasets.compression import AUTO, checked
+from mprunner.datasets.dataset import Dataset
 from mprunner.datasets.folder import Folder, Target, id_of, locate
 from mprunner.datasets.progress import Bar
-from mprunner.datasets.reading import Dataset
 from mprunner.datasets.writer import Writer
 from mprunner.infos.entries import value_at
 from mprunner.jobs.episodes import plan_for
@@ -95,8 +95,8 @@ def record(
     collector = collector_of(runner)
     if any(keys[0] == encoding.EXTRAS for keys in collector.config.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
-    method, origin = checked(compression), description.Origin.of(runner, "runner")
-    fresh = description.describe(dataset_id, origin, metadata)
+    method, described = checked(compression), description.EnvDescription.of(runner, "runner")
+    fresh = description.describe(dataset_id, described, metadata)
     with contextlib.closing(Folder(dataset_id, path)) as folder:
         if not (resume or append):
             folder.require_absent(
@@ -105,16 +105,16 @@ def record(
         with collector.session:
             plan = plan_for(collector, "record", min(goal.count, MAX_EPISODES), seed, options)
             warn_if_envs_remember(collector, "record")
-        beginning = Beginning(
+        start = RecordingStart(
             runner, policy, plan, seed is not None, method, fresh, description.own_metadata(metadata, [])
         )
         if (stored := folder.stored()) is None:
-            plan, fresh = beginning.first(append)
-        elif not append or (resume and beginning.is_under_way(stored)):
-            plan, fresh = beginning.resumed(stored)
+            plan, fresh = start.first(append)
+        elif not append or (resume and start.is_under_way(stored)):
+            plan, fresh = start.resumed(stored)
             _check_end(runner, policy, plan, goal, Dataset(folder.path), fresh["mprunner"]["recording"])
         else:
-            plan, fresh = beginning.appended(stored, Dataset(folder.path), origin)
+            plan, fresh = start.appended(stored, Dataset(folder.path), described)
         recording = fresh["mprunner"]["recording"]
         with Writer(folder, fresh, recording["settings"]["compression"]) as writer:
             if goal.progress(writer, recording) < goal.count:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.datasets.collating import Batched
-from mprunner.datasets.columns import positions, put, require_memory, room, shaped_like, take
+from mprunner.datasets.columns import blank_rows, positions, put, require_memory, shaped_like, take
 from mprunner.datasets.steps import StoredSteps
 from mprunner.results import Episode
 
@@ -58,7 +58,7 @@ class Transitions(Batched):
         for k, episode in enumerate(episodes):
             fields, stop = {name: getattr(episode, name) for name in _D4RL}, start + len(episode)
             if k == 0:
-                self._obs, self._fields = room(episode.obs, steps + count), room(fields, steps)
+                self._obs, self._fields = blank_rows(episode.obs, steps + count), blank_rows(fields, steps)
             self._obs = put(self._obs, episode.obs, slice(start + k, stop + k + 1))
             self._fields = put(self._fields, fields, slice(start, stop))
             optional = {"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}
@@ -104,7 +104,7 @@ class LazyTransitions(Transitions):
             fields["action"], fields["reward"] = stretch.read("actions"), stretch.read("rewards").astype(np.float64)
             fields["terminated"] = stretch.read("terminations").astype(bool)
             fields["truncated"] = stretch.read("truncations").astype(bool)
-            batch = batch or room(fields, max(1, wanted.size))
+            batch = batch or blank_rows(fields, max(1, wanted.size))
             batch = put(batch, fields, slice(stretch.row, stretch.row + 1))
             if optional.columns:
                 optional.put(self._steps.of_policy(stretch), stretch.row, 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.datasets.collating import Batched
-from mprunner.datasets.columns import positions, put, room, shaped_like, take
+from mprunner.datasets.columns import blank_rows, positions, put, shaped_like, take
 from mprunner.datasets.steps import StoredSteps
 from mprunner.results import Episode
 
@@ -38,7 +38,7 @@ class WindowsInMemory(Windows):
         for episode in episodes:
             fields = _fields(take(episode.obs, slice(-1)), episode.action, episode.reward, 0, len(episode))
             if not start:
-                self._columns = room(fields, steps + 1)  # the last row stays blank
+                self._columns = blank_rows(fields, steps + 1)  # the last row stays blank
             self._columns = put(self._columns, fields, slice(start, stop := start + len(episode)))
             self._ends[start:stop], start = stop, stop
         if start != steps:
@@ -61,7 +61,7 @@ class LazyWindows(Windows):
         for stretch in self._steps.stretches(wanted, self.length):
             reward = np.asarray(stretch.episode.read(("rewards",)), np.float64)
             fields = _fields(stretch.read("observations"), stretch.read("actions"), reward, stretch.start, stretch.stop)
-            batch = batch or room(fields, max(1, wanted.size), self.length)
+            batch = batch or blank_rows(fields, max(1, wanted.size), self.length)
             batch = put(batch, fields, (stretch.row, slice(stretch.stop - stretch.start)))
         assert batch is not None
         return shaped_like(wanted, batch)

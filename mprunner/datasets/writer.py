@@ -39,7 +39,7 @@ class Writer:
         self.steps: int = metadata["total_steps"]
         self._changed = threading.Condition()
         self._shard: hdf5.Shard | None = None
-        self._spot: hdf5.Spot | None = None  # for the next commit, if the last shard has room
+        self._place: hdf5.ShardPlace | None = None  # for the next commit, if the last shard has room
         self._shard_bytes = 0  # of the last shard, at its last commit
         self._has_added = False
         self._due = 0.0
@@ -65,7 +65,9 @@ class Writer:
                 raise self._error
             if self._shard is None:
                 self._due = time.monotonic() + COMMIT_SECONDS
-                self._shard = hdf5.Shard(self._spot or hdf5.Spot(self._folder.shard(self.episodes), 0), self.episodes)
+                self._shard = hdf5.Shard(
+                    self._place or hdf5.ShardPlace(self._folder.shard(self.episodes), 0), self.episodes
+                )
                 self._changed.notify_all()
             self._has_added = True
             self._shard.add(arrays, attributes | more_attributes)
@@ -114,11 +116,11 @@ class Writer:
     def _close(self, shard: hdf5.Shard, more_may_follow: bool) -> int:
         """Returns the bytes that it has gained."""
         try:
-            before, self._shard_bytes = self._shard_bytes * bool(shard.spot.commit), shard.close(more_may_follow)
+            before, self._shard_bytes = self._shard_bytes * bool(shard.place.commit), shard.close(more_may_follow)
         except BaseException as error:
             self._error = error  # before the caller's thread can open that file again
             raise
-        self._spot = shard.spot.following(self._shard_bytes)
+        self._place = shard.place.following(self._shard_bytes)
         return self._shard_bytes - before
 
     def _commit(self, shard: hdf5.Shard | None, size: int, complete: bool) -> None:
@@ -133,4 +135,4 @@ class Writer:
             "dataset_size": round(size / 1e6, 1),
             "mprunner": before["mprunner"] | {"complete": complete, "bytes": size},
         }
-        self._folder.commit(None if shard is None else shard.spot, episodes, self._metadata)
+        self._folder.commit(None if shard is None else shard.place, episodes, self._metadata)

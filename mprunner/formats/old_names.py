@@ -10,6 +10,7 @@ from types import ModuleType
 MOVED = {
     "mprunner.calls": "mprunner.results",
     "mprunner.calls.batches": "mprunner.results",
+    "mprunner.datasets.reading": "mprunner.datasets.dataset",
     "mprunner.envs.forms": "mprunner.spaces.forms",
     "mprunner.envs.spaces": "mprunner.spaces.codec",
     "mprunner.pickling": "mprunner.serialize.pickling",

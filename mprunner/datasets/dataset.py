@@ -188,7 +188,7 @@ class Dataset:
         with self._storage.opened() as files:
             for number in map(int, numbers):
                 found.append(episode := encoding.decode(files.episode(number), self._ours))
-                origins.note(episode, origins.Home(self, number))
+                origins.note(episode, origins.StoredAt(self, number))
                 nbytes += sum(leaf.nbytes for leaf in tree.leaves((episode.obs, episode.info, episode.extras)))
                 if nbytes > _BYTES_AT_ONCE:
                     break
@@ -200,7 +200,7 @@ def with_progress(dataset: Dataset) -> Iterator[Episode]:
     return progress.shown(dataset.episodes(), dataset.id, len(dataset))
 
 
-def attributes_for_copy(source: origins.Home) -> dict[str, Any]:
+def attributes_for_copy(source: origins.StoredAt) -> dict[str, Any]:
     """What a copy of a stored episode needs beside the `Episode`: its origin, and any attributes of the user's."""
     dataset: Dataset = source.dataset
     with dataset._storage.opened() as files:

@@ -13,10 +13,10 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.choices import Compression
-from mprunner.datasets import comparing, description, origins, progress
+from mprunner.datasets import description, differences, origins, progress
 from mprunner.datasets.compression import AUTO, checked
+from mprunner.datasets.dataset import Dataset, attributes_for_copy, load
 from mprunner.datasets.folder import Folder, Target, id_of, locate
-from mprunner.datasets.reading import Dataset, attributes_for_copy, load
 from mprunner.datasets.writer import Writer
 from mprunner.errors import SpaceMismatch
 from mprunner.results import Episode
@@ -46,11 +46,11 @@ def from_episodes(
     if not isinstance(episodes, Iterable) or isinstance(episodes, str):
         raise TypeError(f"episodes: expected a Dataset or an iterable of Episodes, found {describe(episodes)}")
     if isinstance(source, Dataset):
-        origin, fresh = description.describe_copy(dataset_id, [source], metadata)
+        described, fresh = description.describe_copy(dataset_id, [source], metadata)
     else:
-        origin = description.Origin.of(source, "source")
-        fresh = description.describe(dataset_id, origin, metadata)
-    return write(origin, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, path, compression)
+        described = description.EnvDescription.of(source, "source")
+        fresh = description.describe(dataset_id, described, metadata)
+    return write(described, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, path, compression)
 
 
 def combine(
@@ -71,14 +71,14 @@ def combine(
     opened = [one if isinstance(one, Dataset) else load(one, root) for one in datasets]
     if not opened:
         raise ValueError("datasets: expected at least one, found none")
-    origin, fresh = description.describe_copy(dataset_id, opened, metadata)
+    described, fresh = description.describe_copy(dataset_id, opened, metadata)
     fresh["combined_datasets"] = [one.id for one in opened]
     episodes = (episode for one in opened for episode in one)
-    return write(origin, episodes, sum(map(len, opened)), fresh, path, compression)
+    return write(described, episodes, sum(map(len, opened)), fresh, path, compression)
 
 
 def write(
-    origin: description.Origin,
+    described: description.EnvDescription,
     episodes: Iterable[Any],
     count: int | None,
     metadata: dict[str, Any],
@@ -88,7 +88,7 @@ def write(
 ) -> Dataset:
     """A new dataset, which starts with `metadata`."""
     dataset_id, compression = metadata["dataset_id"], checked(compression)
-    codecs = Codec(origin.observation_space, "obs"), Codec(origin.action_space, "action")
+    codecs = Codec(described.observation_space, "obs"), Codec(described.action_space, "action")
     with contextlib.closing(Folder(dataset_id, path)) as folder:
         folder.require_absent()
         with Writer(folder, metadata, compression) as writer:
@@ -131,7 +131,7 @@ def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Epi
 def _in_space(codec: Codec, field: Any, rows: int) -> Any:
     columns = []
     for leaf, part in zip(codec.leaves, codec.split(field), strict=True):
-        column = comparing.as_array(part) if isinstance(part, Ragged) else as_array(part)
+        column = differences.rows_as_array(part) if isinstance(part, Ragged) else as_array(part)
         if leaf.dtype == object:
             column = column.astype(object)
             fits = column.shape == (rows,) and all(isinstance(text, str) for text in column)
