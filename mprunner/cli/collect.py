@@ -36,13 +36,13 @@ def collect(
     needs.require(given["env"], [policy], datasets=True, accelerate=accelerate)
     from mprunner import datasets
     from mprunner.cli import envs, policies
-    from mprunner.datasets import folder
+    from mprunner.datasets import locations
 
     recording = {
         key: given.pop(key) for key in ("episodes", "steps", "seed", "root", "resume", "append", "compression")
     }
-    target = folder.id_or_path(dataset, recording["root"])
-    exists = (folder.locate(target, recording["root"]) / "data").exists()
+    target = locations.id_or_path(dataset, recording["root"])
+    exists = (locations.locate(target, recording["root"]) / "data").exists()
     if exists and context.get_parameter_source("seed") is ParameterSource.DEFAULT:
         recording["seed"] = None
     metadata, began = {"algorithm_name": policy} | given.pop("metadata"), time.perf_counter()

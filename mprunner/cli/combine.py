@@ -20,9 +20,9 @@ def combine(sources: tuple[str, ...], dataset: str, **given: Any) -> options.Pri
     """Write the episodes of each DATASET, an id or a folder, as a new dataset. Every bit is kept."""
     needs.require(datasets=True)
     from mprunner import datasets
-    from mprunner.datasets import folder
+    from mprunner.datasets import locations
 
-    stored = datasets.combine(sources, folder.id_or_path(dataset, given["root"]), **given)
+    stored = datasets.combine(sources, locations.id_or_path(dataset, given["root"]), **given)
     data = {"dataset": stored.id, "path": str(stored.path), "episodes": len(stored), "steps": stored.total_steps}
     return options.Printout(
         data, f"{stored.id}: {len(stored):,} episodes, {stored.total_steps:,} steps, in {stored.path}"

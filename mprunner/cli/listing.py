@@ -17,12 +17,12 @@ from mprunner.cli import needs, options
 def list_datasets(root: str | None) -> options.Printout:
     """List the Minari datasets in Minari's folder, or in --root."""
     needs.require(datasets=True)
-    from mprunner.datasets import folder
+    from mprunner.datasets import locations
 
-    top = folder.root_of(root)
+    top = locations.root_of(root)
     if root is not None and not top.is_dir():
         raise FileNotFoundError(f"--root: there is no folder {top}")
-    found = [_summary(name, top / name) for name in folder.names_in(top)]
+    found = [_summary(name, top / name) for name in locations.names_in(top)]
     rows = [
         [one["dataset"], one["env"] or "", *map(_shown, (one["episodes"], one["steps"], one["megabytes"])), _state(one)]
         for one in found

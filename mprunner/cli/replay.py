@@ -107,10 +107,11 @@ def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
     import numpy as np
     from minari.dataset.minari_storage import is_image_space
 
+    from mprunner.datasets.metadata import may_have_jpeg
     from mprunner.spaces.codec import Codec
 
     codec = Codec(dataset.observation_space, "obs")
-    jpeg = dataset.metadata.get("jpeg_encoding", True) or dataset.metadata.get("mprunner", {}).get("had_jpeg")
+    jpeg = may_have_jpeg(dataset.metadata)
     exact = [not (jpeg and is_image_space(space)) for space in codec.split(_nested(dataset.observation_space))]
 
     def same(found: Any, stored: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Offline datasets in Minari's format: recorded on every core, safe against crashes, and read back."""
+"""Records offline datasets in Minari's format on every core, safely against crashes, and reads them back."""
 
 from mprunner import installing
 

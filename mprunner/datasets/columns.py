@@ -1,23 +1,44 @@
-"""Nested columns of rows, and the indices by which a map-style dataset is asked for some."""
+"""The parts that `Transitions` and `Windows` share: nested columns of rows, and the indices that pick some."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mprunner import tree
 from mprunner.shm.system import available_memory
 from mprunner.spaces.casting import as_array, describe
+from mprunner.spaces.items import items_of
+
+if TYPE_CHECKING:  # a `DataLoader` takes any object, but its annotation asks for this
+    from torch.utils.data import Dataset
+
+    _Base = Dataset[dict[str, Any]]
+else:
+    _Base = object
+
+
+class Batched(_Base):
+    """A map-style dataset whose `__getitem__` also takes an array of indices."""
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[dict[str, Any]]:
+        """Read these items as one batch. A `DataLoader` calls this."""
+        return items_of(self[np.fromiter(indices, np.int64, len(indices))], len(indices))
 
 
 def take(columns: Any, index: Any) -> Any:
+    """Return the rows at `index` of every column."""
     return tree.apply(operator.itemgetter(index), columns)
 
 
 def put(columns: Any, values: Any, rows: Any) -> Any:
-    """Returns the columns, with a wider one in the place of any that could not hold its values."""
+    """Write `values` into `rows`. Returns the columns, with a wider one in the place of any that was too narrow."""
 
     def put_one(column: np.ndarray, value: np.ndarray) -> np.ndarray:
         if value.dtype != column.dtype:
@@ -29,7 +50,7 @@ def put(columns: Any, values: Any, rows: Any) -> Any:
 
 
 def blank_rows(like: Any, *rows: int) -> Any:
-    """Zeros, or empty text, of the shape `rows` in the place of the first axis of `like`."""
+    """Return zeros, or empty text, like `like` but with the axes `rows` in the place of its first."""
     require_memory(int(np.prod(rows)) * sum(leaf[:1].nbytes for leaf in tree.leaves(like)))
 
     def blank(leaf: np.ndarray) -> np.ndarray:
@@ -40,6 +61,7 @@ def blank_rows(like: Any, *rows: int) -> Any:
 
 
 def require_memory(nbytes: int) -> None:
+    """Raise `MemoryError` unless this many bytes are available."""
     if nbytes > (available := available_memory()):
         raise MemoryError(
             f"these episodes need {nbytes / 1e9:.1f} GB and {available / 1e9:.1f} GB are available; "
@@ -48,7 +70,7 @@ def require_memory(nbytes: int) -> None:
 
 
 def positions(index: Any, count: int, name: str = "index") -> np.ndarray:
-    """What an integer, a slice, a mask or an array of integers picks among `count` things, as numpy would."""
+    """Return the positions that an integer, a slice, a mask or integers pick among `count`, as numpy would."""
     if isinstance(index, slice):
         return np.arange(*index.indices(count))
     array = as_array(list(index) if isinstance(index, range) else index)
@@ -65,6 +87,6 @@ def positions(index: Any, count: int, name: str = "index") -> np.ndarray:
 
 
 def shaped_like(wanted: np.ndarray, batch: dict[str, Any]) -> dict[str, Any]:
-    """`batch` has a row for each of `wanted`, and at least one."""
+    """Give a batch the axes of `wanted` in the place of its first. It has a row for each index, and at least one."""
     shaped: dict[str, Any] = tree.apply(lambda rows: rows[: wanted.size].reshape(wanted.shape + rows.shape[1:]), batch)
     return shaped if wanted.ndim else take(shaped, ())

@@ -1,4 +1,4 @@
-"""Which arrays are compressed, and gzip on every core.
+"""Chooses the arrays to compress, and runs gzip on every core.
 
 HDF5 would compress on one thread, with a zlib that is a tenth as fast as ISA-L. It takes finished chunks too, and any
 reader's zlib unpacks those.
@@ -25,6 +25,8 @@ _LEAST_FLOAT_PIXELS = 1024
 
 
 class Chunked(NamedTuple):
+    """An array that is to be stored compressed."""
+
     array: np.ndarray
     method: str
     rows: int  # in each chunk
@@ -32,13 +34,14 @@ class Chunked(NamedTuple):
 
 
 def checked(compression: Any) -> str | None:
+    """Return the argument `compression` as the name of a method, or None for no compression."""
     if compression is None or compression == "none":
         return None
     return arguments.choice("compression", compression, get_args(Compression))
 
 
 def applied(arrays: dict[str, Any], compression: str | None, threads: Executor) -> dict[str, Any]:
-    """Nested dicts of arrays, with a `Chunked` in the place of each that is to be compressed."""
+    """Return nested dicts of arrays, with a `Chunked` in the place of each that is to be compressed."""
     if compression is None:
         return arrays
     found = dict(arrays)
@@ -74,6 +77,8 @@ def _are_images(array: np.ndarray) -> bool:
 
 
 def _gzip(array: np.ndarray, rows: int, threads: Executor) -> list[bytes]:
+    """Compress an array in chunks of `rows` rows."""
+
     def compress(start: int) -> list[bytes]:
         chunks = []
         for at in range(start, min(start + step, len(array)), rows):

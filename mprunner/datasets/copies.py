@@ -16,7 +16,9 @@ from mprunner.choices import Compression
 from mprunner.datasets import description, differences, origins, progress
 from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.dataset import Dataset, attributes_for_copy, load
-from mprunner.datasets.folder import Folder, Target, id_of, locate
+from mprunner.datasets.folder import Folder
+from mprunner.datasets.locations import Target, id_of, locate
+from mprunner.datasets.metadata import metadata_for_copy, new_metadata
 from mprunner.datasets.writer import Writer
 from mprunner.errors import SpaceMismatch
 from mprunner.results import Episode
@@ -46,10 +48,10 @@ def from_episodes(
     if not isinstance(episodes, Iterable) or isinstance(episodes, str):
         raise TypeError(f"episodes: expected a Dataset or an iterable of Episodes, found {describe(episodes)}")
     if isinstance(source, Dataset):
-        described, fresh = description.describe_copy(dataset_id, [source], metadata)
+        described, fresh = metadata_for_copy(dataset_id, [source], metadata)
     else:
         described = description.EnvDescription.of(source, "source")
-        fresh = description.describe(dataset_id, described, metadata)
+        fresh = new_metadata(dataset_id, described, metadata)
     return write(described, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, path, compression)
 
 
@@ -71,7 +73,7 @@ def combine(
     opened = [one if isinstance(one, Dataset) else load(one, root) for one in datasets]
     if not opened:
         raise ValueError("datasets: expected at least one, found none")
-    described, fresh = description.describe_copy(dataset_id, opened, metadata)
+    described, fresh = metadata_for_copy(dataset_id, opened, metadata)
     fresh["combined_datasets"] = [one.id for one in opened]
     episodes = (episode for one in opened for episode in one)
     return write(described, episodes, sum(map(len, opened)), fresh, path, compression)
@@ -86,7 +88,7 @@ def write(
     compression: str | None,
     if_none: str = "episodes: expected at least one, found none",
 ) -> Dataset:
-    """A new dataset, which starts with `metadata`."""
+    """Write `count` episodes, or an unknown number, as a new dataset that starts with `metadata`, and open it."""
     dataset_id, compression = metadata["dataset_id"], checked(compression)
     codecs = Codec(described.observation_space, "obs"), Codec(described.action_space, "action")
     with contextlib.closing(Folder(dataset_id, path)) as folder:
@@ -101,7 +103,10 @@ def write(
 
 
 def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Episode:
-    """With arrays of the right shapes. Observations and actions keep their dtypes, which may not be the spaces'."""
+    """Return an episode with arrays of the right shapes, or raise.
+
+    Observations and actions keep their dtypes, which may not be the spaces'.
+    """
     if not isinstance(episode, Episode):
         raise TypeError(f"episodes: expected Episodes, found {episode!r:.80}. For histories there is from_histories")
     try:
@@ -110,8 +115,9 @@ def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Epi
         optional = {name: getattr(episode, name) for name in ("extras", "inputs", "info", "reset_info")}
         optional = tree.apply(as_array, optional)
         for name, rows in {"extras": steps, "inputs": steps, "info": steps, "reset_info": 1}.items():
-            is_minaris = name == "info" and origins.source_of(episode) is not None  # which may have any shape
-            for leaf in () if is_minaris else tree.leaves(optional[name]):
+            if name == "info" and origins.source_of(episode) is not None:
+                continue  # Minari lets a stored episode's infos have any shape
+            for leaf in tree.leaves(optional[name]):
                 if leaf.shape[:1] != (rows,):
                     raise SpaceMismatch(f"{name}: expected arrays of {rows} rows, found {describe(leaf)}")
         return dataclasses.replace(
@@ -129,6 +135,7 @@ def _storable(episode: Any, at: int, observations: Codec, actions: Codec) -> Epi
 
 
 def _in_space(codec: Codec, field: Any, rows: int) -> Any:
+    """Return observations or actions as arrays, after checking that they have `rows` rows of the space's shapes."""
     columns = []
     for leaf, part in zip(codec.leaves, codec.split(field), strict=True):
         column = differences.rows_as_array(part) if isinstance(part, Ragged) else as_array(part)

@@ -1,4 +1,4 @@
-"""`load`: any Minari dataset, as episodes, transitions, windows or flat arrays."""
+"""`load` and `Dataset`, which read any Minari dataset as episodes, transitions, windows or flat arrays."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ import numpy as np
 from gymnasium import spaces
 
 from mprunner import arguments, tree
-from mprunner.datasets import encoding, folder, origins, progress
+from mprunner.datasets import encoding, locations, origins, progress
 from mprunner.datasets.columns import positions
 from mprunner.datasets.steps import StoredSteps
 from mprunner.datasets.storage import Storage
 from mprunner.datasets.transitions import LazyTransitions, Transitions, as_d4rl
 from mprunner.datasets.windows import LazyWindows, Windows, WindowsInMemory
+from mprunner.formats import old_results
 from mprunner.results import Episode, parts_of
 
 _EPISODES_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 22  # that are read before the files are closed again
@@ -30,16 +31,19 @@ _LONGEST_WINDOW = 1 << 24
 
 def load(dataset_id: str | os.PathLike[str], root: str | os.PathLike[str] | None = None) -> Dataset:
     """Open a local Minari dataset, whoever wrote it, by its id or its folder. `root` is by default Minari's folder."""
-    return Dataset(folder.find(dataset_id, root))
+    return Dataset(locations.find(dataset_id, root))
 
 
 class Dataset:
-    """The episodes that were committed when it was opened. It keeps no file open.
+    """The episodes that a dataset had when it was opened. It keeps no file open.
 
     `len` counts episodes, and an index gives one `Episode`. A slice, a mask or several indices give a `Dataset` that
     is a view of those episodes. Text comes as arrays of `str` objects. `metadata` is Minari's, and `path` the
     dataset's folder. A view has those of the whole.
     """
+
+    __module__ = "mprunner.datasets"
+    __setstate__ = old_results.set_dataset_state
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,12 +67,6 @@ class Dataset:
         self._storage = Storage(path / "data", self._minari.storage, self.observation_space, self.action_space)
         self._numbers = np.arange(self.metadata["total_episodes"])  # of its episodes in the files
         self._steps: int | None = self.metadata["total_steps"]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_count" in state:  # a pickle from commit 867291a
-            now = vars(Dataset(state["path"]))
-            state = now | {"_numbers": np.arange(state["_count"]), "_steps": state["total_steps"]}
-        vars(self).update(state)
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -103,14 +101,17 @@ class Dataset:
         return self._view(indices)._read()
 
     def transitions(self, indices: Iterable[int] | None = None, *, lazy: bool = False) -> Transitions:
-        """The steps of these episodes, for a torch `DataLoader`: in memory, or with `lazy` read item by item."""
+        """Return the steps of these episodes for a torch `DataLoader`: in memory, or with `lazy` read on demand."""
         view = self._view(indices)._not_empty()
         if lazy:
             return LazyTransitions(view._stored_steps())
         return Transitions(with_progress(view), len(view), view.total_steps)
 
     def windows(self, length: int, *, lazy: bool = False) -> Windows:
-        """For each step the `length` steps that begin there, with their returns to go. `lazy` is as above."""
+        """Return for each step the `length` steps that begin there, with their returns to go.
+
+        They are held in memory, or with `lazy` read on demand.
+        """
         if (length := arguments.integer("length", length)) > _LONGEST_WINDOW:
             raise ValueError(f"length: expected at most {_LONGEST_WINDOW}, found {length}")
         if lazy:
@@ -118,7 +119,7 @@ class Dataset:
         return WindowsInMemory(with_progress(self._not_empty()), self.total_steps, length)
 
     def arrays(self, indices: Iterable[int] | None = None) -> dict[str, Any]:
-        """The steps of these episodes end to end, under D4RL's names.
+        """Return the steps of these episodes end to end, under D4RL's names.
 
         The keys are "observations", "actions", "next_observations", "rewards", "terminals" and
         "timeouts", and "infos/KEY", "extras/KEY" and "inputs/SOURCE" for what has a row for each step.
@@ -136,11 +137,12 @@ class Dataset:
 
     @property
     def lengths(self) -> np.ndarray:
+        """Each episode's number of steps."""
         return self._scores[1]
 
     @functools.cached_property
     def origins(self) -> list[dict[str, Any]]:
-        """For each episode the "dataset" in which it was first stored, and its number there as "episode".
+        """A dict for each episode, with the "dataset" in which it was first stored and its number there as "episode".
 
         "recording" counts the calls of `record` that made that dataset, and "algorithm_name" is from that call's
         metadata. "via" lists the `[dataset, episode]` of each copy between there and here.
@@ -183,7 +185,7 @@ class Dataset:
                 yield some.pop(0)
 
     def _some(self, numbers: Iterable[Any]) -> list[Episode]:
-        """At least the first of these."""
+        """Read the first of these episodes, and more of them while they are small."""
         found, nbytes = [], 0
         with self._storage.opened() as files:
             for number in map(int, numbers):
@@ -197,11 +199,12 @@ class Dataset:
 
 @parts_of.register(Dataset)
 def with_progress(dataset: Dataset) -> Iterator[Episode]:
+    """Yield a dataset's episodes, with a progress bar if that takes long."""
     return progress.shown(dataset.episodes(), dataset.id, len(dataset))
 
 
 def attributes_for_copy(source: origins.StoredAt) -> dict[str, Any]:
-    """What a copy of a stored episode needs beside the `Episode`: its origin, and any attributes of the user's."""
+    """Return the attributes for a copy of a stored episode: its origin, and any of the user's own."""
     dataset: Dataset = source.dataset
     with dataset._storage.opened() as files:
         attributes = encoding.users_attributes(files.episode(source.number))
@@ -209,7 +212,7 @@ def attributes_for_copy(source: origins.StoredAt) -> dict[str, Any]:
 
 
 def _in_order(space: spaces.Space[Any], described: dict[str, Any]) -> spaces.Space[Any]:
-    """With the keys of each Dict as they were written. Minari before 0.6 sorts them."""
+    """Return `space` with the keys of each Dict as they were written. Minari before 0.6 sorts them."""
     parts = described.get("subspaces")
     if isinstance(space, spaces.Dict) and parts:
         return spaces.Dict([(key, _in_order(space[key], part)) for key, part in parts.items()])

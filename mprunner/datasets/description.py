@@ -1,28 +1,19 @@
-"""The metadata with which a dataset starts, and the checks that Minari can hold its env."""
+"""Describes a dataset's env, and checks that Minari can hold its spaces and rebuild it from its spec."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import string
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import minari
-import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
-from minari.serialization import serialize_space
 
-from mprunner import __version__, arguments, handlers
 from mprunner.core.config import RunnerConfig
-from mprunner.datasets import encoding
-from mprunner.datasets.dataset import Dataset
 from mprunner.envs import wrappers
 from mprunner.envs.agents import agents_in
-from mprunner.errors import SpaceMismatch
 from mprunner.multi import MultiEpisodeRunner, collector_of
 from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner
 from mprunner.serialize import pickling
@@ -30,8 +21,6 @@ from mprunner.spaces import forms
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 _LOOSE_TEXT_LENGTH = 1024  # only declared; longer strings are stored whole
-_LISTS = ("author", "author_email", "requirements")  # Minari would take a string letter by letter
-_OF_ONE_DATASET = ("combined_datasets", "env_spec")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +34,7 @@ class EnvDescription:
 
     @classmethod
     def of(cls, source: Any, name: str) -> EnvDescription:
-        """Of a runner or an env, given as the argument `name`. Refuses what Minari cannot hold."""
+        """Describe a runner or an env, which was given as the argument `name`. Refuses what Minari cannot hold."""
         if isinstance(source, MultiEpisodeRunner):
             env, agents, spec = source, collector_of(source).schema.agents, _common_spec(source)
         else:
@@ -64,7 +53,7 @@ class EnvDescription:
 
 
 def made_alike(config: RunnerConfig) -> bool:
-    """Whether every env was made the same way, and given the same values by `set_attr`."""
+    """Tell whether every env was made the same way, and given the same values by `set_attr`."""
     values = {key: assignment.value for key, assignment in config.assignments.items()}
     envs, names = range(config.n_envs), {key[1:] for key in values}
     same_values = all(values.get((env, *name)) == values.get((0, *name)) for name in names for env in envs)
@@ -72,6 +61,7 @@ def made_alike(config: RunnerConfig) -> bool:
 
 
 def _spec_of_native(runner: MultiEpisodeRunner) -> EnvSpec | str:
+    """Return the spec of one env of a native runner, or the reason why there is none."""
     config = collector_of(runner).config
     source = config.sources[0]
     if not (isinstance(source, EnvSpec) and made_alike(config)):
@@ -82,6 +72,7 @@ def _spec_of_native(runner: MultiEpisodeRunner) -> EnvSpec | str:
 
 
 def _common_spec(runner: MultiEpisodeRunner) -> Any:
+    """Return the spec that all of a runner's envs share, or the reason why they share none, or None."""
     collector = collector_of(runner)
     if collector.config.assignments:
         return f"set_attr has changed its {next(iter(collector.config.assignments.values())).name!r}"
@@ -96,7 +87,7 @@ def _common_spec(runner: MultiEpisodeRunner) -> Any:
 
 
 def _storable(space: spaces.Space[Any], name: str) -> spaces.Space[Any]:
-    """`space` as Minari can declare it."""
+    """Return `space` as Minari can declare it."""
     if isinstance(space, spaces.Dict):
         for key in space.spaces:
             if not isinstance(key, str) or key in ("", ".") or "/" in key or not key.isprintable():
@@ -114,104 +105,8 @@ def _storable(space: spaces.Space[Any], name: str) -> spaces.Space[Any]:
     )
 
 
-def describe(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
-    """The metadata of an empty dataset. Warns if its env cannot be recovered."""
-    metadata = _without_env(dataset_id, described, given)
-    try:
-        metadata["env_spec"] = _spec_json(described)
-    except Exception as error:  # whatever the env raises when it is rebuilt
-        handlers.pass_on(error)
-        _warn_of_no_spec(dataset_id, error)
-    return metadata
-
-
-def describe_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tuple[EnvDescription, dict[str, Any]]:
-    """The same for the episodes of other datasets. It keeps the entries on which they agree, and all their authors."""
-    first = sources[0]
-    for other in sources:
-        require_same_spaces(first, other.observation_space, other.action_space, f"those of {other.id!r}")
-    described = EnvDescription(first.observation_space, first.action_space, "", DEFAULT_MAX_STEPS)
-    metadata = _without_env(dataset_id, described, given)
-    for key, value in first.metadata.items():
-        if key not in (*metadata, *_LISTS, *_OF_ONE_DATASET) and all(one.metadata.get(key) == value for one in sources):
-            metadata[key] = value
-    for key in _LISTS:
-        if found := sorted({name for one in sources for name in one.metadata.get(key) or ()}):
-            metadata.setdefault(key, found)
-    if any(
-        one.metadata.get("jpeg_encoding", True) or one.metadata.get("mprunner", {}).get("had_jpeg") for one in sources
-    ):
-        metadata["mprunner"]["had_jpeg"] = True  # so its images may not be the env's own
-    specs = [json.loads(one.metadata.get("env_spec") or "null") for one in sources]
-    if any(spec != specs[0] for spec in specs):
-        _warn_of_no_spec(dataset_id, "the datasets have different env specs")
-    elif specs[0] is not None:
-        metadata["env_spec"] = first.metadata["env_spec"]
-    return described, metadata
-
-
-def require_same_spaces(dataset: Dataset, observations: Any, actions: Any, whose: str) -> None:
-    for expected, found in ((dataset.observation_space, observations), (dataset.action_space, actions)):
-        if expected != found:
-            raise SpaceMismatch(f"expected the spaces of {dataset.id!r} to be {whose}, found {expected} and {found}")
-
-
-def _warn_of_no_spec(dataset_id: str, reason: object) -> None:
-    arguments.warn(
-        f"dataset {dataset_id!r}: this env cannot be rebuilt from its spec, so recover_environment() will not "
-        f"work: {reason}"
-    )
-
-
-def _without_env(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
-    metadata = {
-        "dataset_id": dataset_id,
-        "total_episodes": 0,
-        "total_steps": 0,
-        "dataset_size": 0.0,
-        "data_format": "hdf5",
-        "jpeg_encoding": False,
-        "minari_version": minari.__version__,
-        "observation_space": serialize_space(described.observation_space),
-        "action_space": serialize_space(described.action_space),
-        "mprunner": {"format": encoding.FORMAT, "version": __version__, "complete": False, "bytes": 0},
-    }
-    return metadata | own_metadata(given, [*metadata, "env_spec"])
-
-
-def own_metadata(given: Any, reserved: list[str]) -> dict[str, Any]:
-    """The user's entries, as JSON would give them back."""
-    if not (given is None or isinstance(given, Mapping)):
-        raise TypeError(f'metadata: expected a dict, such as {{"algorithm_name": "PPO"}}, found {given!r:.80}')
-    entries = {}
-    for key, value in (given or {}).items():
-        if key in reserved or not isinstance(key, str):
-            raise ValueError(f"metadata: expected text keys other than the dataset's own, found {key!r}")
-        try:
-            entries[key] = json.loads(
-                json.dumps([value] if key in _LISTS and isinstance(value, str) else value, default=_plain)
-            )
-        except (TypeError, ValueError, RecursionError) as error:
-            raise TypeError(f"metadata[{key!r}]: expected what JSON can hold: {error}") from None
-        if key in _LISTS and not (isinstance(entries[key], list) and all(isinstance(x, str) for x in entries[key])):
-            raise TypeError(f"metadata[{key!r}]: expected a string or a list of them, found {value!r:.80}")
-        if key == "eval_env_spec" and not isinstance(entries[key], str):
-            raise TypeError(f"metadata[{key!r}]: expected an EnvSpec or its JSON text, found {value!r:.80}")
-    return entries
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, set | frozenset):
-        return sorted(value)
-    if isinstance(value, EnvSpec):
-        return value.to_json()
-    raise TypeError(f"found {type(value).__name__}")
-
-
-def _spec_json(described: EnvDescription) -> str:
-    """The spec as Minari stores it, with the runner's time limit. Raises if it would not give this env."""
+def spec_json(described: EnvDescription) -> str:
+    """Return the spec as Minari stores it, with the runner's time limit. Raises if it would not give this env."""
     if isinstance(described.spec, str):
         raise ValueError(described.spec)
     spec = dataclasses.replace(described.spec, entry_point=_importable(described.spec.entry_point))
@@ -234,6 +129,7 @@ def _spec_json(described: EnvDescription) -> str:
 
 
 def _importable(entry_point: Any) -> str:
+    """Return an entry point as `module:name`. Raises if another process could not import it."""
     if not isinstance(entry_point, str):
         if not (hasattr(entry_point, "__qualname__") and pickling.by_reference(entry_point)):
             raise ValueError(f"another process cannot import {entry_point!r:.80}")

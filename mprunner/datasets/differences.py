@@ -1,4 +1,4 @@
-"""Where two runs of an episode part."""
+"""Finds the first place at which two runs of an episode differ."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mprunner.spaces.ragged import Ragged
 
 
 class Difference(NamedTuple):
-    """`field` first differs in row `row`. `slight` means by no more than another CPU's rounding."""
+    """Says that `field` first differs in `row`. `slight` means by no more than another CPU's rounding."""
 
     row: int
     field: str
@@ -20,7 +20,7 @@ class Difference(NamedTuple):
 
 
 def first_difference(one: Episode, other: Episode) -> Difference | None:
-    """The earliest difference in the order of cause and effect, or None if there is none."""
+    """Return the earliest difference in the order of cause and effect, or None if there is none."""
     found = []
     for field in ("obs", "action", "reward", "terminated", "truncated"):
         differences = tree.apply(_differing_row, getattr(one, field), getattr(other, field))
@@ -39,7 +39,7 @@ def _differing_row(one: Any, other: Any) -> list[tuple[int, bool]]:
 
 
 def differing_rows(one: Any, other: Any) -> Any:
-    """For each row of two arrays or texts, whether they differ. NaN equals NaN."""
+    """Tell for each row of two arrays or texts whether they differ. NaN equals NaN."""
     one, other = rows_as_array(one), rows_as_array(other)
     differs = one != other
     if one.dtype.kind == "f":
@@ -48,5 +48,5 @@ def differing_rows(one: Any, other: Any) -> Any:
 
 
 def rows_as_array(rows: Any) -> np.ndarray:
-    """Text as an array of `str` objects, and anything else as the array that it is."""
+    """Return text as an array of `str` objects, and anything else as the array that it is."""
     return np.array(list(rows), object) if isinstance(rows, Ragged) else np.asarray(rows)

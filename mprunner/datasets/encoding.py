@@ -1,4 +1,4 @@
-"""An `Episode` as the arrays and attributes that Minari keeps, and back.
+"""Converts an `Episode` to the arrays and attributes that Minari keeps, and back.
 
 A policy's extras and other inputs lie among the infos, since Minari's reader and its tools keep nothing else.
 """
@@ -29,7 +29,7 @@ _STATISTICS = ("id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mea
 
 
 def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arrays and the attributes of an episode's group."""
+    """Return the arrays and the attributes of an episode's group."""
     reward, notes = episode.reward, infos.Notes()
     if EXTRAS in episode.info or (episode.inputs and INPUTS in episode.info):
         raise ValueError(f"info_keys: a dataset keeps the policy's own as {EXTRAS!r} and {INPUTS!r}; rename that key")
@@ -57,13 +57,14 @@ def encode(episode: Episode) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _without_tuples(node: Any) -> Any:
-    """The previous action is arranged as the actions are, and gets the names that Minari gives to those."""
+    """Turn tuples into dicts with Minari's names for their parts. The previous action may be a tuple."""
     if isinstance(node, tuple):
         node = {f"_index_{at}": part for at, part in enumerate(node)}
     return {key: _without_tuples(part) for key, part in node.items()} if isinstance(node, dict) else node
 
 
 def _with_tuples(node: Any) -> Any:
+    """Undo `_without_tuples`."""
     if not isinstance(node, dict):
         return node
     places = [f"_index_{at}" for at in range(len(node))]
@@ -73,7 +74,7 @@ def _with_tuples(node: Any) -> Any:
 
 
 def _statistics(reward: np.ndarray) -> dict[str, Any]:
-    """What Minari's own collector notes of each episode."""
+    """Return the attributes that Minari's own collector gives each episode."""
     with np.errstate(all="ignore"):
         total = float(np.add.reduce(reward))
         spread = reward - total / len(reward)
@@ -87,6 +88,7 @@ def _statistics(reward: np.ndarray) -> dict[str, Any]:
 
 
 def _of_space(value: Any, name: str) -> Any:
+    """Return observations or actions as Minari stores them, with text as UTF-8."""
     if isinstance(value, dict):
         return {key: _of_space(part, f"{name}[{key!r}]") for key, part in value.items()}
     if isinstance(value, tuple):
@@ -110,7 +112,7 @@ def _one_row(stored: Any) -> np.ndarray:
 
 
 def _flat(options: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
-    """The options that HDF5 attributes can hold, where Minari's reader looks for them."""
+    """Return the options that HDF5 attributes can hold, under the names at which Minari's reader looks for them."""
     flat: dict[str, Any] = {}
     for key, value in options.items():
         name = f"{prefix}/{infos.escaped(key)}"
@@ -128,11 +130,18 @@ def _flat(options: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
 
 
 def decode(stored: StoredEpisode, ours: bool) -> Episode:
-    """`ours` says whether mprunner made the dataset. Minari's tools may have added the episode all the same."""
+    """Read a stored episode.
+
+    `ours` says whether mprunner made the dataset. Minari's tools may have added the episode all the same.
+    """
     reward, attributes = np.asarray(stored.read(("rewards",)), np.float64), stored.attributes(_READ)
     every = stored.read(("infos",)) or {}
     notes = infos.Notes(**{field: json.loads(attributes[name]) for name, field in _NOTES.items() if name in attributes})
-    own = {name: infos.unescaped(every.pop(name)) for name in _policys(attributes, ours) if _is_group(every.get(name))}
+    own = {
+        name: infos.unescaped(every.pop(name))
+        for name in _policy_groups(attributes, ours)
+        if _is_group(every.get(name))
+    }
     own = infos.of_steps(own, len(reward), [], notes) if own else own
     every = infos.unescaped(every) if ours else every
     if _RESET_INFO in attributes:
@@ -155,8 +164,8 @@ def decode(stored: StoredEpisode, ours: bool) -> Episode:
     )
 
 
-def _policys(attributes: dict[str, Any], ours: bool) -> tuple[str, ...]:
-    """The entries of the infos that may be the policy's."""
+def _policy_groups(attributes: dict[str, Any], ours: bool) -> tuple[str, ...]:
+    """Return the entries of the infos that may hold the policy's extras and inputs."""
     return (EXTRAS,) if ours and _TOTAL in attributes and _HAS_INPUTS not in attributes else (EXTRAS, INPUTS)
 
 
@@ -170,16 +179,16 @@ def _minaris_options(attributes: dict[str, Any]) -> Any:
 
 
 def of_policy(stored: StoredEpisode, ours: bool, rows: slice) -> dict[str, Any]:
-    """These rows of its "extras" and "inputs". Row t + 1 belongs to step t."""
+    """Read some rows of an episode's "extras" and "inputs". Row t + 1 belongs to step t."""
     attributes = stored.attributes((_TOTAL, _HAS_INPUTS, *_NOTES))
-    found = {name: stored.read(("infos", name), rows) for name in _policys(attributes, ours)}
+    found = {name: stored.read(("infos", name), rows) for name in _policy_groups(attributes, ours)}
     notes = infos.Notes(as_json=json.loads(attributes.get("json_infos", "[]")))
     own = infos.of_steps({name: infos.unescaped(one) for name, one in found.items() if _is_group(one)}, None, [], notes)
     return {"extras": own.get(EXTRAS, {}), "inputs": _with_tuples(own.get(INPUTS, {}))}
 
 
 def score(stored: StoredEpisode) -> tuple[float, int]:
-    """Its `total_reward` and its length."""
+    """Return an episode's `total_reward` and its length, from its attributes where it has them."""
     noted = stored.attributes((_TOTAL, "rewards_sum", "total_steps"))
     total = noted.get(_TOTAL, noted.get("rewards_sum"))
     if total is not None and "total_steps" in noted:
@@ -189,7 +198,7 @@ def score(stored: StoredEpisode) -> tuple[float, int]:
 
 
 def users_attributes(stored: StoredEpisode) -> dict[str, Any]:
-    """Those that `encode` does not make."""
+    """Return the attributes of an episode that `encode` does not make."""
     found = stored.attributes([name for name in stored.names() if name not in _READ + _STATISTICS])
     flat = {name: value for name, value in found.items() if not isinstance(value, Mapping)}
     return flat | {key: value for name in found.keys() - flat for key, value in _flat(found[name], name).items()}

@@ -11,104 +11,23 @@ readers ignore links past the count, and the next writer removes them.
 from __future__ import annotations
 
 import contextlib
-import difflib
 import fcntl
 import json
 import os
-import re
 import shutil
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from mprunner import handlers
 from mprunner.datasets import hdf5
 from mprunner.datasets.hdf5 import INDEX
+from mprunner.datasets.locations import METADATA
 
-METADATA = "metadata.json"
 _LOCK, _STAGING, _NEXT = ".writer.lock", ".data-in-the-making", ".next"
-_DEEPEST = 5  # folders in which datasets are looked for
-_ID = re.compile(r"(?:([-\w]+(?:/[-\w]+)*)/)?[-\w]+-v\d+")
-
-
-Target: TypeAlias = str | os.PathLike[str]
-"""An id, or a path object of the dataset's folder."""
-
-
-def id_or_path(text: str, root: str | None) -> Target:
-    """What text on the command line stands for. An id comes first, unless only the folder of that name is a dataset."""
-    if _ID.fullmatch(text):
-        is_folder = not (root_of(root) / text).exists() and Path(text, "data", METADATA).exists()
-    else:
-        is_folder = text.startswith(("/", "./", "../", "~")) or os.path.isdir(text)
-    return Path(text) if is_folder else text
-
-
-def id_of(target: Target, root: str | os.PathLike[str] | None) -> str:
-    """That of a folder is the one that is stored there, or else its path within `root`, or else its name."""
-    path, top = locate(target, root), root_of(root)
-    if isinstance(target, str):
-        return target
-    with handlers.suppress(OSError, ValueError, LookupError, TypeError):
-        return str(json.loads((path / "data" / METADATA).read_bytes())["dataset_id"])
-    dataset_id = path.relative_to(top).as_posix() if path.is_relative_to(top) else path.name
-    locate(dataset_id, root)
-    return dataset_id
-
-
-def names_in(top: Path) -> list[str]:
-    """The paths within `top` of its datasets."""
-    found = []
-    for holder, folders, _ in os.walk(top, followlinks=True):
-        if os.path.exists(os.path.join(holder, "data", METADATA)):
-            found.append(Path(holder).relative_to(top).as_posix())
-            folders.remove("data")
-        if len(Path(holder).relative_to(top).parts) >= _DEEPEST:
-            folders.clear()
-    return sorted(found)
-
-
-def locate(dataset_id: Target, root: str | os.PathLike[str] | None) -> Path:
-    """The folder of a dataset, which need not exist."""
-    if isinstance(dataset_id, os.PathLike):
-        return Path(os.path.abspath(Path(dataset_id).expanduser()))
-    if not isinstance(dataset_id, str):
-        raise TypeError(f'dataset_id: expected a string such as "cartpole/random-v0", found {dataset_id!r:.80}')
-    match = _ID.fullmatch(dataset_id)
-    if match is None or len(match[1] or "no") < 2:  # Minari cannot parse a namespace of one letter
-        raise ValueError(
-            'dataset_id: expected (namespace/)name-vN, such as "cartpole/random-v0", made of letters, digits, '
-            f"- and _, with two or more in a namespace, found {dataset_id!r:.80}"
-        )
-    return root_of(root) / dataset_id
-
-
-def find(name: str | os.PathLike[str], root: str | os.PathLike[str] | None) -> Path:
-    """The folder of a dataset that exists. Text is tried in `root` first, and a path as it is."""
-    if not isinstance(name, str | os.PathLike):
-        raise TypeError(f'dataset_id: expected an id such as "cartpole/random-v0", or a folder, found {name!r:.80}')
-    top, text = root_of(root), os.fspath(name)
-    given = Path(os.path.abspath(os.path.expanduser(text)))
-    for path in (top / text, given) if isinstance(name, str) else (given, top / text):
-        if os.path.isdir(path / "data") and (_ID.fullmatch(text) or os.path.exists(path / "data" / METADATA)):
-            return Path(os.path.normpath(path))
-        if path.name == "data" and os.path.exists(path / METADATA):
-            return path.parent
-    close = difflib.get_close_matches(text, names_in(top))
-    problem = f"dataset_id: there is no dataset {text!r:.200} in {top}, and no file {given / 'data' / METADATA}"
-    raise FileNotFoundError(f"{problem}. Close ids: {', '.join(close)}" if close else problem)
-
-
-def root_of(root: str | os.PathLike[str] | None) -> Path:
-    """`root`, or the folder in which Minari looks."""
-    if root is None:
-        root = os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")
-    if not isinstance(root, str | os.PathLike):
-        raise TypeError(f"root: expected the path of a folder, found {root!r:.80}")
-    return Path(root).expanduser().absolute()
 
 
 class Folder:
-    """The right to write one dataset, from construction until `close`."""
+    """Writes one dataset's files. It holds the dataset's lock from its construction until `close`."""
 
     def __init__(self, dataset_id: str, path: Path) -> None:
         self.dataset_id, self.path = dataset_id, path
@@ -135,6 +54,7 @@ class Folder:
             os.close(lock)
 
     def close(self) -> None:
+        """Give up the lock, and remove the folder if nothing was stored in it."""
         try:
             (self.path / _LOCK).unlink(missing_ok=True)
             with handlers.suppress(OSError):
@@ -144,7 +64,7 @@ class Folder:
             os.close(self._lock)
 
     def stored(self) -> dict[str, Any] | None:
-        """The metadata of the dataset that is here already."""
+        """Return the metadata of the dataset that is here already, or None if there is none."""
         if not self.data.exists():
             return None
         try:
@@ -155,6 +75,7 @@ class Folder:
             ) from None
 
     def require_absent(self, hint: str = "") -> None:
+        """Raise `FileExistsError` if a dataset is here already."""
         if self.data.exists():
             raise FileExistsError(
                 f"dataset {self.dataset_id!r} exists already; {hint}choose another id, or delete {self.path}"
@@ -179,9 +100,11 @@ class Folder:
         hdf5.sync(self.path)
 
     def remove(self) -> None:
+        """Make the dataset vanish in one step."""
         shutil.rmtree(self.data.rename(self.path / _STAGING))
 
     def shard(self, first: int) -> Path:
+        """Return the path of the shard that begins with episode `first`."""
         return self.data / f"episodes-{first:09d}.hdf5"
 
     def tidy(self) -> None:

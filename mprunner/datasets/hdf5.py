@@ -1,4 +1,4 @@
-"""Writing HDF5 files: shards of episodes, and the index that links to them.
+"""Writes HDF5 files: shards of episodes, and the index that links to them.
 
 Small arrays and attributes go through h5py's low-level calls, which cost a fifth of its usual ones.
 """
@@ -77,6 +77,7 @@ class File:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file or a folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,12 +96,10 @@ class ShardPlace(NamedTuple):
         return b"/later/%d/" % self.commit if self.commit else b"/"
 
     def following(self, size: int) -> ShardPlace | None:
-        """None if the shard, which now has `size` bytes, is full."""
-        return (
-            ShardPlace(self.shard, self.commit + 1)
-            if self.commit + 1 < COMMITS_IN_A_SHARD and size < _LARGEST_SHARD
-            else None
-        )
+        """Return the place for the next commit, or None if the shard, which now has `size` bytes, is full."""
+        if self.commit + 1 >= COMMITS_IN_A_SHARD or size >= _LARGEST_SHARD:
+            return None
+        return ShardPlace(self.shard, self.commit + 1)
 
 
 def link(index: Path, place: ShardPlace | None, episodes: range) -> None:
@@ -137,7 +136,7 @@ class Shard:
         self.held = (range(episodes.start, episodes.stop + 1), steps + attributes["total_steps"])
 
     def close(self, more_may_follow: bool = False) -> int:
-        """Returns the file's size."""
+        """Close the file and return its size. A new shard that may get more commits first gets a group for each."""
         try:
             if self.place.commit:
                 sync(self.place.shard)  # or a power cut could leave it shorter than it says, and so unreadable
@@ -171,7 +170,8 @@ def _write_chunks(group: Any, name: str, chunked: Chunked) -> None:
     stored = h5py.Group(group).create_dataset(name, array.shape, array.dtype, **layout)
     if chunked.chunks is None:
         stored[...] = array
-    for at, chunk in enumerate(chunked.chunks or ()):
+        return
+    for at, chunk in enumerate(chunked.chunks):
         stored.id.write_direct_chunk((at * rows,) + (0,) * (array.ndim - 1), chunk)
 
 
@@ -185,15 +185,14 @@ def _attribute(group: Any, name: str, value: Any) -> None:
 
 
 def _upper_bound(value: Any) -> int:
-    """More bytes than `value` takes in a file."""
+    """Return a number of bytes that is more than `value` takes in a file."""
     if isinstance(value, dict):
         return _OBJECT_BYTES + sum(map(_upper_bound, value.values()))
     if isinstance(value, Chunked):
-        stored = (
-            value.array.nbytes + value.array[: value.rows].nbytes
-            if value.chunks is None
-            else sum(map(len, value.chunks))
-        )
+        if value.chunks is None:
+            stored = value.array.nbytes + value.array[: value.rows].nbytes
+        else:
+            stored = sum(map(len, value.chunks))
         return 2 * _OBJECT_BYTES + stored + stored // 16 + _LINK_BYTES * (len(value.array) // value.rows)
     if not isinstance(value, np.ndarray):
         return _OBJECT_BYTES + 4 * len(value) if isinstance(value, str) else _LINK_BYTES

@@ -1,4 +1,4 @@
-"""`from_histories`: what `collect(store=True)` returned, as a dataset."""
+"""`from_histories`, which stores what `collect(store=True)` returned as a dataset."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from mprunner.datasets import copies, description
 from mprunner.datasets.compression import AUTO
 from mprunner.datasets.dataset import Dataset
 from mprunner.datasets.differences import differing_rows, rows_as_array
-from mprunner.datasets.folder import Target, id_of, locate
+from mprunner.datasets.locations import Target, id_of, locate
+from mprunner.datasets.metadata import new_metadata
 from mprunner.results import Episode, History, rows_of
 from mprunner.runner import EpisodeRunner
 from mprunner.spaces.codec import Codec
@@ -48,7 +49,7 @@ def from_histories(
     described = description.EnvDescription.of(runner, "runner")
     if not isinstance(histories, Iterable):
         raise TypeError(f"histories: expected what collect(store=True) returns, found {histories!r:.80}")
-    fresh, cutter = description.describe(dataset_id, described, metadata), _Cutter(described)
+    fresh, cutter = new_metadata(dataset_id, described, metadata), _Cutter(described)
     given = [histories] if isinstance(histories, History) else histories
     pieces = (piece for history in given for piece in cutter.pieces(history))
     whole = _joined(pieces, cutter) if join else _warning_of_pieces(pieces, cutter)
@@ -57,6 +58,8 @@ def from_histories(
 
 
 class _Cutter:
+    """Cuts histories into pieces of single episodes, and turns pieces into `Episode`s."""
+
     def __init__(self, described: description.EnvDescription) -> None:
         self._spaces = described.observation_space, described.action_space
         self._observations, self._actions = Codec(self._spaces[0], "obs"), Codec(self._spaces[1], "action")
@@ -65,7 +68,7 @@ class _Cutter:
         return EpisodeRunner.merge_histories(*self._spaces, *histories)
 
     def pieces(self, given: Any) -> Iterator[History]:
-        """Each holds consecutive steps of one episode."""
+        """Yield the parts of a history that each hold consecutive steps of one episode."""
         history = self.merged(given)
         if not (count := len(history.reward)):
             return
@@ -77,10 +80,11 @@ class _Cutter:
             yield rows_of(history, start, stop)
 
     def opening(self, piece: History) -> bytes | None:
-        """A digest of the observation that it goes on from, unless it begins an episode."""
+        """Return a digest of the observation that a piece goes on from, or None if it begins an episode."""
         return None if piece.first[0, 0] else self._digest(piece.obs, slice(1))
 
     def ending(self, piece: History) -> bytes | None:
+        """Return a digest of the observation at which a piece stops, or None if it ends an episode."""
         return None if piece.done[-1, 0] else self._digest(piece.next_obs, slice(-1, None))
 
     def _digest(self, field: Any, row: slice) -> bytes:
@@ -89,6 +93,7 @@ class _Cutter:
         return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
 
     def episode(self, rows: History) -> Episode:
+        """Return consecutive steps as an episode, which is truncated if it has not ended."""
         count = len(rows.reward)
         obs, next_obs = (_columns(self._observations, field, count) for field in (rows.obs, rows.next_obs))
         seen = self._observations.join([np.concatenate([a, b[-1:]]) for a, b in zip(obs, next_obs, strict=True)])
@@ -101,6 +106,7 @@ class _Cutter:
 
 
 def _warning_of_pieces(pieces: Iterator[History], cutter: _Cutter) -> Iterator[History]:
+    """Yield `pieces`, and warn once if one goes on where another has stopped."""
     endings = set()
     for piece in pieces:
         if (opening := cutter.opening(piece)) is not None and opening in endings:
@@ -116,12 +122,17 @@ def _warning_of_pieces(pieces: Iterator[History], cutter: _Cutter) -> Iterator[H
 
 @dataclass(eq=False)
 class _Growing:
+    """An episode whose pieces are being joined."""
+
     pieces: list[History]
     has_ended: bool = False
 
 
 def _joined(pieces: Iterator[History], cutter: _Cutter) -> Iterator[History]:
-    """In the order of their beginnings. Of several that have stopped at the same observation, the first goes on."""
+    """Join pieces into episodes, and yield those in the order of their beginnings.
+
+    Of several that have stopped at the same observation, the first goes on.
+    """
     begun: list[_Growing] = []
     stopped_at: dict[bytes | None, collections.deque[_Growing]] = {}
     for piece in pieces:
@@ -146,7 +157,7 @@ def _joined(pieces: Iterator[History], cutter: _Cutter) -> Iterator[History]:
 
 
 def _columns(codec: Codec, field: Any, count: int) -> list[np.ndarray]:
-    """A field's leaves, checked against their spaces, without the extra axis of Discrete actions."""
+    """Return a field's leaves, checked against their spaces, without the extra axis of Discrete actions."""
     columns = []
     for leaf, column in zip(codec.leaves, map(rows_as_array, codec.split(field)), strict=True):
         column = column[:, 0] if leaf.discrete and column.shape == (count, 1) else column

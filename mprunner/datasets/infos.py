@@ -1,4 +1,4 @@
-"""An episode's infos as Minari keeps them, and back.
+"""Converts an episode's infos to the arrays that Minari keeps, and back.
 
 Minari's infos have L + 1 rows, of which the first is the reset's. Where that row changes what the steps alone would
 have been stored as, the episode's attributes say how to undo it.
@@ -29,13 +29,16 @@ class Notes:
 
 
 def escaped(key: Any) -> str:
-    """A key as a name in HDF5, where "/" would nest."""
+    """Return a key as a name for HDF5, in which "/" would nest."""
     escape = _UNSAFE_IN_NAMES.sub
     return escape(lambda m: "".join(f"%{b:02X}" for b in m[0].encode(errors="surrogatepass")), str(key)) or "%"
 
 
 def stored(node: dict[Any, Any], at_reset: Any, steps: int, path: list[str], notes: Notes) -> dict[str, Any]:
-    """`node` has `steps` rows, and `at_reset` one."""
+    """Return infos as Minari's arrays, and add to `notes` how to undo that.
+
+    `node` has `steps` rows and lies at `path`. `at_reset` has the one row of the reset.
+    """
     arrays: dict[str, Any] = {}
     at_reset = _fitting(at_reset, node) if isinstance(at_reset, dict) and at_reset else {}
     for key in {**node, **at_reset}:
@@ -59,7 +62,7 @@ def _blank(like: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _fitting(at_reset: dict[Any, Any], steps: dict[Any, Any]) -> dict[Any, Any]:
-    """A reset's entries and masks, but for those that cannot share a column with the steps' entries."""
+    """Return a reset's entries and masks, without those that cannot share a column with the steps' entries."""
     fitting = dict(at_reset)
     for key, first in at_reset.items():
         if key in steps and not _can_share(first, steps[key]):
@@ -69,6 +72,7 @@ def _fitting(at_reset: dict[Any, Any], steps: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _can_share(first: Any, later: Any) -> bool:
+    """Tell whether one column can hold both a reset's entry and the steps' without loss."""
     if isinstance(first, dict) or isinstance(later, dict):
         return isinstance(first, dict) and isinstance(later, dict)
     if later.dtype == object or first.dtype == later.dtype:
@@ -79,12 +83,14 @@ def _can_share(first: Any, later: Any) -> bool:
 
 
 def _holds(dtype: np.dtype[Any], values: np.ndarray) -> bool:
+    """Tell whether a cast to `dtype` changes none of `values`."""
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
         return np.array_equal(cast, values, True) and np.array_equal(cast.astype(values.dtype), values, True)
 
 
 def _numbers(value: np.ndarray, first: Any, steps: int, path: list[str], notes: Notes) -> np.ndarray:
+    """Return a column of numbers with the reset's row before it, in a wider dtype if that row needs one."""
     if value.shape[:1] != (steps,):  # Minari lets an episode have any array among its infos
         return value
     if first is None:
@@ -99,7 +105,7 @@ def _numbers(value: np.ndarray, first: Any, steps: int, path: list[str], notes: 
 def _objects(
     value: np.ndarray, is_present: np.ndarray, first: list[Any], steps: int, path: list[str], notes: Notes
 ) -> np.ndarray:
-    """`first` has the reset's value, if there is one."""
+    """Return a column of objects as text, or else as JSON. `first` has the reset's value, if there is one."""
     if all(type(item) is str and not UNSAFE_TEXT.search(item) for item in (*first, *value[is_present])):
         texts = [*(first or [""]), *(item if there else "" for item, there in zip(value, is_present, strict=True))]
     else:
@@ -109,6 +115,7 @@ def _objects(
 
 
 def unescaped(node: Any) -> Any:
+    """Return nested dicts with their true keys, which undoes `escaped`."""
     if not isinstance(node, dict):
         return node
     keys = ("" if name == "%" else urllib.parse.unquote(name, errors="surrogatepass") for name in node)
@@ -116,7 +123,7 @@ def unescaped(node: Any) -> Any:
 
 
 def of_steps(node: dict[str, Any], steps: int | None, path: list[str], notes: Notes) -> dict[str, Any]:
-    """The inverse of `stored`, for arrays under their true keys. Without `steps` they have no row 0."""
+    """Return the steps' infos from stored arrays under their true keys. Without `steps` these have no row 0."""
     info: dict[str, Any] = {}
     for key, value in node.items():
         if (here := [*path, key]) in notes.only_at_reset:
@@ -134,7 +141,7 @@ def of_steps(node: dict[str, Any], steps: int | None, path: list[str], notes: No
 
 
 def of_reset(node: dict[str, Any], steps: int) -> dict[str, Any]:
-    """Row 0 of all that has one."""
+    """Return the reset's infos, which are row 0 of each stored array that has such a row."""
     info = {}
     for key, value in node.items():
         if isinstance(value, dict):
@@ -153,13 +160,14 @@ def _without_reset(rows: Any, steps: int | None) -> Any:
 
 
 def _as_text(rows: Any) -> Any:
-    """HDF5 gives text as bytes."""
+    """Decode an array of bytes, as which HDF5 gives text. Any other value stays as it is."""
     if not (isinstance(rows, np.ndarray) and rows.dtype == object and all(type(item) is bytes for item in rows.flat)):
         return rows
     return np.array([item.decode(errors="surrogateescape") for item in rows.flat], object).reshape(rows.shape)
 
 
 def _with_absent_as_none(info: dict[str, Any]) -> dict[str, Any]:
+    """Put None into each column of objects wherever its mask is False."""
     for key, value in info.items():
         mask = info.get(f"_{key}")
         is_masked = isinstance(mask, np.ndarray) and mask.dtype == bool

@@ -1,4 +1,4 @@
-"""Options and info values as JSON text that keeps their types. Reading it runs no code."""
+"""Writes options and info values as JSON text that keeps their types. Reading it runs no code."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ _TAG = "__type__"
 
 
 def dumps(value: Any, name: str) -> str:
-    """`name` starts the message if `value` holds anything but plain data."""
+    """Return `value` as JSON text. If it holds anything but plain data, the error's message begins with `name`."""
     return json.dumps(_plain(value, name, 0))
 
 
 def loads(text: str | bytes) -> Any:
+    """Undo `dumps`."""
     return json.loads(text, object_hook=_restore)
 
 

@@ -1,4 +1,7 @@
-"""Where each episode came from. A recording is noted once, in the metadata. A copied episode has an attribute."""
+"""Keeps track of where each episode came from.
+
+A recording is noted once, in the metadata. A copied episode has an attribute of its own.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +26,24 @@ _sources: dict[int, StoredAt] = {}
 
 
 def note(episode: Episode, source: StoredAt) -> None:
-    """By one of its arrays, so that `dataclasses.replace` keeps the knowledge."""
+    """Remember where an episode was read. It is known by one of its arrays, which `dataclasses.replace` keeps."""
     _sources[id(episode.terminated)] = source
     weakref.finalize(episode.terminated, _sources.pop, id(episode.terminated), None).atexit = False
 
 
 def source_of(episode: Episode) -> StoredAt | None:
+    """Return where an episode was read, or None if it came from no dataset."""
     return _sources.get(id(episode.terminated))
 
 
 def recordings(metadata: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those that `record` has added to a dataset, oldest first."""
+    """Return the recordings that `record` has added to a dataset, oldest first."""
     own = metadata.get("mprunner", {})
     return [*own.get("earlier_recordings", []), *([own["recording"]] if "recording" in own else [])]
 
 
 def of(metadata: Mapping[str, Any], number: int, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """That of episode `number` of a dataset."""
+    """Return the origin of episode `number` of a dataset, as `Dataset.origins` lists it."""
     if ATTRIBUTE in attributes:
         return dict(json.loads(attributes[ATTRIBUTE]))
     begun = [one for one in recordings(metadata) if one.get("first", 0) <= number]
@@ -54,7 +58,7 @@ def of(metadata: Mapping[str, Any], number: int, attributes: Mapping[str, Any]) 
 
 
 def for_copy(metadata: Mapping[str, Any], number: int, attributes: Mapping[str, Any]) -> dict[str, str]:
-    """The attribute for a copy of that episode."""
+    """Return the attribute that records the origin in a copy of episode `number`."""
     origin = of(metadata, number, attributes)
     if ATTRIBUTE in attributes:
         origin["via"].append([metadata["dataset_id"], number])

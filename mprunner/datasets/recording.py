@@ -1,4 +1,4 @@
-"""`record`: a policy's episodes, from every core into a dataset."""
+"""`record`, which collects a policy's episodes on every core and stores them as a dataset."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any
 
 from mprunner import arguments, seeds
 from mprunner.choices import Compression
-from mprunner.datasets import description, encoding, resuming
-from mprunner.datasets.beginning import RecordingStart
+from mprunner.datasets import description, encoding, origins, resuming
 from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.dataset import Dataset
-from mprunner.datasets.folder import Folder, Target, id_of, locate
+from mprunner.datasets.folder import Folder
+from mprunner.datasets.locations import Target, id_of, locate
+from mprunner.datasets.metadata import checked_entries, new_metadata, require_same_spaces
 from mprunner.datasets.progress import Bar
 from mprunner.datasets.writer import Writer
 from mprunner.infos.entries import value_at
@@ -25,10 +26,13 @@ from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.shm import Key
 
 MAX_EPISODES = 10**9 - 1  # shards have nine digits in their names
+_PROGRESS = ("total_episodes", "total_steps", "dataset_size", "mprunner")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Goal:
+    """How many episodes or steps a recording is to have."""
+
     unit: str  # "episodes" or "steps"
     count: int
 
@@ -48,6 +52,91 @@ class _Goal:
         if self.unit == "steps":
             return writer.steps - int(recording.get("first_step", 0))
         return writer.episodes - int(recording.get("first", 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """The three ways to start a recording: with a new dataset, where the last one stopped, or after it.
+
+    Each returns the episodes to play and the metadata to go on from. `stored` is the metadata that the dataset has now.
+    """
+
+    runner: MultiEpisodeRunner
+    policy: Any
+    plan: Plan
+    has_seed: bool
+    compression: str | None
+    fresh: dict[str, Any]  # the metadata of an empty dataset
+    users_entries: dict[str, Any]  # of that
+
+    def first(self, append: bool) -> tuple[Plan, dict[str, Any]]:
+        """Start a new dataset."""
+        return self.plan, self._with(self.fresh, self._recording(self.plan, {}) | ({"first": 0} if append else {}))
+
+    def is_under_way(self, stored: dict[str, Any]) -> bool:
+        """Tell whether the last recording is that of an earlier try of this call with `append`."""
+        if "first" not in stored.get("mprunner", {}).get("recording", {}):
+            return False
+        return not stored["mprunner"]["complete"] or resuming.has_same_settings(stored, self._as_resumed(stored)[1])
+
+    def resumed(self, stored: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
+        """Go on with the last recording, if it has the same settings."""
+        plan, fresh = self._as_resumed(stored)
+        resuming.require_same_settings(stored, fresh)
+        first = resuming.recording_of(stored).get("first", 0)
+        merged = stored if first else stored | fresh | {key: stored[key] for key in _PROGRESS}
+        return dataclasses.replace(plan, start=stored["total_episodes"] - first), merged
+
+    def _as_resumed(self, stored: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
+        root = resuming.recording_of(stored)["root"]
+        plan = self.plan if self.has_seed else dataclasses.replace(self.plan, root=root)
+        return plan, self._with(self.fresh, self._recording(plan, stored))
+
+    def appended(
+        self, stored: dict[str, Any], dataset: Dataset, described: description.EnvDescription
+    ) -> tuple[Plan, dict[str, Any]]:
+        """Add a further recording, if the dataset has the same env."""
+        self._require_appendable(stored, dataset, described)
+        plan, earlier = self.plan, origins.recordings(stored)
+        if not self.has_seed:  # a new runner would otherwise play the first recording's episodes again
+            plan = dataclasses.replace(plan, root=seeds.derive(plan.root, "append", stored["total_episodes"]))
+        recording = self._recording(plan, stored)
+        settings = recording["settings"] | {"compression": None}
+        if any(one["settings"] | {"compression": None} == settings for one in earlier):
+            arguments.warn(
+                f"append: {dataset.id!r} has a recording with this seed and these weights, so the same episodes may be "
+                "stored again. Pass another seed, or none"
+            )
+        recording |= {"first": stored["total_episodes"], "first_step": stored["total_steps"]}
+        recording |= {"dataset": self.fresh["dataset_id"], "metadata": self.users_entries}
+        merged = self._with(stored, recording)
+        merged["mprunner"]["earlier_recordings"] = earlier
+        return plan, merged
+
+    def _require_appendable(
+        self, stored: dict[str, Any], dataset: Dataset, described: description.EnvDescription
+    ) -> None:
+        if "mprunner" not in stored:
+            raise ValueError(
+                f"append: mprunner did not write {dataset.id!r}, and cannot add to its files safely. "
+                f"Append to a copy: datasets.combine([{dataset.id!r}], new_id)"
+            )
+        require_same_spaces(dataset, described.observation_space, described.action_space, "the runner's")
+        before, now = resuming.env_of(stored), resuming.env_of(self.fresh)
+        changes = resuming.differences(before, {name: value for name, value in now.items() if name.startswith("env")})
+        if changes and stored.get("env_spec"):
+            raise ValueError(
+                f"append: {dataset.id!r} has another {', '.join(changes)}. Record under another id, and combine the two"
+            )
+
+    def _recording(self, plan: Plan, stored: dict[str, Any]) -> dict[str, Any]:
+        compression = self.compression
+        if compression == AUTO and (earlier := origins.recordings(stored)):
+            compression = earlier[-1]["settings"]["compression"]
+        return {"root": plan.root, "settings": resuming.settings_of(self.runner, self.policy, plan, compression)}
+
+    def _with(self, metadata: dict[str, Any], recording: dict[str, Any]) -> dict[str, Any]:
+        return metadata | {"mprunner": metadata["mprunner"] | {"recording": recording}}
 
 
 def record(
@@ -96,7 +185,7 @@ def record(
     if any(keys[0] == encoding.EXTRAS for keys in collector.config.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")
     method, described = checked(compression), description.EnvDescription.of(runner, "runner")
-    fresh = description.describe(dataset_id, described, metadata)
+    fresh = new_metadata(dataset_id, described, metadata)
     with contextlib.closing(Folder(dataset_id, path)) as folder:
         if not (resume or append):
             folder.require_absent(
@@ -105,9 +194,7 @@ def record(
         with collector.session:
             plan = plan_for(collector, "record", min(goal.count, MAX_EPISODES), seed, options)
             warn_if_envs_remember(collector, "record")
-        start = RecordingStart(
-            runner, policy, plan, seed is not None, method, fresh, description.own_metadata(metadata, [])
-        )
+        start = _Start(runner, policy, plan, seed is not None, method, fresh, checked_entries(metadata, []))
         if (stored := folder.stored()) is None:
             plan, fresh = start.first(append)
         elif not append or (resume and start.is_under_way(stored)):
@@ -140,6 +227,7 @@ def _check_end(
 
 
 def _has(info: dict[Any, Any], path: Key) -> bool:
+    """Tell whether any row of `info` has the entry at `path`."""
     mask = value_at(info, (*path[:-1], f"_{path[-1]}"))
     return mask is not ... and bool(mask.any())
 
@@ -153,7 +241,7 @@ def _warn_of_unseen(paths: list[Key]) -> None:
 
 
 def _fill(writer: Writer, episodes: Any, goal: _Goal, recording: dict[str, Any], name: str, unseen: list[Key]) -> None:
-    """Takes the paths of the infos that appear out of `unseen`."""
+    """Write `episodes` until the goal is reached, and remove from `unseen` the paths of the infos that appear."""
     unit, done = f" {goal.unit}", goal.progress(writer, recording)
     with contextlib.closing(episodes), Bar(desc=name, total=goal.count, initial=done, unit=unit, disable=None) as bar:
         for episode in episodes:

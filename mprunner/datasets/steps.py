@@ -1,4 +1,4 @@
-"""Short stretches of a dataset's steps, read from its files."""
+"""Reads short stretches of a dataset's steps from its files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mprunner.datasets.storage import Storage, StoredEpisode
 
 
 class Stretch(NamedTuple):
-    """Steps `start` to `stop - 1` of an episode, which are the `row`th that were asked for."""
+    """Steps `start` to `stop - 1` of an episode. They go into `row` of the batch that was asked for."""
 
     row: int
     episode: StoredEpisode
@@ -20,6 +20,7 @@ class Stretch(NamedTuple):
     stop: int
 
     def read(self, name: str, more: int = 0) -> Any:
+        """Read these rows of one of Minari's arrays, and `more` after them."""
         return self.episode.read((name,), slice(self.start, self.stop + more))
 
 
@@ -37,7 +38,10 @@ class StoredSteps:
         return int(self._starts[-1])
 
     def stretches(self, steps: np.ndarray, most: int) -> Iterator[Stretch]:
-        """From each of `steps` on, to the episode's end at most. Without any steps, the first one stands in."""
+        """Yield up to `most` steps from each of `steps` on, but none past an episode's end.
+
+        Without any `steps` it yields the dataset's first, from which the caller learns the shapes.
+        """
         steps = steps.reshape(-1) if steps.size else np.zeros(1, np.int64)
         episodes, opened = self._starts.searchsorted(steps, "right") - 1, -1
         with self._storage.opened() as files:
@@ -49,11 +53,11 @@ class StoredSteps:
                 yield Stretch(row, episode, start, min(start + most, end - first))
 
     def of_policy(self, stretch: Stretch) -> dict[str, Any]:
-        """Its "extras" and "inputs"."""
+        """Read the "extras" and "inputs" of a stretch."""
         return encoding.of_policy(stretch.episode, self._ours, slice(stretch.start + 1, stretch.stop + 1))
 
     def forms_of_policy(self) -> Iterator[dict[str, Any]]:
-        """The same for each episode, without any rows."""
+        """Yield each episode's "extras" and "inputs" without any rows, for their shapes and dtypes."""
         with self._storage.opened() as files:
             for number in progress.shown(self._numbers, self._name):
                 yield encoding.of_policy(files.episode(int(number)), self._ours, slice(0))

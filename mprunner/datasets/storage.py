@@ -1,4 +1,4 @@
-"""Reading a dataset's files: whole episodes as Minari's reader gives them, their attributes, and parts of their rows.
+"""Reads a dataset's files: whole episodes as Minari's reader gives them, their attributes, and parts of their rows.
 
 HDF5 is read with h5py's low-level calls, which is quicker than Minari's reader and can read parts. No file stays open
 between two calls. So a `DataLoader` may fork or pickle a reader, and none sees an old state of a file that has grown.
@@ -34,21 +34,24 @@ _USUAL_TYPES = [(type_of(dtype), dtype) for dtype in map(np.dtype, ("f4", "f8", 
 
 
 class StoredEpisode:
-    """One episode, for as long as its files are open. This one holds what Minari has read, from any kind of storage."""
+    """One episode, which can be read while its files are open.
+
+    This base class holds what Minari has read, from any kind of storage.
+    """
 
     def __init__(self, arrays: dict[str, Any], attributes: dict[str, Any]) -> None:
         self._arrays, self._attributes = arrays, attributes
 
     def names(self) -> list[str]:
-        """Those of its attributes, up to any "/", which stands for nesting."""
+        """Return the names of the episode's attributes, each up to any "/", which stands for nesting."""
         return list(self._attributes)
 
     def attributes(self, names: Sequence[str]) -> dict[str, Any]:
-        """Those of `names` that it has."""
+        """Return those of the attributes `names` that the episode has."""
         return {name: value for name, value in self._attributes.items() if name in names}
 
     def read(self, path: tuple[str, ...], rows: slice | None = None) -> Any:
-        """An array, or nested dicts and tuples of arrays. None if there is no such thing."""
+        """Read an array, or nested dicts and tuples of arrays. Returns None if there is nothing at `path`."""
         node: Any = self._arrays
         for name in path:
             node = node.get(name) if isinstance(node, Mapping) else None
@@ -61,6 +64,8 @@ def _as_array(rows: Any) -> np.ndarray:
 
 
 class _InHdf5(StoredEpisode):
+    """An episode that is read straight from its HDF5 group."""
+
     def __init__(self, group: Any, storage: Storage) -> None:
         self._group, self._storage = group, storage
 
@@ -119,6 +124,7 @@ def _dtype_of(kind: Any) -> Any:
 
 
 def _array(stored: Any, rows: slice | None) -> Any:
+    """Read some rows of an HDF5 dataset, or all of it."""
     kind, chosen = stored.get_type(), stored.get_space()
     dtype, shape = _dtype_of(kind), chosen.shape
     if dtype.kind not in "biufc" or not shape:
@@ -134,7 +140,7 @@ def _array(stored: Any, rows: slice | None) -> Any:
 
 
 def _unpack(stored: Any, array: np.ndarray) -> bool:
-    """On every core, if it is compressed as mprunner does it."""
+    """Decompress an array on every core if it is compressed as mprunner does it. Tells whether it was."""
     layout = stored.get_create_plist()
     filters = [layout.get_filter(at)[0] for at in range(layout.get_nfilters())]
     if filters != [h5z.FILTER_DEFLATE] or layout.get_chunk()[1:] != array.shape[1:]:
@@ -150,12 +156,14 @@ def _unpack(stored: Any, array: np.ndarray) -> bool:
 
 
 class OpenFiles:
+    """The files of a dataset that one call has opened."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._files: dict[bytes, Any] = {}  # by name, oldest first
 
     def episode(self, number: int) -> StoredEpisode:
-        """It can be read until the next is asked for."""
+        """Return an episode, which can be read until the next is asked for."""
         if (theirs := self._storage.other) is not None:
             (arrays,), (attributes,) = theirs.get_episodes([number]), theirs.get_episode_metadata([number])
             return StoredEpisode(arrays, attributes)
@@ -179,19 +187,21 @@ class OpenFiles:
         return self._files[name]
 
     def close(self) -> None:
-        """HDF5 closes a file once nothing in it is in use."""
+        """Drop the files. HDF5 closes each once nothing in it is in use."""
         self._files.clear()
 
 
 class Storage:
+    """Where and how a dataset's episodes are stored. `theirs` is Minari's storage of the folder `data`."""
+
     def __init__(self, data: Path, theirs: Any, observations: spaces.Space[Any], actions: spaces.Space[Any]) -> None:
-        """`theirs` is Minari's storage of the folder `data`."""
         self.data, self.spaces = data, {"observations": observations, "actions": actions}
         self.has_jpeg = bool(theirs.metadata.get("jpeg_encoding", True))
         self.other = None if theirs.FORMAT == "hdf5" else theirs
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[OpenFiles]:
+        """Open the files for some reads. A missing or damaged part becomes one `OSError`."""
         try:
             with contextlib.closing(OpenFiles(self)) as files:
                 yield files

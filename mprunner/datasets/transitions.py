@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import tree
-from mprunner.datasets.collating import Batched
-from mprunner.datasets.columns import blank_rows, positions, put, require_memory, shaped_like, take
+from mprunner.datasets.columns import Batched, blank_rows, positions, put, require_memory, shaped_like, take
 from mprunner.datasets.steps import StoredSteps
 from mprunner.results import Episode
 
@@ -30,7 +29,7 @@ class _Optional:
                 self._put_one(path, np.asarray(value), start)
 
     def _put_one(self, path: tuple[str, ...], value: np.ndarray, start: int) -> None:
-        """Shapes that vary become objects."""
+        """Write one entry's rows. If its shape differs between episodes, its column becomes one of objects."""
         column = self.columns.get(path)
         if column is None:
             column = np.full((self._rows, *value.shape[1:]), None if value.dtype == object else 0, value.dtype)
@@ -51,6 +50,8 @@ class Transitions(Batched):
     An item is a dict of "obs", "action", "reward", "next_obs", "terminated" and "truncated", with
     "extras" and "inputs" if the policy had any. An array of indices or a slice gives a whole batch at once.
     """
+
+    __module__ = "mprunner.datasets"
 
     def __init__(self, episodes: Iterable[Episode], count: int, steps: int) -> None:
         self._obs_rows, self._optional = np.empty(steps, np.int64), _Optional(steps)
@@ -84,7 +85,7 @@ class Transitions(Batched):
 
 
 class LazyTransitions(Transitions):
-    """The same items, each read from the files when it is asked for."""
+    """`Transitions` whose items are read from the files when they are asked for."""
 
     def __init__(self, steps: StoredSteps) -> None:
         self._steps, self._optional = steps, _Optional(0)  # whose columns have only their shapes and dtypes
@@ -113,7 +114,7 @@ class LazyTransitions(Transitions):
 
 
 def as_d4rl(transitions: Transitions) -> dict[str, Any]:
-    """Flat arrays under D4RL's names."""
+    """Return flat arrays under D4RL's names."""
     obs, rows = transitions._obs, transitions._obs_rows
     require_memory(2 * sum(leaf.nbytes for leaf in tree.leaves(obs)))
     return {

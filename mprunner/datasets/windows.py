@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import tree
-from mprunner.datasets.collating import Batched
-from mprunner.datasets.columns import blank_rows, positions, put, shaped_like, take
+from mprunner.datasets.columns import Batched, blank_rows, positions, put, shaped_like, take
 from mprunner.datasets.steps import StoredSteps
 from mprunner.results import Episode
 
@@ -20,6 +19,8 @@ class Windows(Batched):
     An item is a dict of "obs", "action", "reward", "returns_to_go", "timestep" and "mask", each `[length, ...]`. Past
     the episode's end "mask" is False and the rest are zeros. `Dataset.windows` makes one.
     """
+
+    __module__ = "mprunner.datasets"
 
     def __init__(self, steps: int, length: int) -> None:
         self._count, self.length = steps, length
@@ -32,6 +33,8 @@ class Windows(Batched):
 
 
 class WindowsInMemory(Windows):
+    """`Windows` that hold each step once, and gather a window when it is asked for."""
+
     def __init__(self, episodes: Iterable[Episode], steps: int, length: int) -> None:
         super().__init__(steps, length)
         self._ends, start = np.empty(steps, np.int64), 0  # of each step's episode
@@ -52,6 +55,8 @@ class WindowsInMemory(Windows):
 
 
 class LazyWindows(Windows):
+    """`Windows` whose items are read from the files when they are asked for."""
+
     def __init__(self, steps: StoredSteps, length: int) -> None:
         super().__init__(len(steps), length)
         self._steps = steps
@@ -68,7 +73,7 @@ class LazyWindows(Windows):
 
 
 def _fields(obs: Any, action: Any, reward: np.ndarray, start: int, stop: int) -> dict[str, Any]:
-    """For steps `start` to `stop - 1`. Only `reward` is the whole episode's."""
+    """Return the entries of an item for steps `start` to `stop - 1`. Only `reward` is given for the whole episode."""
     return {
         "obs": obs,
         "action": action,

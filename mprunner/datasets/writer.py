@@ -24,13 +24,14 @@ COMMIT_SECONDS = 2.0
 
 
 class Writer:
-    """Goes on from `metadata`, and creates the dataset if need be. Leaving the block commits all.
+    """Adds episodes to the dataset in `folder`, compressed by `method`, and creates it if need be.
+
+    It goes on from `metadata`. Leaving its `with` block commits all.
 
     A dataset that ends up without episodes is removed, so that a failed start blocks no second try.
     """
 
     def __init__(self, folder: Folder, metadata: dict[str, Any], method: str | None) -> None:
-        """`method` is that of compression."""
         self._folder = folder
         self._metadata = metadata
         self._method = method
@@ -56,6 +57,7 @@ class Writer:
         return self
 
     def add(self, episode: Episode, more_attributes: dict[str, Any]) -> None:
+        """Write an episode into the open shard. This waits while a commit is overdue, and raises if one has failed."""
         arrays, attributes = encoding.encode(episode)
         arrays = compression.applied(arrays, self._method, self._threads)
         with self._changed:
@@ -114,7 +116,7 @@ class Writer:
                 self._changed.notify_all()
 
     def _close(self, shard: hdf5.Shard, more_may_follow: bool) -> int:
-        """Returns the bytes that it has gained."""
+        """Close a shard for its commit, and return the bytes that it has gained."""
         try:
             before, self._shard_bytes = self._shard_bytes * bool(shard.place.commit), shard.close(more_may_follow)
         except BaseException as error:
@@ -125,9 +127,10 @@ class Writer:
 
     def _commit(self, shard: hdf5.Shard | None, size: int, complete: bool) -> None:
         before = self._metadata
-        episodes, steps = (
-            (range(before["total_episodes"], before["total_episodes"]), 0) if shard is None else shard.held
-        )
+        if shard is None:
+            episodes, steps = range(before["total_episodes"], before["total_episodes"]), 0
+        else:
+            episodes, steps = shard.held
         size = before["mprunner"]["bytes"] + (size if episodes else 0)
         self._metadata = before | {
             "total_episodes": episodes.stop,

@@ -1,4 +1,4 @@
-"""Upgrades the results that older releases pickled."""
+"""Upgrades the results and datasets that older releases pickled."""
 
 from __future__ import annotations
 
@@ -20,6 +20,14 @@ def set_state(result: Any, state: dict[str, Any]) -> None:
     """Unpickle a result that is a dataclass, with empty values for the fields that it did not have yet."""
     lacking = _LATER_FIELDS.keys() & result.__dataclass_fields__.keys() - state.keys()
     vars(result).update(state, **{name: _LATER_FIELDS[name]() for name in sorted(lacking)})
+
+
+def set_dataset_state(dataset: Any, state: dict[str, Any]) -> None:
+    """Unpickle a `Dataset`. One of commit 867291a is opened again, and keeps only the episodes that it had."""
+    if "_count" in state:
+        reopened = vars(type(dataset)(state["path"]))
+        state = reopened | {"_numbers": np.arange(state["_count"]), "_steps": state["total_steps"]}
+    vars(dataset).update(state)
 
 
 def episode_stats(index: np.ndarray, *episodes: np.ndarray) -> Any:
