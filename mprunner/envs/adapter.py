@@ -1,7 +1,12 @@
-"""`EnvAdapter`: how an outside library tells mprunner about its envs and wrappers."""
+"""Defines `EnvAdapter`, through which mprunner learns about an outside library's envs, wrappers and simulators.
+
+To support a library, derive a class from it in `mprunner/adapters/LIBRARY.py`. Nothing needs to be registered. See
+`adapters/envpool.py` for a small example, and `adapters/mujoco.py` for a simulator.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -20,7 +25,7 @@ Later: TypeAlias = Callable[[Callable[[], object]], None]
 
 
 class Monitor(Protocol):
-    """Reads the counters of a wrapper that records returns and lengths. A *game* is an episode as that sees it."""
+    """Reads the counters of a wrapper that records returns and lengths. A *game* is an episode as it sees it."""
 
     layer: Any  # the wrapper
     key: Any  # under which it puts {"r": return, "l": length} into the info of a game's last step
@@ -39,7 +44,7 @@ class Monitor(Protocol):
 
 
 class StateTypes(NamedTuple):
-    """The classes of one library that a checkpoint treats in a special way. Subclasses count too."""
+    """Lists the classes of one library that a checkpoint treats in a special way. Subclasses count too."""
 
     envs: tuple[Any, ...] = ()  # loaded in place, attribute by attribute
     specs: tuple[Any, ...] = ()  # descriptions of envs. If one is large or unpicklable, the loaded env keeps its own
@@ -52,7 +57,7 @@ class StateTypes(NamedTuple):
 
 
 class Saving(Protocol):
-    """The checkpoint that is being written, as `EnvAdapter.reduce` sees it.
+    """Gives `EnvAdapter.reduce` access to the checkpoint that is being written.
 
     `later` and the results of `counterpart` and `claim` are placeholders for the arguments of a `Reduced`. On loading
     each turns into something that belongs to the env that is loaded into.
@@ -74,7 +79,7 @@ class Saving(Protocol):
 
 
 class EnvAdapter(libraries.Adapter):
-    """What mprunner knows about one library's envs. Override only what applies to that library.
+    """Holds what mprunner knows about one library's envs. Override only what applies to that library.
 
     Every adapter is asked about every object, so a method first checks the object's type. For an object of another
     library it returns what the default does. A `layer` is one wrapper, or the env inside all wrappers. No method is
@@ -158,7 +163,7 @@ class EnvAdapter(libraries.Adapter):
         """Return how to rebuild `obj`, as `__reduce__` would, or None to leave it to the general rules.
 
         Raise `Unsaveable` if its state cannot be captured. This is called once for a simulator in each checkpoint,
-        and several times for any other object.
+        and several times for any other object. It is not called for arrays, or for tensors: see `TensorAdapter`.
         """
         return None
 
@@ -174,9 +179,16 @@ class EnvAdapter(libraries.Adapter):
         return None
 
 
-def env_adapters() -> tuple[EnvAdapter, ...]:
-    """Return the `EnvAdapter`s of the libraries that this process has imported."""
-    return libraries.adapters(EnvAdapter)
+def env_adapters(method: str | None = None) -> tuple[EnvAdapter, ...]:
+    """Return the `EnvAdapter`s of the libraries that this process has imported, or those that override `method`."""
+    every = libraries.adapters(EnvAdapter)
+    return every if method is None else _overriding(every, method)
+
+
+@functools.cache
+def _overriding(adapters: tuple[EnvAdapter, ...], method: str) -> tuple[EnvAdapter, ...]:
+    default = getattr(EnvAdapter, method)
+    return tuple(adapter for adapter in adapters if getattr(type(adapter), method) is not default)
 
 
 def first_answer(question: Callable[[EnvAdapter], Any]) -> Any:

@@ -19,7 +19,7 @@ KEY = "episode"  # under which monitors usually report
 
 def monitor_of(layers: list[Any]) -> Monitor | None:
     """Return the outermost monitor that reports under the usual key, or else the innermost under any key."""
-    adapters, innermost = env_adapters(), None
+    adapters, innermost = env_adapters("monitor"), None
     for layer in layers:
         for adapter in adapters:
             if (monitor := adapter.monitor(layer)) is not None:
@@ -37,13 +37,13 @@ def sees_whole_games(env: Any) -> bool:
 
 def _game_enders(layers: list[Any]) -> list[Callable[[], None]]:
     """Return a function for each one-life wrapper, which makes its next reset begin a game."""
-    adapters = env_adapters()
+    adapters = env_adapters("game_ender")
     return [ender for layer in layers for adapter in adapters if (ender := adapter.game_ender(layer)) is not None]
 
 
 def key_of_reports(env: Any) -> tuple[Any, bool]:
     """Return the info key under which a vector env reports its episodes, and whether it has a known monitor."""
-    adapters = env_adapters()
+    adapters = env_adapters("report_key")
     answers = (adapter.report_key(layer) for layer in wrappers.layers(env) for adapter in adapters)
     keys = [key for key in answers if key is not None]
     return KEY if KEY in keys or not keys else keys[-1], bool(keys)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mprunner.envs import wrappers
@@ -14,10 +14,12 @@ def remembering(env: Any, with_lives: bool) -> str | None:
 
     A normaliser does so. With `with_lives`, a wrapper that makes an episode of each life counts too.
     """
-    adapters = env_adapters()
+    questions: list[Callable[[Any], Any]] = [one.remembers_episodes for one in env_adapters("remembers_episodes")]
+    if with_lives:
+        questions += [one.game_ender for one in env_adapters("game_ender")]
     for layer in reversed(wrappers.layers(env)):
-        for adapter in adapters:
-            if adapter.remembers_episodes(layer) or (with_lives and adapter.game_ender(layer) is not None):
+        for question in questions:
+            if question(layer):
                 return type(layer).__name__
     return None
 
@@ -29,5 +31,5 @@ def reset_has_side_effects(envs: Iterable[Any]) -> bool:
 
 def layers_mind_resets(layers: Iterable[Any]) -> bool:
     """Tell the same as `reset_has_side_effects`, for layers that the caller has listed already."""
-    adapters = env_adapters()
+    adapters = env_adapters("reset_has_side_effects")
     return any(adapter.reset_has_side_effects(layer) for layer in layers for adapter in adapters)

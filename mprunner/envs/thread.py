@@ -257,7 +257,7 @@ def _fulfil(future: Future[Any], task: Callable[[], Any]) -> None:
 
 
 class PinnedEnv(gymnasium.Env[Any, Any]):
-    """A Gymnasium env that builds another on a new thread, and passes every call and attribute on to it there."""
+    """Builds an env on a new thread, and as a Gymnasium env passes every call and attribute on to it there."""
 
     def __init__(self, source: make.EnvSource) -> None:
         thread = self._env_thread = _EnvThread()

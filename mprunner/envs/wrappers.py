@@ -74,7 +74,7 @@ class Links:
 
     def __init__(self, chain: list[Any]) -> None:
         """Watch `chain`, in which each layer wraps the next. Wrappers that are known to keep theirs cost nothing."""
-        adapters = env_adapters()
+        adapters = env_adapters("keeps_inner_env")
         self._links: list[tuple[Any, Any, Any]] = [
             (layer, _name_of_inner(layer), inner)
             for layer, inner in itertools.pairwise(chain)

@@ -31,7 +31,7 @@ class GymnasiumWrappers(EnvAdapter):
         return _Statistics(layer) if isinstance(layer, wrappers.RecordEpisodeStatistics) else None
 
     def remembers_episodes(self, layer: Any) -> bool:
-        return isinstance(layer, _NORMALISERS) and layer.update_running_mean
+        return isinstance(layer, _NORMALISERS) and getattr(layer, "update_running_mean", True)
 
     def reset_has_side_effects(self, layer: Any) -> bool:
         return isinstance(layer, wrappers.RecordVideo)

@@ -20,19 +20,11 @@ from mprunner.serialize.walk import attributes_of, fields_of, slots_of
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 _DEEPEST_CONSTANT = 8
+_DATA_PACKAGES = ("gymnasium.spaces", "jax", "jaxlib", "numpy", "pandas", "scipy", "shapely")
 _WITHOUT_ADAPTERS = StateTypes(
     envs=(gymnasium.Env, gymnasium.vector.VectorEnv),
     specs=(EnvSpec,),
-    whole_pickles=(
-        *sys.stdlib_module_names,
-        "gymnasium.spaces",
-        "numpy",
-        "pandas",
-        "scipy",
-        "shapely",
-        "jax",
-        "jaxlib",
-    ),
+    whole_pickles=(*sys.stdlib_module_names, *_DATA_PACKAGES),
 )
 
 

@@ -57,7 +57,8 @@ class Graph:
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers
         self.paths = paths.Paths(layers)
-        self.adapters = env_adapters()
+        self.reducing = env_adapters("reduce")
+        self._with_arguments = env_adapters("constructor_arguments")
         self.types = objects.state_types()
         self.tensors = tuple(kind for adapter in libraries.adapters(TensorAdapter) for kind in adapter.tensors)
         self.resources = RenderResources(self.types)
@@ -68,7 +69,7 @@ class Graph:
 
     def constructor_arguments(self, obj: Any) -> list[str] | None:
         """Return what the adapters say about an object that pickles only its constructor's arguments, or None."""
-        answers = (adapter.constructor_arguments(obj) for adapter in self.adapters)
+        answers = (adapter.constructor_arguments(obj) for adapter in self._with_arguments)
         return next((answer for answer in answers if answer is not None), None)
 
     def describe(self, obj: Any) -> str:
@@ -143,7 +144,7 @@ class Reducer(pickling.Pickler):
         return SKIPPED
 
     def reduce_by_adapter(self, obj: Any) -> Reduced | None:
-        for adapter in self.graph.adapters:
+        for adapter in self.graph.reducing:
             if (reduced := adapter.reduce(obj, self)) is not None:
                 return reduced
         return None
