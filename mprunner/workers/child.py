@@ -19,7 +19,16 @@ from typing import Any, NoReturn
 
 from mprunner.serialize import pickling
 from mprunner.shm import Segment
-from mprunner.workers import deadlocks, imports, log_sender, multiprocessing_support, output, ports, signals, system
+from mprunner.workers import (
+    imports,
+    log_sender,
+    multiprocessing_support,
+    output,
+    ports,
+    process_adapter,
+    signals,
+    system,
+)
 from mprunner.workers.channel import Channel, Unreadable
 from mprunner.workers.failure import NO_DEBUGGER
 from mprunner.workers.heartbeat import ANSWERED, Heartbeat, log_flag_of, words_of
@@ -30,9 +39,6 @@ from mprunner.workers.spinner import Spinner
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)  # one that no scheduler sends
 LONGEST_LOG = 1 << 14
 SEGMENTS = bytes(8)  # starts a message about shared memory, where a request has its call id
-ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMEXPR")} | {
-    "VECLIB_MAXIMUM_THREADS": "1"
-}
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,8 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         heartbeat = Heartbeat(words_of(memory, settings.index), settings.timed)
         log_sender.begin(LogFile(log, heartbeat.words, log_flag_of(memory)).write, is_forked=recipe is not None)
         ports.close_inherited()
-        deadlocks.guard_jax()
+        for adapter in process_adapter.adapters():
+            adapter.after_fork()
         output.renew()
         imports.on_every_import(heartbeat.beat)
         heartbeat.beat()
@@ -121,18 +128,11 @@ def _detach(settings: ChildOptions, lifeline: int, log: int) -> None:
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _refuse_breakpoint
     pickling.become_worker()
-    os.environ.update(ONE_THREAD)
-    if "torch" in sys.modules:
-        _one_torch_thread(sys.modules["torch"])
-    imports.when_torch_loads(_one_torch_thread)
+    process_adapter.use_one_thread()
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
     raise bdb.BdbQuit(f"breakpoint(): {NO_DEBUGGER}")
-
-
-def _one_torch_thread(torch: Any) -> None:
-    torch.set_num_threads(1)  # also what keeps a fork from waiting for the parent's thread pool
 
 
 def _serve(channel: Channel, dispatcher: Dispatcher, heartbeat: Heartbeat, spins: bool) -> None:

@@ -20,6 +20,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from mprunner.serialize import pickling
+from mprunner.workers import process_adapter
 
 _parents: list[object] = []  # inherited objects that must not be finalised here
 
@@ -80,12 +81,8 @@ class _Spawning:
 
 
 def _is_shared(obj: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(obj, torch.Tensor | torch.UntypedStorage):  # torch would share any other too
-        is_plain = obj.device.type == "cpu" and getattr(obj, "layout", torch.strided) == torch.strided
-        return bool(is_plain and obj.is_shared())
-    if torch is not None and isinstance(obj, torch.TypedStorage):
-        return _is_shared(obj._untyped_storage)
+    if any(adapter.is_shared(obj) for adapter in process_adapter.adapters()):
+        return True
     if isinstance(obj, _CTYPES):
         return hasattr(obj, "_wrapper")
     return type(obj) is socket.socket or type(obj).__module__ in ("multiprocessing.connection", "multiprocessing.heap")

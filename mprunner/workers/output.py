@@ -51,23 +51,12 @@ def renew() -> None:
             setattr(sys, name, io.TextIOWrapper(buffered, "utf-8", "backslashreplace", line_buffering=True))
     with contextlib.suppress(Exception):
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    _renew_libraries()
 
 
 def _is_file(stream: Any) -> bool:
     if getattr(type(stream), "write", None) is not io.TextIOWrapper.write or "write" in vars(stream):
         return False
     return isinstance(getattr(stream.buffer, "raw", stream.buffer), io.FileIO)
-
-
-def _renew_libraries() -> None:
-    """Those whose own thread draws a progress bar, under a lock that their `print` or `write` takes too."""
-    if (rich := sys.modules.get("rich")) is not None:
-        _parents.append(vars(rich).get("_console"))
-        vars(rich)["_console"] = None
-    lock = getattr(getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None), "th_lock", None)
-    if lock is not None:
-        lock._at_fork_reinit()
 
 
 def flush() -> None:

@@ -19,7 +19,7 @@ from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 from mprunner import interrupts
 from mprunner.errors import WorkerError
 from mprunner.serialize import pickling
-from mprunner.workers import log_sender, registry
+from mprunner.workers import log_sender, process_adapter
 from mprunner.workers.failure import Failure
 from mprunner.workers.heartbeat import Cancelled, Heartbeat
 from mprunner.workers.log_channel import LogSettings
@@ -232,15 +232,16 @@ class ParentState(NamedTuple):
     name: str  # the worker's
     logs: LogSettings
     authkey: bytes  # by which a `multiprocessing.Manager` knows its own
-    env_ids: dict[str, bytes]
+    carried: list[Callable[[], None]]  # from the process adapters
 
     @classmethod
     def of_this_process(cls, name: str, is_forked: bool) -> ParentState:
         authkey = bytes(multiprocessing.current_process().authkey)
-        return cls(name, LogSettings.of_this_process(), authkey, {} if is_forked else registry.entries())
+        states = [] if is_forked else [adapter.carried_state() for adapter in process_adapter.adapters()]
+        return cls(name, LogSettings.of_this_process(), authkey, [state for state in states if state is not None])
 
     def apply(self) -> None:
         log_sender.follow(self.logs, self.name)
         multiprocessing.current_process().authkey = self.authkey
-        if self.env_ids:
-            registry.register(self.env_ids)
+        for restore in self.carried:
+            restore()

@@ -24,7 +24,7 @@ from typing import Any
 from mprunner import interrupts
 from mprunner.errors import WorkerDied
 from mprunner.shm import forks
-from mprunner.workers import child, output, signals, system
+from mprunner.workers import child, output, process_adapter, signals, system
 from mprunner.workers.channel import Channel
 from mprunner.workers.service import Recipe
 
@@ -79,6 +79,7 @@ class Fork(Starter):
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
+        process_adapter.adapters()  # imports them once, and not in each worker
         with _fork_lock, system.one_blas_thread(), forks.own_fork():
             yield
 
@@ -193,7 +194,7 @@ def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Pop
             [sys.executable, *flags, "-c", code],
             pass_fds=fds,
             stdin=subprocess.DEVNULL,
-            env=os.environ | child.ONE_THREAD,
+            env=os.environ | process_adapter.ONE_THREAD,
             process_group=0,
         )
 
@@ -205,6 +206,7 @@ def run_worker(settings: dict[str, Any], fds: list[int]) -> None:
 def run_server(fd: int, preload: str, parent: int, handled_signals: list[int]) -> None:
     signals.leave_to(parent, handled_signals)
     __import__(preload)
+    process_adapter.adapters()
     channel, fork = Channel(socket.socket(fileno=fd), blocking=True), Fork()
     os.register_at_fork(after_in_child=channel.close)
     while os.getppid() == parent:

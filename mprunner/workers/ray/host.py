@@ -21,7 +21,7 @@ import numpy as np
 import ray
 
 from mprunner import interrupts
-from mprunner.workers import child, imports, log_sender
+from mprunner.workers import imports, log_sender, process_adapter
 from mprunner.workers.heartbeat import CANCELLED, Heartbeat, progress
 from mprunner.workers.link import Host, Link
 from mprunner.workers.ray import cluster
@@ -41,10 +41,11 @@ class _Actor:
 
     def __init__(self, path: list[str], timed: bool, home: str | None) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
-        os.environ.update(child.ONE_THREAD | ({"HOME": home} if home else {}))
+        if home:
+            os.environ["HOME"] = home
+        process_adapter.use_one_thread()
         self._heartbeat = Heartbeat(timed=timed)
         imports.on_every_import(self._heartbeat.beat)
-        imports.when_torch_loads(lambda torch: torch.set_num_threads(1))
         self._heartbeat.beat()
         self._dispatcher = Dispatcher(self._heartbeat, None)
         self._logs = bytearray()
