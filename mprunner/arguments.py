@@ -15,7 +15,7 @@ MAX_ENVS = 1 << 20
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:
-    """`value` as an int of at least `least`. Bools and floats are refused."""
+    """Return `value` as an int of at least `least`. Bools and floats are refused."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name}: expected an integer of at least {least}, found {value!r}")
@@ -26,7 +26,7 @@ def integer(name: str, value: Any, least: int = 1) -> int:
 
 
 def index(name: str, value: Any, count: int) -> int:
-    """`value` as an index into `count` things. Negative indices are refused."""
+    """Return `value` as an index into `count` things. Negative indices are refused."""
     problem = f"{name}: expected an index from 0 to {count - 1}, found {value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(problem)
@@ -36,7 +36,7 @@ def index(name: str, value: Any, count: int) -> int:
 
 
 def positive(name: str, value: Any) -> float:
-    """`value` as a float above zero."""
+    """Return `value` as a float above zero."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: expected a number above 0, found {value!r}")
     if not float(value) > 0:
@@ -45,7 +45,7 @@ def positive(name: str, value: Any) -> float:
 
 
 def fraction(name: str, value: Any) -> float:
-    """`value` as a float from 0 to 1."""
+    """Return `value` as a float from 0 to 1."""
     problem = f"{name}: expected a number from 0 to 1, found {value!r:.80}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(problem)
@@ -55,14 +55,14 @@ def fraction(name: str, value: Any) -> float:
 
 
 def choice(name: str, value: Any, allowed: tuple[str, ...]) -> str:
-    """`value`, if it is one of `allowed`."""
+    """Return `value` if it is one of `allowed`."""
     if value not in allowed:
         raise ValueError(f"{name}: expected one of {', '.join(map(repr, allowed))}, found {value!r}")
     return str(value)
 
 
 def listed(name: str, values: Iterable[T]) -> list[T]:
-    """At most `MAX_ENVS` of them. No more than that are read, should there be no end to them."""
+    """Return `values` as a list of at most `MAX_ENVS`. An endless iterable is refused without being read to its end."""
     found = list(itertools.islice(values, MAX_ENVS + 1))
     if len(found) > MAX_ENVS:
         count = len(values) if isinstance(values, Sized) else "more"
@@ -71,7 +71,7 @@ def listed(name: str, values: Iterable[T]) -> list[T]:
 
 
 def warn(message: str) -> None:
-    """A `RuntimeWarning` that points at the caller's own code, however deep in mprunner it arises."""
+    """Give a `RuntimeWarning` that points at the user's own code, however deep in mprunner it arises."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("mprunner.", "contextlib")):
         frame, level = frame.f_back, level + 1

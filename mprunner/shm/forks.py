@@ -24,7 +24,7 @@ _forking, _asking = threading.local(), threading.RLock()
 
 
 class Child:
-    """A forked process, as far as the parent can tell whether it has gone."""
+    """A forked process, whose end the parent learns of through a pipe."""
 
     def __init__(self, is_worker: bool) -> None:
         self.is_worker, self._has_gone = is_worker, False
@@ -46,7 +46,7 @@ class Child:
 
 @contextlib.contextmanager
 def own_fork() -> Iterator[None]:
-    """Marks forks by mprunner."""
+    """Mark the forks inside this block as those of mprunner's own workers."""
     _forking.own = True
     try:
         yield

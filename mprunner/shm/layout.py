@@ -1,4 +1,4 @@
-"""How named arrays lie in a stretch of shared memory."""
+"""Lays named arrays out in a stretch of shared memory."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ ShmHandle: TypeAlias = tuple[int, int, bytes]
 
 
 def aligned(size: int) -> int:
+    """Return `size` rounded up to a whole number of cache lines."""
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
@@ -32,7 +33,7 @@ class Layout:
     """C-contiguous arrays, one after another, each on a cache line of its own."""
 
     def __init__(self, arrays: Mapping[Key, tuple[tuple[int, ...], Any]]) -> None:
-        """`arrays` gives each key's shape and dtype."""
+        """Lay out `arrays`, which gives each key's shape and dtype."""
         self._keys = list(arrays)
         self._shapes = [shape for shape, _ in arrays.values()]
         self._dtypes = [np.dtype(dtype) for _, dtype in arrays.values()]
@@ -43,7 +44,7 @@ class Layout:
         self.wire = pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)
 
     def views(self, buffer: Any, offset: int = 0) -> Columns:
-        """The arrays on `buffer`, each of which keeps it alive."""
+        """Return the arrays as views of `buffer`, each of which keeps it alive."""
         offsets = [offset + at for at in self._offsets] if offset else self._offsets
         view: Any = np.ndarray
         views = map(view, self._shapes, self._dtypes, itertools.repeat(buffer), offsets)
@@ -56,7 +57,7 @@ def _layout(wire: bytes) -> Layout:
 
 
 def attach(block: ShmHandle) -> Columns:
-    """A worker's views of `block`, valid for as long as the parent holds its lease.
+    """Return a worker's views of the arrays that `block` names. They are valid while the parent holds the lease.
 
     The dict is cached, since a steady loop returns to the same few blocks. Do not change it.
     """

@@ -29,6 +29,8 @@ _WORTH_A_FINALIZER = 1 << 18  # bytes
 
 @dataclass(slots=True)
 class Slot:
+    """A stretch of a segment that one lease after another may use."""
+
     segment: Segment
     start: int
     size: int
@@ -37,13 +39,18 @@ class Slot:
     children: tuple[forks.Child, ...] = ()  # forked while it was leased, so they may still read it
 
     def holder(self) -> np.ndarray | None:
+        """Return the owner array of the slot's lease, or None if that lease has ended."""
         return None if self.owner is None else self.owner()
 
     def is_taken(self) -> bool:
+        """Tell whether this process or a forked child may still read the slot."""
         return self.holder() is not None or not all(child.has_gone() for child in self.children)
 
     def is_held(self) -> bool:
-        """By the user. A worker is given every result that there is at its fork, and most likely wants none."""
+        """Tell whether the user holds the slot.
+
+        A forked worker inherits every result that there is, and most likely wants none. So it does not count.
+        """
         return self.holder() is not None or any(not (one.is_worker or one.has_gone()) for one in self.children)
 
 
@@ -56,7 +63,7 @@ class Arena:
     cursor: int = 0  # the sweep goes on before this slot
 
     def sweep(self, size: int) -> Slot | None:
-        """The next gap of `size` bytes, stepping over held leases. None at the segment's end."""
+        """Return a slot in the next gap of `size` bytes, stepping over held leases, or None at the segment's end."""
         slots = self.slots
         while True:
             at = min(self.cursor, len(slots))
@@ -81,13 +88,16 @@ class Arena:
         """Give the system all pages that no lease has. Nothing may be put into this arena afterwards."""
         self.slots = [slot for slot in self.slots if slot.is_taken()]
         edges = [0, *(edge for slot in self.slots for edge in (slot.start, slot.start + slot.size)), self.segment.size]
-        for start, stop in zip(edges[::2], edges[1::2], strict=True) if self.slots else ():
-            system.give_back(self.segment.memory, start, stop)
+        if self.slots:
+            for start, stop in zip(edges[::2], edges[1::2], strict=True):
+                system.give_back(self.segment.memory, start, stop)
 
     def trim_as_leases_end(self) -> None:
-        """For an arena that no ring will look at again."""
+        """Give back the free pages now, and each lease's pages when it ends. No ring may use the arena again."""
         self.trim()
-        for slot in self.slots if len(self.slots) > 1 else ():
+        if len(self.slots) <= 1:  # the whole segment ends with that lease
+            return
+        for slot in self.slots:
             if slot.size >= _WORTH_A_FINALIZER and not slot.children and (owner := slot.holder()) is not None:
                 span = self.segment.memory, slot.start, slot.start + slot.size
                 weakref.finalize(owner, _give_back_unless_forked, *span, os.getpid(), forks.count).atexit = False
@@ -101,7 +111,8 @@ def _give_back_unless_forked(memory: mmap.mmap, start: int, stop: int, pid: int,
 _SMALLEST_SEGMENT = 1 << 18
 _RECENT = 8
 _FIRST_PERIOD = 64  # leases between two looks at whether the ring is too large
-_ROOMY, _ALWAYS_KEPT = 4, 1 << 24  # it is with more than this multiple of its need, and these bytes
+_ROOMY = 4  # the ring is too large if it has more than this multiple of its need,
+_ALWAYS_KEPT = 1 << 24  # and these bytes on top
 _BYTE = np.dtype(np.uint8)
 
 
@@ -117,7 +128,7 @@ class Ring:
     """Leases shared memory, growing geometrically up to `max_bytes`. Not thread-safe."""
 
     def __init__(self, catalog: Catalog, max_bytes: int | None = None) -> None:
-        """New segments go into `catalog`. `max_bytes=None` is half of the memory available."""
+        """Make a ring whose segments go into `catalog`. `max_bytes=None` is half of the memory available."""
         self.max_bytes = system.available_memory() // 2 if max_bytes is None else max_bytes
         self._catalog = catalog
         self._arenas: list[Arena] = []
@@ -134,7 +145,7 @@ class Ring:
         return sum(arena.segment.size for arena in self._arenas) + sum(arena.held_bytes() for arena in self._retired)
 
     def lease(self, layout: Layout) -> Lease:
-        """Arrays of `layout` with arbitrary contents. Raises `RingFull` if there is no room."""
+        """Return a lease with the arrays of `layout`, whose contents are arbitrary. Raise `RingFull` if none fits."""
         size = layout.nbytes or ALIGNMENT
         if size > self._largest:
             self._largest = size
@@ -154,7 +165,7 @@ class Ring:
         return Lease(layout.views(owner), (slot.segment.id, slot.start, layout.wire), owner)
 
     def owners(self) -> list[np.ndarray]:
-        """The owner of every live lease."""
+        """Return the owner array of every live lease."""
         return [owner for slot in self._slots() if (owner := slot.holder()) is not None]
 
     def _slots(self) -> list[Slot]:
@@ -174,12 +185,12 @@ class Ring:
             arena.trim_as_leases_end()
 
     def forget(self) -> None:
-        """`close` for a forked child, whose parent goes on using the memory."""
+        """Drop the memory without giving any back. A forked child does this, since its parent goes on using it."""
         self._recent.clear()
         self._arenas, self._retired = [], []
 
     def _review(self) -> None:
-        """Give back what a burst has left. Ever more rarely, since bursts may well recur."""
+        """Give back the memory that a burst has left. This happens ever more rarely, since bursts may recur."""
         self._trim_retired()
         if self.capacity > _ROOMY * (self._held_bytes() + self._largest) + _ALWAYS_KEPT:
             self._retire()
@@ -187,7 +198,7 @@ class Ring:
         self._leases_to_review, self._largest = max(self._period, len(self._slots())), 0
 
     def _retire(self) -> None:
-        """Afterwards the capacity is what leases hold, however they lie."""
+        """Retire every arena that has free room, so that the capacity is just what leases hold."""
         self._recent.clear()
         spent = [arena for arena in self._arenas if arena.held_bytes() < arena.segment.size]
         # In one statement, so that another thread's fork finds every arena.
@@ -201,6 +212,7 @@ class Ring:
         self._retired = [arena for arena in self._retired if arena.slots]
 
     def _find_room(self, size: int) -> Slot:
+        """Return a free slot of `size` bytes, from the segments that there are or from a new one."""
         if size > self.max_bytes:
             raise RingFull(
                 f"this result needs {_readable(size)}, more than max_bytes ({_readable(self.max_bytes)}). "
@@ -234,6 +246,7 @@ class Ring:
         return False
 
     def _grow(self, size: int) -> None:
+        """Add room for `size` bytes, if need be by retiring arenas first. Raise `RingFull` if there is none."""
         if self._try_to_grow(size):
             return
         if self._held_bytes() + size <= self.max_bytes:  # but no gap is large enough

@@ -43,7 +43,7 @@ class Segment:
 
     @classmethod
     def create(cls, size: int) -> Segment:
-        """New zeroed memory, reserved and mapped. Raises `OSError` if it cannot be had."""
+        """Return a segment of new zeroed memory, reserved and mapped. Raise `OSError` if it cannot be had."""
         segment = cls(int.from_bytes(os.urandom(7)), size, [system.anonymous_memory()])
         try:
             if not system.is_linux():
@@ -58,7 +58,7 @@ class Segment:
 
     @staticmethod
     def find(segment_id: int) -> Segment:
-        """The segment with this id, which this process made or was sent."""
+        """Return the segment with this id, which this process has made or was sent."""
         segment = _segments[segment_id]() if segment_id in _segments else None
         if segment is None:
             raise OSError("shared memory did not reach this worker: too many open files (ulimit -n)")
@@ -81,7 +81,7 @@ class Segment:
 
 
 class Catalog:
-    """The segments that workers should have. Holds none alive; `version` moves on any change."""
+    """Lists the segments that workers should have, and keeps none alive. `version` moves on any change."""
 
     def __init__(self) -> None:
         self._changes = 0  # that are not in `_dropped`
@@ -93,6 +93,7 @@ class Catalog:
         return self._changes + len(self._dropped)
 
     def add(self, segment: Segment) -> None:
+        """List `segment` for as long as it lives."""
         if segment.id not in self._entries:
             seen = len(self._dropped)
             self._changes += seen + 1
@@ -100,6 +101,7 @@ class Catalog:
             self._entries[segment.id] = weakref.ref(segment, self._dropped.append)
 
     def segments(self) -> list[Segment]:
+        """Return the listed segments that are still alive."""
         alive = [segment for ref in self._entries.values() if (segment := ref()) is not None]
         self._entries = {segment.id: self._entries[segment.id] for segment in alive}
         return alive

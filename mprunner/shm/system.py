@@ -23,19 +23,22 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def is_linux() -> bool:
-    """False elsewhere, or when `MPRUNNER_PORTABLE=1` asks for the fallbacks."""
+    """Tell whether Linux's own calls may be used. `MPRUNNER_PORTABLE=1` asks for the fallbacks."""
     return sys.platform == "linux" and os.environ.get("MPRUNNER_PORTABLE") != "1"
 
 
 def occupy_standard_descriptors() -> None:
-    """Call this before making a descriptor. One with the number of a closed stdout would get what C code prints."""
+    """Open /dev/null as each of the descriptors 0 to 2 that is closed.
+
+    Call this before making a descriptor, since one with the number of a closed stdout would get what C code prints.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
 def anonymous_file() -> int:
-    """A descriptor of an empty file without a name, which goes away with its last user."""
+    """Return a descriptor of an empty file without a name, which goes away with its last user."""
     occupy_standard_descriptors()
     if is_linux():
         # Through libc, because conda-forge builds its Pythons without `os.memfd_create`.
@@ -48,7 +51,11 @@ def anonymous_file() -> int:
 
 
 def anonymous_memory() -> int:
-    """The same for mapping. macOS would flush a mapped file to the disk, and can neither write to this nor lock it."""
+    """Return a descriptor of empty shared memory without a name, for mapping.
+
+    On Linux it is an anonymous file. macOS would flush a mapped file to the disk, so there it is POSIX shared memory,
+    which can be neither written to nor locked through the descriptor.
+    """
     if is_linux():
         return anonymous_file()
     occupy_standard_descriptors()
@@ -78,7 +85,7 @@ def give_back(memory: mmap.mmap, start: int, stop: int) -> None:
 
 
 def cgroup_folders(controller: str) -> list[Path]:
-    """The folders, innermost first, whose limits on `controller` bind this process."""
+    """Return the folders, innermost first, whose limits on `controller` bind this process."""
     folders = []
     with interrupts.held(), contextlib.suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
@@ -90,7 +97,7 @@ def cgroup_folders(controller: str) -> list[Path]:
 
 
 def available_memory() -> int:
-    """Bytes that this process could still take, within its cgroup's limit. Cached files give way."""
+    """Return the bytes that this process could still take, within its cgroup's limit. Cached files give way."""
     if not is_linux():
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     room = [_counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024]

@@ -1,4 +1,4 @@
-"""Messages between the parent and one worker, over a socket.
+"""Carries messages between the parent and one worker, over a socket.
 
 A message is sent whole or not at all, so a Ctrl-C or a death never leaves half of one behind.
 One that is too large for the socket goes into an anonymous file, whose descriptor is sent.
@@ -29,7 +29,7 @@ _PAUSE = 0.001
 
 
 class Unreadable(OSError):
-    """A large message has been lost, but for its `head`."""
+    """Raised when a large message has been lost, but for its first bytes, `head`."""
 
     def __init__(self, head: bytes) -> None:
         super().__init__(errno.EMFILE, "Too many open files to receive a large message (ulimit -n)")
@@ -44,7 +44,10 @@ class Channel:
         end.setblocking(blocking)
 
     def send(self, message: bytes, fds: Sequence[int] = ()) -> None:
-        """Raises `BlockingIOError` if the socket is full, `ConnectionError` if the peer has gone."""
+        """Send a message and descriptors.
+
+        Raises `ConnectionError` if the peer has gone, and `BlockingIOError` if the socket is full and does not block.
+        """
         if len(message) > INLINE_BYTES:
             with open(anonymous_file(), "wb") as file:
                 file.write(message)
@@ -73,7 +76,7 @@ class Channel:
         return bool(poller.poll(seconds * 1000))
 
     def receive(self) -> tuple[bytes, list[int]]:
-        """The next message and its descriptors, which the caller must close. Empty at the end."""
+        """Return the next message and its descriptors, which the caller must close. At the end both are empty."""
         try:
             message, extra, flags, _ = self.socket.recvmsg(INLINE_BYTES, _FD_SPACE)
         except ConnectionResetError:  # reported once, ahead of what the peer sent before it went

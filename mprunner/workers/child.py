@@ -43,6 +43,8 @@ SEGMENTS = bytes(8)  # starts a message about shared memory, where a request has
 
 @dataclass(frozen=True)
 class ChildOptions:
+    """What a new worker process must know before its first message."""
+
     index: int
     control_size: int
     timed: bool
@@ -51,8 +53,11 @@ class ChildOptions:
     handled_signals: list[int]  # by the parent
 
 
-def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoReturn:
-    """Serve requests until told to stop. `fds`: socket, lifeline, log, control memory. A fork has its `recipe`."""
+def main(options: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoReturn:
+    """Serve requests until told to stop, and then exit.
+
+    `fds` are the socket, the lifeline, the log file and the control memory. Only a forked worker has its `recipe`.
+    """
     code, pid = 1, os.getpid()
     end, lifeline, log, control = fds
 
@@ -60,7 +65,7 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         nonlocal code
         try:
             dispatcher = Dispatcher(heartbeat, recipe)
-            _serve(channel, dispatcher, heartbeat, settings.spins)
+            _serve(channel, dispatcher, heartbeat, options.spins)
             warnings.simplefilter("ignore", ResourceWarning)  # of the files that envs have left to their finalizers
             code = 0
         except ConnectionError:
@@ -77,9 +82,9 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         gc.freeze()  # inherited garbage must not run its finalizers here
         for fd in fds:
             os.set_inheritable(fd, False)
-        _detach(settings, lifeline, log)
-        memory = Segment(-1, settings.control_size, [control]).memory
-        heartbeat = Heartbeat(words_of(memory, settings.index), settings.timed)
+        _detach(options, lifeline, log)
+        memory = Segment(-1, options.control_size, [control]).memory
+        heartbeat = Heartbeat(words_of(memory, options.index), options.timed)
         log_sender.begin(LogFile(log, heartbeat.words, log_flag_of(memory)).write, is_forked=recipe is not None)
         ports.close_inherited()
         for adapter in process_adapter.adapters():
@@ -88,7 +93,7 @@ def main(settings: ChildOptions, fds: list[int], recipe: Recipe | None) -> NoRet
         imports.on_every_import(heartbeat.beat)
         heartbeat.beat()
         channel = Channel(socket.socket(fileno=end), blocking=True)  # closed by the exit, after the log is written
-        multiprocessing_support.live_as_child(settings.index, settings.parent, lifeline, work)
+        multiprocessing_support.live_as_child(options.index, options.parent, lifeline, work)
         multiprocessing_support.flush_files()
         log_sender.forget_names()
         gc.collect()  # for the envs' finalizers, which `os._exit` would skip
@@ -104,10 +109,11 @@ def _leave(code: int) -> NoReturn:
 
 
 def _log(log: int) -> None:
+    """Write the present exception's traceback where the parent looks for a dead worker's last words."""
     os.write(log, traceback.format_exc().encode(errors="replace")[-LONGEST_LOG:])
 
 
-def _detach(settings: ChildOptions, lifeline: int, log: int) -> None:
+def _detach(options: ChildOptions, lifeline: int, log: int) -> None:
     """Set this process apart from its parent, and tie its life to that."""
     # In a group of its own the worker misses the terminal's Ctrl-C, and one signal ends it
     # together with the processes that its envs start.
@@ -117,7 +123,7 @@ def _detach(settings: ChildOptions, lifeline: int, log: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    signals.leave_to(settings.parent, settings.handled_signals)
+    signals.leave_to(options.parent, options.handled_signals)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     faulthandler.enable(log)
@@ -136,6 +142,7 @@ def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
 
 
 def _serve(channel: Channel, dispatcher: Dispatcher, heartbeat: Heartbeat, spins: bool) -> None:
+    """Answer requests and take over new segments, until the service is stopped or the parent hangs up."""
     segments: dict[int, Segment] = {}
     poller, spinner = select.poll(), Spinner()
     poller.register(channel.socket, select.POLLIN)

@@ -1,4 +1,4 @@
-"""Carrying an exception from a worker to the parent, with its type, notes and traceback."""
+"""Carries an exception from a worker to the parent, with its type, notes and traceback."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ class RemoteTraceback(Exception):
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception in a form that can always be pickled."""
+
     summary: str
     traceback: str
     notes: tuple[str, ...]
@@ -35,7 +37,7 @@ class Failure:
         return cls(summary, "".join(report.format()), notes, _pickle(error))
 
     def rebuild(self, worker: str) -> BaseException:
-        """The exception itself if it loads here, and otherwise a `WorkerError`."""
+        """Return the exception itself if it loads here, and otherwise a `WorkerError` with its text."""
         error = None
         if self.pickled is not None:
             with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
@@ -49,14 +51,14 @@ class Failure:
 
 @dataclass(frozen=True)
 class WorkerLoss:
-    """Why a worker is gone for good. Every call that needs it gets an exception of its own."""
+    """The reason why a worker is gone for good. Every call that needs the worker gets an exception of its own."""
 
     kind: type[MPRunnerError]
     story: str
     cause: BaseException | None = None  # what the user's code raised while the worker was built again
 
     def error(self) -> MPRunnerError:
-        """With a cause, the exception has that type too, since users catch their own code's errors by type."""
+        """Return a new exception. It has the cause's type too, since users catch their own code's errors by type."""
         kind = self.kind
         if isinstance(self.cause, Exception):
             namespace = {"__str__": BaseException.__str__, "__module__": kind.__module__}
@@ -70,7 +72,7 @@ class WorkerLoss:
 
 
 class _Parts:
-    """An exception that is rebuilt without `__init__`, whose arguments are not its `args`."""
+    """Pickles an exception so that it is rebuilt without `__init__`, whose arguments may not be its `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -87,6 +89,7 @@ def _assemble(kind: type[BaseException], args: tuple[Any, ...], attributes: dict
 
 
 def _pickle(error: BaseException) -> bytes | None:
+    """Return a pickle from which an equal exception loads, or None if there is none."""
     for form in (error, _Parts(error)):
         with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
             data = pickling.dumps_reply(form)

@@ -21,11 +21,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Cancelled(BaseException):
-    """The parent has given up on this call. No `except Exception` in user code may stop it."""
+    """Raised in a worker when the parent has given up on its call. No `except Exception` of the user's stops it."""
 
 
 class Heartbeat:
-    """A worker's side. The default one, for code in the caller's process, is never cancelled."""
+    """A worker's view of its shared words. The default one, for code in the caller's process, is never cancelled."""
 
     def __init__(self, words: memoryview | None = None, timed: bool = False) -> None:
         self.words = memoryview(bytearray(STRIDE)).cast("q") if words is None else words
@@ -44,11 +44,12 @@ class Heartbeat:
         self.beat()
 
     def check(self) -> None:
+        """Raise `Cancelled` if the parent has given up on the present call."""
         if self.words[CANCELLED] >= self.call_id:
             raise Cancelled
 
     def beating(self, function: F) -> F:
-        """`function` followed by a beat. Costs nothing unless there is a timeout."""
+        """Return a function that calls `function` and then beats. Without a timeout that is `function` itself."""
         if not self.timed:
             return function
 
@@ -62,28 +63,28 @@ class Heartbeat:
 
 @contextlib.contextmanager
 def kept_beating() -> Iterator[None]:
-    """Around long work of mprunner's own, which a timeout for the user's code must not cut off."""
-    pulses = list(_timed)
+    """Count this block as progress, so that a timeout for the user's code spares long work of mprunner's own."""
+    heartbeats = list(_timed)
     try:
-        for heartbeat in pulses:
+        for heartbeat in heartbeats:
             heartbeat.words[EXCUSED] += 1
         yield
     finally:
-        for heartbeat in pulses:
+        for heartbeat in heartbeats:
             heartbeat.words[EXCUSED] -= 1
             heartbeat.beat()
 
 
 def progress(words: memoryview) -> int:
-    """A count that moves with each beat, and all the time inside `kept_beating`, even while that holds the GIL."""
+    """Return a count that moves with each beat, and all the time inside `kept_beating`, even if that holds the GIL."""
     return words[BEATS] + (time.monotonic_ns() if words[EXCUSED] else 0)
 
 
 def words_of(memory: Any, worker: int) -> memoryview:
-    """One worker's words in the pool's control memory."""
+    """Return one worker's words in the pool's control memory."""
     return memoryview(memory)[worker * STRIDE : (worker + 1) * STRIDE].cast("q")
 
 
 def log_flag_of(memory: Any) -> memoryview:
-    """The words that follow the last worker's, and that all of them share."""
+    """Return the words after the last worker's, of which any worker sets the first when it has logged."""
     return words_of(memory, len(memory) // STRIDE - 1)

@@ -1,4 +1,4 @@
-"""What the pool needs from a worker, wherever it runs; and the worker in the caller's process."""
+"""The interfaces through which the pool reaches a worker, and the worker that runs in the caller's process."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from mprunner.workers.service import Dispatcher, Recipe
 
 
 class Link:
-    """The parent's end of one worker. The defaults describe one that can never fail."""
+    """The parent's end of one worker. The defaults describe a worker that can never fail."""
 
     pid: int | None = None
     inherits = False  # whether the worker has its recipe already
 
     def fileno(self) -> int | None:
-        """Readable when `receive` has something."""
+        """Return a descriptor that is readable when `receive` has something, or None."""
         return None
 
     def send(self, request: bytes) -> tuple[Any, BaseException | None] | None:
@@ -25,41 +25,41 @@ class Link:
         raise NotImplementedError
 
     def receive(self) -> bytes | memoryview | None:
-        """The next reply. None if there is none yet, and empty if the worker has hung up."""
+        """Return the next reply. It is None if there is none yet, and empty if the worker has hung up."""
         return None
 
     def resend_memory(self) -> None:
         """Assume that the worker lacks every segment."""
 
     def beats(self) -> int:
-        """A count that moves whenever the worker makes progress. 0 until it has booted."""
+        """Return a count that moves whenever the worker makes progress. It is 0 until the worker has booted."""
         return 0
 
     def closings(self) -> int:
-        """A count that moves whenever the worker has closed an env."""
+        """Return a count that moves whenever the worker has closed one of its objects."""
         return self.beats()
 
     def read_logs(self) -> bytes:
-        """What the worker has logged, warned of or printed since this was last asked."""
+        """Return the messages of the log channel that have arrived since the last call."""
         return b""
 
     def standstill(self) -> object:
-        """None unless the worker may be deadlocked. It is, if this gives the same twice."""
+        """Return None unless the worker may be deadlocked. It is, if two calls return equal values."""
         return None
 
     def answered(self) -> int:
-        """The id of a call whose reply `receive` can give or has given, or 0. Shows up lost replies."""
+        """Return the id of a call whose reply `receive` can give or has given, or 0. This reveals lost replies."""
         return 0
 
     def cancel(self, call_id: int) -> None:
         """Ask the worker to drop this call and earlier ones, at its next step."""
 
     def end(self, patience: float = 0) -> str | None:
-        """How the worker ended, if it has or does within `patience` seconds."""
+        """Describe how the worker ended, if it has or does within `patience` seconds. Otherwise return None."""
         return None
 
     def stack(self) -> str:
-        """Where the worker is now. A stopped one is resumed to find out."""
+        """Return the worker's present stack as text. A stopped worker is resumed to find out."""
         return ""
 
     def kill(self) -> None:
@@ -77,22 +77,23 @@ class Host:
     has_logs: Any = (0,)  # its first item is set while `read_logs` may give something for any link
 
     def starting(self) -> contextlib.AbstractContextManager[None]:
-        """Held around any number of calls of `launch`."""
+        """Return a context to hold around any number of calls of `launch`."""
         return contextlib.nullcontext()
 
     def launch(self, index: int, recipe: Recipe) -> Link:
+        """Start worker number `index`, and return its link."""
         raise NotImplementedError
 
     def together(self) -> contextlib.AbstractContextManager[None]:
-        """Held around requests that go to several workers at once. They may leave only at its end."""
+        """Return a context to hold around requests for several workers. They may leave only at its end."""
         return contextlib.nullcontext()
 
     def broadcast(self, data: Any) -> Any:
-        """Without shared memory: what to put in requests so that `data` arrives, sent only once."""
+        """Return what to put in requests so that `data` arrives in every worker, although it is sent only once."""
         return data
 
     def close(self) -> None:
-        """Called after every link is closed."""
+        """Release what the links shared. The pool calls this after it has closed every link."""
 
 
 class InlineLink(Link):
@@ -112,6 +113,8 @@ class InlineLink(Link):
 
 
 class InlineHost(Host):
+    """Runs the one service of `n_workers=0` in the caller's process."""
+
     is_apart = False
 
     def launch(self, index: int, recipe: Recipe) -> Link:

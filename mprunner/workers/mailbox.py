@@ -1,10 +1,10 @@
 """The exchange that is quick enough for every step: shared memory and two semaphores for each worker.
 
-    Mailbox:        write arrays and a note ─► post `go`        ···       take `done` ─► read
-    WorkerMailbox:                             take `go` ─► work ─► write ─► post `done`
+    Mailbox:        write arrays and a message ─► post `go`        ···       take `done` ─► read
+    WorkerMailbox:                                take `go` ─► work ─► write ─► post `done`
 
 A worker uses its end from inside one ordinary call of the pool, so errors, deaths and timeouts take
-the usual way. Once the parent has closed the mailbox, a post without a note asks the worker to
+the usual way. Once the parent has closed the mailbox, a post without a message asks the worker to
 leave that call. From the worker, such a post says that it has.
 
 Waking a process costs about 10 µs. So where there are many workers, the parent wakes every eighth,
@@ -31,20 +31,20 @@ from mprunner.workers import system
 from mprunner.workers.heartbeat import BEATS, Cancelled, Heartbeat
 from mprunner.workers.pool import Pool
 from mprunner.workers.service import Call, raise_first
-from mprunner.workers.spinner import MAX_CORES, Placement, Spinner, worker_on_this_core
+from mprunner.workers.spinner import MAX_CORES, Placement, Spinner
 from mprunner.workers.watchdog import TICK
 
-MESSAGE_BYTES = 1 << 15  # of a note that lie in the mapped memory. The rest goes through the file behind it
-_PLACEMENT_PERIOD = 8  # notes between two looks at which core a worker is on, while it never sleeps
+MESSAGE_BYTES = 1 << 15  # a longer message goes through the file behind the mapped memory
+_PLACEMENT_PERIOD = 8  # messages between two looks at which core a worker is on, while it never sleeps
 _IDLE_TICK = 0.25  # seconds between an idle worker's signs of life, where no timeout needs them sooner
 
-# Each worker has a cache line of words. So has the note that all of them share.
+# Each worker has a cache line of words. So has the slot that all of them share.
 _WORDS = 8
-_SIZE = 0  # of the note
-_ASKED = 1  # which note the worker should read, plus one, or minus the number that it is given. 0 for neither
-_ANSWERED = 2  # the size of the note that the worker has written, plus one. 0 for none
+_SIZE = 0  # of the message
+_REQUEST = 1  # the slot of the worker's next message plus one, or minus the number that it is given. 0 for neither
+_REPLY = 2  # the size of the message that the worker has written, plus one. 0 for none
 _RELAY = 3  # 1 until the worker has woken its neighbours
-_CLOSED = 4  # in the shared note's line
+_CLOSED = 4  # in the shared slot's line
 _GONE = 5  # 1 once the parent knows that the worker has died
 _NEIGHBOURS = 8  # including the one that wakes them
 
@@ -59,17 +59,17 @@ class MailboxAddress(NamedTuple):
 
 
 class _Memory:
-    """One process's view of a mailbox. Note `w` is worker `w`'s in both directions, and the last is shared."""
+    """One process's view of a mailbox. Slot `w` holds worker `w`'s message in either direction. The last is shared."""
 
     def __init__(self, address: MailboxAddress) -> None:
         self._segment, self._posix = Segment.find(address.block[0]), address.posix
         self.arrays = attach(address.block)
         self.words = self.arrays["words",].data.cast("B").cast("q")
-        self._notes = self.arrays["notes",].data.cast("B")
-        self.n_notes = len(self.arrays["notes",])
+        self._messages = self.arrays["messages",].data.cast("B")
+        self.n_slots = len(self.arrays["messages",])
 
     def semaphore(self, number: int) -> system.Semaphore:
-        """0 is the bell. Worker `w` has `go` at `2w + 1` and `done` at `2w + 2`."""
+        """Return a semaphore by its number: 0 is the bell, and worker `w` has `go` at 2w + 1 and `done` at 2w + 2."""
         memory = self.arrays["semaphores",][number]
         if self._posix:
             return system.PosixSemaphore(memory)
@@ -82,83 +82,87 @@ class _Memory:
                 go.post()
             self.words[worker * _WORDS + _RELAY] = 0
 
-    def write(self, note: int, data: bytes) -> None:
-        size, start = len(data), note * MESSAGE_BYTES
-        self.words[note * _WORDS + _SIZE] = size
+    def write(self, slot: int, data: bytes) -> None:
+        size, start = len(data), slot * MESSAGE_BYTES
+        self.words[slot * _WORDS + _SIZE] = size
         if size <= MESSAGE_BYTES:
-            self._notes[start : start + size] = data
+            self._messages[start : start + size] = data
             return
-        for at, offset in self._overflow(note, size):
+        for at, offset in self._overflow(slot, size):
             piece = data[at : at + MESSAGE_BYTES]
             if os.pwrite(self._segment.file, piece, offset) < len(piece):
                 raise MemoryError(f"no room for a message of {size} bytes")
 
-    def read(self, note: int) -> bytes:
-        size, start = self.words[note * _WORDS + _SIZE], note * MESSAGE_BYTES
+    def read(self, slot: int) -> bytes:
+        size, start = self.words[slot * _WORDS + _SIZE], slot * MESSAGE_BYTES
         if size <= MESSAGE_BYTES:
-            return self._notes[start : start + size].tobytes()
+            return self._messages[start : start + size].tobytes()
         fd = self._segment.file
         return b"".join(
-            [os.pread(fd, min(MESSAGE_BYTES, size - at), offset) for at, offset in self._overflow(note, size)]
+            [os.pread(fd, min(MESSAGE_BYTES, size - at), offset) for at, offset in self._overflow(slot, size)]
         )
 
-    def _overflow(self, note: int, size: int) -> Iterator[tuple[int, int]]:
-        """Where each piece of a long note starts, in the note and in the file. The notes' pieces alternate."""
+    def _overflow(self, slot: int, size: int) -> Iterator[tuple[int, int]]:
+        """Yield where each piece of a long message starts, in it and in the file. The slots' pieces alternate."""
         for piece, at in enumerate(range(0, size, MESSAGE_BYTES)):
-            yield at, self._segment.size + (piece * self.n_notes + note) * MESSAGE_BYTES
+            yield at, self._segment.size + (piece * self.n_slots + slot) * MESSAGE_BYTES
 
 
 class AnsweringEnd(abc.ABC):
-    """The end that all workers talk to."""
+    """The end of a mailbox that all workers talk to."""
 
     def __init__(self, address: MailboxAddress, pool: Pool | None) -> None:
-        """`pool` is the workers', if it is in this process."""
+        """Open the mailbox at `address`. `pool` is that of the workers, if it is in this process."""
         self._pool, self._memory = pool, _Memory(address)
         self.arrays: Columns = self._memory.arrays
-        count = self._memory.n_notes - 1
-        self._words, self._shared_note = self._memory.words, count
+        count = self._memory.n_slots - 1
+        self._words, self._shared_slot = self._memory.words, count
         self._spinner = Spinner() if address.spins else None
         self._supervised_at = 0.0
+        self._current_core = system.core_getter()
         self._beside = -1  # the worker that was last seen on this process's core
         self._bell = self._memory.semaphore(0)
         self._go = [self._memory.semaphore(2 * worker + 1) for worker in range(count)]
         self._done = [self._memory.semaphore(2 * worker + 2) for worker in range(count)]
 
-    def broadcast(self, workers: list[int], note: bytes | int) -> None:
-        """Give `workers`, which ascend, one note or a positive number. None may still have to read the last note."""
+    def broadcast(self, workers: list[int], message: bytes | int) -> None:
+        """Give all of `workers` the same message, or a positive number.
+
+        The workers must be in ascending order, and none may still have to read the last broadcast.
+        """
         words, go = self._words, self._go
-        if isinstance(note, int):
-            asked = -note
+        if isinstance(message, int):
+            request = -message
         else:
-            self._memory.write(self._shared_note, note)
-            asked = self._shared_note + 1
+            self._memory.write(self._shared_slot, message)
+            request = self._shared_slot + 1
         if len(workers) == len(go) > 2 * _NEIGHBOURS:
-            self._broadcast_by_relay(asked)
+            self._broadcast_by_relay(request)
             return
         beside = self._beside
         for worker in workers:
-            words[worker * _WORDS + _ASKED] = asked
+            words[worker * _WORDS + _REQUEST] = request
             if worker != beside:
                 go[worker].post()
         if beside in workers:
             go[beside].post()  # last, because on waking it may take this process's core at once
 
-    def _broadcast_by_relay(self, asked: int) -> None:
+    def _broadcast_by_relay(self, request: int) -> None:
         for worker in range(len(self._go)):
-            self._words[worker * _WORDS + _ASKED] = asked
+            self._words[worker * _WORDS + _REQUEST] = request
             self._words[worker * _WORDS + _RELAY] = worker % _NEIGHBOURS == 0
         for go in self._go[::_NEIGHBOURS]:
             go.post()
 
-    def send(self, notes: Mapping[int, bytes]) -> None:
-        """Give each worker a note of its own."""
-        for worker, note in notes.items():
-            self._memory.write(worker, note)
-            self._words[worker * _WORDS + _ASKED] = worker + 1
+    def send(self, messages: Mapping[int, bytes]) -> None:
+        """Give each worker a message of its own."""
+        for worker, message in messages.items():
+            self._memory.write(worker, message)
+            self._words[worker * _WORDS + _REQUEST] = worker + 1
             self._go[worker].post()
 
-    def receive(self, awaited: list[int], notes: dict[int, bytes | None], deadline: float | None = None) -> None:
-        """Move workers from `awaited` into `notes` as they answer, until all have or `deadline` has passed.
+    def receive(self, awaited: list[int], messages: dict[int, bytes | None], deadline: float | None = None) -> None:
+        """Move workers from `awaited` into `messages` as they answer, until all have or `deadline` has passed.
 
         A worker that has left its call gives None. If that call failed, its error is raised.
         """
@@ -170,14 +174,14 @@ class AnsweringEnd(abc.ABC):
             worker = awaited[-1]
             done = self._done[worker]
             if done.poll() or (spinner is not None and spinner.spin(done.poll)) or self._sleep(done, deadline):
-                if words[worker * _WORDS + _ANSWERED] == 1:  # the usual case, which is worth a short cut
-                    words[worker * _WORDS + _ANSWERED], notes[worker] = 0, b""
+                if words[worker * _WORDS + _REPLY] == 1:  # the usual case, which is worth a short cut
+                    words[worker * _WORDS + _REPLY], messages[worker] = 0, b""
                 else:
-                    notes[worker] = self._take(worker)
+                    messages[worker] = self._take(worker)
                 del awaited[-1]
                 continue
-            for worker, note in self._supervise(awaited).items():
-                notes[worker] = note
+            for worker, message in self._supervise(awaited).items():
+                messages[worker] = message
                 awaited.remove(worker)
             if deadline is not None and time.monotonic() >= deadline:
                 return
@@ -185,23 +189,25 @@ class AnsweringEnd(abc.ABC):
     def _sleep(self, done: system.Semaphore, deadline: float | None) -> bool:
         answered = done.wait(TICK if deadline is None else max(0.0, min(TICK, deadline - time.monotonic())))
         if self._spinner is not None:
-            self._beside = worker_on_this_core(self.arrays["worker on core",])
+            core = self._current_core()
+            self._beside = int(self.arrays["worker on core",][core]) - 1 if 0 <= core < MAX_CORES else -1
         return answered
 
     def receive_any(self, awaited: list[int]) -> dict[int, bytes | None]:
-        """The notes of all of `awaited` that have answered, once any has. The mailbox must have `rings`."""
+        """Wait until any of `awaited` has answered, and return the messages of all that have. It needs `rings`."""
         while True:
-            if time.monotonic() - self._supervised_at >= TICK and (notes := self._supervise(awaited)):
-                return notes
+            if time.monotonic() - self._supervised_at >= TICK and (messages := self._supervise(awaited)):
+                return messages
             while self._bell.poll():
                 pass
-            if notes := {worker: self._take(worker) for worker in awaited if self._done[worker].poll()}:
-                return notes
+            if messages := {worker: self._take(worker) for worker in awaited if self._done[worker].poll()}:
+                return messages
             if self._spinner is None or not self._spinner.spin(self._bell.poll):
                 self._bell.wait(TICK)
 
     def _take(self, worker: int) -> bytes | None:
-        word = worker * _WORDS + _ANSWERED
+        """Return the message of a worker that has posted `done`, or None if the worker leaves its call."""
+        word = worker * _WORDS + _REPLY
         if answered := self._words[word]:
             self._words[word] = 0
             return self._memory.read(worker) if answered > 1 else b""
@@ -209,7 +215,7 @@ class AnsweringEnd(abc.ABC):
         return None
 
     def _supervise(self, awaited: list[int]) -> dict[int, bytes | None]:
-        """The last word of the workers whose calls have ended."""
+        """Return the last message of each awaited worker whose call has ended, or None for one that left none."""
         self._supervised_at = time.monotonic()
         ended = self._ended(awaited)
         for worker in ended:
@@ -218,15 +224,15 @@ class AnsweringEnd(abc.ABC):
 
     @abc.abstractmethod
     def _ended(self, awaited: list[int]) -> list[int]:
-        """Those whose calls have ended. Called now and then during a wait, which it may end by raising."""
+        """Return the awaited workers whose calls have ended. A wait calls this now and then, and ends if it raises."""
 
     @abc.abstractmethod
     def _on_leaving(self, worker: int) -> None:
-        """The worker has said that it leaves its call."""
+        """React to a worker's post that says that it leaves its call."""
 
 
 class Mailbox(AnsweringEnd):
-    """The parent's end. `arrays` are zeroed memory that both sides see, laid out as `specs` says."""
+    """The parent's end of a mailbox. `arrays` are zeroed memory that both sides see, laid out as `specs` says."""
 
     _pool: Pool
 
@@ -237,7 +243,7 @@ class Mailbox(AnsweringEnd):
             ("words",): ((count + 1, _WORDS), np.int64),
             ("core of worker",): ((count,), np.int32),
             ("worker on core",): ((MAX_CORES,), np.int32),
-            ("notes",): ((count + 1, MESSAGE_BYTES), np.uint8),
+            ("messages",): ((count + 1, MESSAGE_BYTES), np.uint8),
         }
         layout = Layout(own | specs)
         self.segment = Segment.create(layout.nbytes)  # a call that uses the mailbox must keep this
@@ -261,11 +267,11 @@ class Mailbox(AnsweringEnd):
         self._words[worker * _WORDS + _GONE] = 1
 
     def close(self) -> None:
-        """Ask every worker to leave, after the note that it has been given. May be called twice."""
-        self._words[self._shared_note * _WORDS + _CLOSED] = 1
+        """Ask every worker to leave, after the message that it has been given. May be called twice."""
+        self._words[self._shared_slot * _WORDS + _CLOSED] = 1
         for go in self._go:
             go.post()
-            go.post()  # an interrupt may have come between a note and its post
+            go.post()  # an interrupt may have come between a message and its post
 
     def _ended(self, awaited: list[int]) -> list[int]:
         self._pool.poll()
@@ -293,7 +299,7 @@ class BorrowedMailbox(AnsweringEnd):
 
 
 class WorkerMailbox:
-    """A worker's end. It must `close` this before it leaves the call."""
+    """A worker's end of a mailbox. The worker must `close` it before it leaves the call."""
 
     def __init__(self, address: MailboxAddress, worker: int, heartbeat: Heartbeat) -> None:
         self._memory = _Memory(address)
@@ -305,7 +311,7 @@ class WorkerMailbox:
         self._done = self._memory.semaphore(2 * worker + 2)
         self._bell = self._memory.semaphore(0) if address.rings else None
         self._spinner = Spinner() if address.spins else None
-        n_workers = self._memory.n_notes - 1
+        n_workers = self._memory.n_slots - 1
         self._placement = None
         self._turns = itertools.cycle(range(_PLACEMENT_PERIOD))
         if address.spins and n_workers > 1:
@@ -315,19 +321,19 @@ class WorkerMailbox:
         self._line, self._closed = worker * _WORDS, n_workers * _WORDS + _CLOSED
 
     def receive(self) -> bytes | int:
-        """The parent's next note or number. Raises `Cancelled` if the parent wants this call to end."""
+        """Wait for the parent's next message or number. Raise `Cancelled` if the parent wants this call to end."""
         go, words, line = self._go, self._memory.words, self._line
         while True:
             sleeps = self._spinner is None or not self._spinner.spin(go.poll)
             if sleeps:
                 self._sleep()
-            if note := words[line + _ASKED]:
-                words[line + _ASKED] = 0
+            if request := words[line + _REQUEST]:
+                words[line + _REQUEST] = 0
                 if words[line + _RELAY]:
                     self._memory.relay(self._worker, self._neighbours)
                 if self._placement is not None and (sleeps or next(self._turns) == 0):
                     self._placement.check()
-                return -note if note < 0 else self._memory.read(note - 1)
+                return -request if request < 0 else self._memory.read(request - 1)
             if words[self._closed]:
                 raise Cancelled
 
@@ -339,18 +345,20 @@ class WorkerMailbox:
         if self._spinner is not None:
             self._spinner.slept(time.perf_counter() - began)
 
-    def send(self, note: bytes) -> None:
+    def send(self, message: bytes) -> None:
+        """Answer the parent. An empty message is the quickest."""
         if os.getpid() != self._pid:
             raise Cancelled  # user code forked, and its child came back here
-        if note:
-            self._memory.write(self._worker, note)
-        self._memory.words[self._line + _ANSWERED] = len(note) + 1
+        if message:
+            self._memory.write(self._worker, message)
+        self._memory.words[self._line + _REPLY] = len(message) + 1
         self._heartbeat.words[BEATS] += 1
         self._done.post()
         if self._bell is not None:
             self._bell.post()
 
     def close(self) -> None:
+        """Tell the parent that this worker leaves its call."""
         if os.getpid() == self._pid:
             self._done.post()
             if self._bell is not None:

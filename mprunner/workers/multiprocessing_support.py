@@ -1,4 +1,4 @@
-"""Makes a worker what `multiprocessing` takes for a child of its own, on which managers, queues and pools rely."""
+"""Makes a worker what `multiprocessing` takes for its own child, so that managers, queues and pools work there."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def live_as_child(index: int, parent: int, lifeline: int, work: Callable[[], Non
 
 
 def flush_files() -> None:
-    """Those that this process has opened, and its log handlers. What it inherited is frozen, and so not listed."""
+    """Flush the files and log handlers that this process has opened. What it inherited is frozen, and not listed."""
     kinds = logging.Handler, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom  # each may write to the next
     found = [one for one in gc.get_objects() if issubclass(type(one), kinds)]
     for kind in kinds:
@@ -58,7 +58,7 @@ def flush_files() -> None:
 
 
 def _forget_fork_server() -> None:
-    """Only the process that has started it can use it. It is the default from Python 3.14 on."""
+    """Forget the parent's `multiprocessing` fork server, which only the process that started it can use."""
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     if server is not None and server._forkserver_pid is not None:
         os.close(server._forkserver_alive_fd)
@@ -71,7 +71,7 @@ _CTYPES = ctypes.Array.__mro__[1]
 
 
 class _Spawning:
-    """As much of a `multiprocessing` launcher as its objects ask for while they are pickled."""
+    """Stands in for a `multiprocessing` launcher, as far as its objects ask for one while they are pickled."""
 
     def duplicate_for_child(self, fd: int) -> int:
         return fd
@@ -89,6 +89,11 @@ def _is_shared(obj: Any) -> bool:
 
 
 class SharingPickler(pickling.Pickler):
+    """Pickles a recipe as `multiprocessing` would, so that pipes, queues and shared values stay shared.
+
+    The worker fetches their descriptors from `multiprocessing`'s own thread in the parent, once for each pickle.
+    """
+
     def dumps(self, obj: Any) -> bytes:
         before = multiprocessing.context.get_spawning_popen()
         multiprocessing.context.set_spawning_popen(_Spawning())  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ R = TypeVar("R")
 
 
 class Objects:
-    """Objects by their index among all workers'. If one cannot be built, the others are stopped."""
+    """Holds objects by their index among those of all workers. If one cannot be built, the others are stopped."""
 
     def __init__(self, functions: Mapping[int, Callable[[], Any]], heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat

@@ -1,4 +1,4 @@
-"""A worker's `sys.stdout` and `sys.stderr`, which must not wait for a lock that a thread of its parent held."""
+"""Renews a worker's `sys.stdout` and `sys.stderr`, which must not wait for a lock that its parent's thread held."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _parents: list[object] = []  # inherited objects that must not be finalised here
 
 
 class _ToParent(io.RawIOBase):
-    """What the parent cannot take now goes straight to the descriptor."""
+    """Sends text through the log channel. What the parent cannot take now goes straight to the descriptor."""
 
     def __init__(self, stream: str) -> None:
         self.name, self._stream = f"<{stream}>", stream
@@ -37,7 +37,11 @@ class _ToParent(io.RawIOBase):
 
 
 def renew() -> None:
-    """A file is written to directly. Anything else, such as a progress bar's stand-in, is the parent's to write to."""
+    """Give the standard streams new locks and buffers.
+
+    The worker writes directly to a stream that is a file. Text for any other, such as a progress bar's stand-in, goes
+    to the parent.
+    """
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         if isinstance(stream, io.TextIOWrapper):
             with contextlib.suppress(OSError, ValueError):
@@ -60,6 +64,7 @@ def _is_file(stream: Any) -> bool:
 
 
 def flush() -> None:
+    """Flush both standard streams, whatever has been put in their place."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

@@ -2,8 +2,8 @@
 
     submit ──► link.send ──► worker ──► reply ──► poll ──► Call.value or Call.error
                                 │
-    every 50 ms of any wait:    ├─ has it exited?          WorkerDied    ─┐ replace it and answer its
-                                └─ has its pulse stopped?  WorkerTimeout ─┘ calls with LOST, or fail them
+    every 50 ms of any wait:    ├─ has it exited?              WorkerDied    ─┐ replace it and answer its
+                                └─ has its heartbeat stopped?  WorkerTimeout ─┘ calls with LOST, or fail them
 
 A worker answers in order, and each reply bears its call's id, so an old reply is never taken for
 a new one. A call keeps the memory that it lends to the worker until it is answered or the worker
@@ -44,7 +44,7 @@ _EXIT_PATIENCE = 0.5  # between hanging up and exiting
 
 
 @dataclass
-class _Member:
+class _WorkerState:
     """What the pool knows of one worker."""
 
     name: str
@@ -55,12 +55,12 @@ class _Member:
     generation: int = 0
     watchdog: Watchdog = field(default_factory=Watchdog)
     closings: int = 0
-    closed_at: float = 0.0  # when those were last seen to move
+    closed_at: float = 0.0  # when `closings` was last seen to move
     loss: WorkerLoss | None = None  # why it is gone for good
 
 
 class Pool:
-    """Workers that each hold one service, built by `recipes(worker, times it was restarted)`."""
+    """Supervises workers that each hold one service, built by `recipes(worker, times it was restarted)`."""
 
     def __init__(
         self,
@@ -77,18 +77,21 @@ class Pool:
         self.closing = False  # another thread may set this, to end a wait
         # Set while workers sit in a call that ends only on request. The pool runs it before it sends or cancels.
         self.recall_workers: Callable[[], None] | None = None
-        self._workers = [_Member(name) for name in names]
+        self._workers = [_WorkerState(name) for name in names]
         self._recipes = recipes
         self._timeout = timeout
         self._max_restarts = max_restarts
-        self._poller, self._spinner = select.poll(), Spinner()
+        self._poller = select.poll()
+        self._spinner = Spinner()
         self._logs = LogForwarder(topics)
         self._unforwarded: list[bytes] = []  # log messages that have been read, also from workers that are gone
         self._by_fd: dict[int, int] = {}
         self._last_id = 0
         self._checked_at = 0.0
         self._failures = 0
-        self._backed_up = self._stopping = self._closed = False
+        self._backed_up = False  # whether any worker has unsent calls
+        self._stopping = False
+        self._closed = False
         self.cores = system.available_cores()
 
     def __len__(self) -> int:
@@ -99,7 +102,7 @@ class Pool:
         return [worker.link.pid for worker in self._workers if worker.link.pid is not None]
 
     def generation(self, worker: int) -> int:
-        """How many times this worker has been replaced."""
+        """Return how many times this worker has been replaced."""
         return self._workers[worker].generation
 
     def start(self) -> None:
@@ -124,7 +127,7 @@ class Pool:
         return self._send(Call(worker, self._last_id, service.encode_job(self._last_id, job), keep))
 
     def results(self, calls: Sequence[Call[R]]) -> list[R | Lost]:
-        """The values of `calls`. Raises the first error among them as soon as it is known."""
+        """Wait for `calls` and return their values. Raise the first error among them as soon as it is known."""
         try:
             raise_first(calls)
             failures = self._failures
@@ -143,20 +146,18 @@ class Pool:
         return [call.value for call in calls]
 
     def send_log_settings(self) -> None:
-        """Call this before a call's jobs are sent, so that workers report what this process wants to hear."""
+        """Tell the workers what this process now wants to have logged. Call this before a call's jobs are sent."""
         if self._logs.levels_are_unchanged() and not self._logs.has_warned:
             return
         if (settings := self._logs.settings_to_send()) is not None and self.host.is_apart:
             self._make_way()
             for worker in range(len(self)):
                 self._last_id += 1
-                call: Call[None] = Call(
-                    worker, self._last_id, service.encode_log_settings(self._last_id, settings), None
-                )
-                self._send(call).wanted = False
+                request = service.encode_log_settings(self._last_id, settings)
+                self._send(Call(worker, self._last_id, request, None)).wanted = False
 
     def echo(self) -> None:
-        """Repeat what workers have reported. Raises a warning of theirs that the filters here make an error."""
+        """Repeat what the workers have logged. Raise a warning of theirs that the filters here make an error."""
         if self.host.has_logs[0]:
             self._forward_logs()
         if self._logs.error is not None:
@@ -174,7 +175,7 @@ class Pool:
             self._logs.forward(self._unforwarded.pop(0))
 
     def wait(self, calls: Sequence[Call[Any]], count: int, timeout: float | None = None) -> bool:
-        """Wait until `count` of `calls` are done or one has failed. False if `timeout` passes first."""
+        """Wait until `count` of `calls` are done or one has failed. Return False if `timeout` passes first."""
         deadline = None if timeout is None else time.monotonic() + timeout
         late = False
         while True:
@@ -201,6 +202,7 @@ class Pool:
         self._make_way()
 
     def _make_way(self) -> None:
+        """Have the workers leave a call that ends only on request, so that they can take the next."""
         if self.recall_workers is not None:
             self.recall_workers()
             self.recall_workers = None
@@ -219,8 +221,10 @@ class Pool:
             return []
         waiting = [call for worker in self._workers for call in worker.pending]
         try:
-            first, self._stopping, self._max_restarts, self._timeout = not self._stopping, True, 0, None
-            return self._stop_services(patience) if first and patience else []
+            is_first, self._stopping = not self._stopping, True
+            self._max_restarts = 0
+            self._timeout = None
+            return self._stop_services(patience) if is_first and patience else []
         finally:
             with interrupts.held():
                 self.kill()
@@ -253,7 +257,10 @@ class Pool:
         return [problem for problem in (*problems, self._logs.error) if problem is not None]
 
     def _await_exit(self, stop: Call[None], patience: float, since: float) -> BaseException | None:
-        """After its reply a worker still joins its threads, and flushes its output."""
+        """Wait until a worker has answered `stop` and exited, and return what went wrong.
+
+        After its reply a worker still joins its threads, and flushes its output.
+        """
         worker = self._workers[stop.worker]
         while not stop.done or (worker.loss is None and worker.link.pid is not None and not worker.link.end(TICK)):
             for other in self._workers:
@@ -267,7 +274,7 @@ class Pool:
         return stop.error
 
     def _launch(self, index: int) -> Call[None]:
-        """Start a worker. Returns the build request, which must be the first that it gets."""
+        """Start a worker, and return the call that builds its service. That must be the first that it gets."""
         worker = self._workers[index]
         recipe = self._recipes(index, worker.generation)
         worker.link = self.host.launch(index, recipe)
@@ -284,7 +291,7 @@ class Pool:
         return worker.build
 
     def _send(self, call: Call[R]) -> Call[R]:
-        """Never waits: what the link cannot take yet is sent during later waits."""
+        """Send a call without waiting. What the link cannot take yet is sent during later waits."""
         worker = self._workers[call.worker]
         if worker.loss is not None:
             self._settle(call, None, worker.loss.error())
@@ -348,12 +355,13 @@ class Pool:
             self._forward_logs()
 
     def _has_free_core(self) -> bool:
+        """Tell whether a core is left on which the parent may spin."""
         if len(self._workers) != self.cores:
             return len(self._workers) < self.cores
         return not all(map(_pending_of, self._workers))
 
     def _receive(self, index: int) -> bool:
-        """Take in one reply. False if there was none."""
+        """Take in one reply of a worker. Return False if there was none."""
         worker = self._workers[index]
         reply = worker.link.receive()
         if not reply:
@@ -372,20 +380,21 @@ class Pool:
             pending.popleft()
         return True
 
-    def _skip_to(self, worker: _Member, call_id: int) -> bool:
-        """Fail the calls before this one, if it is pending. They were never sent, or their replies were lost."""
+    def _skip_to(self, worker: _WorkerState, call_id: int) -> bool:
+        """If this call is pending, fail the calls before it and return True. They were never sent, or lost a reply."""
         if not any(call.id == call_id for call in worker.pending):
             return False
         while worker.pending[0].id != call_id:
             self._drop_oldest(worker)
         return True
 
-    def _drop_oldest(self, worker: _Member) -> None:
+    def _drop_oldest(self, worker: _WorkerState) -> None:
         if not worker.pending[0].done:
             self._settle(worker.pending[0], None, WorkerError("an interrupt cut this call short"))
         worker.pending.popleft()
 
     def _check(self) -> None:
+        """Look at each worker's health, and deal with a death, a lost reply or a timeout."""
         now = time.monotonic()
         elapsed, self._checked_at = now - self._checked_at, now
         for index, worker in enumerate(self._workers):

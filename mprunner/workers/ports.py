@@ -1,4 +1,4 @@
-"""The ports on which mprunner's servers listen. A forked worker would keep them bound after a server has closed."""
+"""Lists the ports of mprunner's servers, which a forked worker would keep bound after a server has closed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ of_servers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 def close_inherited() -> None:
-    """Their descriptors' numbers stay taken, since ZeroMQ and gRPC still know them."""
+    """Close the servers' sockets in this worker. Their numbers stay taken, since ZeroMQ and gRPC still know them."""
     if not (ports := set(of_servers.values())):
         return
     of_servers.clear()
@@ -24,6 +24,7 @@ def close_inherited() -> None:
 
 
 def _own_port(fd: int) -> int | None:
+    """Return the local port of the TCP socket `fd`, or None for a socket of another kind."""
     is_blocking, found = os.get_blocking(fd), socket.socket(fileno=fd)
     try:
         is_tcp = found.family in (socket.AF_INET, socket.AF_INET6) and found.type == socket.SOCK_STREAM

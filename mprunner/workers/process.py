@@ -1,4 +1,4 @@
-"""A worker as a process on this machine."""
+"""Runs workers as processes on this machine."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _links: weakref.WeakSet[ProcessLink] = weakref.WeakSet()
 
 
 class ProcessHost(Host):
+    """Starts the worker processes of one pool, and holds the memory of their heartbeats."""
+
     def __init__(self, method: str, n_workers: int, catalog: Catalog, timed: bool, preload: str) -> None:
         self.catalog = catalog
         self.control = Segment.create((n_workers + 1) * heartbeat.STRIDE)
@@ -55,11 +57,13 @@ class ProcessHost(Host):
 
 
 class ProcessLink(Link):
-    def __init__(self, host: ProcessHost, settings: child.ChildOptions, recipe: Recipe) -> None:
+    """The parent's end of a worker process: its socket, its lifeline and its log file."""
+
+    def __init__(self, host: ProcessHost, options: child.ChildOptions, recipe: Recipe) -> None:
         self._starter = host.starter
         self._catalog = host.catalog
         self.inherits = host.starter.inherits
-        self._words = heartbeat.words_of(host.control.memory, settings.index)
+        self._words = heartbeat.words_of(host.control.memory, options.index)
         for word in heartbeat.CLEARED_AT_START:
             self._words[word] = 0
         self._log_start = 0
@@ -70,12 +74,12 @@ class ProcessLink(Link):
         self._ours = contextlib.ExitStack()
         _links.add(self)
         try:
-            self._start(settings, recipe, host.control.fd)
+            self._start(options, recipe, host.control.fd)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, settings: child.ChildOptions, recipe: Recipe, control: int) -> None:
+    def _start(self, options: child.ChildOptions, recipe: Recipe, control: int) -> None:
         def owned(stack: contextlib.ExitStack, fd: int) -> int:
             stack.callback(os.close, fd)
             return fd
@@ -89,7 +93,7 @@ class ProcessLink(Link):
             owned(self._ours, held)
             self._log = owned(self._ours, anonymous_file())
             log, control = owned(theirs, os.dup(self._log)), owned(theirs, os.dup(control))
-            self.pid = self._starter.start(settings, [their_end.fileno(), lifeline, log, control], recipe)
+            self.pid = self._starter.start(options, [their_end.fileno(), lifeline, log, control], recipe)
 
     def fileno(self) -> int:
         return self._channel.socket.fileno()
@@ -110,6 +114,7 @@ class ProcessLink(Link):
                 raise
 
     def _send_memory(self) -> None:
+        """Send the segments that the worker lacks, and tell it which to keep."""
         version, segments = self._catalog.version, self._catalog.segments()
         wanted = {segment.id for segment in segments}
         self._channel.send(child.SEGMENTS + pickle.dumps((wanted, None)))
@@ -165,6 +170,7 @@ class ProcessLink(Link):
         return f"{cause}\n{self._read_log()}".rstrip()
 
     def _reaped(self, patience: float) -> bool:
+        """Reap the worker if it exits within `patience` seconds, and tell whether it is gone."""
         deadline, pause = time.monotonic() + patience, 1e-4
         while self._status is None and self.pid is not None:
             if (status := self._starter.reap(self.pid)) is not None:
@@ -194,6 +200,7 @@ class ProcessLink(Link):
         return os.pread(self._log, child.LONGEST_LOG, self._log_start).rstrip(b"\0")
 
     def _read_log(self) -> str:
+        """Return the worker's last words, such as a traceback or the stack at a crash."""
         text = self._raw_log().decode(errors="replace")
         # Below `main` a forked worker still has the frames of its parent, which only mislead.
         lines = text.partition("\nExtension modules:")[0].splitlines()
@@ -224,7 +231,7 @@ def _signal(target: int, number: int) -> None:
 
 
 def _release_in_child() -> None:
-    """A forked child that kept a lifeline open would keep that worker alive after the parent."""
+    """Close every link in a forked child, whose copy of a lifeline would keep that worker alive after the parent."""
     for link in list(_links):
         link.release()
 

@@ -1,4 +1,4 @@
-"""What a worker does with a request, wherever it runs.
+"""The messages between the pool and a worker, and what a worker does with each, wherever it runs.
 
 Each message starts with a call id in eight bytes. A request goes on with the pickle of a `Job`,
 which runs on the worker's one `Service`. A reply goes on with the pickle of what the job returned,
@@ -45,7 +45,7 @@ class Service(Protocol):
     def run(self, job: Job[Any, R]) -> R: ...
 
     def stop(self) -> None:
-        """Called once, before the worker ends."""
+        """Release what the service holds. The worker calls this once, before it ends."""
 
 
 Recipe = Callable[[Heartbeat], Service]
@@ -66,7 +66,7 @@ def encode_job(call_id: int, job: Job[Any, Any]) -> bytes:
 
 
 def encode_build(call_id: int, parent_state: ParentState | None, recipe: bytes | None) -> bytes:
-    """A worker's first request. It brings the pickled recipe, unless the worker inherited it."""
+    """Return a worker's first request. It brings the pickled recipe, unless the worker has inherited that."""
     return call_id.to_bytes(8) + _BUILD + pickle.dumps((parent_state, recipe), pickle.HIGHEST_PROTOCOL)
 
 
@@ -79,6 +79,7 @@ def encode_stop(call_id: int) -> bytes:
 
 
 def encode_result(value: object, buffer_callback: Any = None) -> bytes:
+    """Pickle what a job has returned. Raise `TypeError` if that cannot be done."""
     try:
         return pickling.dumps_reply(value, buffer_callback)
     except Exception as error:
@@ -88,6 +89,7 @@ def encode_result(value: object, buffer_callback: Any = None) -> bytes:
 
 
 def decode_result(data: bytes, worker: str, buffers: Any = None) -> Any:
+    """Unpickle what a job of `worker` has returned. Raise `WorkerError` if that cannot be done."""
     try:
         return pickling.loads(data, buffers)
     except Exception as error:
@@ -110,10 +112,11 @@ def _fails_again(function: Callable[..., object], *args: object) -> bool:
 
 
 def encode_reply(request: bytes, value: object) -> bytes:
+    """Return the reply that answers `request` with `value`."""
     apart: list[memoryview] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        """An array does, for it must be the parent's own."""
+        """Tell whether a buffer goes into the pickle. An array's does, for the parent must own its memory."""
         if type((view := buffer.raw()).obj) is bytes:
             apart.append(view)
         return type(view.obj) is not bytes
@@ -132,7 +135,7 @@ def _parts_of(data: memoryview) -> list[memoryview]:
 
 
 def decode_reply(message: bytes | memoryview, worker: str) -> tuple[Any, BaseException | None]:
-    """The value, or the exception to raise."""
+    """Return a reply's value and None, or None and the exception to raise."""
     try:
         if message[8:9] == _FAILED:
             return None, decode_result(bytes(message[9:]), worker).rebuild(worker)
@@ -145,6 +148,7 @@ def decode_reply(message: bytes | memoryview, worker: str) -> tuple[Any, BaseExc
 
 
 def failure_reply(request: bytes, error: BaseException) -> bytes:
+    """Return the reply that answers `request` with an exception."""
     return request[:8] + _FAILED + pickling.dumps_reply(Failure.of(error))
 
 
@@ -152,14 +156,14 @@ class Dispatcher:
     """Holds a worker's service and runs requests on it."""
 
     def __init__(self, heartbeat: Heartbeat, recipe: Recipe | None) -> None:
-        """Without `recipe`, the build request brings one."""
+        """Make a dispatcher without a service. If `recipe` is None, the build request brings one."""
         self.stopped = False
         self._heartbeat, self._recipe = heartbeat, recipe
         self._service: Service | None = None
         self._why_unbuilt: BaseException = WorkerError("this worker was never told what to build")
 
     def run(self, request: bytes) -> Any:
-        """The request's result. Exceptions propagate."""
+        """Run a request and return its result. Exceptions propagate."""
         self._heartbeat.call_id = int.from_bytes(request[:8])
         kind = request[8:9]
         if kind == _BUILD:
@@ -187,7 +191,7 @@ class Dispatcher:
             raise
 
     def answer(self, request: bytes) -> bytes:
-        """The reply to a request. Only `SystemExit` propagates: it ends the worker."""
+        """Run a request and return the reply. Only `SystemExit` propagates, which ends the worker."""
         try:
             return encode_reply(request, self.run(request))
         except SystemExit:
@@ -201,7 +205,7 @@ class Dispatcher:
 
 
 class Call(Generic[R]):
-    """A job on its way. Once it is `done`, it has an `error` or else a `value`."""
+    """A job that the pool has sent. Once it is `done`, it has an `error` or else a `value`."""
 
     __slots__ = ("done", "error", "id", "keep", "request", "value", "wanted", "worker")
     value: R | Lost
@@ -229,6 +233,8 @@ def raise_first(calls: Sequence[Call[Any]]) -> None:
 
 
 class ParentState(NamedTuple):
+    """What a worker needs of its parent's state before any of the user's code runs."""
+
     name: str  # the worker's
     logs: LogSettings
     authkey: bytes  # by which a `multiprocessing.Manager` knows its own

@@ -34,7 +34,7 @@ _IN_HANDLER = (
 
 @dataclass(frozen=True)
 class Options:
-    """How workers are run. `n_workers=0` is one service in the caller's process."""
+    """Says how workers are run. `n_workers=0` is one service in the caller's process."""
 
     n_workers: int
     start_method: str
@@ -52,7 +52,7 @@ class Options:
         timeout: float | None,
         max_restarts: int = 0,
     ) -> Options:
-        """Options from a user's arguments. No more workers are started than there are `units`."""
+        """Check a user's arguments and return them as options. There are no more workers than `units`."""
         count = units if n_workers is None else min(units, arguments.integer("n_workers", n_workers, 0))
         if count > MAX_WORKERS:
             raise ValueError(f"n_workers: expected at most {MAX_WORKERS}, found {count}. Workers can share the work")
@@ -66,13 +66,13 @@ class Options:
         )
 
     def shares(self, units: int) -> list[range]:
-        """Each worker's units: consecutive, and as even as can be."""
+        """Return each worker's units, which are consecutive and shared out as evenly as can be."""
         count = max(1, self.n_workers)
         return [range(units * at // count, units * (at + 1) // count) for at in range(count)]
 
 
 def worker_names(noun: str, shares: Sequence[range]) -> list[str]:
-    """Names such as "worker 1 (envs 8-15)"."""
+    """Return a name for each worker, such as "worker 1 (envs 8-15)"."""
     spans = [(share[0], share[-1]) for share in shares]
     return [
         f"worker {at} ({noun} {first})" if first == last else f"worker {at} ({noun}s {first}-{last})"
@@ -81,7 +81,7 @@ def worker_names(noun: str, shares: Sequence[range]) -> list[str]:
 
 
 class _Forwarded(property):
-    """A special method that is another object's. Also callable on the class, as `ExitStack` does it."""
+    """Makes another object's special method this one's. It can be called on the class too, as `ExitStack` does."""
 
     def __call__(self, owner: object, *args: object) -> Any:
         return self.__get__(owner)(*args)
@@ -100,7 +100,7 @@ class Session:
         recipes: Callable[[int, int], Recipe],
         topics: Topics | None = None,
     ) -> None:
-        """`topics` are those of the runner that this session works for, if it has another session too."""
+        """Make a session that is not started. A runner's second session is given the `topics` of its first."""
         self.options = options
         self.catalog = Catalog()
         self.pool: Pool | None = None
@@ -153,9 +153,10 @@ class Session:
         return self.pool
 
     def lock(self) -> threading.RLock:
-        """`with session.lock():` takes half as long as `with session:`.
+        """Check that the workers can be used, and return their lock.
 
-        If another thread stops the session meanwhile, only the pool raises `ClosedError`.
+        `with session.lock():` takes half as long as `with session:`. If another thread stops the session meanwhile,
+        only the pool raises `ClosedError`.
         """
         if os.getpid() != self._pid:
             raise ClosedError(f"these workers belong to process {self._pid}; make new ones in this process")

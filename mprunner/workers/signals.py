@@ -14,13 +14,13 @@ from mprunner.workers import system
 
 
 def handled_here() -> list[int]:
-    """The signals by which a job is ended, and for which this process has a handler."""
+    """Return the signals by which a job is ended and for which this process has a handler."""
     return [int(number) for number in ENDING_JOBS if callable(signal.getsignal(number))]
 
 
 @contextlib.contextmanager
 def blocked_in_new_programs() -> Iterator[None]:
-    """A new interpreter gets the signals that end a job only once `leave_to` has said what they do."""
+    """Block the signals that end a job in each interpreter started here, until it has called `leave_to`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_JOBS)
     try:
         yield

@@ -1,9 +1,8 @@
-"""The brief spin that precedes a blocking wait."""
+"""The brief spin that precedes a blocking wait, and the placement that gives each spinning worker its own core."""
 
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
@@ -36,7 +35,7 @@ class Spinner:
         self._wary_until = 0.0
 
     def spin(self, poll: Callable[[], T]) -> T | None:
-        """What `poll` returned, as soon as that is true or the spin is over."""
+        """Call `poll` until its result is true or the spin is over, and return the last result."""
         before = perf_counter()
         if before < self._resume_at:
             return None
@@ -63,7 +62,7 @@ _PAUSE = 0.05  # seconds between two moves, should the other core be busy with a
 
 
 class Placement:
-    """One worker's view of where all of them last ran.
+    """Keeps workers that take short turns from settling on one core.
 
     A spinning parent makes its core look busy. Two workers on one core and the parent on another is
     then as balanced to the kernel as any other order, and it keeps that order for a fifth of the
@@ -71,30 +70,24 @@ class Placement:
     """
 
     def __init__(self, worker: int, core_of_worker: np.ndarray, worker_on_core: np.ndarray) -> None:
-        """Both arrays are shared, and hold numbers plus one."""
+        """Place worker number `worker`. All workers share both arrays, which hold numbers plus one."""
         self._worker = worker + 1
         self._core_of_worker, self._worker_on_core = core_of_worker.data, worker_on_core.data
         self._current_core = system.core_getter()
         self._next_move = 0.0
 
     def check(self) -> None:
-        """Call this when work arrives."""
+        """Record this worker's core, and move to a free one if another worker is there. Call this when work arrives."""
         core = self._current_core()
         if not 0 <= core < MAX_CORES:
             return
         other = self._worker_on_core[core]
         if other and self._core_of_worker[other - 1] == core + 1:
-            if other == self._worker or time.monotonic() < self._next_move:
+            if other == self._worker or perf_counter() < self._next_move:
                 return
-            self._next_move = time.monotonic() + _PAUSE
+            self._next_move = perf_counter() + _PAUSE
             system.move_away_from({taken - 1 for taken in self._core_of_worker})
             core = self._current_core()
         if core < MAX_CORES:
             self._core_of_worker[self._worker - 1] = core + 1
             self._worker_on_core[core] = self._worker
-
-
-def worker_on_this_core(worker_on_core: np.ndarray) -> int:
-    """The worker that was last seen on the caller's core, or -1."""
-    core = system.core_getter()()
-    return int(worker_on_core[core]) - 1 if 0 <= core < MAX_CORES else -1

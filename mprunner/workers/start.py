@@ -44,15 +44,15 @@ class Starter:
     inherits = False  # whether a worker gets its recipe without pickling
 
     def starting(self) -> contextlib.AbstractContextManager[None]:
-        """Held around the starts of any number of workers."""
+        """Return a context to hold around the starts of any number of workers."""
         return contextlib.nullcontext()
 
-    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
-        """The new worker's pid. The caller still owns `fds`."""
+    def start(self, options: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
+        """Start a worker and return its pid. The caller still owns `fds`."""
         raise NotImplementedError
 
     def reap(self, pid: int) -> int | None:
-        """The exit code, negative for a signal. None while the process lives."""
+        """Return a process's exit code, which is negative for a signal, or None while it lives."""
         try:
             found, status = os.waitpid(pid, os.WNOHANG)
         except ChildProcessError:
@@ -60,7 +60,7 @@ class Starter:
         return os.waitstatus_to_exitcode(status) if found else None
 
     def close(self) -> None:
-        """Called once every worker has been reaped."""
+        """Release what the starter holds. The host calls this once every worker has been reaped."""
 
 
 _fork_lock = threading.RLock()  # the libraries' thread counts belong to the whole process
@@ -75,6 +75,8 @@ os.register_at_fork(after_in_child=_renew_fork_lock)
 
 
 class Fork(Starter):
+    """Forks each worker from this process."""
+
     inherits = True
 
     @contextlib.contextmanager
@@ -83,7 +85,7 @@ class Fork(Starter):
         with _fork_lock, system.one_blas_thread(), forks.own_fork():
             yield
 
-    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe | None) -> int:
+    def start(self, options: child.ChildOptions, fds: list[int], recipe: Recipe | None) -> int:
         output.flush()  # or the child would print the buffered text again
         # A signal that reached the child before `main` would make it run the parent's code.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -93,18 +95,20 @@ class Fork(Starter):
                 pid = os.fork()
             if pid == 0:
                 atexit._clear()  # they are the parent's
-                child.main(settings, fds, recipe)
+                child.main(options, fds, recipe)
             return pid
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Spawn(Starter):
+    """Starts a new interpreter for each worker."""
+
     def __init__(self) -> None:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
-    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
-        process = _launch("run_worker", (vars(settings), fds), fds)
+    def start(self, options: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
+        process = _launch("run_worker", (vars(options), fds), fds)
         self._processes[process.pid] = process
         return process.pid
 
@@ -140,8 +144,8 @@ class ForkServer(Starter):
             self._server = _launch("run_server", args, [theirs.fileno()])
             on_error.pop_all()
 
-    def start(self, settings: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
-        return int(self._ask(settings, fds))
+    def start(self, options: child.ChildOptions, fds: list[int], recipe: Recipe) -> int:
+        return int(self._ask(options, fds))
 
     def reap(self, pid: int) -> int | None:
         if system.is_running(pid):
@@ -153,6 +157,7 @@ class ForkServer(Starter):
         return code
 
     def _ask(self, question: child.ChildOptions | int | None, fds: list[int]) -> Any:
+        """Have the server fork a worker with these options, or reap this pid. None only waits until it is ready."""
         if self._server is None:
             raise WorkerDied("the fork server has died")
         self._asked += 1  # a question that Ctrl-C interrupted has left its answer behind
@@ -185,6 +190,7 @@ class ForkServer(Starter):
 
 
 def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Popen[bytes]:
+    """Start an interpreter that calls this module's function `entry` with `args`."""
     path = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
     path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
     code = _BOOT.format((path, sys.argv, entry, args))
@@ -199,11 +205,13 @@ def _launch(entry: str, args: tuple[Any, ...], fds: list[int]) -> subprocess.Pop
         )
 
 
-def run_worker(settings: dict[str, Any], fds: list[int]) -> None:
-    child.main(child.ChildOptions(**settings), fds, None)
+def run_worker(options: dict[str, Any], fds: list[int]) -> None:
+    """Be a spawned worker. A new interpreter starts here."""
+    child.main(child.ChildOptions(**options), fds, None)
 
 
 def run_server(fd: int, preload: str, parent: int, handled_signals: list[int]) -> None:
+    """Be the fork server, until the parent hangs up or is gone. A new interpreter starts here."""
     signals.leave_to(parent, handled_signals)
     __import__(preload)
     process_adapter.adapters()

@@ -35,7 +35,7 @@ def default_start_method() -> str:
 
 
 def message_pair() -> tuple[socket.socket, socket.socket]:
-    """Two connected sockets that deliver whole messages or nothing."""
+    """Return two connected sockets that deliver whole messages or nothing."""
     occupy_standard_descriptors()
     pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET if is_linux() else socket.SOCK_DGRAM)
     for end in pair:
@@ -66,7 +66,7 @@ def _wait_and_die(lifeline: int) -> None:
 
 
 def is_running(pid: int) -> bool | None:
-    """Whether a process that is not our child has yet to exit. None if that cannot be told."""
+    """Tell whether a process that is not our child has yet to exit. Return None if that cannot be told."""
     try:
         os.kill(pid, 0)
     except (ProcessLookupError, PermissionError):
@@ -78,7 +78,7 @@ def is_running(pid: int) -> bool | None:
 
 
 def catches(pid: int, number: int) -> bool:
-    """Whether a process has a handler for this signal, or ignores it. False if that cannot be told."""
+    """Tell whether a process has a handler for this signal, or ignores it. Return False if that cannot be told."""
     with interrupts.held(), contextlib.suppress(OSError):
         lines = Path(f"/proc/{pid}/status").read_bytes().splitlines() if is_linux() else []
         masks = (int(line.split()[1], 16) for line in lines if line.startswith((b"SigCgt:", b"SigIgn:")))
@@ -87,7 +87,7 @@ def catches(pid: int, number: int) -> bool:
 
 
 def core_getter() -> Callable[[], int]:
-    """A quick function for the core that this thread is on. It gives -1 where that cannot be told."""
+    """Return a quick function that gives the core which its caller is on, or -1 where that cannot be told."""
     return _libc().sched_getcpu if is_linux() else lambda: -1
 
 
@@ -103,7 +103,7 @@ def move_away_from(cores: set[int]) -> None:
 
 
 def available_cores() -> int:
-    """The cores that this process may use, within its affinity and its cgroup's quota."""
+    """Return how many cores this process may use, within its affinity and its cgroup's quota."""
     if not is_linux():
         return os.cpu_count() or 1
     limits = [len(os.sched_getaffinity(0))]
@@ -142,11 +142,11 @@ class Semaphore(Protocol):
         """Take a post if there is one."""
 
     def wait(self, seconds: float) -> bool:
-        """Take a post. False after `seconds`."""
+        """Take a post, or return False if none comes within `seconds`."""
 
 
 def has_semaphores() -> bool:
-    """Whether `PosixSemaphore` works here. macOS has no semaphores that lie in shared memory."""
+    """Tell whether `PosixSemaphore` works here. macOS has no semaphores that lie in shared memory."""
     return is_linux() and platform.libc_ver()[0] == "glibc"
 
 
@@ -177,7 +177,7 @@ def _libc() -> Any:
 
 
 class PolledSemaphore:
-    """The fallback: a count in `memory`, which changes only under a lock on byte `position` of the file `fd`."""
+    """The portable semaphore: a count in `memory` that changes under a lock on byte `position` of the file `fd`."""
 
     def __init__(self, memory: np.ndarray, fd: int, position: int) -> None:
         self._count = memory.view(np.int64)
@@ -196,7 +196,7 @@ class PolledSemaphore:
         return True
 
     def wait(self, seconds: float) -> bool:
-        """Naps grow with the time waited, so that they add about a tenth to it."""
+        """Poll for a post. The naps grow with the time waited, so that they add about a tenth to it."""
         began = time.monotonic()
         while not self.poll():
             waited = time.monotonic() - began

@@ -1,4 +1,8 @@
-"""Tells a worker that is busy from one that will never answer."""
+"""Tells a worker that is busy from one that will never answer.
+
+A worker whose heartbeat has stopped for `timeout` seconds is stuck. So is a forked worker whose threads all wait for
+one another, which happens because a fork copies locks and thread pools, but not their threads.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ _DEADLOCK_PERIOD = 1.0
 
 @dataclass
 class Watchdog:
-    """What has been seen of one worker's pulse."""
+    """Watches one worker's heartbeat while someone waits for that worker."""
 
     beats: int = 0
     silence: float | None = None  # seconds since `beats` moved, while someone waits for the worker
@@ -31,7 +35,7 @@ class Watchdog:
     has_warned: bool = False  # of this silence
 
     def update(self, link: Link, elapsed: float, timeout: float | None) -> str | None:
-        """Call this for a worker that someone has waited for since `elapsed` seconds ago. Gives why it must go."""
+        """Count `elapsed` more seconds of waiting. Return why the worker must be killed, or None."""
         beats = link.beats()
         if self.silence is None or beats != self.beats:
             self.beats = beats
@@ -50,6 +54,7 @@ class Watchdog:
         return None
 
     def warn_of_stuck_start(self, link: Link, name: str) -> None:
+        """Warn once, with the worker's stack, if its start has made no progress for long."""
         if self.beats and (self.silence or 0.0) > START_PATIENCE and not self.has_warned:
             self.has_warned = True
             arguments.warn(f"the start of {name} has made no progress for {START_PATIENCE:g} s\n{link.stack()}")
@@ -65,7 +70,7 @@ _REALTIME = 256
 
 
 def standstill(pid: int) -> list[str] | None:
-    """None unless each thread waits, without a time limit, for one of the others.
+    """Describe a process's threads if each waits without a time limit for another. Otherwise return None.
 
     The threads are looked at in turn, so it takes two equal results to be sure.
     """

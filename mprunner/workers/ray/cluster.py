@@ -25,7 +25,7 @@ _users = 0
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[Mapping[str, str]]:
-    """Gives the environment variables under which Ray must be started, and keeps what they name.
+    """Yield the environment variables under which Ray must be started, and keep alive what they name.
 
     By default Ray probes a public DNS address to learn its own, posts a usage report, and asks
     cloud metadata addresses unless it finds a bootstrap file in the home folder.
@@ -71,7 +71,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """The user's cluster, or else a local one that ends with the last runner on it."""
+    """Use the user's cluster, or else a local one that ends with the last runner on it."""
     global _users
     ray = installing.require("ray", "ray")
     with _lock:

@@ -37,7 +37,7 @@ _arrived: dict[bytes, Any] = {}  # in an actor: what was broadcast for the reque
 
 
 class _Actor:
-    """Runs requests in order on one thread, while the event loop answers for its pulse."""
+    """Runs requests in order on one thread, while the event loop answers for its heartbeat."""
 
     def __init__(self, path: list[str], timed: bool, home: str | None) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
@@ -55,7 +55,7 @@ class _Actor:
         self._turns: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
     async def answer(self, number: int, request: bytes, shared: dict[bytes, Any], cancelled: int) -> np.ndarray:
-        """Ray hands over an array without a copy, unlike bytes."""
+        """Run a request in its turn and return the reply as an array, which Ray hands over without a copy."""
         await self.cancel(cancelled)
         if number:  # Ray does not keep the order of an asynchronous actor's calls
             await self._turns[number].wait()
@@ -106,7 +106,7 @@ def _find(key: bytes) -> Any:
 
 
 class _Broadcast:
-    """Data in the object store. In a request it is only a key, and the link sends the reference along."""
+    """Holds data in the object store. In a request it is only a key, and the link sends the reference along."""
 
     def __init__(self, data: Any) -> None:
         self.key, self.ref = os.urandom(16), ray.put(data)
@@ -116,6 +116,8 @@ class _Broadcast:
 
 
 class RayHost(Host):
+    """Places the actors of one pool on a cluster."""
+
     shares_memory = False
 
     def __init__(self, options: Mapping[str, Any], timeout: float | None, n_workers: int) -> None:
@@ -154,7 +156,7 @@ class RayHost(Host):
                             one.reply.set_result(one.actor.answer.remote(*one.request))
 
     def is_connected(self) -> bool:
-        """Ray's answer is slow to come, and every link asks at once."""
+        """Tell whether Ray is still running. The answer is kept briefly, since it is slow and every link asks."""
         if (now := time.monotonic()) > self._connected_until and ray.is_initialized():
             self._connected_until = now + 0.01
         return now <= self._connected_until
@@ -171,7 +173,7 @@ class RayHost(Host):
 
 
 class RayLink(Link):
-    """Takes no request until its actor has answered once.
+    """The parent's end of an actor. It takes no request until the actor has answered once.
 
     Ray goes on placing actors on a lost node until it has missed enough heartbeats. Such an actor
     is placed again, so that one loss costs one restart.
@@ -253,7 +255,10 @@ class RayLink(Link):
             return None
 
     def beats(self) -> int:
-        """Asking costs as much as a request, so a worker that has made progress is left alone for a while."""
+        """Return the last count that has arrived, and ask for a new one.
+
+        Asking costs as much as a request, so a worker that has made progress is left alone for a while.
+        """
         if self._cause is not None or self._actor is None:
             return self._beats
         if self._asked is not None and self._asked.done():

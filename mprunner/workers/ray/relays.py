@@ -43,7 +43,10 @@ class _RelayActor:
         pass
 
     async def forward(self, new: dict[bytes, Any], requests: dict[bytes, tuple[Any, ...]]) -> list[Any]:
-        """The first reply may be an error, so it waits only so long for the others."""
+        """Call the workers, and return each one's reply or else Ray's reference to it.
+
+        The first reply may be an error, so it waits only briefly for the others.
+        """
         self._actors |= new
         refs = [self._actors[key].answer.remote(*request) for key, request in requests.items()]
         replies = [asyncio.wrap_future(ref.future()) for ref in refs]
@@ -56,7 +59,7 @@ class _RelayActor:
 
 
 class Relay:
-    """The parent's end. If the actor is lost, so are the workers whose replies it was to bring."""
+    """The parent's end of a relay. If its actor is lost, so are the workers whose replies it was to bring."""
 
     def __init__(self, patience: float) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
@@ -76,7 +79,7 @@ class Relay:
         call.future().add_done_callback(functools.partial(self._on_replies, calls))
 
     def _on_replies(self, calls: list[RelayedCall], call: concurrent.futures.Future[list[Any]]) -> None:
-        """On a thread of Ray's, which must not call Ray."""
+        """Hand the replies to their futures. This runs on a thread of Ray's, and so must not call Ray."""
         if (error := call.exception()) is not None:
             self._has_failed = True
             for one in calls:
