@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from mprunner import __version__
-from mprunner.cli import bench, collect, combine, evaluate, info, listing, remote, replay, values
+from mprunner.cli import bench, collect, combine, datasets, evaluate, listing, remote, replay, values
 
 _INTERRUPTED = 130
 _REMOTE = "RemoteTraceback"  # the cause of whatever an env or a policy raises in a worker
@@ -37,6 +37,7 @@ _OPTIONS = {
         "root",
         "seed",
         "steps",
+        "vecnormalize",
     )
 }
 
@@ -45,7 +46,7 @@ _OPTIONS = {
     commands=[
         collect.collect,
         evaluate.evaluate,
-        info.info,
+        datasets.info,
         listing.list_datasets,
         combine.combine,
         replay.replay,

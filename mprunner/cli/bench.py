@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 _WIDTHS, _NATIVE_WIDTHS = (1, 4, 16, 64, 256), (64, 256, 1024)
 _WORTH_WIDENING = 1.1
@@ -49,7 +49,7 @@ def bench(
     **actor: Any,
 ) -> options.Printout:
     """Time rollouts of ENV over layouts of runners and envs."""
-    needs.require(env, [actor["policy"]])
+    extras.require(env, [actor["policy"]])
     from gymnasium.envs.registration import EnvSpec
 
     from mprunner.cli import envs, policies
@@ -83,7 +83,7 @@ def bench(
 
 def _with_accelerate(measure: Callable[[Any], Timing], policy: Any, best: Timing) -> dict[str, Any] | None:
     """What `accelerate` gains on the best layout, or why it cannot be used. None if the question does not arise."""
-    from mprunner.policy.accelerated import accelerate
+    from mprunner.acceleration.accelerated import accelerate
     from mprunner.policy.calling import is_named
 
     if is_named(policy):

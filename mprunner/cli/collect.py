@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 
 @click.command(short_help="Record episodes into a Minari dataset.", epilog=options.ENV_HELP)
@@ -33,7 +33,7 @@ def collect(
     context = click.get_current_context()
     if (given["episodes"] is None) == (given["steps"] is None):
         raise click.UsageError("expected either --episodes or --steps", context)
-    needs.require(given["env"], [policy], datasets=True, accelerate=accelerate)
+    extras.require(given["env"], [policy], datasets=True, accelerate=accelerate)
     from mprunner import datasets
     from mprunner.cli import envs, policies
     from mprunner.datasets import locations

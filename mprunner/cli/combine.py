@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 
 @click.command(short_help="Write the episodes of several datasets as a new one.")
@@ -18,7 +18,7 @@ from mprunner.cli import needs, options
 @options.reporting
 def combine(sources: tuple[str, ...], dataset: str, **given: Any) -> options.Printout:
     """Write the episodes of each DATASET, an id or a folder, as a new dataset. Every bit is kept."""
-    needs.require(datasets=True)
+    extras.require(datasets=True)
     from mprunner import datasets
     from mprunner.datasets import locations
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mprunner import arguments
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 if TYPE_CHECKING:
     from mprunner.cli.video import Video
@@ -46,7 +46,7 @@ def evaluate(
     **layout: Any,
 ) -> options.Printout:
     """Measure returns on ENV, with a 95% bootstrap interval of their mean."""
-    needs.require(layout["env"], texts, accelerate=accelerate, video=video is not None)
+    extras.require(layout["env"], texts, accelerate=accelerate, video=video is not None)
     from mprunner.cli import envs, policies
 
     videos = _videos(video, texts)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 
 @click.command("list", short_help="List the datasets on this machine.")
@@ -16,7 +16,7 @@ from mprunner.cli import needs, options
 @options.reporting
 def list_datasets(root: str | None) -> options.Printout:
     """List the Minari datasets in Minari's folder, or in --root."""
-    needs.require(datasets=True)
+    extras.require(datasets=True)
     from mprunner.datasets import locations
 
     top = locations.root_of(root)

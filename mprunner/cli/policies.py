@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
-import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from gymnasium.vector.utils import batch_space
 
+from mprunner import libraries
+from mprunner.acceleration import accelerated
 from mprunner.cli import sources
 from mprunner.cli.options import POLICY_HELP
 from mprunner.jobs.evaluate import with_deterministic
-from mprunner.policy import accelerated, hints
+from mprunner.policy import files, hints
 from mprunner.policy.calling import is_named
 
 
@@ -29,7 +29,7 @@ def load(
 
 
 def is_sb3(text: str) -> bool:
-    return not is_named(text.lower()) and "policy.pth" in _members(_file(text))
+    return not is_named(text.lower()) and files.is_sb3_archive(_file(text))
 
 
 def _file(text: str) -> Path:
@@ -72,14 +72,11 @@ def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:
     path = _file(text)
     if is_named(text.lower()):
         return text.lower()
-    if is_sb3(text):
-        from mprunner.cli import sb3
-
-        return sb3.load(path, spaces[1], vecnormalize)
     if path.suffix == ".py":
         raise ValueError(f"--policy: expected the policy's name after the file, as in {text}:policy")
     if path.is_file():
-        return _from_torch_file(path)
+        libraries.load("stable_baselines3" if is_sb3(text) else "torch")
+        return files.load(files.PolicyFile(path, spaces[1], vecnormalize))
     where, _, attribute = text.rpartition(":")
     if not (where and attribute):
         raise FileNotFoundError(f"--policy: there is no file {text!r}. Expected {POLICY_HELP}")
@@ -97,42 +94,3 @@ def _instance(kind: type, spaces: tuple[Any, Any]) -> Any:
             "takes nothing or (observation_space, action_space)"
         )
     return kind(*spaces) if needed else kind()
-
-
-def _members(path: Path) -> set[str]:
-    """The names of the files in a zip archive, without their folders. Empty for anything else."""
-    if not zipfile.is_zipfile(path):
-        return set()
-    with zipfile.ZipFile(path) as archive:
-        return {name.rpartition("/")[2] for name in archive.namelist()}
-
-
-def _from_torch_file(path: Path) -> Any:
-    import torch
-
-    members = _members(path)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about torch's own plans, which the user of a file cannot act on
-            if members & {"archive_format", "serialized_exported_program.json"}:
-                with path.open("rb") as file:
-                    return torch.export.load(file).module()  # whose mode was fixed when it was exported
-            if "constants.pkl" in members:
-                return torch.jit.load(path, map_location="cpu").eval()
-            saved = torch.load(path, map_location="cpu", weights_only=False)
-    except (AttributeError, ImportError) as error:
-        advice = "Run from the folder that has its module, or save it with torch.export"
-        if "__main__'" in str(error):
-            advice = (
-                "It was defined in the script that saved it. Save its state_dict, and pass --policy agent.py:policy "
-                "for a file that builds the network and loads that"
-            )
-        raise ImportError(f"--policy: {path} needs a class that cannot be imported here ({error}). {advice}") from error
-    except Exception as error:
-        raise ValueError(f"--policy: cannot read {path} ({error!r:.200}). Expected {POLICY_HELP}") from error
-    if isinstance(saved, dict):
-        raise TypeError(
-            f"--policy: {path} holds weights without their network. Save the whole module with "
-            "torch.save(module, path), or load the weights in a file and pass file.py:attribute"
-        )
-    return saved.eval() if isinstance(saved, torch.nn.Module) else saved

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 if TYPE_CHECKING:
     from mprunner.datasets import Dataset
@@ -35,7 +35,7 @@ def replay(
     root: str | None,
 ) -> options.Printout:
     """Run an episode of DATASET again from its seed and actions, and fail unless it matches."""
-    needs.require(env, datasets=True, video=output is not None)
+    extras.require(env, datasets=True, video=output is not None)
     from mprunner import datasets
     from mprunner.cli.video import Video
 

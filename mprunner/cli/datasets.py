@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mprunner import installing
-from mprunner.cli import needs, options
+from mprunner.cli import extras, options
 
 if TYPE_CHECKING:
     from mprunner.datasets import Dataset
@@ -23,7 +23,7 @@ _BINS, _BAR = 10, 40
 @options.reporting
 def info(dataset: str, plot: str | None, root: str | None) -> options.Printout:
     """Summarise DATASET, the id or the folder of a Minari dataset, with a histogram of its returns."""
-    needs.require(datasets=True, plot=plot is not None)
+    extras.require(datasets=True, plot=plot is not None)
     from mprunner import datasets
 
     stored = datasets.load(dataset, root)

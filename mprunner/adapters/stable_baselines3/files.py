@@ -1,0 +1,93 @@
+"""Loads Stable-Baselines3's saved models and normalisation statistics as a policy."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from mprunner import arguments, handlers, tree
+from mprunner.policy.calling import Policy, with_sb3_traits
+from mprunner.policy.files import PolicyFile, PolicyFileAdapter, is_sb3_archive
+from mprunner.policy.sb3 import Traits
+
+
+class ModelFiles(PolicyFileAdapter):
+    """Loads the archive of `model.save`.
+
+    That names its policy's class but not its algorithm, so only the policy is built.
+    """
+
+    def matches(self, path: Path) -> bool:
+        return is_sb3_archive(path)
+
+    def load(self, file: PolicyFile) -> Policy:
+        schedules = dict.fromkeys(("learning_rate", "lr_schedule", "clip_range"), 0.0)
+        data, weights, _ = load_from_zip_file(file.path, device="cpu", custom_objects=schedules)
+        assert data is not None
+        if data["action_space"] != file.action_space:
+            raise ValueError(
+                f"policy: expected the env's action space {file.action_space}, found {data['action_space']}"
+            )
+        normalizer = None
+        if file.vecnormalize is not None:
+            normalizer = _normalizer(Path(file.vecnormalize).expanduser())
+        elif data.get("_last_original_obs") is not None and _was_scaled(data):
+            arguments.warn(
+                f"policy: {file.path} was trained under VecNormalize, and gets the env's observations as they are. "
+                "To normalise them, add --vecnormalize FILE."
+            )
+        policy = Policy(_network(data, weights["policy"]), vec_normalize=normalizer)
+        return with_sb3_traits(policy, Traits(data.get("sde_sample_freq", -1)))
+
+
+def _network(data: dict[str, Any], weights: Any) -> Any:
+    """Build a model's policy from the attributes that the model has saved."""
+    kwargs = {key: value for key, value in data["policy_kwargs"].items() if key != "device"}
+    if data.get("use_sde"):
+        kwargs["use_sde"] = True
+    network = data["policy_class"](data["observation_space"], data["action_space"], lambda _: 0.0, **kwargs)
+    network.load_state_dict(weights)
+    network.set_training_mode(False)
+    return network
+
+
+def _was_scaled(data: dict[str, Any]) -> bool:
+    """Tell whether a model saw other observations than its env gave. It saves its last one in both forms."""
+    pairs = zip(tree.leaves(data["_last_original_obs"]), tree.leaves(data["_last_obs"]), strict=False)
+    return not all(np.array_equal(*pair) for pair in pairs)
+
+
+def _normalizer(path: Path) -> Normalizer | None:
+    """Read the file of `VecNormalize.save`. Returns None if that left the observations alone."""
+    try:
+        saved = vars(pickle.loads(path.read_bytes()))
+        if not saved["norm_obs"]:
+            return None
+        moments = saved["obs_rms"] if isinstance(saved["obs_rms"], dict) else {None: saved["obs_rms"]}
+    except Exception as error:  # a damaged pickle may raise anything
+        handlers.pass_on(error)
+        raise ValueError(f"vecnormalize: expected a file from VecNormalize.save, found {path}: {error}") from error
+    scales = {key: (one.mean, np.sqrt(one.var + saved["epsilon"])) for key, one in moments.items()}
+    return Normalizer(scales, saved["clip_obs"])
+
+
+@dataclass
+class Normalizer:
+    """Normalises observations for the policy alone, so that stored observations and returns stay the env's."""
+
+    scales: dict[str | None, tuple[np.ndarray, np.ndarray]]  # mean and deviation, by key; None for a Box
+    clip: float
+
+    def normalize_obs(self, obs: Any) -> Any:
+        if isinstance(obs, dict):
+            return obs | {key: self._normalize(obs[key], key) for key in self.scales}
+        return self._normalize(obs, None)
+
+    def _normalize(self, obs: np.ndarray, key: str | None) -> Any:
+        mean, deviation = self.scales[key]
+        return np.clip((obs - mean) / deviation, -self.clip, self.clip).astype(np.float32)
