@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mprunner import arguments, tree
-from mprunner.learning.signals import Signals, as_numpy, like, signals_of
+from mprunner.learning.signals import Signals, like, signals_of
+from mprunner.policy.adapter import forward_of, frameworks
 from mprunner.results import Rollout, stores_next_obs
-from mprunner.spaces.casting import is_tensor
+from mprunner.spaces.casting import as_array, is_tensor
 from mprunner.spaces.ragged import Ragged
 
 
@@ -71,7 +70,7 @@ def _goes_on(signals: Signals) -> np.ndarray:
 
 def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Return `given` as float64 of `shape`. A critic's last axis of 1 is fine, but nothing is broadcast."""
-    array = as_numpy(given)
+    array = as_array(given)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name}: expected numbers of shape {shape}, found {given!r:.80}")
     if array.shape not in (shape, (*shape, 1)):
@@ -85,28 +84,33 @@ def _evaluate(function: Callable[[Any], Any], batch: Rollout, cut: np.ndarray) -
     if stores_next_obs(batch):
         obs = tree.apply(lambda column: _rows(column, steps, envs), batch.next_obs)
     else:  # after `next_obs=False`, and reading `next_obs` would copy every observation
-        done = as_numpy(batch.done)
-        ended, last = done[steps, envs], steps == len(done) - 1
-        finals = (np.cumsum(done).reshape(done.shape) - 1)[steps[ended], envs[ended]]
-
-        def gather(column: Any, latest: Any, final: Any) -> Any:
-            rows = column[np.where(last, steps, steps + 1), envs]
-            rows[last] = latest[envs[last]]
-            rows[ended] = final[finals]
-            return rows
-
-        obs = tree.apply(gather, batch.obs, batch.last_obs, batch.final_obs)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(function, torch.nn.Module) and not is_tensor(tree.leaves(obs)[0]):
+        obs = _lean_next_obs(batch, steps, envs)
+    if forward_of(function) is not None and not is_tensor(tree.leaves(obs)[0]):
         raise TypeError("next_values: a torch module needs tensors, so pass batch.torch()")
-    with contextlib.nullcontext() if torch is None else torch.no_grad():
-        try:
-            values = function(obs)
-        except RuntimeError as error:
-            if "Double" in str(error):
-                error.add_note("for observations in float64, such as MuJoCo's, pass batch.torch(dtype=torch.float32)")
-            raise
+    for framework in frameworks():
+        function = framework.without_gradients(function)
+    try:
+        values = function(obs)
+    except RuntimeError as error:
+        if "Double" in str(error):
+            error.add_note("for observations in float64, such as MuJoCo's, pass batch.torch(dtype=torch.float32)")
+        raise
     return _shaped("what next_values returned", values, (len(steps),))
+
+
+def _lean_next_obs(batch: Rollout, steps: np.ndarray, envs: np.ndarray) -> Any:
+    """Gather some rows of `next_obs` from a rollout that does not store it."""
+    done = as_array(batch.done)
+    ended, last = done[steps, envs], steps == len(done) - 1
+    finals = (np.cumsum(done).reshape(done.shape) - 1)[steps[ended], envs[ended]]
+
+    def gather(column: Any, latest: Any, final: Any) -> Any:
+        rows = column[np.where(last, steps, steps + 1), envs]
+        rows[last] = latest[envs[last]]
+        rows[ended] = final[finals]
+        return rows
+
+    return tree.apply(gather, batch.obs, batch.last_obs, batch.final_obs)
 
 
 def _rows(column: Any, steps: np.ndarray, envs: np.ndarray) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 
 from mprunner import arguments
 from mprunner.learning.moments import EPSILON, Moments
-from mprunner.learning.signals import as_numpy, like, signals_of
+from mprunner.learning.signals import like, signals_of
 from mprunner.results import Rollout
+from mprunner.spaces.casting import as_array
 
 FORMAT = 1
 
@@ -52,7 +53,7 @@ class RewardNorm:
 
     def __call__(self, reward: Any) -> Any:
         """Return a scaled copy of `reward`, which is an array or a tensor. This updates nothing."""
-        array = as_numpy(reward)
+        array = as_array(reward)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"reward: expected numbers, such as batch.reward, found {reward!r:.80}")
         return like(reward, np.clip(array.astype(np.float64) / self.std, -self.clip, self.clip))

@@ -12,8 +12,8 @@ from gymnasium import Space
 
 from mprunner import arguments, devices
 from mprunner.learning.moments import EPSILON, Moments
-from mprunner.learning.signals import as_numpy
 from mprunner.results import Episode, History, Rollout
+from mprunner.spaces.casting import as_array
 
 
 class RunningNorm(torch.nn.Module):
@@ -57,7 +57,7 @@ class RunningNorm(torch.nn.Module):
         """Normalise `x` `[..., *shape]`, in the module's dtype. An array gives an array."""
         shift = self.shift
         if isinstance(x, np.ndarray):
-            return as_numpy(self.forward(devices.to_device(torch.from_numpy(x.copy()), shift.device)))
+            return as_array(self.forward(devices.to_device(torch.from_numpy(x.copy()), shift.device)))
         if not torch.jit.is_tracing():  # type: ignore[attr-defined]  # which warns of branches on sizes
             self._leading("x", x.shape)
         x = x if x.dtype is shift.dtype else x.to(shift.dtype)
@@ -75,16 +75,16 @@ class RunningNorm(torch.nn.Module):
                 "data: expected one array, found several; call update(batch.obs[key], batch.valid), "
                 "or with several agents update(batch.agent(name))"
             )
-        rows = as_numpy(data)
+        rows = as_array(data)
         if rows.dtype.kind not in "biuf":
             raise TypeError(f"data: expected a result, or numbers [..., *{self.shape}], found {data!r:.80}")
         leading = self._leading("data", rows.shape)
         if valid is not None:
-            mask = as_numpy(valid)
+            mask = as_array(valid)
             if mask.dtype != bool or mask.shape != leading[: mask.ndim]:
                 raise ValueError(f"valid: expected bools of shape {leading}, found {mask.dtype} of shape {mask.shape}")
             rows = rows if mask.all() else rows[mask]
-        before = Moments(int(self.count), as_numpy(self.mean), as_numpy(self.var))
+        before = Moments(int(self.count), as_array(self.mean), as_array(self.var))
         count, mean, var = before.including("data", rows.reshape(rows.size // math.prod(self.shape), *self.shape))
         if count > before.n:
             values = {"count": count, "mean": mean, "var": var, "shift": mean, "scale": (var + EPSILON) ** -0.5}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner.results import Rollout
-from mprunner.spaces.casting import is_tensor
+from mprunner.spaces.casting import as_array, is_tensor
 
 
 class Signals(NamedTuple):
@@ -26,19 +26,10 @@ def signals_of(batch: Rollout) -> Signals:
         raise TypeError(f"batch: expected a Rollout, from rollout() or stream(), found {type(batch).__name__}")
     if batch.alive is not None:
         raise TypeError(f"batch: expected one agent's, found the agents {list(batch.alive)}; pass batch.agent(name)")
-    signals = Signals(*(as_numpy(getattr(batch, name)) for name in Signals._fields))
+    signals = Signals(*(as_array(getattr(batch, name)) for name in Signals._fields))
     if signals.done.ndim != 2:
         raise ValueError(f"batch: expected [steps, n_envs], found {signals.done.shape}; call flat() afterwards")
     return signals
-
-
-def as_numpy(value: Any) -> np.ndarray:
-    """Return an array or a tensor as an array."""
-    if not is_tensor(value):
-        return np.asarray(value)
-    tensor = value.detach().cpu()
-    narrow = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
-    return np.asarray((tensor.float() if narrow else tensor).numpy())
 
 
 def like(model: Any, array: np.ndarray) -> Any:
