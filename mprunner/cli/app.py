@@ -1,4 +1,4 @@
-"""The group of commands, and how their errors and warnings reach the user."""
+"""Gathers the commands, and shows their errors and warnings to the user."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from mprunner import __version__
-from mprunner.cli import bench, collect, combine, datasets, evaluate, listing, remote, replay, values
+from mprunner.cli import bench, collect, datasets, evaluate, remote, replay, values
 
 _INTERRUPTED = 130
 _REMOTE = "RemoteTraceback"  # the cause of whatever an env or a policy raises in a worker
@@ -47,8 +47,8 @@ _OPTIONS = {
         collect.collect,
         evaluate.evaluate,
         datasets.info,
-        listing.list_datasets,
-        combine.combine,
+        datasets.list_datasets,
+        datasets.combine,
         replay.replay,
         bench.bench,
         remote.connect,
@@ -69,6 +69,7 @@ def group(context: click.Context, tracing: bool) -> None:
 
 
 def run(argv: Sequence[str] | None) -> int:
+    """Run a command line and return its exit code. An error becomes one line on standard error."""
     flags = {"tracing": False}
     if os.getcwd() not in sys.path:  # so that `module:Id` finds the user's files, as under `python -m`
         sys.path.insert(0, os.getcwd())
@@ -95,7 +96,7 @@ def run(argv: Sequence[str] | None) -> int:
 
 
 def _with_options(message: str) -> str:
-    """The library's messages begin with the name of an argument."""
+    """Put an option's name in the place of the argument's with which a message of the library begins."""
     name, colon, rest = message.partition(":")
     if name == "dataset_id" and rest.startswith(" expected"):
         return f"--dataset:{rest}"
@@ -107,5 +108,5 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 
 def _say(text: str, *notes: str) -> None:
-    """One line on standard error."""
+    """Print `text` and its notes as one line on standard error."""
     click.echo(" ".join(f"{text} ({'; '.join(notes)})".split() if notes else text.split()), err=True)

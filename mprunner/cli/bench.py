@@ -1,4 +1,4 @@
-"""`mprunner bench`."""
+"""`mprunner bench`, which times rollouts over layouts of runners and envs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from mprunner.cli import extras, options
+from mprunner.cli.output import Printout, reporting, table
 
 _WIDTHS, _NATIVE_WIDTHS = (1, 4, 16, 64, 256), (64, 256, 1024)
 _WORTH_WIDENING = 1.1
@@ -20,6 +21,7 @@ Timing = dict[str, Any]
 
 
 def _counts(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[int] | None:
+    """Parse a list of counts such as 1,4,16."""
     parts = [] if text is None else [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and int(part) > 0 for part in parts):
         raise click.BadParameter(f"expected counts such as 1,4,16, found {text!r}")
@@ -38,7 +40,7 @@ def _counts(_context: click.Context, _parameter: click.Parameter, text: str | No
     help="Counts to try.  [default: 1, 4, 16, ... while that helps]",
 )
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=1.0, help="Timing for each layout.")
-@options.reporting
+@reporting
 def bench(
     env: str,
     env_kwargs: dict[str, Any],
@@ -47,7 +49,7 @@ def bench(
     widths: list[int] | None,
     seconds: float,
     **actor: Any,
-) -> options.Printout:
+) -> Printout:
     """Time rollouts of ENV over layouts of runners and envs."""
     extras.require(env, [actor["policy"]])
     from gymnasium.envs.registration import EnvSpec
@@ -82,7 +84,10 @@ def bench(
 
 
 def _with_accelerate(measure: Callable[[Any], Timing], policy: Any, best: Timing) -> dict[str, Any] | None:
-    """What `accelerate` gains on the best layout, or why it cannot be used. None if the question does not arise."""
+    """Return what `accelerate` gains on the best layout, or why it cannot be used.
+
+    Returns None for a policy that has no network or is accelerated already.
+    """
     from mprunner.acceleration.accelerated import accelerate
     from mprunner.policy.calling import is_named
 
@@ -100,7 +105,7 @@ def _with_accelerate(measure: Callable[[Any], Timing], policy: Any, best: Timing
 def _sweep(
     measure: Callable[[int, int, bool], Timing], count: int, widths: list[int] | None, native: bool, forgiving: bool
 ) -> Iterator[Timing]:
-    """Ever wider runners. Once some layout has worked, one that fails only ends the sweep."""
+    """Time `count` runners with ever more envs each. Once some layout has worked, a failure only ends the sweep."""
     best = 0.0
     for width in widths or (_NATIVE_WIDTHS if native else _WIDTHS):
         try:
@@ -118,6 +123,7 @@ def _sweep(
 
 
 def _timed(runner: Any, policy: Any, seconds: float) -> Timing:
+    """Time rollouts for `seconds`, and return their speed and the shares of the time."""
     from mprunner.core.schema import Kind
     from mprunner.multi import collector_of
 
@@ -140,9 +146,7 @@ def _timed(runner: Any, policy: Any, seconds: float) -> Timing:
     return {"steps_per_second": taken / elapsed, "time": {part: spent[part] / sum(spent.values()) for part in _PARTS}}
 
 
-def _report(
-    env: str, source: str, results: list[Timing], best: Timing, accelerated: dict[str, Any] | None
-) -> options.Printout:
+def _report(env: str, source: str, results: list[Timing], best: Timing, accelerated: dict[str, Any] | None) -> Printout:
     call = _call(source, best)
     rows = [
         [
@@ -154,7 +158,7 @@ def _report(
         for result in results
     ]
     shares = "{env:.0%} of its time goes to the env, {policy:.0%} to the policy and {wait:.0%} to waiting."
-    lines = [options.table([["runners", "envs each", "steps/s", *_PARTS], *rows]), "", f"Best: {call}"]
+    lines = [table([["runners", "envs each", "steps/s", *_PARTS], *rows]), "", f"Best: {call}"]
     lines.append(shares.format(**best["time"]))
     data = {"env": env, "layouts": results, "best": best | {"call": call}, "accelerated": accelerated}
     if accelerated is not None and accelerated["obstacle"] is None:
@@ -165,15 +169,17 @@ def _report(
     if best["native"]:
         serial = max((result for result in results if not result["native"]), key=lambda r: r["steps_per_second"])
         lines.append(f"For episodes that replay from their seeds, which a native env's do not: {_call(source, serial)}")
-    return options.Printout(data, "\n".join(lines))
+    return Printout(data, "\n".join(lines))
 
 
 def _as_code(env: str, env_kwargs: dict[str, Any]) -> str:
+    """Return the code that makes the env, as a runner's first argument."""
     given = "".join(f", {key}={value!r}" for key, value in env_kwargs.items())
     return f"lambda: gymnasium.make({env!r}{given})" if given else repr(env)
 
 
 def _call(source: str, result: Timing) -> str:
+    """Return the code that makes a runner with this layout."""
     layout = f"n_runners={result['n_runners']}, envs_per_runner={result['envs_per_runner']}"
     native = ", native=True" if result["native"] else ""
     return f"mprunner.MultiEpisodeRunner({source}, {layout}{native})"

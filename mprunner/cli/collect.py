@@ -1,4 +1,4 @@
-"""`mprunner collect`."""
+"""`mprunner collect`, which records a dataset."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from mprunner.cli import extras, options
+from mprunner.cli.output import Printout, reporting
 
 
 @click.command(short_help="Record episodes into a Minari dataset.", epilog=options.ENV_HELP)
@@ -25,10 +26,10 @@ from mprunner.cli import extras, options
 @click.option("--resume", is_flag=True, help="Go on with the dataset if it exists, by default with its own seed.")
 @click.option("--append", is_flag=True, help="Add a further recording to it, by default with a new seed.")
 @options.root
-@options.reporting
+@reporting
 def collect(
     policy: str, vecnormalize: str | None, deterministic: bool, accelerate: bool, dataset: str, **given: Any
-) -> options.Printout:
+) -> Printout:
     """Record episodes of ENV into a Minari dataset."""
     context = click.get_current_context()
     if (given["episodes"] is None) == (given["steps"] is None):
@@ -55,4 +56,4 @@ def collect(
     seconds = time.perf_counter() - began
     data = {"dataset": stored.id, "path": str(stored.path), "episodes": len(stored), "steps": stored.total_steps}
     text = f"{stored.id}: {len(stored):,} episodes, {stored.total_steps:,} steps, {seconds:.1f} s, in {stored.path}"
-    return options.Printout(data | {"seconds": seconds}, text)
+    return Printout(data | {"seconds": seconds}, text)

@@ -1,14 +1,16 @@
-"""`mprunner info`."""
+"""The commands that need a dataset but no env: `info`, `list` and `combine`."""
 
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mprunner import installing
 from mprunner.cli import extras, options
+from mprunner.cli.output import Printout, reporting, table
 
 if TYPE_CHECKING:
     from mprunner.datasets import Dataset
@@ -20,8 +22,8 @@ _BINS, _BAR = 10, 40
 @click.argument("dataset")
 @click.option("--plot", metavar="FILE", help="Also draw the returns as a .png, .svg or .pdf.")
 @options.root
-@options.reporting
-def info(dataset: str, plot: str | None, root: str | None) -> options.Printout:
+@reporting
+def info(dataset: str, plot: str | None, root: str | None) -> Printout:
     """Summarise DATASET, the id or the folder of a Minari dataset, with a histogram of its returns."""
     extras.require(datasets=True, plot=plot is not None)
     from mprunner import datasets
@@ -31,7 +33,7 @@ def info(dataset: str, plot: str | None, root: str | None) -> options.Printout:
     if plot is not None:
         _draw(stored, plot)
     rows = [[name.replace("_", " "), _shown(value)] for name, value in data.items() if value is not None]
-    return options.Printout(data, "\n\n".join(filter(None, [options.table(rows), _histogram(stored.returns)])))
+    return Printout(data, "\n\n".join(filter(None, [table(rows), _histogram(stored.returns)])))
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
     return {
         "dataset": dataset.id,
         "path": str(dataset.path),
-        "env": json.loads(metadata.get("env_spec") or "{}").get("id"),
+        "env": _env_id(metadata),
         "algorithm_name": metadata.get("algorithm_name"),
         "observation_space": str(dataset.observation_space),
         "action_space": str(dataset.action_space),
@@ -68,6 +70,7 @@ def _shown(value: Any) -> str:
 
 
 def _histogram(returns: Any) -> str:
+    """Return a histogram of the finite returns as text."""
     import numpy as np
 
     finite = returns[np.isfinite(returns)]
@@ -80,10 +83,11 @@ def _histogram(returns: Any) -> str:
         [f"{left:.5g} to {right:.5g}", f"{count:,}", "#" * int(np.ceil(_BAR * count / counts.max()))]
         for left, right, count in zip(edges, edges[1:], counts, strict=False)
     ]
-    return options.table([["return", "episodes", ""], *rows])
+    return table([["return", "episodes", ""], *rows])
 
 
 def _draw(dataset: Dataset, path: str) -> None:
+    """Plot the returns in their order and as a histogram, into the file `path`."""
     import numpy as np
 
     figure = installing.require("matplotlib.figure", "datasets").Figure((9, 3.5), layout="constrained")
@@ -93,3 +97,76 @@ def _draw(dataset: Dataset, path: str) -> None:
     spread.hist(dataset.returns[np.isfinite(dataset.returns)], bins=30, orientation="horizontal")
     spread.set(xlabel="episodes")
     figure.savefig(path)
+
+
+@click.command("list", short_help="List the datasets on this machine.")
+@options.root
+@reporting
+def list_datasets(root: str | None) -> Printout:
+    """List the Minari datasets in Minari's folder, or in --root."""
+    extras.require(datasets=True)
+    from mprunner.datasets import locations
+
+    top = locations.root_of(root)
+    if root is not None and not top.is_dir():
+        raise FileNotFoundError(f"--root: there is no folder {top}")
+    found = [_listed(name, top / name) for name in locations.names_in(top)]
+    rows = [
+        [
+            one["dataset"],
+            one["env"] or "",
+            *map(_number, (one["episodes"], one["steps"], one["megabytes"])),
+            _state(one),
+        ]
+        for one in found
+    ]
+    text = table([["dataset", "env", "episodes", "steps", "MB", ""], *rows])
+    return Printout({"root": str(top), "datasets": found}, text if found else f"There is no dataset in {top}")
+
+
+def _listed(name: str, path: Path) -> dict[str, Any]:
+    """Summarise a dataset from its metadata alone. One that cannot be read has only its name and path."""
+    try:
+        metadata = dict(json.loads((path / "data" / "metadata.json").read_bytes()))
+        env = _env_id(metadata)
+    except (OSError, TypeError, ValueError):
+        metadata, env = {}, None
+    return {
+        "dataset": name,
+        "path": str(path),
+        "env": env,
+        "episodes": metadata.get("total_episodes"),
+        "steps": metadata.get("total_steps"),
+        "megabytes": metadata.get("dataset_size"),
+        "complete": metadata.get("mprunner", {}).get("complete"),
+    }
+
+
+def _env_id(metadata: dict[str, Any]) -> Any:
+    return json.loads(metadata.get("env_spec") or "{}").get("id")
+
+
+def _number(number: Any) -> str:
+    return f"{number:,}" if isinstance(number, int | float) else ""
+
+
+def _state(summary: dict[str, Any]) -> str:
+    return "unreadable" if summary["episodes"] is None else "unfinished" if summary["complete"] is False else ""
+
+
+@click.command(short_help="Write the episodes of several datasets as a new one.")
+@click.argument("sources", metavar="DATASET...", nargs=-1, required=True)
+@options.target
+@options.compression
+@options.metadata
+@options.root
+@reporting
+def combine(sources: tuple[str, ...], dataset: str, **given: Any) -> Printout:
+    """Write the episodes of each DATASET, an id or a folder, as a new dataset. Every bit is kept."""
+    extras.require(datasets=True)
+    from mprunner import datasets
+    from mprunner.datasets import locations
+
+    stored = datasets.combine(sources, locations.id_or_path(dataset, given["root"]), **given)
+    data = {"dataset": stored.id, "path": str(stored.path), "episodes": len(stored), "steps": stored.total_steps}
+    return Printout(data, f"{stored.id}: {len(stored):,} episodes, {stored.total_steps:,} steps, in {stored.path}")

@@ -1,4 +1,4 @@
-"""From the command line's words to an env and a runner."""
+"""Makes the env and the runner that a command line names."""
 
 from __future__ import annotations
 
@@ -46,17 +46,18 @@ class Maker:
 
 
 def maker(env: str, kwargs: dict[str, Any], wrappers: Sequence[str] = ()) -> Maker:
+    """Return the `Maker` for the texts of ENV and --wrapper, and the entries of --env-kwargs."""
     return Maker(_named(env), kwargs, [_wrapper(text) for text in wrappers])
 
 
 def source(env: str, kwargs: dict[str, Any], wrappers: Sequence[str] = ()) -> Any:
-    """What a runner takes as `env_id`."""
+    """Return what a runner takes as `env_id`: a `Maker`, or the bare spec or function if that is enough."""
     made = maker(env, kwargs, wrappers)
     return made if kwargs or wrappers else made.source
 
 
 def _named(env: str) -> make.EnvSource:
-    """A registered id comes before a function or class of that name."""
+    """Find the spec or the function that ENV names. A registered id comes before a function or class of that name."""
     if env.endswith(".py"):
         raise ValueError(f"ENV: expected a function or an id after the file, as in {env}:make_env")
     where, _, name = env.rpartition(":")
@@ -72,6 +73,7 @@ def _named(env: str) -> make.EnvSource:
 
 
 def _wrapper(text: str) -> Callable[[Any], Any]:
+    """Return a function that puts the wrapper which `text` names around an env."""
     path, opening, rest = text.strip().partition("(") if text.rstrip().endswith(")") else (text.strip(), "", "")
     try:
         call = ast.parse(f"f{opening}{rest}" if opening else "f()", mode="eval").body
@@ -97,6 +99,7 @@ def start(
     wrappers: Sequence[str] = (),
     **more: Any,
 ) -> MultiEpisodeRunner:
+    """Start a runner, by default with one worker for each core."""
     return MultiEpisodeRunner(
         source(env, env_kwargs, wrappers),
         max_steps or DEFAULT_MAX_STEPS,

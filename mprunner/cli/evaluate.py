@@ -1,4 +1,4 @@
-"""`mprunner eval`."""
+"""`mprunner eval`, which measures and compares policies' returns."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import click
 
 from mprunner import arguments
 from mprunner.cli import extras, options
+from mprunner.cli.output import Printout, reporting, table
 
 if TYPE_CHECKING:
     from mprunner.cli.video import Video
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 @options.accelerating
 @options.layout
 @click.option("--video", metavar="FILE", help="Write the first episode as an .mp4 or a .gif.")
-@options.reporting
+@reporting
 def evaluate(
     episodes: int,
     texts: tuple[str, ...],
@@ -44,7 +45,7 @@ def evaluate(
     seed: int,
     video: str | None,
     **layout: Any,
-) -> options.Printout:
+) -> Printout:
     """Measure returns on ENV, with a 95% bootstrap interval of their mean."""
     extras.require(layout["env"], texts, accelerate=accelerate, video=video is not None)
     from mprunner.cli import envs, policies
@@ -69,13 +70,13 @@ def evaluate(
         "videos": {text: str(file.path) for text, file in videos.items()},
     }
     rows = [_row(name, one) for name, one in {**comparison, **differences}.items()]
-    lines = [options.table([["policy", "mean", "95% interval", "std", "iqm", "length"], *rows])]
+    lines = [table([["policy", "mean", "95% interval", "std", "iqm", "length"], *rows])]
     lines += [f"The first episode of {text} is in {file.path}" for text, file in videos.items()]
-    return options.Printout(data, "\n".join(lines))
+    return Printout(data, "\n".join(lines))
 
 
 def _videos(name: str | None, policies: tuple[str, ...]) -> dict[str, Video]:
-    """Several policies get a number each, from 1 on."""
+    """Return the video file for each policy. Several policies get a number each, from 1 on."""
     from mprunner.cli.video import Video
 
     if name is None:
@@ -86,7 +87,7 @@ def _videos(name: str | None, policies: tuple[str, ...]) -> dict[str, Video]:
 
 
 def _write_video(video: Video, make_env: Callable[..., Any], episode: Episode, action_space: Any) -> None:
-    """The workers draw nothing, so the episode's actions are taken again in an env that does."""
+    """Take an episode's actions again in an env that renders, since the workers draw nothing."""
     from mprunner.envs import compatibility
     from mprunner.spaces.casting import as_reward
     from mprunner.spaces.codec import Codec

@@ -20,8 +20,14 @@ def require(
     video: bool = False,
     plot: bool = False,
 ) -> None:
-    needs = dict.fromkeys(_OF_DATASETS * datasets + ("matplotlib",) * plot, "datasets")
-    needs |= dict.fromkeys(_OF_ACCELERATE * accelerate, "onnx")
+    """Raise one error that names every extra which a command needs and lacks."""
+    needs: dict[str, str] = {}
+    if datasets:
+        needs |= dict.fromkeys(_OF_DATASETS, "datasets")
+    if plot:
+        needs["matplotlib"] = "datasets"
+    if accelerate:
+        needs |= dict.fromkeys(_OF_ACCELERATE, "onnx")
     if video:
         needs["imageio_ffmpeg"] = "video"
     if env is not None:
@@ -29,11 +35,13 @@ def require(
     if policies := list(policies):
         from mprunner.cli.policies import is_sb3
 
-        needs |= {"stable_baselines3": "sb3"} if any(map(is_sb3, policies)) else {}
+        if any(map(is_sb3, policies)):
+            needs["stable_baselines3"] = "sb3"
     installing.require_all(needs)
 
 
 def _of_env(env: str, video: bool) -> dict[str, str]:
+    """Return the modules that an env needs, each with its extra."""
     import gymnasium
 
     if env.startswith(("ALE/", "ale_py:")) or "NoFrameskip" in env:

@@ -1,4 +1,4 @@
-"""From the text of --policy to a policy. Loading one runs its code, as importing it would."""
+"""Finds the policy that the text of --policy names. Loading one runs its code, as importing it would."""
 
 from __future__ import annotations
 
@@ -22,25 +22,26 @@ from mprunner.policy.calling import is_named
 def load(
     text: str, spaces: tuple[Any, Any], vecnormalize: str | None, deterministic: bool, accelerate: bool = False
 ) -> Any:
-    """`spaces` are the env's observation and action spaces."""
+    """Return the policy that `text` names. `spaces` are the env's observation and action spaces."""
     policy = _named(text, spaces, vecnormalize)
     policy = with_deterministic({text: policy}, True)[text] if deterministic else policy
     return accelerated.accelerate(policy) if accelerate and not is_named(policy) else policy
 
 
 def is_sb3(text: str) -> bool:
+    """Tell whether `text` names a file that Stable-Baselines3 saved."""
     return not is_named(text.lower()) and files.is_sb3_archive(_file(text))
 
 
 def _file(text: str) -> Path:
-    """Stable-Baselines3 saves "ppo" as "ppo.zip"."""
+    """Return the file that `text` names. Stable-Baselines3 saves "ppo" as "ppo.zip", so that ending may be left out."""
     path = Path(text).expanduser()
     return Path(f"{path}.zip") if not path.is_file() and Path(f"{path}.zip").is_file() else path
 
 
 @contextlib.contextmanager
 def explaining_batches(policies: Iterable[Any], space: Any) -> Iterator[None]:
-    """Adds a note to the error of a policy that was written for one observation."""
+    """Add a note to the error of a policy that was written for one observation."""
     try:
         yield
     except Exception as error:
@@ -53,6 +54,8 @@ def explaining_batches(policies: Iterable[Any], space: Any) -> Iterator[None]:
 
 
 def _takes_only_one(policy: Any, space: Any) -> bool:
+    """Tell whether a policy works on a single observation but fails on a batch."""
+
     def works(obs: Any) -> bool:
         try:
             policy(obs)
@@ -64,6 +67,7 @@ def _takes_only_one(policy: Any, space: Any) -> bool:
 
 
 def require_sb3(texts: list[str], vecnormalize: str | None) -> None:
+    """Raise if --vecnormalize is given although no policy is a model of Stable-Baselines3."""
     if vecnormalize is not None and not any(map(is_sb3, texts)):
         raise ValueError(f"--vecnormalize: expected an SB3 .zip as --policy, found {', '.join(texts)}")
 
@@ -85,7 +89,7 @@ def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:
 
 
 def _instance(kind: type, spaces: tuple[Any, Any]) -> Any:
-    """A class is built from the env's spaces, as a `BaseLearner` is, or from nothing."""
+    """Build a policy's class from the env's spaces, as a `BaseLearner` is built, or from nothing."""
     parameters = inspect.signature(kind).parameters.values()
     needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if needed and not (len(needed) == 2 and all("space" in name for name in needed)):

@@ -1,4 +1,4 @@
-"""`mprunner replay`."""
+"""`mprunner replay`, which runs a stored episode again and checks it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mprunner.cli import extras, options
+from mprunner.cli.output import Printout, reporting
 
 if TYPE_CHECKING:
     from mprunner.datasets import Dataset
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 @click.option("--env", metavar="ENV", help="An env to use instead of the dataset's env.")
 @options.making
 @options.root
-@options.reporting
+@reporting
 def replay(
     dataset: str,
     index: int,
@@ -33,7 +34,7 @@ def replay(
     env_kwargs: dict[str, Any],
     wrappers: tuple[str, ...],
     root: str | None,
-) -> options.Printout:
+) -> Printout:
     """Run an episode of DATASET again from its seed and actions, and fail unless it matches."""
     extras.require(env, datasets=True, video=output is not None)
     from mprunner import datasets
@@ -55,10 +56,11 @@ def replay(
     verdict = "matches" if mismatch is None else "does not match"
     text = f"episode {index} {verdict}: {len(episode):,} steps, return {episode.total_reward:.5g}"
     failure = mismatch and f"episode {index} has another {mismatch['field']} at step {mismatch['step']}"
-    return options.Printout(data, text if output is None else f"{text}, written to {output}", failure or None)
+    return Printout(data, text if output is None else f"{text}, written to {output}", failure or None)
 
 
 def _make(dataset: Dataset, env: str | None, wrappers: tuple[str, ...], kwargs: dict[str, Any]) -> Any:
+    """Make the env that --env names, or else the dataset's own."""
     from mprunner.cli import envs
     from mprunner.envs.compatibility import adapt
 
@@ -72,7 +74,7 @@ def _make(dataset: Dataset, env: str | None, wrappers: tuple[str, ...], kwargs: 
 
 
 def _mismatch(env: Any, dataset: Dataset, episode: Episode, add_frame: Callable[[], None]) -> dict[str, Any] | None:
-    """The first step and field in which the env parts from `episode`. It is stepped no further."""
+    """Step the env through `episode`, and return the first step and field in which it differs, if any."""
     import numpy as np
 
     from mprunner import tree
@@ -103,7 +105,7 @@ def _mismatch(env: Any, dataset: Dataset, episode: Episode, add_frame: Callable[
 
 
 def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
-    """Whether an env's observation is a stored one. Images that were stored as JPEG are passed over."""
+    """Return a function that tells whether an env's observation is a stored one. It skips JPEG images."""
     import numpy as np
     from minari.dataset.minari_storage import is_image_space
 
@@ -126,7 +128,7 @@ def _obs_check(dataset: Dataset) -> Callable[[Any, Any], bool]:
 
 
 def _nested(space: Any) -> Any:
-    """Dict and Tuple spaces as dicts and tuples of their leaves."""
+    """Return Dict and Tuple spaces as dicts and tuples of their leaves."""
     from gymnasium import spaces  # here, so that --help is quick
 
     if isinstance(space, spaces.Dict):

@@ -12,6 +12,7 @@ from typing import Any
 
 
 def module_at(where: str, option: str) -> ModuleType:
+    """Import a module by its name or by the path of its file. `option` begins the message of an error."""
     if where.endswith(".py"):
         return _run_file(Path(where).expanduser(), option)
     try:
@@ -21,6 +22,7 @@ def module_at(where: str, option: str) -> ModuleType:
 
 
 def attribute_of(module: ModuleType, where: str, name: str, option: str) -> Any:
+    """Return the attribute of a module that a dotted `name` leads to."""
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -28,7 +30,7 @@ def attribute_of(module: ModuleType, where: str, name: str, option: str) -> Any:
 
 
 def _run_file(path: Path, option: str) -> ModuleType:
-    """Once, also if several options name it."""
+    """Import a file, and only once if several options name it."""
     if not path.is_file():
         raise FileNotFoundError(f"{option}: there is no file {str(path)!r}")
     path = path.resolve()

@@ -1,4 +1,4 @@
-"""Counts and KEY=VALUE entries, as people type them."""
+"""Parses counts and KEY=VALUE entries, as people type them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Count(click.ParamType):  # type: ignore[type-arg]
 
 
 def spread(words: list[str]) -> list[str]:
-    """With `--env-kwargs a=1 b=2` as the option twice. Only KEY=VALUE words are taken."""
+    """Rewrite `--env-kwargs a=1 b=2` as that option twice, which click needs. Only KEY=VALUE words are taken."""
     spread_out, option, is_first_value = list[str](), None, False
     for word in words:
         if is_first_value:
@@ -50,7 +50,7 @@ def spread(words: list[str]) -> list[str]:
 
 
 def env_kwargs(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
-    """Each text is a dict in JSON or Python, or KEY=VALUE."""
+    """Parse --env-kwargs. Each text is a dict in JSON or Python, or KEY=VALUE."""
     entries: dict[str, Any] = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -67,7 +67,7 @@ def env_kwargs(_context: click.Context, _parameter: click.Parameter, texts: tupl
 
 
 def metadata(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
-    """As above, but any value may be free text, and text without a key is the description."""
+    """Parse --metadata like --env-kwargs. Any value may be free text, and text without a key is the description."""
     entries: dict[str, Any] = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -82,6 +82,7 @@ def metadata(_context: click.Context, _parameter: click.Parameter, texts: tuple[
 
 
 def _is_meant_as_text(key: str, value: str, parsed: Any) -> bool:
+    """Tell whether a value that parses as `parsed` should stay text all the same."""
     if isinstance(parsed, str):
         return False
     is_bare_tuple = isinstance(parsed, tuple) and not value.lstrip().startswith("(")
@@ -103,7 +104,7 @@ def _not_entries(text: str) -> click.BadParameter:
 
 
 def _literal(text: str) -> Any:
-    """A JSON or Python value, or else the text itself."""
+    """Parse a JSON or Python value. Any other text stays as it is."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())

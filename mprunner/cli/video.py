@@ -1,4 +1,4 @@
-"""An env's frames, streamed to ffmpeg."""
+"""Streams an env's frames to ffmpeg."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ class Video:
     """A file to be written. Making one checks all that can be checked beforehand."""
 
     def __init__(self, path: str, option: str) -> None:
-        self._flag = option
+        self._option = option
         self.path = Path(path).expanduser().absolute()
         if self.path.suffix.lower() not in _FORMATS:
-            raise ValueError(f"{self._flag}: expected a name that ends in .mp4 or .gif, found {path!r}")
+            raise ValueError(f"{self._option}: expected a name that ends in .mp4 or .gif, found {path!r}")
         if not self.path.parent.is_dir():
-            raise FileNotFoundError(f"{self._flag}: there is no folder {self.path.parent}")
+            raise FileNotFoundError(f"{self._option}: there is no folder {self.path.parent}")
         self._ffmpeg = installing.require("imageio_ffmpeg", "video")
         for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame looks for a screen, and complains
             os.environ.setdefault(driver, "dummy")
 
     @contextlib.contextmanager
     def of(self, env: Any, fps: float | None) -> Iterator[Callable[[], None]]:
-        """Gives a function that adds the env's present frame. The file appears once it is whole."""
+        """Yield a function that adds the env's present frame. The file appears once it is whole."""
         partial = self.path.with_name(f".partial-{self.path.name}")
         fps, settings = fps or env.metadata.get("render_fps") or 30, _FORMATS[self.path.suffix.lower()]
         encoders: list[Any] = []
@@ -44,7 +44,7 @@ class Video:
             frame = np.ascontiguousarray(env.render())
             if frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
                 raise TypeError(
-                    f"{self._flag}: expected uint8 RGB frames from the env, found {frame.dtype}{frame.shape}"
+                    f"{self._option}: expected uint8 RGB frames from the env, found {frame.dtype}{frame.shape}"
                 )
             if not encoders:
                 size = frame.shape[1::-1]

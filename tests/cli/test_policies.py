@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -155,3 +157,31 @@ def test_masks_are_obeyed(run, policy):
     obs, actions = collected(run, taxi, f"--policy {policy}")
     env = gym.make(taxi).unwrapped
     assert all(env.action_mask(state)[action] for state, action in zip(obs, actions, strict=True))
+
+
+ADAPTER = """
+import numpy as np
+from mprunner.policy.files import PolicyFileAdapter
+
+class Constants(PolicyFileAdapter):
+    def matches(self, path):
+        return path.suffix == ".constant"
+
+    def load(self, file):
+        action = int(file.path.read_text())
+        return lambda obs: np.full(len(obs), action)
+"""
+
+
+def test_a_new_librarys_files_need_one_new_file(tmp_path):
+    (tmp_path / "adapters").mkdir()
+    (tmp_path / "adapters" / "constants.py").write_text(ADAPTER)
+    (tmp_path / "constants.py").write_text("from gymnasium.envs.classic_control import CartPoleEnv")
+    (tmp_path / "right.constant").write_text("1")
+    script = (
+        "import mprunner.adapters; mprunner.adapters.__path__.append('adapters'); from mprunner.cli import main; "
+        "raise SystemExit(main())"
+    )
+    line = "collect constants:CartPoleEnv --policy right.constant --episodes 1 --dataset out-v0 --root ."
+    subprocess.run([sys.executable, "-c", script, *line.split()], cwd=tmp_path, check=True)
+    assert set(datasets.load("out-v0", tmp_path).arrays()["actions"]) == {1}
