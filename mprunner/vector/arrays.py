@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
-from mprunner.errors import SpaceMismatch
 from mprunner.jobs.step import ACTION, FINAL_OBS
 from mprunner.jobs.step_infos import INFO_ROWS, ROW_BYTES
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
@@ -37,11 +36,11 @@ class StepArrays:
         """Put the `count` actions of `batch` into the rows `envs`.
 
         Returns the arrays, and the variable-size actions, for which they have no room. Raises
-        `SpaceMismatch` unless `batch` fits the space.
+        `SpaceMismatch` unless `batch` fits the space, and `TypeError` if it is no batch at all.
         """
         codec = self._actions
         if not isinstance(batch, Sized) or getattr(batch, "ndim", 1) == 0:
-            raise SpaceMismatch(f"action: expected one for each of {count} envs, found {batch!r:.80}")
+            raise TypeError(f"action: expected one for each of {count} envs, found {batch!r:.80}")
         columns = [_column(leaf, part, count) for leaf, part in zip(codec.leaves, codec.split(batch), strict=True)]
         dtypes = tuple([column.dtype for column in columns])
         lease, items = self._by_dtypes.get(dtypes) or self._add(dtypes), {}

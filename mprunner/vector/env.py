@@ -81,7 +81,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise ValueError(f"context: expected start_method's {start_method!r} or None, found {context!r}")
         if max_concurrency is not None:
             if not isinstance(max_concurrency, int | np.integer):
-                raise TypeError(f"max_concurrency: expected an integer or None, found {max_concurrency!r}")
+                raise ValueError(f"max_concurrency: expected an integer or None, found {max_concurrency!r}")
             wanted = system.available_cores() if n_workers is None else arguments.integer("n_workers", n_workers, 0)
             n_workers = min(wanted, arguments.integer("max_concurrency", max_concurrency))
         if not isinstance(autoreset_mode, AutoresetMode):

@@ -31,9 +31,7 @@ def make_vec(
 
     The mode "sync" steps in this process, and "vector_entry_point" gives the env's own vector env.
     """
-    spec = make.resolve(id, "id") if isinstance(id, str) else id
-    if not isinstance(spec, EnvSpec):
-        raise TypeError(f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself")
+    spec = _spec_of(id)
     # The spec of one of Gymnasium's vector envs has these among the env's own.
     own = dict(spec.kwargs)
     num_envs, mode = own.pop("num_envs", num_envs), own.pop("vectorization_mode", vectorization_mode)
@@ -58,3 +56,17 @@ def make_vec(
 
 def _make_wrapped(spec: EnvSpec, kwargs: dict[str, Any], wrappers: tuple[Callable[[Any], Any], ...]) -> Any:
     return functools.reduce(lambda env, wrapper: wrapper(env), wrappers, gymnasium.make(spec, **kwargs))
+
+
+def _spec_of(id: Any) -> EnvSpec:
+    """Return the spec for an id. Its errors have the types that `gymnasium.make_vec` gives them."""
+    try:
+        spec = make.resolve(id, "id") if isinstance(id, str) else id
+    except ValueError as error:
+        if isinstance(error.__context__, gymnasium.error.Error):
+            raise type(error.__context__)(str(error)) from None
+        raise
+    if not isinstance(spec, EnvSpec):
+        problem = f"id: expected an id or an EnvSpec, found {id!r}; give functions to ShmVectorEnv itself"
+        raise gymnasium.error.Error(problem)
+    return spec

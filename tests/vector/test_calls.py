@@ -269,5 +269,5 @@ def test_make_vec_passes_arguments_on():
         assert (envs.get_attr("g"), len(envs.pids)) == ((2.0,) * 3, 1)
         assert envs.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP
         assert repr(envs) == "ShmVectorEnv(Pendulum-v1, num_envs=3)"
-    with pytest.raises(ValueError, match="Close ids: CartPole-v1"):
+    with pytest.raises(gym.error.NameNotFound, match="Close ids: CartPole-v1"):
         make_vec("CartPol-v1", 2)

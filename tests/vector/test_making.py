@@ -5,7 +5,6 @@ import contextlib
 import gymnasium as gym
 import pytest
 
-from mprunner import SpaceMismatch
 from mprunner.vector import ShmVectorEnv, make_vec
 from tests.envs import Counting
 from tests.vector.envs import assert_same
@@ -30,13 +29,13 @@ def step_with_a_scalar():
 @pytest.mark.parametrize(
     ("mistake", "kind", "argument"),
     [
-        (step_with_a_scalar, SpaceMismatch, "action"),
-        (lambda: ShmVectorEnv([Counting], max_concurrency=1.5), TypeError, "max_concurrency"),
-        (lambda: make_vec("CartPol-v1"), ValueError, "id"),
-        (lambda: make_vec(Counting), TypeError, "id"),
+        (step_with_a_scalar, TypeError, "action"),
+        (lambda: ShmVectorEnv([Counting], max_concurrency=1.5), ValueError, "max_concurrency"),
+        (lambda: make_vec("CartPol-v1"), gym.error.NameNotFound, "id"),
+        (lambda: make_vec(Counting), gym.error.Error, "id"),
     ],
 )
-def test_a_mistake_names_its_argument(mistake, kind, argument):
+def test_a_mistake_has_gymnasiums_type_and_names_its_argument(mistake, kind, argument):
     with pytest.raises(kind, match=f"^{argument}: "):
         mistake()
 
