@@ -16,7 +16,7 @@ from mprunner import tree
 from mprunner.envs import wrappers
 from mprunner.envs.agents import Joint
 from mprunner.envs.group import EnvGroup
-from mprunner.envs.state import mujoco
+from mprunner.envs.state import loading
 from mprunner.serialize import pickling
 
 
@@ -90,8 +90,9 @@ def prepare(env: Any, data: bytes) -> Callable[[], None]:
                 vars(layer).update(_steps=0, _have_ended=frozenset(), last_actions={}, rewards_since_acting={})
             vars(layer).update(attributes)
             if kind == "mujoco":
-                mujoco.overwrite(layer.model, simulator[0])
-                mujoco.overwrite(layer.data, simulator[1])
+                overwrite = loading.named("mujoco overwrite")
+                overwrite(layer.model, simulator[0])
+                overwrite(layer.data, simulator[1])
             elif kind == "atari":
                 layer.restore_state(simulator)
 
