@@ -22,7 +22,7 @@ from benchmarks.bare import Work
 from benchmarks.contenders import Task
 from benchmarks.workloads import CORES, nudge
 from mprunner.envs.wrapper_attrs import call_method
-from mprunner.policy.skeleton import SerializedPolicy
+from mprunner.policy.structure import SerializedPolicy
 from mprunner.serialize.detector import ChangeDetector
 from mprunner.workers.spinner import Spinner
 from mprunner.workers.system import SEMAPHORE_BYTES, PosixSemaphore
@@ -71,7 +71,7 @@ class Crew:
 def rollout(task: Task) -> Iterator[Work]:
     """Both sides look whether the policy has changed, with mprunner's own watch, and its weights are copied."""
     policy, rows, probe = task.policy, (task.steps, task.n_envs), task.workload.make_env().observation_space
-    dumped = SerializedPolicy(policy)
+    dumped = SerializedPolicy(policy).weights
     watch, weights = ChangeDetector(policy, dumped.arrays), shared((dumped.nbytes,), np.uint8)
     columns = {name: shared(rows + probe.shape, probe.dtype) for name in ("obs", "next_obs")}
     columns |= {name: shared(rows, np.float32) for name in ("reward", "logprob", "value")}

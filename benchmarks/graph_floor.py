@@ -24,7 +24,7 @@ from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
 from benchmarks.workloads import Greedy, nudge
 from mprunner.acceleration import sessions
-from mprunner.policy.skeleton import SerializedPolicy
+from mprunner.policy.structure import SerializedPolicy
 from mprunner.serialize.detector import ChangeDetector
 
 Step = Callable[[int], None]
@@ -140,7 +140,7 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
     columns += [shared(rows + one.shape[1:], one.dtype) for one in answer]
 
     watch = functools.cache(
-        lambda: ChangeDetector(task.policy, SerializedPolicy(task.policy).arrays)
+        lambda: ChangeDetector(task.policy, SerializedPolicy(task.policy).weights.arrays)
     )  # after every export
 
     def prepare(core: int) -> Callable[[], None]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mprunner import remote as remote
     from mprunner import replay as replay
     from mprunner import vector as vector
+    from mprunner.acceleration.accelerated import accelerate
     from mprunner.envs.thread import ThreadEnvironment, TimeStep
     from mprunner.errors import (
         ClosedError,
@@ -33,10 +34,8 @@ if TYPE_CHECKING:
     from mprunner.learning.reward_norm import RewardNorm
     from mprunner.learning.running_norm import RunningNorm
     from mprunner.multi import MultiEpisodeRunner
-    from mprunner.policy.accelerated import accelerate
-    from mprunner.policy.calling import Policy
+    from mprunner.policy.calling import Policy, Snapshot
     from mprunner.policy.learner import BaseLearner
-    from mprunner.policy.snapshot import Snapshot
     from mprunner.results import Episode, EpisodeStats, History, Rollout
     from mprunner.runner import DEFAULT_MAX_STEPS, EpisodeRunner, make_runner
     from mprunner.spaces.ragged import Ragged
@@ -87,10 +86,9 @@ _HOMES = {
     "learning.reward_norm": "RewardNorm",
     "learning.running_norm": "RunningNorm",
     "multi": "MultiEpisodeRunner",
-    "policy.accelerated": "accelerate",
-    "policy.calling": "Policy",
+    "acceleration.accelerated": "accelerate",
+    "policy.calling": "Policy Snapshot",
     "policy.learner": "BaseLearner",
-    "policy.snapshot": "Snapshot",
     "spaces.ragged": "Ragged",
     "results": "Episode EpisodeStats History Rollout",
     "runner": "DEFAULT_MAX_STEPS EpisodeRunner make_runner",

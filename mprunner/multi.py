@@ -18,7 +18,7 @@ from mprunner.jobs import attributes, checkpoint, collect, episodes, evaluate, f
 from mprunner.jobs.iteration import ResultIterator
 from mprunner.jobs.plan import Plan
 from mprunner.jobs.stream import Stream
-from mprunner.policy.snapshot import Snapshot
+from mprunner.policy.calling import Snapshot
 from mprunner.results import Episode, EpisodeStats, History, Rollout
 from mprunner.runner import DEFAULT_MAX_STEPS, exec_on_runners
 from mprunner.settings import Settings, info_paths

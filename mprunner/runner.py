@@ -28,11 +28,9 @@ from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
 from mprunner.policy.caller import NO_INPUTS
-from mprunner.policy.calling import is_named
+from mprunner.policy.calling import Snapshot, contents_of, is_named
 from mprunner.policy.notices import Notices
-from mprunner.policy.publish import Publisher
-from mprunner.policy.replica import Replicas
-from mprunner.policy.snapshot import Snapshot, contents_of
+from mprunner.policy.shipping import Publisher, Replicas
 from mprunner.results import History
 from mprunner.shm import Catalog, Ring
 from mprunner.shm.system import available_memory
@@ -191,8 +189,8 @@ class EpisodeRunner:
             return str(policy)
         self._publisher = self._publisher or Publisher(Ring(Catalog()), itertools.count())
         is_held = isinstance(policy, Snapshot)
-        skeleton_id, lease, _ = contents_of(policy if is_held else self._publisher.publish(policy))
-        return SnapshotAddress(skeleton_id, lease.columns, None if is_held else frozenset())
+        structure_id, lease, _ = contents_of(policy if is_held else self._publisher.publish(policy))
+        return SnapshotAddress(structure_id, lease.columns, None if is_held else frozenset())
 
     @functools.cached_property
     def _max_bytes(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """`tree` with `function(leaf, *matching leaves of others)` in place of each leaf. None stays."""
+    """Return `tree` with `function(leaf, *matching leaves of others)` in place of each leaf. None stays."""
     if tree is None:
         return None
     if type(tree) is np.ndarray:  # the common case, and much quicker to test than `Mapping`
@@ -24,32 +24,32 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def apply_with_lists(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """`apply` for a recurrent state, in which a list is a container too."""
+    """Do as `apply` does for a recurrent state, in which a list is a container too."""
     return apply(functools.partial(_on_node, function), tree, *others)
 
 
 def _on_node(function: Callable[..., Any], node: Any, *same: Any) -> Any:
-    """An inner function that called itself would be a cycle, and keep what `function` holds until a collection."""
+    """Enter a list. As an inner function this would be a cycle, and keep what `function` holds until a collection."""
     if type(node) is list:
         return [apply_with_lists(function, *items) for items in zip(node, *same, strict=True)]
     return function(node, *same)
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The leaves of `tree`, depth first."""
+    """Return the leaves of `tree`, depth first."""
     found: list[Any] = []
     apply(found.append, tree)
     return found
 
 
 def refill(tree: Any, values: Iterable[Any]) -> Any:
-    """`tree` with its leaves replaced by `values`, in the order of `leaves`."""
+    """Return `tree` with its leaves replaced by `values`, in the order of `leaves`."""
     remaining = iter(values)
     return apply(lambda _: next(remaining), tree)
 
 
 def from_paths(items: Iterable[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:
-    """Nested dicts from `(keys, leaf)` pairs."""
+    """Build nested dicts from `(keys, leaf)` pairs."""
     root: dict[Any, Any] = {}
     for path, leaf in items:
         node = root

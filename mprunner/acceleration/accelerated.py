@@ -16,8 +16,8 @@ from mprunner.acceleration import mirror
 from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
 from mprunner.policy.binding import Binding, Setting, named_outputs
 from mprunner.policy.calling import Policy, StandIn, eager, is_named, stand_in
-from mprunner.policy.loading import LoadedPolicy
 from mprunner.policy.notices import Notices
+from mprunner.policy.structure import LoadedPolicy
 from mprunner.spaces import casting
 from mprunner.spaces.casting import as_array, is_tensor
 

@@ -53,7 +53,7 @@ class Accelerator:
         self.most_rows = 0  # if set, a smaller batch runs in the graph for this many, where that gives the same
         self.state_axes: Sequence[int] = ()  # the batch's axis in each array of the state, for that
         self._tracer = tracer
-        self._loaded = tracer.loaded
+        self._loaded = tracer.loaded.weights
         self._rng = rng
         self._notices = notices
         self._entries: dict[Shapes, _Entry] = {}

@@ -18,10 +18,10 @@ from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.recorder import record
 from mprunner.acceleration.refusal import Line, Obstacle, line_of, line_that_changes, refusal
 from mprunner.acceleration.tape import Tape
-from mprunner.policy import changes, generators
+from mprunner.policy import changes
 from mprunner.policy.calling import Policy
-from mprunner.policy.loading import LoadedPolicy
-from mprunner.serialize import walk
+from mprunner.policy.structure import LoadedPolicy
+from mprunner.serialize import generators, walk
 from mprunner.spaces.casting import as_array
 
 
@@ -33,6 +33,8 @@ class ExampleInputs(NamedTuple):
 
 
 class PolicyTracer:
+    """Records a loaded policy as a `Graph`, or refuses it with the line that is in the way."""
+
     def __init__(
         self, function: Callable[..., Any], casts: Sequence[Callable[[Any], Any]], policy: Policy, loaded: LoadedPolicy
     ) -> None:
@@ -56,15 +58,15 @@ class PolicyTracer:
         return self._function(obs, *state, **inputs)
 
     def call_in_torch(self, question: ExampleInputs) -> None:
-        """For the sake of the error that the policy itself would raise. The random streams stay as they are."""
+        """Call the policy eagerly, for the error that it would raise itself. The random streams stay as they are."""
         with torch.random.fork_rng(devices=()), torch.no_grad(), contextlib.suppress(Obstacle):
             self._call(question.shapes, self._tensors(question))
 
     def graph(self, question: ExampleInputs, seed: int = 0) -> Graph:
-        """Raises the `TypeError` of a refusal, or the policy's own error."""
-        watch, before = self.loaded.watch, bytes_of(self._arrays)
+        """Record one call. Raises the `TypeError` of a refusal, or the policy's own error."""
+        detector, before = self.loaded.detector, bytes_of(self._arrays)
         graph = self._graph(question, seed)
-        if watch is None or not watch.unchanged() or bytes_of(self._arrays) != before:
+        if detector is None or not detector.unchanged() or bytes_of(self._arrays) != before:
             # Writing to itself does no harm if the next call writes the same, and works alike.
             again, changed = self._audited(question, seed)
             lines = verify.other_work(graph, again)
@@ -81,7 +83,7 @@ class PolicyTracer:
         return Graph(tape)
 
     def _audited(self, question: ExampleInputs, seed: int) -> tuple[Graph, list[walk.Route]]:
-        """Also the places in the policy that the call has changed."""
+        """Record one call, and also return the places in the policy that it has changed."""
         before = changes.fingerprints(self._policy)
         return self._graph(question, seed), changes.differing(before, changes.fingerprints(self._policy))
 
@@ -100,12 +102,11 @@ class PolicyTracer:
         raise refusal(f"recording it gives a {type(failure).__name__}: {failure}", line_of(failure)) from failure
 
     def _streams(self) -> bytes:
-        states = [generators.get_state(generator) for _, generator in self.loaded.generators]
-        states += [torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()]
-        return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
+        own = [generators.state_bytes(generator) for _, generator in self.loaded.generators]
+        return pickle.dumps([own, torch.get_rng_state().numpy(), np.random.get_state(legacy=False), random.getstate()])
 
     def refuse_as_unsteady(self, question: ExampleInputs, line: Line) -> NoReturn:
-        """For a policy whose operations or constants differ from one call to the next."""
+        """Refuse a policy whose operations or constants differ from one call to the next."""
         other = question._replace(arrays=verify.other_inputs(question.arrays, np.random.default_rng(1), False))
         _, changed = self._audited(other, 2)
         if not changed:
@@ -119,9 +120,10 @@ class PolicyTracer:
         raise refusal(f"it changes itself while it acts, in {name!r}. Keep what must last as recurrent state", line)
 
     def seen_by_python(self, tape: Tape) -> list[Any]:
-        """The arrays and tensors whose present values the recording may have built in."""
+        """Return the arrays and tensors whose present values the recording may have built in."""
         return [*self._arrays, *(tape.tensors[at] for at in tape.read_in_python)]
 
 
 def bytes_of(arrays: Sequence[Any]) -> list[bytes]:
+    """Return the present values of each array."""
     return [as_array(array).tobytes() for array in arrays]

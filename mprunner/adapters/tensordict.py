@@ -14,6 +14,7 @@ from mprunner.libraries import loaded_types
 from mprunner.policy.adapter import Call, FrameworkAdapter, Function, PolicyAdapter, adapter_for
 from mprunner.policy.binding import Setting
 from mprunner.policy.calling import DETERMINISTIC, Policy
+from mprunner.serialize.adapter import ObjectAdapter
 
 _EXPLORING, _GREEDY = "random", "deterministic"
 _FORGOTTEN_NOISE = (
@@ -42,7 +43,7 @@ class TensorDictModuleAdapter(PolicyAdapter):
         return call
 
     def signature_of(self, policy: Policy) -> None:
-        """Any keyword becomes an entry of the TensorDict, so no signature names them."""
+        """Return None, since any keyword becomes an entry of the TensorDict."""
 
     def takes_keyword(self, policy: Policy, keyword: str) -> bool:
         return keyword == DETERMINISTIC
@@ -71,6 +72,10 @@ class Interaction(FrameworkAdapter):
                 return function(*args, **kwargs)
 
         return interacting
+
+
+class TensorDicts(ObjectAdapter):
+    private_modules = ("tensordict",)
 
 
 def _interaction(call: Call, setting: Setting) -> str:

@@ -17,7 +17,7 @@ from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.envs.serial import SerialGroup
 from mprunner.policy.notices import Notices
-from mprunner.policy.replica import Replicas
+from mprunner.policy.shipping import Replicas
 from mprunner.spaces.casting import blame
 from mprunner.workers import log_sender
 from mprunner.workers.heartbeat import Heartbeat

@@ -1,4 +1,4 @@
-"""Each runner's own `numpy.random`, `random` and `torch` streams, and those of its policy's generators.
+"""Each runner's own streams of `numpy.random`, `random` and other libraries, and of its policy's generators.
 
 The global generators hold one runner's state at a time. They are swapped only when the runner changes.
 """
@@ -6,19 +6,20 @@ The global generators hold one runner's state at a time. They are swapped only w
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mprunner import interrupts, seeds
+from mprunner import interrupts, libraries, seeds
 from mprunner.core import global_streams
-from mprunner.policy import generators
-from mprunner.spaces.casting import as_array
+from mprunner.policy import process_settings
+from mprunner.serialize import generators
 from mprunner.workers import imports
 
 T = TypeVar("T")
@@ -26,6 +27,10 @@ T = TypeVar("T")
 _active: RngState | None = None
 _active_in = 0  # the thread that activated it
 _borrowing = threading.RLock()
+_adapters: tuple[generators.RandomAdapter, ...] = ()
+"""Those whose generators are swapped. Looking for more may import something, which the guard of an import must not."""
+
+_SEEDED_ON_IMPORT = ("torch",)  # the libraries that an env or a policy may import and then draw from at once
 
 
 def _after_fork() -> None:
@@ -66,30 +71,32 @@ class RngState:
 
     def _swap_in(self) -> None:
         global _active, _active_in
+        _await_imports()
+        _find_adapters()
         if _active is not None:
             _active._save()
-        imports.when_torch_loads(_on_torch)
         _active, _active_in = self, threading.get_ident()
         self._load()
 
     def lend(self, found: Sequence[generators.Found]) -> None:
         """Have a policy's generators draw from this runner's streams, until `take_back`."""
-        for key, generator in _keyed(found) if found else ():
-            state = self._states.get(key)
+        for index, (kind, generator) in enumerate(found):
+            state = self._states.get((index, kind))
             if state is None:
-                generators.seed(generator, key[1], seeds.derive(self._seed, key[0]))
+                generators.seed(generator, kind, seeds.derive(self._seed, index))
             else:
                 generators.set_state(generator, state)
         self._generators = found
 
     def take_back(self) -> None:
-        for key, generator in _keyed(self._generators) if self._generators else ():
-            self._states[key] = generators.get_state(generator)
+        """Keep the state that the lent generators have reached."""
+        for index, (kind, generator) in enumerate(self._generators):
+            self._states[index, kind] = generators.get_state(generator)
         self._generators = ()
 
     @contextlib.contextmanager
     def lent_to(self, found: Sequence[generators.Found]) -> Iterator[None]:
-        """`lend` and `take_back` for the user's own generators, which are afterwards as they were."""
+        """Lend these streams to the user's own generators, which are afterwards as they were."""
         own = [generators.get_state(generator) for _, generator in found]
         try:
             self.lend(found)
@@ -100,25 +107,32 @@ class RngState:
                 generators.set_state(generator, state)
 
     def state(self) -> tuple[int, dict[Any, Any]]:
-        """As checkpoints store it."""
+        """Return the seed and the streams' states, as checkpoints store them."""
         if _active is self:
             self._save()
         states = self._states.copy()
         if "numpy" in states:
             states["numpy"] = global_streams.portable_numpy(states["numpy"])
             states["random"] = global_streams.portable_python(states["random"])
-        if "torch" in states:
-            states["torch"] = as_array(states["torch"])
+        for adapter in _adapters:
+            adapter.make_portable(states)
         return self._seed, states
 
     def restore(self, state: tuple[int, dict[Any, Any]]) -> None:
+        """Go on from what `state` returned."""
         self._seed, self._states = state[0], state[1].copy()
         if _active is self:
             self._load()
 
     @contextlib.contextmanager
     def left_alone(self) -> Iterator[None]:
-        """For active streams, around code of which the user does not expect a draw, such as an env's `__setstate__`."""
+        """Undo any draws from these active streams in a block where the user expects none, as in a `__setstate__`."""
+        with self._restored():
+            yield
+            _find_adapters()
+
+    @contextlib.contextmanager
+    def _restored(self) -> Iterator[None]:
         self._save()
         try:
             yield
@@ -127,10 +141,8 @@ class RngState:
 
     def _save(self) -> None:
         self._states["numpy"], self._states["random"] = global_streams.save_numpy(), global_streams.save_python()
-        if (torch := sys.modules.get("torch")) is not None:
-            self._states["torch"] = torch.default_generator.get_state()
-            if torch.cuda.is_initialized():
-                self._states["cuda"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]
+        for adapter in _adapters:
+            adapter.save_globals(self._states)
 
     def _load(self) -> None:
         if "numpy" in self._states:
@@ -139,31 +151,19 @@ class RngState:
         else:
             np.random.seed(seeds.derive(self._seed, "numpy") % 2**32)
             random.seed(seeds.derive(self._seed, "random"))
-        if "torch" in sys.modules:
-            self._load_torch(sys.modules["torch"])
-
-    def _load_torch(self, torch: Any) -> None:
-        if "torch" in self._states:
-            state = self._states["torch"]
-            torch.default_generator.set_state(torch.from_numpy(state) if type(state) is np.ndarray else state)
-        else:
-            torch.default_generator.manual_seed(seeds.derive(self._seed, "torch"))
-        if torch.cuda.is_initialized():
-            if "cuda" in self._states:
-                torch.cuda.set_rng_state_all([torch.from_numpy(state) for state in self._states["cuda"]])
-            else:
-                torch.cuda.manual_seed_all(seeds.derive(self._seed, "cuda"))
+        for adapter in _adapters:
+            adapter.load_globals(self._states, self._seed)
 
 
 class CallersRng(RngState):
-    """For envs in the user's own process that draw from the user's own streams, as in a plain loop."""
+    """Leaves the user's own streams in place, for envs in the user's process that draw from those."""
 
     def activate(self) -> None:
         pass
 
 
 def rng_seed(env_seeds: Sequence[int], label: int) -> int:
-    """The seed of a runner whose envs have `env_seeds`. `label` tells apart runners whose envs share a seed."""
+    """Return the seed of a runner whose envs have `env_seeds`. `label` tells apart runners whose envs share a seed."""
     return seeds.derive(env_seeds[0], label)
 
 
@@ -171,6 +171,7 @@ def borrowing_globals(function: Callable[..., T], /, *args: Any) -> T:
     """Call `function`, which may activate any `RngState`, and then give the global generators their state back."""
     global _active, _active_in
     with _borrowing:
+        _find_adapters()
         before = _active
         outer = before or RngState(int.from_bytes(os.urandom(7)))
         try:
@@ -193,18 +194,32 @@ def _give_back(outer: RngState, before: RngState | None) -> None:
         _active = before
 
 
-def _keyed(found: Sequence[generators.Found]) -> list[tuple[tuple[int, generators.GeneratorKind], Any]]:
-    return [((at, kind), generator) for at, (kind, generator) in enumerate(found)]
-
-
-def _on_torch(torch: Any) -> None:
-    """An env or a policy has just imported torch, and may draw from it at once."""
+def _find_adapters() -> None:
+    """Take up the libraries that have been imported since the last look, and give them the active runner's streams."""
+    global _adapters
+    found = libraries.adapters(generators.RandomAdapter)
+    if found == _adapters:
+        return
+    new, _adapters = [adapter for adapter in found if adapter not in _adapters], found
     if _active is not None:
-        _active._load_torch(torch)
+        for adapter in new:
+            adapter.load_globals(_active._states, _active._seed)
+
+
+def _on_import(library: ModuleType) -> None:
+    if _active is not None:
+        libraries.load(library.__name__)
+        _find_adapters()
+
+
+@functools.cache
+def _await_imports() -> None:
+    for library in _SEEDED_ON_IMPORT:
+        imports.when_imported(library, _on_import)
 
 
 def guard_against_imports() -> None:
-    """From now on a module that draws or seeds while it is imported leaves the active streams as they were.
+    """Keep a module that draws or seeds while it is imported from changing the active streams, from now on.
 
     A process imports it once, so otherwise a runner's data would depend on whether it is the first to need it.
     """
@@ -212,26 +227,9 @@ def guard_against_imports() -> None:
 
 
 def _import_guard() -> contextlib.AbstractContextManager[None] | None:
-    return _active.left_alone() if _active is not None and _active_in == threading.get_ident() else None
+    return _active._restored() if _active is not None and _active_in == threading.get_ident() else None
 
 
 def as_in_a_worker(function: Callable[..., T], /, *args: Any) -> T:
-    """`borrowing_globals` on one torch thread, since the number of threads can change a last bit."""
-    return on_torch_threads(1, lambda: borrowing_globals(function, *args))
-
-
-def torch_threads() -> int | None:
-    """None unless torch is loaded."""
-    torch = sys.modules.get("torch")
-    return None if torch is None else int(torch.get_num_threads())
-
-
-def on_torch_threads(count: int | None, function: Callable[..., T], /, *args: Any) -> T:
-    before = torch_threads()
-    if before is None or count in (None, before):
-        return function(*args)
-    try:
-        sys.modules["torch"].set_num_threads(count)
-        return function(*args)
-    finally:
-        sys.modules["torch"].set_num_threads(before)
+    """Do as `borrowing_globals` does, on one thread, since the number of threads can change a last bit."""
+    return process_settings.on_threads(1, lambda: borrowing_globals(function, *args))

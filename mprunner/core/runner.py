@@ -17,17 +17,16 @@ from mprunner.envs.inputs import Inputs, Source, warn_of_gaps
 from mprunner.infos.log import LastValues
 from mprunner.policy.actor import Actor, LegalActor, LocalActor, RandomActor
 from mprunner.policy.calling import LEGAL
-from mprunner.policy.changes import Audit
-from mprunner.policy.replica import Replicas
+from mprunner.policy.shipping import Replica, Replicas
 from mprunner.shm import Columns, Key, ShmHandle, attach
 
 
 class SnapshotAddress(NamedTuple):
     """How a job names a snapshot."""
 
-    skeleton_id: int
+    structure_id: int
     where: ShmHandle | Columns  # its block, or for a worker that shares no memory the block's contents
-    others: frozenset[int] | None  # the skeletons that a worker should keep beside it. None for any
+    others: frozenset[int] | None  # the structures that a worker should keep beside it. None for any
 
     def attached(self) -> SnapshotAddress:
         """The same with the contents. In a worker they are valid for as long as the parent holds the snapshot."""
@@ -56,7 +55,7 @@ class Runner:
         self.inputs: Inputs | None = None  # if that one wants any
         self.timings = Timings([0] * group.width)
         self._replicas = replicas
-        self._audit: Audit | None = None
+        self._in_use: tuple[Replica, Columns] | None = None  # for the present call
         self._postponed_seeds: Sequence[int] | None = None
         self._scratch: dict[tuple[Kind, int], Trajectory] = {}  # at most one
 
@@ -104,12 +103,11 @@ class Runner:
             self._prepare_inputs(self.actor.sources)
 
     def _use_snapshot(self, address: SnapshotAddress) -> None:
-        group, replica = self.group, self._replicas.find(address.skeleton_id, address.others)
+        group, replica = self.group, self._replicas.find(address.structure_id, address.others)
         columns = attach(address.where) if isinstance(address.where, tuple) else address.where
         loaded = replica.renew(columns, self.rng.left_alone)
         caller = replica.caller(group.observations, group.actions)
-        is_audited = not replica.is_inert and self._replicas.auditor.is_due(replica.name)
-        self._audit = Audit(loaded.policy) if is_audited else None
+        self._in_use = replica, columns
         self.rng.lend(loaded.generators)
         self.local.use(caller, group.starting)
         self.actor = self.local
@@ -138,9 +136,9 @@ class Runner:
         self.actor = self.local
         self.inputs = None
         self.group.copies_infos = False
-        if self._audit is not None:
-            audit, self._audit = self._audit, None
-            audit.report(self._replicas.notices)
+        if self._in_use is not None:
+            (replica, columns), self._in_use = self._in_use, None
+            replica.finish(columns)
 
     def trajectory(self, kind: Kind, columns: Columns) -> Trajectory:
         """One for this runner's envs, on `columns`."""

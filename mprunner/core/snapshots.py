@@ -10,9 +10,8 @@ from typing import Any
 from mprunner.core.runner import SnapshotAddress
 from mprunner.core.worker import PolicyAddress
 from mprunner.inference.central import Central
-from mprunner.policy.calling import is_named
-from mprunner.policy.publish import Publisher
-from mprunner.policy.snapshot import Snapshot, contents_of
+from mprunner.policy.calling import Snapshot, contents_of, is_named
+from mprunner.policy.shipping import Publisher
 from mprunner.shm import Catalog, Ring
 from mprunner.workers.link import Host
 
@@ -43,6 +42,7 @@ class SnapshotStore:
         self._held: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # by the user, who may pass them again
 
     def publish(self, policy: Any, place: int = 0) -> Snapshot:
+        """Return a snapshot of `policy`, which has this place in a list of policies."""
         if isinstance(policy, Snapshot):
             self._held.add(policy)
             return policy
@@ -51,12 +51,13 @@ class SnapshotStore:
         return self._publishers[place].publish(policy)
 
     def publish_for_user(self, policy: Any) -> Snapshot:
+        """Return a snapshot that the user may pass again, so that workers keep its structure loaded."""
         snapshot = self.publish(policy)
         self._held.add(snapshot)
         return snapshot
 
     def freeze(self, policy: Any) -> Policies:
-        """`policy` as it is now. Central inference calls the policy itself, so there it must not change meanwhile."""
+        """Address `policy` as it is now. Central inference calls the policy itself, which then must not change."""
         if self._central is not None:
             version = self._central.use(policy)
             if is_named(policy):
@@ -66,36 +67,37 @@ class SnapshotStore:
         if not isinstance(policy, (list, tuple)):
             if is_named(policy):
                 return Policies((policy,), 0, None)
-            return self._address(self.publish(policy), 0, self._held_skeletons() if self._held else _NO_OTHERS)
+            return self._address(self.publish(policy), 0, self._held_structures() if self._held else _NO_OTHERS)
         if len(policy) != self._n_runners:
             raise ValueError(
                 f"policy: expected one policy or a list of {self._n_runners}, one per runner, found {len(policy)}"
             )
         places = {id(one): place for place, one in enumerate(policy) if not is_named(one)}
         snapshots = {key: self.publish(policy[place], place) for key, place in places.items()}
-        others = self._held_skeletons() | {contents_of(snapshot).skeleton_id for snapshot in snapshots.values()}
+        others = self._held_structures() | {contents_of(snapshot).structure_id for snapshot in snapshots.values()}
         distinct = {key: self._address(snapshot, places[key], others) for key, snapshot in snapshots.items()}
         addresses = tuple(one if is_named(one) else distinct[id(one)].addresses[0] for one in policy)
         return Policies(addresses, max((frozen.version for frozen in distinct.values()), default=0), distinct)
 
-    def _held_skeletons(self) -> frozenset[int]:
-        return frozenset([contents_of(snapshot).skeleton_id for snapshot in self._held])
+    def _held_structures(self) -> frozenset[int]:
+        return frozenset([contents_of(snapshot).structure_id for snapshot in self._held])
 
     def _address(self, snapshot: Snapshot, place: int, others: frozenset[int]) -> Policies:
-        skeleton_id, lease, segment = contents_of(snapshot)
+        structure_id, lease, segment = contents_of(snapshot)
         if self._host.shares_memory:
             self._catalog.add(segment)  # it may come from another runner
-            return Policies((SnapshotAddress(skeleton_id, lease.block, others),), snapshot.version, snapshot)
+            return Policies((SnapshotAddress(structure_id, lease.block, others),), snapshot.version, snapshot)
         if place not in self._broadcasts or self._broadcasts[place][0] is not snapshot:
             self._broadcasts[place] = (snapshot, self._host.broadcast(lease.columns))
         broadcast = self._broadcasts[place][1]
-        return Policies((SnapshotAddress(skeleton_id, broadcast, others),), snapshot.version, broadcast)
+        return Policies((SnapshotAddress(structure_id, broadcast, others),), snapshot.version, broadcast)
 
     def latest_bytes(self) -> int:
-        """The size of the snapshots that were published last."""
+        """Return the size of the snapshots that were published last."""
         return sum(publisher.nbytes for publisher in self._publishers.values())
 
     def close(self) -> None:
+        """Give up the memory of all snapshots that nobody holds."""
         self._publishers.clear()
         self._broadcasts.clear()
         self._ring.close()

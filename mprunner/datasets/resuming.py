@@ -18,9 +18,9 @@ from mprunner.datasets import description, encoding, objects
 from mprunner.datasets.comparing import first_difference
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
-from mprunner.policy.calling import Policy, is_named
-from mprunner.policy.skeleton import SerializedPolicy
-from mprunner.policy.snapshot import DATA, Snapshot, contents_of, header_of
+from mprunner.policy.calling import Policy, Snapshot, contents_of, is_named
+from mprunner.policy.shipping import WEIGHTS, header_of
+from mprunner.policy.structure import SerializedPolicy
 from mprunner.results import Episode
 
 _DIGEST_PADDING = 64
@@ -28,7 +28,7 @@ _FIX = "Resume with the settings of the first run, or choose another id"
 
 
 def settings_of(runner: MultiEpisodeRunner, policy: Any, plan: Plan, compression: str | None) -> dict[str, Any]:
-    """What the episodes depend on, by the names that a user knows, as JSON would give it back."""
+    """Return what the episodes depend on, by the names that a user knows, as JSON would give it back."""
     config, central = collector_of(runner).config, collector_of(runner).central
     local, cohorts = central is None, 1 if central is None else central.division.lanes
     # Envs may differ in ways that do not show here. Running the last episode again is the check for that.
@@ -69,14 +69,14 @@ def weights_digest(policy: Any) -> Any:
         return policy
     if isinstance(policy, Snapshot):
         columns = contents_of(policy).lease.columns
-        return _digest_of_arrays(columns[DATA], header_of(columns).mutable_spans)
+        return _digest_of_arrays(columns[WEIGHTS], header_of(columns).mutable_spans)
     policy = Policy(policy)
     try:
         serialized = SerializedPolicy(policy)
     except Exception as error:  # central inference needs no pickle, and local inference explains the failure itself
         handlers.pass_on(error)
         return None
-    return _digest_of_arrays(serialized.data(), serialized.mutable_spans)
+    return _digest_of_arrays(serialized.weights.read(), serialized.weights.mutable_spans())
 
 
 def _digest_of_arrays(weights: np.ndarray, spans: list[slice]) -> str:
@@ -85,7 +85,7 @@ def _digest_of_arrays(weights: np.ndarray, spans: list[slice]) -> str:
 
 
 def recording_of(stored: dict[str, Any]) -> dict[str, Any]:
-    """The `root` seed and the `settings` of a stored dataset that `record` can go on with."""
+    """Return the `root` seed and the `settings` of a stored dataset that `record` can go on with."""
     own = stored.get("mprunner")
     if not isinstance(own, dict) or "recording" not in own:
         raise ValueError(f"resume: {stored.get('dataset_id')!r} was not made by record(); choose another id")
@@ -95,15 +95,18 @@ def recording_of(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> None:
+    """Raise a `ValueError` that names each setting in which two datasets' metadata differ."""
     if changes := differences(_compared(stored), _compared(fresh)):
         raise ValueError(f"resume: {stored['dataset_id']!r} was recorded with another {', '.join(changes)}. {_FIX}")
 
 
 def has_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> bool:
+    """Tell whether two datasets were recorded with the same settings."""
     return not differences(_compared(stored), _compared(fresh))
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Describe each entry of `now` that differs from that of `before`."""
     return [
         f"{name} (expected {before.get(name)!r:.80}, found {value!r:.80})"
         for name, value in now.items()
@@ -116,6 +119,7 @@ def _compared(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def env_of(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of a dataset's metadata that describe its env."""
     spec = json.loads(metadata.get("env_spec") or "{}")
     env = {f"env {key}": spec.get(key) for key in ("id", "kwargs", "max_episode_steps", "additional_wrappers")}
     spaces = {name: metadata[name] for name in ("observation_space", "action_space")}
@@ -123,7 +127,7 @@ def env_of(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, last: Episode) -> None:
-    """`last` is the stored episode before `plan.start`. Only a change that repeats is refused."""
+    """Run `last`, the stored episode before `plan.start`, again. Refuse a difference that repeats."""
 
     def again() -> Episode:
         # The episodes that could share a batch with this one keep their seeds and options. Later ones are left out.

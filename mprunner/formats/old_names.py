@@ -14,6 +14,7 @@ MOVED = {
     "mprunner.envs.forms": "mprunner.spaces.forms",
     "mprunner.envs.spaces": "mprunner.spaces.codec",
     "mprunner.pickling": "mprunner.serialize.pickling",
+    "mprunner.policy.accelerated": "mprunner.acceleration.accelerated",
     "mprunner.ragged": "mprunner.spaces.ragged",
     "mprunner.remote.env_protocol": "mprunner.remote.zmq.protocol",
     "mprunner.remote.step_queue": "mprunner.remote.grpc.steps",

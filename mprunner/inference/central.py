@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from mprunner.core.config import RunnerConfig
-from mprunner.core.rng import borrowing_globals, on_torch_threads, rng_seed, torch_threads
+from mprunner.core.rng import borrowing_globals, rng_seed
 from mprunner.core.schema import Schema
 from mprunner.inference import client
 from mprunner.inference.client import ASKING, EXTRAS, EXTRAS_BYTES, STARTING, CentralAddress
 from mprunner.inference.cohorts import Division
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
+from mprunner.policy import process_settings
 from mprunner.policy.adapter import chosen_interaction
 from mprunner.policy.notices import Notices
 from mprunner.policy.state_form import States
@@ -42,7 +43,7 @@ class Central:
         self._process: InferenceProcess | None = None
         self._versions = itertools.count()
         self._lanes: list[Mailbox] = []
-        self._torch_threads: int | None = None
+        self._threads: dict[Any, int] = {}
         self.reseed(config.seeds)
 
     def reseed(self, seeds: list[int], first_label: int = 0) -> None:
@@ -83,7 +84,7 @@ class Central:
             cohort.initial = None
             cohort.inputs.clear()
         if self._blueprint.backend == "caller":
-            self._torch_threads = torch_threads()
+            self._threads = process_settings.thread_counts()
             client.answerers[self.lanes[0].segment.id] = self
 
     def states(self) -> States | None:
@@ -133,7 +134,7 @@ class Central:
 
     def answer_own_worker(self, lane: int) -> None:
         """Answer the one question that a worker in this very process has just asked."""
-        on_torch_threads(self._torch_threads, self.server.answer_once, lane)
+        process_settings.on_threads(self._threads, self.server.answer_once, lane)
 
     def abandon(self) -> None:
         """Send away the workers that wait for an answer. The next call gets new mailboxes."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from mprunner.core.rng import RngState
 from mprunner.inference.cohort_inputs import CohortInputs
-from mprunner.policy import generators
 from mprunner.policy.actor import LocalActor
 from mprunner.policy.caller import Caller
 from mprunner.policy.state_form import Nesting
+from mprunner.serialize import generators
 
 
 class Division(NamedTuple):

@@ -23,10 +23,9 @@ from mprunner.core.rng import borrowing_globals
 from mprunner.errors import ClosedError, WorkerDied
 from mprunner.inference import service
 from mprunner.inference.server import Asked, InferenceServer
-from mprunner.policy import changes, jax_parts, torch_settings
-from mprunner.policy.calling import Policy
-from mprunner.policy.publish import Publisher
-from mprunner.policy.snapshot import contents_of
+from mprunner.policy import changes, process_settings
+from mprunner.policy.calling import Policy, contents_of
+from mprunner.policy.shipping import Publisher
 from mprunner.serialize import own_modules, pickling
 from mprunner.shm import Ring
 from mprunner.workers.mailbox import Mailbox
@@ -54,7 +53,7 @@ class InferenceProcess:
         )
         self._call: Call[service.BatchReply] | None = None
         self._questions: list[Asked] = []
-        self._skeletons: set[int] = set()  # of the last setup
+        self._structures: set[int] = set()  # of the last setup
         self._unchecked_steps = 0
 
     @property
@@ -83,8 +82,8 @@ class InferenceProcess:
             if prepare is not None:
                 prepare()
             setup, keep = self._setup_for(policy)
-            skeletons = {copy.skeleton_id for copy in service.copies_of(setup)}
-            is_new, self._skeletons = skeletons != self._skeletons, skeletons
+            structures = {copy.structure_id for copy in service.copies_of(setup)}
+            is_new, self._structures = structures != self._structures, structures
             problem = None
             if is_new or self._unchecked_steps >= _STEPS_BETWEEN_CHECKS:
                 problem, self._unchecked_steps = self._compare(setup, keep, is_new), 0
@@ -102,11 +101,8 @@ class InferenceProcess:
 
     def _start(self, policy: Any, start_method: str) -> None:
         with own_modules.by_value():
-            uses_jax, uses_device = jax_parts.is_held_by(policy), torch_settings.is_on_device(policy)
-        if uses_jax and not jax_parts.runs_on_cpu():
-            raise TypeError("JAX keeps its device for one process")
-        # A fork of a process that has used a device, or JAX, cannot use it.
-        options = Options.checked(1, 1, "spawn" if uses_jax or uses_device else start_method, True, None)
+            needs_spawn = process_settings.needs_spawn(policy)
+        options = Options.checked(1, 1, "spawn" if needs_spawn else start_method, True, None)
         server = self._server
         recipe = functools.partial(service.InferenceService, server.schema, server.division, server.shares)
         self._session = Session(options, [_NAME], lambda *_: recipe, notices.current())
@@ -154,10 +150,10 @@ class InferenceProcess:
                 if place not in self._publishers:
                     self._publishers[place] = Publisher(self._ring, itertools.count(), as_original=True)
                 snapshots.append(self._publishers[place].publish(one))
-                skeleton_id, lease, _ = contents_of(snapshots[-1])
-                copies[id(one)] = service.Copy(skeleton_id, lease.block, self._publishers[place].generator_states())
+                structure_id, lease, _ = contents_of(snapshots[-1])
+                copies[id(one)] = service.Copy(structure_id, lease.block, self._publishers[place].generator_states())
         chosen = [copies[id(one)] for one in policy] if isinstance(policy, list | tuple) else copies[id(policy)]
-        return service.PolicySetup(chosen, torch_settings.present(), dict(os.environ)), snapshots
+        return service.PolicySetup(chosen, process_settings.present(), dict(os.environ)), snapshots
 
     def begin(self, policy: Any, calls: Sequence[Call[Any]], steps: int) -> bool:
         """Have a copy of `policy` as it is now answer `calls` for `steps`. False if the parent must do that."""

@@ -13,14 +13,13 @@ from mprunner.core.schema import Schema
 from mprunner.inference import plain_answers
 from mprunner.inference.client import ASKING, LATENCY_SAMPLES, STARTING, NoteReader, write_note
 from mprunner.inference.cohorts import Cohort, Division, make_cohorts
-from mprunner.policy import generators
 from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Decision
-from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.calling import Policy, Snapshot, is_named
 from mprunner.policy.hints import blame_policy
 from mprunner.policy.notices import Notices
-from mprunner.policy.snapshot import Snapshot
+from mprunner.serialize import generators
 from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec
 from mprunner.workers.mailbox import AnsweringEnd

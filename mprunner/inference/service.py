@@ -13,9 +13,11 @@ import numpy as np
 from mprunner.core.schema import Schema
 from mprunner.inference.cohorts import CohortState, Division
 from mprunner.inference.server import InferenceServer
-from mprunner.policy import changes, generators, torch_settings
+from mprunner.policy import changes, process_settings
+from mprunner.policy.adapter import Settings
 from mprunner.policy.notices import WorkerNotices
-from mprunner.policy.replica import Replicas
+from mprunner.policy.shipping import Replicas
+from mprunner.serialize import generators
 from mprunner.shm import ShmHandle, attach
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.mailbox import BorrowedMailbox, MailboxAddress
@@ -27,7 +29,7 @@ R = TypeVar("R")
 class Copy(NamedTuple):
     """A snapshot of a policy."""
 
-    skeleton_id: int
+    structure_id: int
     block: ShmHandle
     generator_states: list[Any]
 
@@ -36,7 +38,7 @@ class PolicySetup(NamedTuple):
     """What to act with, and the process-wide settings under which the parent would."""
 
     policy: Copy | list[Copy]
-    torch: torch_settings.TorchSettings | None
+    settings: list[Settings]
     environment: dict[str, str]
 
 
@@ -75,18 +77,18 @@ class InferenceService:
             del os.environ[name]
         os.environ.update(setup.environment.items() - os.environ.items())
         copies = copies_of(setup)
-        distinct, policies, audits = {copy.skeleton_id: copy for copy in copies}, {}, []
-        for skeleton_id, copy in distinct.items():
-            replica = self._replicas.find(skeleton_id, distinct)
+        distinct, policies, audits = {copy.structure_id: copy for copy in copies}, {}, []
+        for structure_id, copy in distinct.items():
+            replica = self._replicas.find(structure_id, distinct)
             loaded = replica.renew(attach(copy.block))
             for (_, generator), state in zip(loaded.generators, copy.generator_states, strict=True):
                 if state is not None:
                     generators.set_state(generator, state)
-            policies[skeleton_id] = loaded.policy
+            policies[structure_id] = loaded.policy
             if must_audit or self._replicas.auditor.is_due(replica.name):
                 audits.append(changes.Audit(loaded.policy, with_streams=True))
-        chosen = [policies[copy.skeleton_id] for copy in copies]
-        with torch_settings.applied(setup.torch):
+        chosen = [policies[copy.structure_id] for copy in copies]
+        with process_settings.applied(setup.settings):
             self.server.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
             for cohort, state in zip(self.server.cohorts, states, strict=True):
                 cohort.restore(state)

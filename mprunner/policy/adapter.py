@@ -10,8 +10,9 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -126,6 +127,13 @@ class PolicyAdapter(libraries.Adapter):
         )
 
 
+class Settings(Protocol):
+    """A library's settings of one process, as a picklable record."""
+
+    def applied(self) -> AbstractContextManager[None]:
+        """Return a block inside which this process has these settings. They may outlast it."""
+
+
 class FrameworkAdapter(libraries.Adapter):
     """What a library needs around every policy, whichever `PolicyAdapter` calls it."""
 
@@ -151,6 +159,21 @@ class FrameworkAdapter(libraries.Adapter):
     def hint(self, error: Exception) -> str | None:
         """Return a note for an exception by which this library reports a usual slip in a policy."""
         return None
+
+    def settings(self) -> Settings | None:
+        """Return this process's settings, if they decide what a policy computes."""
+        return None
+
+    def threads(self) -> int | None:
+        """Return the number of threads on which this library computes, if that can be set."""
+        return None
+
+    def set_threads(self, count: int) -> None:
+        """Set what `threads` returns."""
+
+    def needs_spawn(self, parts: list[Any]) -> bool:
+        """Tell whether a fork could not run a policy with these parts. Raise `TypeError` if no other process could."""
+        return False
 
 
 class _CallableAdapter(PolicyAdapter):

@@ -12,8 +12,8 @@ from mprunner import libraries, tree
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.adapter import Convert, Function, adapter_for, frameworks
 from mprunner.policy.calling import Policy, stand_in
-from mprunner.policy.loading import LoadedPolicy
 from mprunner.policy.notices import Notices
+from mprunner.policy.structure import LoadedPolicy
 from mprunner.spaces import casting
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 from mprunner import libraries
 from mprunner.envs.inputs import INFO, checked_source
 from mprunner.policy.adapter import PolicyAdapter, adapter_for, parameters_of, target_of
-from mprunner.policy.snapshot import Snapshot
+from mprunner.shm import Lease, Segment
 
 RANDOM, LEGAL = "random", "legal"
 DETERMINISTIC = "deterministic"
@@ -92,6 +93,33 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"Policy({type(self.obj).__name__}, {self.method!r})"
+
+
+class Contents(NamedTuple):
+    """Where a snapshot lies. `shipping` explains the columns of its lease."""
+
+    structure_id: int  # the same for snapshots that differ only in their weights
+    lease: Lease
+    segment: Segment  # that of the lease, which another runner's workers would have to be sent
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A policy, frozen by `publish`. Pass it as the policy to skip the check on each call.
+
+    `version` counts the changes of policy that its runner had seen by then.
+    """
+
+    version: int
+    _contents: Contents = field(repr=False)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Snapshot lives in this process's shared memory; pickle the policy instead")
+
+
+def contents_of(snapshot: Snapshot) -> Contents:
+    """Return where a snapshot lies."""
+    return snapshot._contents
 
 
 class StandIn:

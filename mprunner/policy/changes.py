@@ -1,54 +1,60 @@
-"""Notices a policy that changes itself while it acts. The change is lost when the call ends, which few expect."""
+"""Finds where a policy has changed itself while it acted. The change is lost when the call ends, which few expect.
+
+An `Audit` walks the whole policy, which costs as much as a hundred forward passes of a small network. So a replica
+compares one only after a call for which its `ChangeDetector` and a memcmp of the weights cannot vouch.
+"""
 
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import inspect
 import itertools
-import pickle
 import zlib
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mprunner import handlers
-from mprunner.libraries import loaded_types
-from mprunner.policy import generators, jax_arrays, jax_parts
 from mprunner.policy.adapter import forward_of
 from mprunner.policy.calling import Policy
 from mprunner.policy.notices import Notices
-from mprunner.serialize import walk
-from mprunner.spaces.casting import is_tensor
+from mprunner.serialize import generators, walk
+from mprunner.serialize.adapter import adapter_of_array, bytes_of, object_adapters
 
 _MOST_NAMED = 3
 _CALLABLE = "callable"  # a new attribute of this kind is taken for a cache
 _NUMBERS_AND_TEXT = (bool, int, float, complex, str, bytes, np.generic, itertools.count)
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
-_SELF_CONTAINED = ("jax", "jaxlib", "flax.linen", "tensordict", "torch._dynamo", "torch.fx", "torch.jit", "logging")
-_LIBRARIES = ("torch.", "tensordict.", "torchrl.")  # whose modules keep their own books in private attributes
-_SCRATCH = (
-    ("torch.distributions", "Distribution"),
-    ("stable_baselines3.common.distributions", "Distribution"),
-    ("torch.nn.utils.parametrizations", "_SpectralNorm"),
-)
-"""Each forward pass writes these anew."""
+
+
+class _Unread(NamedTuple):
+    """Stands for the fingerprint of an array whose values will be read later."""
+
+    view: Any
 
 
 class Audit:
-    """What a policy is like before a call."""
+    """What a policy is like at one moment, to be compared with what it is like later.
 
-    def __init__(self, policy: Policy, with_streams: bool = False) -> None:
-        """`with_streams` counts a draw from one of its generators, or a new key, as a change."""
-        self._policy, self._with_streams = policy, with_streams
+    Args:
+        policy: the policy.
+        with_streams: whether a draw from one of its generators, or a new key, counts as a change.
+        restorable: arrays whose values `report` can put back. They are read only then, so the audit stays valid
+            when they are given new weights.
+    """
+
+    def __init__(self, policy: Policy, with_streams: bool = False, restorable: Iterable[Any] = ()) -> None:
+        self._policy = policy
+        self._with_streams = with_streams
         self._before: dict[walk.Route, Any] | None = None
         with handlers.suppress(Exception):  # a warning is not worth a call
-            self._before = fingerprints(policy, with_streams)
+            self._before = fingerprints(policy, with_streams, set(map(id, restorable)))
 
-    def report(self, notices: Notices) -> None:
-        """Warn if it is different now."""
-        if names := self.changed():
+    def report(self, notices: Notices, restore: Callable[[], Any]) -> None:
+        """Warn if the policy is different now. `restore` gives the restorable arrays the values to compare with."""
+        if names := self.changed(restore):
             name = name_of(self._policy)
             notices.tell(
                 f"the policy {name} changes {', '.join(map(repr, names))} while it acts. Each call starts again "
@@ -59,32 +65,42 @@ class Audit:
                 topic=f"{name} changes itself",
             )
 
-    def changed(self) -> list[str]:
-        """The names of the first few places that are different now."""
+    def changed(self, restore: Callable[[], Any] = bool) -> list[str]:
+        """Return the names of the first few places that are different now."""
         paths = []
         with handlers.suppress(Exception):
             if self._before is not None:
-                paths = differing(self._before, fingerprints(self._policy, self._with_streams))
+                after = fingerprints(self._policy, self._with_streams)
+                restore()
+                read = {path: _fingerprint(one.view) for path, one in self._before.items() if type(one) is _Unread}
+                paths = differing(self._before | read, after)
         return list(dict.fromkeys(walk.name_of(path) or "itself" for path in paths))
 
 
 def changed_in(audits: list[Audit]) -> list[str]:
+    """Return the names of the places that have changed in any of these policies."""
     return [name for audit in audits for name in audit.changed()]
 
 
 class Auditor:
-    """Audits the first, second, fourth and so on of a worker's uses of each kind of policy."""
+    """Spaces out the audits of policies that no detector vouches for, such as those that are loaded on every call."""
 
     def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
+        self._occasions = collections.Counter[str]()
 
     def is_due(self, name: str) -> bool:
-        """Counts a use."""
-        uses = self._uses[name] = self._uses.get(name, 0) + 1
-        return not uses & (uses - 1)
+        """Count an occasion to audit the policy `name`. The first, second, fourth and so on are due."""
+        self._occasions[name] += 1
+        return is_power_of_two(self._occasions[name])
+
+
+def is_power_of_two(count: int) -> bool:
+    """Tell whether a positive count is 1, 2, 4 and so on, for work that should be done ever more rarely."""
+    return count.bit_count() == 1
 
 
 def name_of(policy: Policy) -> str:
+    """Return the name of a policy's class or function, for messages."""
     obj = policy.obj
     while type(obj) is functools.partial:
         obj = obj.func
@@ -94,7 +110,7 @@ def name_of(policy: Policy) -> str:
 
 
 def differing(before: dict[walk.Route, Any], after: dict[walk.Route, Any]) -> list[walk.Route]:
-    """The first few outermost places whose fingerprints differ."""
+    """Return the first few outermost places whose fingerprints differ."""
     paths: list[walk.Route] = []
     for path, now in after.items():
         is_changed = now != before[path] if path in before else path[:-1] in before and now != _CALLABLE
@@ -106,7 +122,7 @@ def differing(before: dict[walk.Route, Any], after: dict[walk.Route, Any]) -> li
 
 
 def fingerprint_at(policy: Policy, path: walk.Route) -> Any:
-    """It also differs once the place holds another object with the same values."""
+    """Return the fingerprint of one place. It also differs once that holds another object with the same values."""
     try:
         value = walk.get(_root(policy), path)
     except LookupError:
@@ -118,73 +134,55 @@ def _root(policy: Policy) -> Any:
     return policy.obj, functools.partial(print, **policy.kwargs)
 
 
-def fingerprints(policy: Policy, with_streams: bool = False) -> dict[walk.Route, Any]:
-    """Something to compare for each place. An empty one, such as an attribute that is None, has one too."""
-    scratch, found = loaded_types(*_SCRATCH), {}
+def fingerprints(policy: Policy, with_streams: bool = False, unread: Collection[int] = ()) -> dict[walk.Route, Any]:
+    """Return something to compare for each place in a policy, also for an empty one such as an attribute that is None.
+
+    `unread` has the `id` of each array whose values are to be read later.
+    """
+    adapters = object_adapters()
+    scratch = tuple(kind for adapter in adapters for kind in adapter.scratch_types())
+    private = ("logging", *(prefix for adapter in adapters for prefix in adapter.private_modules))
 
     def enters(obj: Any) -> bool:
-        is_library = str(type(obj).__module__).startswith(_SELF_CONTAINED) and not forward_of(obj)
-        return not (is_library or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
+        is_private = str(type(obj).__module__).startswith(private) and forward_of(obj) is None
+        return not (is_private or issubclass(type(obj), scratch) or generators.kind_of(obj) or _is_array(obj))
 
+    found: dict[walk.Route, Any] = {}
     skipped: set[walk.Route] = set()
     for value, path, holder in walk.walk(_root(policy), enters):
         if path[:-1] in skipped or (path and _is_derived(holder, path[-1][1])):
             skipped.add(path)
-        elif generators.kind_of(value) or jax_arrays.is_key(value):
+        elif generators.kind_of(value) or any(adapter.is_key(value) for adapter in adapters):
             if with_streams:
-                found[path] = _of_stream(value)
+                found[path] = bytes_of(value) if _is_array(value) else generators.state_bytes(value)
+        elif id(value) in unread:
+            adapter = adapter_of_array(value)
+            found[path] = _Unread(value.view() if adapter is None else adapter.view_of(value))
         elif not issubclass(type(value), scratch):
             found[path] = _fingerprint(value)
     return found
 
 
 def _is_derived(holder: Any, name: Any) -> bool:
-    """Whether an attribute is a cache, or something that torch sets before it is read."""
+    """Tell whether an attribute is a cache, or something that a library sets before it is read."""
     if not isinstance(name, str):
         return False
     if any(type(vars(base).get(name)) is functools.cached_property for base in type(holder).__mro__):
         return True
-    if not forward_of(holder):
-        return name == "__wrapped__"
-    hooks = vars(holder).get("_forward_pre_hooks", {}).values()
-    by_torch = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]
-    weights = [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in by_torch]
-    if name == "training" or (name.startswith("_") and str(type(holder).__module__).startswith(_LIBRARIES)):
-        return name not in ("_modules", "_parameters") and (name != "_buffers" or bool(weights))
-    return name in weights
+    return name == "__wrapped__" or any(adapter.is_derived(holder, name) for adapter in object_adapters())
 
 
 def _is_array(obj: Any) -> bool:
-    return issubclass(type(obj), np.ndarray) or is_tensor(obj) or jax_arrays.is_array(obj)
+    return issubclass(type(obj), np.ndarray) or adapter_of_array(obj) is not None
 
 
 def _fingerprint(value: Any) -> Any:
     if issubclass(type(value), _NUMBERS_AND_TEXT):
         return value if type(value) in (str, bytes, int) else repr(value)
-    if is_tensor(value):
-        return _of_tensor(value)
-    if _is_array(value):
-        array = np.ascontiguousarray(value)
-        return array.shape, zlib.crc32(array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8).data)
     if issubclass(type(value), _CONTAINERS):
         is_long = len(value) > walk.MOST_ITEMS and isinstance(value, list | collections.deque)
         return len(value), id(value[-1]) if is_long else None
+    if _is_array(value):
+        values = bytes_of(value)
+        return None if values is None else (tuple(value.shape), zlib.crc32(values))
     return _CALLABLE if callable(value) else value is None
-
-
-def _of_stream(stream: Any) -> bytes:
-    if jax_arrays.is_array(stream):
-        return jax_parts.host_array(stream)[0].tobytes()
-    state = generators.state_if_any(stream)
-    return pickle.dumps(state.numpy() if is_tensor(state) else state)
-
-
-def _of_tensor(tensor: Any) -> Any:
-    try:
-        plain = tensor.detach().cpu().contiguous()
-        return tuple(plain.shape), plain.nbytes and zlib.crc32(
-            (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
-        )
-    except (RuntimeError, ValueError) as error:  # sparse, or not yet initialised
-        handlers.pass_on(error)
-        return None

@@ -21,7 +21,10 @@ class BaseLearner:
         self.is_cuda = False  # always False in a worker, whose copy is on the CPU
 
     def act(self, obs: Any) -> Any:
-        """Actions for float32 tensors `[B, ...]`: `[B, 1]` for Discrete, else `[B, 1, *shape]` or `[B, *shape]`."""
+        """Return the actions for float32 tensors `[B, ...]`.
+
+        Their shape is `[B, 1]` for a Discrete space, and otherwise `[B, 1, *shape]` or `[B, *shape]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must implement act(obs)")
 
     def learn(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> Any:
@@ -32,15 +35,18 @@ class BaseLearner:
         """Forget what should not outlast an episode. Yours to implement and to call."""
 
     def train(self, mode: bool = True) -> Self:
+        """Put this learner and its modules into training mode, or out of it."""
         self.training = mode
         for module in self._having("train", "state_dict").values():
             module.train(mode)
         return self
 
     def eval(self) -> Self:
+        """Put this learner and its modules into evaluation mode."""
         return self.train(False)
 
     def cuda(self) -> Self:
+        """Move its modules to the GPU."""
         for module in self._having("cuda", "state_dict").values():
             module.cuda()
         self.is_cuda = True

@@ -19,15 +19,13 @@ import pathlib
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from mprunner.policy import generators
-from mprunner.policy.skeleton import ParentOnly
-from mprunner.serialize import pickling, walk
-from mprunner.spaces.casting import is_tensor
+from mprunner.serialize import generators, pickling, walk
+from mprunner.serialize.adapter import object_adapters
 
 _MOST_OBJECTS = 20_000
 _VALUES = frozenset(
@@ -42,7 +40,7 @@ _TRANSPARENT = {object, tuple, types.CellType, types.SimpleNamespace, functools.
 _SEPARATOR = (object(),)  # or an item could move from one list to the next unseen
 _DUMPING = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"})
 _LOADING = frozenset({"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
-_FAITHFUL = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "mprunner.policy.")
+_FAITHFUL = ("gymnasium.spaces.", "mprunner.policy.")
 """The modules whose pickling methods copy attributes, and neither read nor derive anything else."""
 
 
@@ -51,17 +49,23 @@ class Unwatchable(Exception):
 
 
 class ChangeDetector:
-    def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> None:
-        """`arrays` are the arrays and tensors whose bytes the caller takes care of. `left_out` are not looked into.
+    """Tells whether anything in an object has been assigned since this was made. Raises `Unwatchable` if it cannot.
 
-        `loaded` says that `root` has come out of a pickle, or that only its attributes matter.
-        """
+    Args:
+        root: the object.
+        arrays: its arrays and tensors, whose bytes the caller takes care of.
+        loaded: says that `root` has come out of a pickle, or that only its attributes matter.
+        left_out: objects that are not looked into.
+    """
+
+    def __init__(self, root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()) -> None:
         self.derives = False  # whether loading has run code that may have computed something from the arrays
         self._loaded = loaded
         self._arrays = {id(array): array for array in arrays}
-        self._tensors = [array for array in self._arrays.values() if not isinstance(array, np.ndarray)]
-        if not all(map(is_tensor, self._tensors)):
-            raise Unwatchable  # JAX's arrays cannot be overwritten
+        adapters = object_adapters()
+        self._constants = _VALUES | {weakref.ref} | {kind for adapter in adapters for kind in adapter.constants}
+        self._faithful = _FAITHFUL + tuple(prefix for adapter in adapters for prefix in adapter.faithful_modules)
+        self._probes = _layout_probes([array for array in self._arrays.values() if not isinstance(array, np.ndarray)])
         self._ndarrays = [array for array in self._arrays.values() if isinstance(array, np.ndarray)]
         self._watched: list[Any] = []
         self._empty: list[Any] = []
@@ -72,6 +76,7 @@ class ChangeDetector:
         self._before, self._signatures = self._referents(), self._signature()
 
     def unchanged(self) -> bool:
+        """Tell whether everything still refers to the same objects, and the arrays lie in memory as they did."""
         now = self._referents()
         return (
             len(now) == len(self._before)
@@ -87,11 +92,11 @@ class ChangeDetector:
         return referents
 
     def _signature(self) -> list[Any]:
-        """What the collector does not show: keys that are strings, and how arrays lie in memory."""
+        """Return what the collector does not show: keys that are strings, and how arrays lie in memory."""
         return [
             list(map(tuple, self._keyed)),
             [(cls.__bases__, cls.__name__) for cls in self._classes],
-            [(t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._tensors],
+            [list(map(probe, tensors)) for probe, tensors in self._probes],
             [(array.shape, array.strides, array.dtype) for array in self._ndarrays],
         ]
 
@@ -99,7 +104,7 @@ class ChangeDetector:
         stack = [root]
         while stack:
             obj = stack.pop()
-            if id(obj) in seen or _is_constant(obj):
+            if id(obj) in seen or type(obj) in self._constants or _is_constant(obj):
                 continue
             seen[id(obj)] = obj
             if len(seen) > _MOST_OBJECTS:
@@ -145,17 +150,17 @@ class ChangeDetector:
         return gc.get_referents(obj)
 
     def _check_pickling(self, cls: type) -> None:
-        """A class's own way of being pickled may read what cannot be seen from here, such as a global or the clock."""
+        """Refuse a class with its own way of being pickled, which may read what is not seen here, such as the clock."""
         own = {"__reduce__"} if cls in copyreg.dispatch_table and not pickling.is_native(cls) else set()
         for base in cls.__mro__:
-            if not (pickling.is_native(base) or base.__module__.startswith(_FAITHFUL) or "_fields" in vars(base)):
+            if not (pickling.is_native(base) or base.__module__.startswith(self._faithful) or "_fields" in vars(base)):
                 own |= vars(base).keys()
         if own & _DUMPING and not self._loaded:
             raise Unwatchable
         self.derives |= bool(own & _LOADING)
 
     def _visit_code(self, code: Any) -> list[Any]:
-        """A class or function that travels by value takes its attributes or globals along."""
+        """Note a class or function that travels by value, and return the attributes or globals that it takes along."""
         if isinstance(code, type):
             namespace = walk.mapping_behind(vars(code))
             self._watched.append(namespace)
@@ -169,7 +174,7 @@ class ChangeDetector:
 
 
 def _is_constant(obj: Any) -> bool:
-    """A module that cannot be imported travels by value, so it is none."""
+    """Tell whether `obj` is pickled alike whatever happens to it, as an importable module is."""
     if isinstance(obj, types.ModuleType):
         return pickling.importable(obj.__name__) and sys.modules.get(obj.__name__) is obj
     if isinstance(obj, enum.Enum):
@@ -178,15 +183,26 @@ def _is_constant(obj: Any) -> bool:
         return pickling.by_reference(obj)
     if isinstance(obj, np.dtype):
         return obj.names is None  # which can be assigned
-    torch = sys.modules.get("torch")
-    is_torchs = torch is not None and type(obj) in (torch.dtype, torch.device, torch.Size)
-    return is_torchs or type(obj) in _VALUES or type(obj) is weakref.ref or isinstance(obj, ParentOnly)
+    return isinstance(obj, pickling.ParentOnly)
 
 
-def watch(
+def _layout_probes(tensors: list[Any]) -> list[tuple[Callable[[Any], Any], list[Any]]]:
+    """Pair each function that tells how a library's tensors lie in memory with those tensors."""
+    probes, covered = [], 0
+    for adapter in object_adapters():
+        own = list(filter(adapter.is_array, tensors))
+        if own and adapter.layout_probes:
+            probes += [(probe, own) for probe in adapter.layout_probes]
+            covered += len(own)
+    if covered < len(tensors):
+        raise Unwatchable  # such as JAX's arrays, which cannot be overwritten
+    return probes
+
+
+def detector_for(
     root: Any, arrays: Iterable[Any], loaded: bool = False, left_out: Iterable[Any] = ()
 ) -> ChangeDetector | None:
-    """A watch on `root`, or None if it cannot be watched."""
+    """Return a `ChangeDetector` for `root`, or None if that cannot be watched."""
     try:
         return ChangeDetector(root, arrays, loaded, left_out)
     except Unwatchable:

@@ -27,12 +27,13 @@ def by_value() -> Iterator[None]:
 
 
 def travel_by_value() -> bool:
+    """Tell whether the caller is inside `by_value`."""
     return _by_value.get()
 
 
 @functools.cache
 def is_one(name: str) -> bool:
-    """Whether it is neither installed, nor Python's, nor ours."""
+    """Tell whether a loaded module is the user's own: neither installed, nor Python's, nor ours."""
     known = vars(sys.modules[name])
     file = known.get("__file__") or next((f"{folder}/__init__.py" for folder in known.get("__path__", ())), "")
     is_pythons_or_ours = name.partition(".")[0] in ("mprunner", *sys.stdlib_module_names)
@@ -40,11 +41,12 @@ def is_one(name: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
+    """Tell whether a file belongs to an installed package."""
     return bool({"site-packages", "dist-packages"} & set(file.split(os.sep)))
 
 
 class _MadeThere(NamedTuple):
-    """It is loaded as `make(*args)`."""
+    """Stands for a global that is loaded as `make(*args)`."""
 
     make: Callable[..., Any]
     args: tuple[Any, ...]
@@ -78,7 +80,7 @@ _picklable: dict[tuple[str, str], tuple[int, bool]] = {}  # by module and name, 
 
 
 def replace_the_unpicklable(module: str, namespace: dict[str, Any], can_be_pickled: Callable[[Any], bool]) -> None:
-    """`namespace` has the globals of `module` that are about to travel."""
+    """Put stand-ins into `namespace`, the globals of `module` that are about to travel, for what cannot."""
     for name in ("__spec__", "__loader__", "__path__"):
         namespace.pop(name, None)
     for name, value in namespace.items():

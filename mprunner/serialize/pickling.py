@@ -60,20 +60,20 @@ def become_worker() -> None:
 
 
 def class_for_policy(tracker_id: str) -> type | None:
-    """The class itself in the process that defined it, and elsewhere the policies' copy if there is one yet."""
+    """Return a class in the process that defined it, and elsewhere the policies' copy if there is one yet."""
     tracked = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
     found = tracked.get(tracker_id)
     return found if found is not None and found in _home_classes else tracked.get(POLICYS + tracker_id)  # type: ignore[no-any-return]
 
 
 def importable(name: str) -> bool:
-    """Whether the code of the loaded module `name` travels as names."""
+    """Tell whether the code of the loaded module `name` travels as names."""
     return _can_be_found(name) and not (own_modules.travel_by_value() and own_modules.is_one(name))
 
 
 @functools.cache
 def _can_be_found(name: str) -> bool:
-    """Whether a fresh interpreter with this `sys.path` would find it."""
+    """Tell whether a fresh interpreter with this `sys.path` would find a module."""
     module = sys.modules.get(name)
     if module is None or name in ("__main__", "__mp_main__"):
         return False
@@ -101,7 +101,7 @@ def _found(name: str, path: Any) -> bool:
 
 
 def by_reference(code: Any) -> bool:
-    """Whether a class or function travels as a name, so that its state stays behind."""
+    """Tell whether a class or function travels as a name, so that its state stays behind."""
     module = getattr(code, "__module__", None)
     if not isinstance(module, str) or not importable(module):
         return False
@@ -114,7 +114,7 @@ def by_reference(code: Any) -> bool:
 
 
 def is_native(cls: type) -> bool:
-    """Whether `cls` is written in C. pybind11's classes look like Python's but for their metaclass."""
+    """Tell whether `cls` is written in C. pybind11's classes look like Python's but for their metaclass."""
     in_c = not cls.__flags__ & _HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE
     return bool(in_c or "pybind" in repr(type(cls)) or "nanobind" in repr(type(cls))) and cls.__module__ != "typing"
 
@@ -129,7 +129,7 @@ _known_code: contextvars.ContextVar[_KnownCode | None] = contextvars.ContextVar(
 
 @contextlib.contextmanager
 def code_unchanged() -> Iterator[None]:
-    """For many pickles in a row. Each class or function is taken apart only once, which takes up to a millisecond."""
+    """Take each class or function apart only once for many pickles in a row, since that takes up to a millisecond."""
     token = _known_code.set(_KnownCode({}, {}))
     try:
         yield
@@ -149,6 +149,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.globals_ref = self._known.namespaces
 
     def dumps(self, obj: Any) -> bytes:
+        """Return the pickle of `obj`. A pickler serves only once."""
         with _registry_lock:
             try:
                 self.dump(obj)
@@ -219,7 +220,7 @@ class _HomewardPickler(Pickler):
 
 
 def _inherited_class(address: int, name: str, base: type, by_value: bytes) -> Any:
-    """A class keeps its address across a fork, which tells local classes of one name apart."""
+    """Find the parent's class again. A class keeps its address across a fork, which tells apart those of one name."""
     candidates: list[type] = type.__subclasses__(base)
     for candidate in candidates:
         if id(candidate) == address and candidate.__qualname__ == name:
@@ -268,6 +269,10 @@ def loads(data: bytes, buffers: Any = None) -> Any:
     if b"_class_setstate" in data:
         return Unpickler(io.BytesIO(data), buffers=buffers).load()
     return pickle.loads(data, buffers=buffers)
+
+
+class ParentOnly:
+    """The base of what a policy may hold but a worker cannot have. It is left out of the policy's copies."""
 
 
 class ByValue:

@@ -8,9 +8,11 @@ traced code is tied to them, and each load sets all their attributes.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import IO, Any
 
 from mprunner.serialize import pickling
 
@@ -22,8 +24,43 @@ Fields = list[tuple[str, bool, dict[Any, Any]]]
 """A dataclass's own fields: the name, `init` and `metadata` of each."""
 
 
-def make_class(make: Any, *args: Any) -> type:
-    """In the place of one of cloudpickle's functions, whose last two arguments are the class's id and a spare one."""
+class Unpickler(pickling.Unpickler):
+    """Loads a policy, whose classes last from one load to the next. With `keeps_code`, so does its functions' code."""
+
+    def __init__(self, file: IO[bytes], keeps_code: bool) -> None:
+        super().__init__(file)
+        self._keeps_code = keeps_code
+
+    @staticmethod
+    def make_class(make: Any, *args: Any) -> type:
+        return _make_class(make, *args)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return functools.partial(_set_class_state, found)
+        if name == "_make_function" and module.startswith("cloudpickle") and self._keeps_code:
+            return functools.partial(_make_lasting_function, found)
+        return found
+
+
+def with_last_step(cls: type, reduced: tuple[Any, ...], finish: Callable[[type], None]) -> tuple[Any, ...]:
+    """Extend cloudpickle's reduction of a class, so that `finish` is called on it each time that it is loaded.
+
+    The class is also made with its dataclass fields declared.
+    """
+    make, (*definition, _), state, _, _, set_state = reduced
+    return make, (*definition, _fields_of(cls)), (set_state, state, finish), None, None, _set_state_and_finish
+
+
+def _set_state_and_finish(cls: type, whole: tuple[Any, ...]) -> None:
+    set_state, state, finish = whole
+    set_state(cls, state)
+    finish(cls)
+
+
+def _make_class(make: Any, *args: Any) -> type:
+    """Make a class as cloudpickle's `make` does, whose last two arguments are the class's id and a spare one."""
     *definition, tracker_id, fields = args
     if (known := pickling.class_for_policy(tracker_id)) is not None:
         return known
@@ -36,26 +73,26 @@ def make_class(make: Any, *args: Any) -> type:
     return cls
 
 
-def fields_of(cls: type) -> Fields:
+def _fields_of(cls: type) -> Fields:
     own = vars(cls).get("__annotations__", ()) if dataclasses.is_dataclass(cls) else ()
     return [(f.name, f.init, dict(f.metadata)) for f in dataclasses.fields(cls) if f.name in own] if own else []
 
 
 def _declarations(fields: Fields) -> dict[str, Any]:
-    """Flax's and Equinox's base classes read a class's fields as it is made, before its attributes are set."""
+    """Return the fields as a class body declares them. Some base classes read them before any attribute is set."""
     declared = {name: dataclasses.field(init=init, metadata=more, kw_only=True) for name, init, more in fields}
     return declared | {"__annotations__": dict.fromkeys(declared, object)}
 
 
-def set_class_state(set_state: Any, cls: type, state: Any) -> None:
-    """cloudpickle leaves out an attribute that equals its base's, and never deletes one."""
+def _set_class_state(set_state: Any, cls: type, state: Any) -> None:
+    """Set a class's attributes. cloudpickle leaves out an attribute that equals its base's, and never deletes one."""
     if cls in _first_attributes:
         for name in vars(cls).keys() - _first_attributes[cls] - state[0].keys():
             delattr(cls, name)
     set_state(cls, state)
 
 
-def make_lasting_function(make: Any, code: types.CodeType, namespace: dict[str, Any], *rest: Any) -> Any:
-    """torch keeps what it compiles on a function's code object, and in its globals."""
+def _make_lasting_function(make: Any, code: types.CodeType, namespace: dict[str, Any], *rest: Any) -> Any:
+    """Make a function with the code object and the globals of earlier loads, where a compiler keeps its work."""
     code = _code.setdefault((code, code.co_filename), code)
     return make(code, _globals.setdefault(namespace.get("__name__"), namespace), *rest)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mprunner.serialize import pickling
+from mprunner.serialize.adapter import object_adapters
 
 MOST_ITEMS = 1024  # a longer container is data, such as a replay buffer, and `walk` leaves its items out
 _MOST_PARTS = 20_000
@@ -31,7 +32,7 @@ _BUILTIN_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget",),
 }
-_UNSPOKEN = frozenset({"_modules", "_buffers", "_parameters", "func", "args", "keywords"})
+_UNSPOKEN = ("func", "args", "keywords")
 
 
 class Way(enum.Enum):
@@ -194,13 +195,16 @@ def names_in(code: types.CodeType) -> Names:
 
 def name_of(path: Route) -> str:
     """Spell a path as a user would write it, such as `noise.state[0]`."""
+    of_libraries = [name for adapter in object_adapters() for name in adapter.unspoken_names]
     name, is_attribute = "", False
-    for way, key in path:
+    for index, (way, key) in enumerate(path):
+        holds_attributes = key in of_libraries and all(step[0] is Way.ITEM for step in path[index + 1 : index + 2])
+        is_unspoken = holds_attributes or key in _UNSPOKEN
         if way is Way.ITEM and not is_attribute:
             name += f"[{key!r}]" if name else ""
-        elif key not in _UNSPOKEN and not str(key).startswith("__"):
+        elif not is_unspoken and not str(key).startswith("__"):
             name += f".{key}"
-        is_attribute = way is not Way.ITEM and key in _UNSPOKEN and key != "args"
+        is_attribute = way is not Way.ITEM and is_unspoken and key != "args"
     return name.lstrip(".")
 
 

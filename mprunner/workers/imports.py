@@ -1,4 +1,4 @@
-"""Hooks on imports, by which a worker sets up torch without importing it, and guards its random streams."""
+"""Hooks on imports, by which a worker sets up a library without importing it, and guards its random streams."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _Watcher:
 
     def __init__(self) -> None:
         self.on_any: Callable[[], None] | None = None
-        self.on_torch: list[Callable[[Any], None]] = []
+        self.callbacks: dict[str, list[Callable[[Any], None]]] = {}  # by the library that each awaits
         self.guard: Guard = lambda: None
         self._thread = _ThreadState()
         self._seen: set[str] = set()
@@ -32,13 +32,13 @@ class _Watcher:
         if self.on_any is not None and name not in self._seen:  # retrying for ever is no progress
             self._seen.add(name)
             self.on_any()
-        is_torch = name == "torch"
-        if self._thread.is_searching or not (is_torch or self._guard_now() is not None):
+        is_awaited = name in self.callbacks
+        if self._thread.is_searching or not (is_awaited or self._guard_now() is not None):
             return None
         spec = self._ask_the_others(name, path, target)
         # Other kinds of loader may serve many modules.
-        if spec is not None and spec.loader is not None and (is_torch or type(spec.loader) is SourceFileLoader):
-            self._follow(spec.loader, is_torch)
+        if spec is not None and spec.loader is not None and (is_awaited or type(spec.loader) is SourceFileLoader):
+            self._follow(spec.loader, name)
         return spec
 
     def _guard_now(self) -> contextlib.AbstractContextManager[None] | None:
@@ -52,18 +52,17 @@ class _Watcher:
         finally:
             self._thread.is_searching = False
 
-    def _follow(self, loader: Any, is_torch: bool) -> None:
+    def _follow(self, loader: Any, name: str) -> None:
         def exec_module(module: Any) -> None:
             del loader.exec_module
-            guard = None if is_torch else self._guard_now()  # a guard may use torch, which is still empty
-            with guard or contextlib.nullcontext():
+            with self._guard_now() or contextlib.nullcontext():
                 was_importing = self._thread.is_importing
                 try:
                     self._thread.is_importing = True
                     loader.exec_module(module)
                 finally:
                     self._thread.is_importing = was_importing
-            for callback in self.on_torch if is_torch else ():
+            for callback in self.callbacks.get(name, ()):
                 callback(module)
 
         loader.exec_module = exec_module
@@ -78,18 +77,24 @@ def _install() -> None:
 
 
 def on_every_import(callback: Callable[[], None]) -> None:
+    """Call `callback` whenever the import of a new module begins."""
     _watcher.on_any = callback
     _install()
 
 
-def when_torch_loads(callback: Callable[[Any], None]) -> None:
-    """Call `callback(torch)` right after torch is imported, if it has not been yet."""
-    if "torch" not in sys.modules and callback not in _watcher.on_torch:
-        _watcher.on_torch.append(callback)
+def when_imported(library: str, callback: Callable[[Any], None]) -> None:
+    """Call `callback(module)` right after `library` is imported, if it has not been yet."""
+    if library not in sys.modules and callback not in _watcher.callbacks.get(library, ()):
+        _watcher.callbacks.setdefault(library, []).append(callback)
         _install()
 
 
+def when_torch_loads(callback: Callable[[Any], None]) -> None:
+    """Call `callback(torch)` right after torch is imported, if it has not been yet."""
+    when_imported("torch", callback)
+
+
 def guard_with(guard: Guard) -> None:
-    """For each import of Python source that does not lie inside another."""
+    """Hold what `guard` gives during each import of Python source that does not lie inside another."""
     _watcher.guard = guard
     _install()

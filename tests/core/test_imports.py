@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import subprocess
 import sys
 
 import gymnasium as gym
@@ -101,3 +102,25 @@ def test_a_policy_that_draws_while_it_is_loaded(n_workers):
         policy = Rebuilt()
         actions = np.concatenate([runner.rollout(policy, 2).action for _ in range(3)])
     assert_same(actions, plain_batch().action)
+
+
+PROGRAM = """
+import sys
+from mprunner import MultiEpisodeRunner
+
+def noise(obs):
+    import torch
+    return torch.randn(len(obs), 1)
+
+for n_workers in (1, 0):
+    assert "torch" not in sys.modules
+    with MultiEpisodeRunner("Pendulum-v1", n_runners=2, n_workers=n_workers) as runner:
+        print(runner.rollout(noise, 3).action.tolist())
+"""
+
+
+def test_torch_has_the_runners_stream_as_soon_as_a_policy_imports_it():
+    with MultiEpisodeRunner("Pendulum-v1", n_runners=2, n_workers=0) as runner:
+        expected = runner.rollout(lambda obs: torch.randn(len(obs), 1), 3).action.tolist()
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
+    assert printed.splitlines() == [str(expected)] * 2

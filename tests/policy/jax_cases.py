@@ -234,6 +234,16 @@ def test_a_policy_may_hold_a_table_whose_keys_have_no_order(runner):
     np.testing.assert_array_equal(batch.action, batch.obs[..., :1] * 2)
 
 
+def test_a_dataclass_keeps_the_names_of_its_fields_in_paths(runner):
+    tree = Mixed(jnp.zeros(1))
+
+    def policy(obs):
+        ((path, _),) = jax.tree_util.tree_leaves_with_path(tree)
+        return [[float(jax.tree_util.keystr(path) == ".weights")]]
+
+    assert runner.rollout(policy, 1).action.all()
+
+
 class Sampler:
     def __init__(self, key):
         self.key = key

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy
-from mprunner.policy.skeleton import SerializedPolicy
+from mprunner.policy.structure import SerializedPolicy
 from mprunner.serialize import detector
 from tests.envs import Counting
 from tests.reference import assert_same
 
-SETTLE = 6  # calls after which both sides trust their watches
+SETTLE = 6  # calls after which both sides trust their detectors
 
 
 @pytest.fixture(params=[1, 0], ids=["worker", "in-process"])
@@ -205,7 +205,7 @@ def test_generators_never_repeat_between_runners_or_calls(runner):
 def test_an_ordinary_network_is_watched_and_not_pickled_again():
     for network in (Probe(), nn.LSTM(2, 2), nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.ReLU())):
         policy = Policy(network)
-        assert detector.ChangeDetector(policy, SerializedPolicy(policy).arrays).unchanged()
+        assert detector.ChangeDetector(policy, SerializedPolicy(policy).weights.arrays).unchanged()
 
 
 def test_baggage_gets_one_warning_with_its_name(runner):

@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy
-from mprunner.policy.loading import LoadedPolicy
+from mprunner.policy import changes
+from mprunner.policy.structure import LoadedPolicy
 from tests.envs import Counting
 from tests.reference import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-SETTLE = 6  # calls after which both sides trust their watches
+SETTLE = 6  # calls after which both sides trust their detectors
 
 
 def set_back():
@@ -242,7 +243,7 @@ def test_a_compiled_policy_is_compiled_once(form):
     with MultiEpisodeRunner(lambda: Compiling(gym.make("Pendulum-v1")), n_workers=1) as runner:
         before = runner.call("graphs")[0]
         for step in range(5):
-            network.unused = step // 3  # another skeleton
+            network.unused = step // 3  # another structure
             weight, bias = (parameter.data.add_(0.1) for parameter in network.parameters())
             batch = runner.rollout(policy, 2).flat().torch()
             torch.testing.assert_close(batch.action, (batch.obs @ weight.T + bias).tanh())
@@ -266,6 +267,67 @@ def test_a_policy_that_changes_itself_gets_one_warning(n_workers, call):
             getattr(runner, call)(Noisy(), 2)
     assert (len(warned), warned[0].filename) == (1, __file__)
     assert "changes 'noise.state' while" in str(warned[0].message) and "def initial_state" in str(warned[0].message)
+
+
+class Sleeper(nn.Module):
+    """Changes itself only while its buffer `awake` is set."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.count, self.layer = change, 0, nn.Linear(1, 1)
+        self.register_buffer("awake", torch.zeros(1))
+
+    def forward(self, obs):
+        seen = self.count + self.layer.bias.item()
+        if self.awake:
+            self.change(self)
+        return {"action": [0], "seen": [seen]}
+
+
+LATE_CHANGES = {
+    "count": lambda policy: setattr(policy, "count", 1),
+    "layer.bias": lambda policy: policy.layer.bias.add_(1),
+    "layer.weight": lambda policy: setattr(policy.layer.weight, "data", policy.layer.weight + 1),
+}
+
+
+@pytest.mark.parametrize("name", LATE_CHANGES)
+def test_a_late_change_is_named_in_the_call_that_makes_it_and_then_undone(name):
+    policy = Sleeper(LATE_CHANGES[name])
+    with MultiEpisodeRunner(Counting, n_runners=1, n_workers=1) as runner:
+        for step in range(10):
+            policy.layer.bias.data.fill_(step)
+            runner.rollout(policy, 1)
+        policy.awake.fill_(1)
+        with pytest.warns(RuntimeWarning, match=f"changes '{name}' while"):
+            runner.rollout(policy, 1)
+        assert runner.rollout(policy, 1).extras["seen"].item() == 9
+
+
+def test_a_policy_that_stays_as_it_is_is_not_walked_again(monkeypatch):
+    policy, walks = Sleeper(None), []
+    with MultiEpisodeRunner(Counting, n_workers=0) as runner:
+        runner.rollout(policy, 1)
+        monkeypatch.setattr(changes, "fingerprints", lambda *_: walks.append(1))
+        for step in range(20):
+            policy.layer.bias.data.fill_(step // 2)
+            assert (runner.rollout(policy, 1).extras["seen"] == step // 2).all()
+    assert not walks
+
+
+def test_snapshots_that_share_a_class_each_keep_their_own_attributes():
+    class Level:
+        level = 0
+
+        def __call__(self, obs):
+            return [self.level]
+
+    with MultiEpisodeRunner(Counting, n_workers=1) as runner:
+        first = runner.publish(Level())
+        Level.level = 1
+        snapshots = first, runner.publish(Level())
+        for level in [0] * SETTLE + [1] * SETTLE + [0, 1] * SETTLE:
+            assert (runner.rollout(snapshots[level], 1).action == level).all()
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -1,4 +1,4 @@
-"""JAX's arrays, keys and jitted functions, and how each is recognised."""
+"""JAX's arrays, keys and jitted functions: how each is recognised, and how arrays become numpy's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mprunner.serialize.adapter import ObjectAdapter
 from mprunner.spaces.casting import ArrayAdapter
 
 
@@ -18,5 +19,45 @@ class JaxArrays(ArrayAdapter):
         return jax.numpy.array(array, dtype=like.dtype)
 
 
+class JaxObjects(ObjectAdapter):
+    private_modules = ("jax", "jaxlib", "flax.linen")
+
+    def is_array(self, obj: Any) -> bool:
+        return is_array(obj)
+
+    def bytes_of(self, array: Any) -> bytes | None:
+        return None if array.is_deleted() else host_values(array).tobytes()
+
+    def is_key(self, obj: Any) -> bool:
+        return is_key(obj)
+
+
 def _is_array_type(cls: type) -> bool:
     return str(cls.__module__).startswith("jax") and issubclass(cls, jax.Array)
+
+
+def is_array(obj: Any) -> bool:
+    """Tell whether `obj` is one of JAX's arrays, which typed keys are too."""
+    return _is_array_type(type(obj))
+
+
+def is_typed_key(array: Any) -> bool:
+    """Tell whether an array comes from `jax.random.key`."""
+    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def is_key(obj: Any) -> bool:
+    """Tell whether `obj` is what `jax.random.key` or `jax.random.PRNGKey` gives, or a batch of either."""
+    if not is_array(obj):
+        return False
+    return is_typed_key(obj) or (obj.dtype == np.uint32 and obj.ndim <= 2 and obj.shape[-1:] == (2,))
+
+
+def is_jitted(obj: Any) -> bool:
+    """Tell whether `obj` is what `jax.jit` returns."""
+    return type(obj).__name__ == "PjitFunction" and type(obj).__module__.startswith("jaxlib")
+
+
+def host_values(array: Any) -> np.ndarray:
+    """Return an array's values, or the words of a typed key, in C order."""
+    return np.asarray(jax.random.key_data(array) if is_typed_key(array) else array, order="C")

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mprunner.policy import jax_arrays as arrays
+from mprunner.adapters.jax import arrays
 from mprunner.policy.adapter import Call, FrameworkAdapter, Function
 from mprunner.policy.binding import Setting
 from mprunner.policy.notices import Notices

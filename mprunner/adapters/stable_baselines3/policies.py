@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from stable_baselines3.common.distributions import Distribution, StateDependentNoiseDistribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
@@ -23,8 +23,10 @@ from mprunner.envs.inputs import Source
 from mprunner.libraries import loaded_types
 from mprunner.policy.adapter import Call, Converters, Function, PolicyAdapter, adapter_for, calls_act, target_of
 from mprunner.policy.binding import Setting
-from mprunner.policy.calling import DETERMINISTIC, Policy
+from mprunner.policy.calling import DETERMINISTIC, Policy, eager
 from mprunner.policy.sb3 import Traits
+from mprunner.policy.structure import PicklingAdapter, Reducer, SerializedPolicy
+from mprunner.serialize.adapter import ObjectAdapter
 from mprunner.spaces.casting import as_array, describe
 
 _MASKS = "action_masks"  # sb3-contrib's keyword
@@ -86,6 +88,29 @@ class ModelAdapter(PolicyAdapter):
                 f"{inspect.getfile(predict)}:{predict.__code__.co_firstlineno}. "
                 'Pass a method that takes tensors, such as Policy(model, "_predict")'
             )
+
+
+class Optimisers(PicklingAdapter):
+    """Leaves behind the optimisers that a model keeps inside its policy."""
+
+    priority = 2
+
+    def reducer(self, root: Any) -> Reducer | None:
+        is_model = isinstance(root, Policy) and isinstance(uncompiled(eager(root).obj), BasePolicy)
+        return _WithoutOptimisers() if is_model else None
+
+
+class _WithoutOptimisers(Reducer):
+    def reduce(self, obj: Any, policy: SerializedPolicy) -> Any:
+        if not isinstance(obj, torch.optim.Optimizer):
+            return None
+        policy.left_out.append(obj)
+        return type(None), ()
+
+
+class Distributions(ObjectAdapter):
+    def scratch_types(self) -> tuple[type, ...]:
+        return (Distribution,)
 
 
 def _predict_of(policy: Policy) -> Any:

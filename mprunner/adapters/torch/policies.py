@@ -102,7 +102,7 @@ class ModuleAdapter(PolicyAdapter):
 
 class Torch(FrameworkAdapter):
     def without_gradients(self, function: Function) -> Function:
-        """`torch.no_grad()` would cost several times as much on each call."""
+        """Switch gradients off around `function`. `torch.no_grad()` would cost several times as much on each call."""
         has_gradients, set_gradients = torch.is_grad_enabled, torch._C._set_grad_enabled
 
         def call(*args: Any, **kwargs: Any) -> Any:

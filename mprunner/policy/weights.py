@@ -1,0 +1,158 @@
+"""A policy's *weights*: the bytes of all its arrays and tensors, end to end.
+
+`Weights` reads them from the user's policy, and `WeightsCopy` is the private memory of a loaded copy. Both run on every
+call. `structure` has the rest of the policy.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mprunner.serialize import overlaps
+from mprunner.shm.layout import ALIGNMENT, aligned
+
+_PADDING = memoryview(bytes(ALIGNMENT))
+_PIECE_BYTES = 1 << 16  # so that the copy which `matches` makes of one stays in the cache
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class _Extent(NamedTuple):
+    """Where one array lies."""
+
+    device: str
+    address: int
+    size: int
+    start: int  # in the weights
+
+
+class Overlaps(NamedTuple):
+    """Where a copy puts the arrays that share memory, so that they overlap as they did."""
+
+    moves: dict[int, tuple[int, int]]  # by an array's start in the weights: its start in the shared part, and its size
+    nbytes: int  # of the shared part
+
+
+class Weights:
+    """The arrays of a policy. They are the policy's own, so `write` copies their present values."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self.nbytes = 0
+        self.has_device_data = False
+        self._pieces: list[tuple[slice, memoryview]] = []  # where each goes
+        self._on_devices: list[tuple[slice, Callable[[np.ndarray], Any]]] = []
+        self._extents: list[_Extent] = []
+
+    def add(
+        self, array: Any, size: int, source: np.ndarray | Callable[[np.ndarray], Any], where: tuple[str, int] | None
+    ) -> int:
+        """Append an array of `size` bytes, and return its start.
+
+        `source` is a flat view of those bytes, or for an array on a device a function that copies them into its
+        argument. `where` is the array's device and address, or None for one that cannot be written in place.
+        """
+        start = self.nbytes
+        self.nbytes += aligned(size)
+        self.arrays.append(array)
+        if isinstance(source, np.ndarray):
+            for offset in range(0, size, _PIECE_BYTES):
+                piece = source.data[offset : offset + _PIECE_BYTES]
+                self._pieces.append((slice(start + offset, start + offset + len(piece)), piece))
+        else:
+            self._on_devices.append((slice(start, start + size), source))
+            self.has_device_data = True
+        if size % ALIGNMENT:
+            self._pieces.append((slice(start + size, self.nbytes), _PADDING[size % ALIGNMENT :]))
+        if size and where is not None:
+            self._extents.append(_Extent(*where, size, start))
+        return start
+
+    def write(self, target: np.ndarray) -> None:
+        """Copy the present values into `target`, which has `nbytes` bytes."""
+        memory = target.data
+        for span, piece in self._pieces:
+            memory[span] = piece
+        for span, copy_into in self._on_devices:
+            copy_into(target[span])
+
+    def read(self) -> np.ndarray:
+        """Return the present values in new memory."""
+        target = np.empty(self.nbytes, np.uint8)
+        self.write(target)
+        return target
+
+    def matches(self, target: np.ndarray) -> bool:
+        """Tell whether `write` would leave `target` as it is. Only for weights without `has_device_data`."""
+        memory = target.data
+        for span, piece in self._pieces:  # noqa: SIM110
+            if bytearray(piece) != memory[span]:  # a bytearray compares with memcmp, and a memoryview byte by byte
+                return False
+        return True
+
+    def mutable_spans(self) -> list[slice]:
+        """Return where the arrays lie that can be written in place, in the order in which they were added."""
+        return [slice(extent.start, extent.start + extent.size) for extent in self._extents]
+
+    def overlaps(self) -> Overlaps:
+        """Find the arrays that share memory, and lay them out for a copy."""
+        groups = []
+        for device in {extent.device for extent in self._extents}:
+            extents = [extent for extent in self._extents if extent.device == device]
+            groups += overlaps.groups((extent.address, extent.address + extent.size, extent) for extent in extents)
+        shared = [group for group in groups if len(group.items) > 1]
+        moves, nbytes = dict[int, tuple[int, int]](), 0
+        # In the order of the weights, since that of the addresses may differ from one call to the next.
+        for group in sorted(shared, key=lambda group: group.items[0].start):
+            shift = nbytes + group.start % overlaps.ITEM_ALIGNMENT - group.start
+            moves |= {extent.start: (extent.address + shift, extent.size) for extent in group.items}
+            nbytes = aligned(group.stop + shift)
+        return Overlaps(moves, nbytes)
+
+
+class WeightsCopy:
+    """The private memory in which a loaded policy's arrays lie. One memcpy renews them all."""
+
+    def __init__(self, weights: np.ndarray, shared: Overlaps) -> None:
+        self.memory = np.empty(aligned(len(weights)) + shared.nbytes + ALIGNMENT, np.uint8)
+        usable = self.memory[-self.memory.ctypes.data % ALIGNMENT :]
+        self.values = usable[: len(weights)]
+        self.version = 0  # counts the renewals
+        self.uploads: list[Callable[[], Any]] = []  # each copies an array from here to its device
+        self._shared = usable[aligned(len(weights)) :]
+        self._moves = shared.moves
+        self._address = self.values.ctypes.data
+        self.renew(weights)
+
+    def place_of(self, start: int) -> tuple[np.ndarray, int]:
+        """Return the buffer and the offset for the array that begins at `start` in the weights."""
+        moved = self._moves.get(start)
+        return (self.values, start) if moved is None else (self._shared, moved[0])
+
+    def renew(self, weights: np.ndarray) -> None:
+        """Give the arrays these values."""
+        self.values[:] = weights
+        self.version += 1
+        for start, (target, size) in self._moves.items():
+            self._shared[target : target + size] = weights[start : start + size]
+        for upload in self.uploads:
+            upload()
+
+    def holds(self, weights: np.ndarray) -> bool:
+        """Tell whether `renew` would change nothing on the host."""
+        if _memcmp(self._address, weights.ctypes.data, len(weights)):
+            return False
+        for start, (target, size) in self._moves.items():
+            if not same_bytes(self._shared[target : target + size], weights[start : start + size]):
+                return False
+        return True
+
+
+def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
+    """Tell whether two contiguous arrays of as many bytes are equal."""
+    return not _memcmp(one.ctypes.data, other.ctypes.data, len(one))
