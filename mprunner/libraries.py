@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
@@ -52,6 +53,17 @@ def load(library: str) -> None:
         _loaded.setdefault(library, [kind() for module in modules for kind in _adapters_in(module)])
         _by_kind = {}
         _waiting.discard(library)
+
+
+def having_file(name: str) -> list[str]:
+    """Return the libraries whose folder of adapters has the file `name`, imported or not."""
+    folders = importlib.import_module(_PACKAGE).__path__
+    return [path.parent.name for folder in folders for path in Path(folder).glob(f"*/{name}.py")]
+
+
+def in_file(library: str, name: str) -> list[Any]:
+    """Return the adapters of just one file. Unlike `load`, this is safe while the library's import is ending."""
+    return [kind() for kind in _adapters_in(importlib.import_module(f"{_PACKAGE}.{library}.{name}"))]
 
 
 def _is_imported(module: ModuleType | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from mprunner import libraries
@@ -23,7 +24,10 @@ class ProcessAdapter(libraries.Adapter):
     """Prepares one library for its life in a worker. Each method does nothing by default."""
 
     def use_one_thread(self) -> None:
-        """Have the library compute on one thread, since the workers together already use every core."""
+        """Have the library compute on one thread, since the workers together already use every core.
+
+        For a library that is first imported in the worker, this is called only if it is in `LIBRARY/process.py`.
+        """
 
     def after_fork(self) -> None:
         """Renew or guard what a new worker has inherited from its parent's threads, such as locks."""
@@ -47,4 +51,10 @@ def use_one_thread() -> None:
     os.environ.update(ONE_THREAD)
     for adapter in adapters():
         adapter.use_one_thread()
-    imports.when_torch_loads(lambda torch: torch.set_num_threads(1))
+    for library in libraries.having_file("process"):
+        imports.when_imported(library, _on_import)
+
+
+def _on_import(library: ModuleType) -> None:
+    for adapter in libraries.in_file(library.__name__, "process"):
+        adapter.use_one_thread()

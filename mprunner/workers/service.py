@@ -251,3 +251,5 @@ class ParentState(NamedTuple):
         multiprocessing.current_process().authkey = self.authkey
         for restore in self.carried:
             restore()
+        if self.carried:  # loading those has imported their libraries
+            process_adapter.use_one_thread()

@@ -35,7 +35,7 @@ with mprunner.MultiProcWrapper([Sim], start_method=sys.argv[1]) as sims:
 """
 
 
-@pytest.mark.parametrize("method", ["fork"])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_one_new_file_sets_a_library_up_in_workers_and_leaves_the_parent_alone(method, tmp_path):
     shutil.copytree(ROOT / "mprunner", tmp_path / "mprunner")
     (tmp_path / "mprunner/adapters/physics.py").write_text(ADAPTER)

@@ -11,6 +11,7 @@ import mprunner
 from tests.workers.sabotage import Thing
 
 def threads(with_torch):
+    os.environ.update(OMP_NUM_THREADS="4", MKL_NUM_THREADS="4")  # as at the top of many a script
     np.ones((500, 500)) @ np.ones((500, 500))
     if with_torch:
         import torch
@@ -22,7 +23,7 @@ before = threads(False)
 for method in ("fork", "spawn", "forkserver"):
     with mprunner.MultiProcWrapper([Thing], start_method=method) as wrapper:
         assert wrapper.exec_remote("run", (threads, False)) == [1], method
-        if method == "fork":  # torch comes after the fork, with the parent's libraries loaded
+        if method != "forkserver":  # torch comes after the start
             assert wrapper.exec_remote("run", (threads, True)) == [1]
 assert threads(False) == before
 assert before > 1 or len(os.sched_getaffinity(0)) == 1
