@@ -17,7 +17,7 @@ _ARRAY, _PLAIN_VALUE, _SEALED = "array", "plain", "sealed"
 
 
 def split(node: Any, arrays: list[np.ndarray]) -> Shapes:
-    """Appends to `arrays`."""
+    """Return the form of some arguments, and append their arrays to `arrays`."""
     kind = type(node)
     if kind is np.ndarray and node.dtype.kind in "biuf":
         arrays.append(node)
@@ -32,7 +32,7 @@ def split(node: Any, arrays: list[np.ndarray]) -> Shapes:
 
 
 def join(shapes: Shapes, leaves: Iterator[Any]) -> Any:
-    """The arguments again, with `leaves` for their arrays."""
+    """Put arguments together again, with `leaves` for their arrays."""
     kind = shapes[0]
     if kind == _ARRAY:
         return next(leaves)
@@ -47,5 +47,5 @@ def join(shapes: Shapes, leaves: Iterator[Any]) -> Any:
 
 
 def count(shapes: Shapes) -> int:
-    """How many arrays there are."""
+    """Return the number of arrays in arguments of this form."""
     return int(shapes[0] == _ARRAY) if isinstance(shapes[0], str) else sum(map(count, shapes[1]))

@@ -37,7 +37,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def model_of(graph: Graph, notices: Notices) -> bytes:
-    """Of several processes that want the same one, one exports it and the others wait."""
+    """Return a graph's ONNX model. Of several processes that lack it, one exports it and the others wait."""
     folder = platformdirs.user_cache_path("mprunner") / f"graphs-{_FORMAT}"
     file = folder / f"{hashlib.sha256((graph.key + _tools()).encode()).hexdigest()}.graph"
     if (model := _read(file)) is not None:
@@ -80,7 +80,7 @@ def _digest(file: Path, model: bytes) -> bytes:
 
 @functools.cache
 def _tools() -> str:
-    """All that turns a graph into a model."""
+    """Describe the libraries and the code that turn a graph into a model, as a part of the key."""
     versions = [torch.__version__, sessions.VERSION, *map(importlib.metadata.version, ("onnx", "onnxscript"))]
     own = [Path(__file__).with_name(name).read_bytes() for name in ("export.py", "substitutes.py", "tape.py")]
     return repr(versions) + hashlib.sha256(b"".join(own)).hexdigest()

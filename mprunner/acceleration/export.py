@@ -22,6 +22,8 @@ from mprunner.acceleration.tape import Operation, replay
 
 
 class _Replaying(torch.nn.Module):
+    """The module that the exporter sees. It replays a graph's operations."""
+
     def __init__(self, graph: Graph, steps: Sequence[Operation], outputs: Sequence[int]) -> None:
         super().__init__()
         self.run = lambda given: replay(steps, given, graph.tape.storages, _substituted)
@@ -37,7 +39,7 @@ def _substituted(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def export(graph: Graph) -> bytes:
-    """A model that the runtime can load. It holds no weights: the baked ones are external initialisers."""
+    """Return a model that the runtime can load. It holds no weights: the baked ones are external initialisers."""
     with _leaving_no_trace():
         try:
             model = _model(graph, graph.steps, graph.outputs)
@@ -79,6 +81,7 @@ def _model(graph: Graph, steps: Sequence[Operation], outputs: Sequence[int]) -> 
 
 
 def _first_failing(graph: Graph) -> Operation:
+    """Find the first operation that cannot be exported, by bisection."""
     works, fails = 0, len(graph.steps)  # numbers of steps
     while fails - works > 1:
         steps = graph.steps[: (works + fails) // 2]
@@ -95,7 +98,7 @@ def _first_failing(graph: Graph) -> Operation:
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """The data must be the same without an export, so the random streams stay. The exporter's chatter is dropped."""
+    """Silence the exporter and keep the random streams, since data must not depend on whether there was an export."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))

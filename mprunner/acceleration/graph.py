@@ -25,8 +25,9 @@ _PRODUCTS_TO_BAKE = 5_000_000
 
 
 class Graph:
-    """`steps` make `outputs` from `inputs`. `setup` makes those inputs that are neither given nor noise.
+    """The operations of a tape that its answer needs, divided by how often they must run.
 
+    `steps` make `outputs` from `inputs`. `setup` makes those inputs that are neither given nor noise.
     The plain numbers of `steps` are inputs too. So `key` covers all that an export depends on, and nothing else.
     """
 
@@ -57,7 +58,7 @@ class Graph:
                 raise refusal("it changes itself: it writes to a tensor that it keeps and reads", operation.line)
 
     def _worth_baking(self) -> list[int]:
-        """The inputs that are given to the runtime as constants, which takes a new session for new values."""
+        """Return the inputs that are given to the runtime as constants, which takes a new session for new values."""
         tensors = self.tape.tensors
         products = sum(
             tensors[operation.results[0]].numel() * math.prod(tensors[operation.reads[1]].shape[1:])
@@ -83,7 +84,7 @@ class Graph:
 
 
 def _needed(tape: Tape, operations: list[Operation], outputs: Sequence[int]) -> list[Operation]:
-    """Without those whose results nobody wants, such as an entropy that is not stored."""
+    """Return the operations without those whose results nobody wants, such as an entropy that is not stored."""
     values, storages = set(outputs), {tape.storages[at] for at in outputs}
     needed = []
     for operation in reversed(operations):
@@ -95,7 +96,7 @@ def _needed(tape: Tape, operations: list[Operation], outputs: Sequence[int]) -> 
 
 
 def _moving(tape: Tape, operations: list[Operation]) -> set[tuple[int, ...]]:
-    """The results of the operations that must run on every step.
+    """Return the results of the operations that must run on every step.
 
     Those read a storage that is an input or noise, that such an operation makes or changes, or that changes after
     one has read it.
@@ -120,7 +121,7 @@ def _free_in_graph(operations: list[Operation], moving: set[tuple[int, ...]]) ->
 
 
 def _with_numbers_as_inputs(tape: Tape, operation: Operation) -> Operation:
-    """Such as an epsilon, a temperature or the bound of a clip. They become constants of the tape."""
+    """Make an operation's plain numbers, such as an epsilon or a temperature, into tensors that the tape holds."""
     name = operation.function.overloadpacket.__name__.removesuffix("_")
     if name not in _TAKING_NUMBERS or (name == "pow" and type(operation.args[1]) is int):
         return operation
@@ -147,7 +148,7 @@ def _holds(dtype: torch.dtype, number: float) -> bool:
 
 @functools.cache
 def _taking_tensors(function: Any, places: tuple[int, ...]) -> Any:
-    """The overload with the same parameters, and tensors in these places. None if there is none."""
+    """Return the overload with the same parameters and with tensors in these places, or None if there is none."""
     packet, own = function.overloadpacket, function._schema.arguments
     wanted = {at for at, one in enumerate(own) if "Tensor" in str(one.type)} | set(places)
     for other in (getattr(packet, name) for name in packet.overloads()):

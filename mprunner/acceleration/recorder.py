@@ -52,7 +52,7 @@ class Sealed:
 def record(
     function: Callable[[list[torch.Tensor]], Any], inputs: list[torch.Tensor], seed: int, generators: Sequence[Any]
 ) -> Tape:
-    """The tape of `function(inputs)`, with noise from `seed`. `generators` are those that the policy holds.
+    """Return the tape of `function(inputs)`, with noise from `seed`. `generators` are those that the policy holds.
 
     Tensors that were there before are afterwards as they were. Raises `Obstacle`.
     """
@@ -60,7 +60,7 @@ def record(
     try:
         with _plain_operations(), _Reads(recorder), recorder:
             answer = _with_tensors(function(inputs))
-            nan_flag = recorder.alarm_for(answer)
+            nan_flag = recorder.nan_flag_for(answer)
         return recorder.finish(answer, nan_flag)
     finally:
         recorder.undo_writes()
@@ -68,7 +68,7 @@ def record(
 
 @contextlib.contextmanager
 def _plain_operations() -> Iterator[None]:
-    """No fused kernel, since ONNX has none of them, no compiled code, and no checks of distributions."""
+    """Switch off fused kernels, which ONNX lacks, and compiled code and the checks of distributions."""
     distribution = torch.distributions.Distribution
     with contextlib.ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.no_grad(), sdpa_kernel(SDPBackend.MATH)):
@@ -83,7 +83,7 @@ def _plain_operations() -> Iterator[None]:
 
 
 def _with_tensors(answer: Any) -> Any:
-    """In plain containers."""
+    """Return a policy's answer as tensors in plain containers."""
 
     def as_tensor(leaf: Any) -> Any:
         if isinstance(leaf, Sealed) and leaf.sealed_tensor is not None:
@@ -96,7 +96,7 @@ def _with_tensors(answer: Any) -> Any:
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Tensors are known by where they lie, since `.data` and others make a new one without any operation."""
+    """Return where a tensor lies. That identifies it, since `.data` and others make a new one without any operation."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -107,6 +107,8 @@ def _written_arguments(function: Any) -> list[tuple[int, str]]:
 
 
 class _Recorder(TorchDispatchMode):
+    """Writes each operation on a tape, and follows which values depend on the inputs or on noise."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation imports the compiler, which takes a second
@@ -128,6 +130,7 @@ class _Recorder(TorchDispatchMode):
             self.tape.inputs.append(self._add_origin(tensor, varies=True))
 
     def line(self) -> Line:
+        """Return the line that the policy is at."""
         return present_line(self._frame)
 
     def _refuse_dtype(self, tensor: torch.Tensor) -> NoReturn:
@@ -164,10 +167,11 @@ class _Recorder(TorchDispatchMode):
         return functools.reduce(int.__or__, (self._origins[self.tape.storages[at]] for at in numbers), 0)
 
     def varies(self, tensor: torch.Tensor) -> bool:
+        """Tell whether a tensor depends on the inputs or on noise."""
         return bool(self._origins_of([self._value(tensor).number]) & self._varying)
 
     def note_read(self, tensors: Sequence[torch.Tensor], reason: str = _READS) -> None:
-        """Python is about to learn something of these."""
+        """Note that Python is about to learn something of these tensors, and refuse that if they vary."""
         origins = self._origins_of([self._value(tensor).number for tensor in tensors])
         if origins & self._varying:
             raise Obstacle(reason, self.line())
@@ -234,15 +238,15 @@ class _Recorder(TorchDispatchMode):
             self.note_read(tensors)
         for storage in writes:
             self._origins[storage] |= origins
-        for tensor in made if origins & self._varying else ():
-            if tensor.dtype not in _DTYPES:
+        for tensor in made:
+            if origins & self._varying and tensor.dtype not in _DTYPES:
                 self._refuse_dtype(tensor)
         results = tuple(self._add(tensor, origins) for tensor in made)
         tape.operations.append(Operation(function, given, named, reads, results, tuple(writes), self.line()))
         return result
 
     def _as_view(self, func: Any) -> Any:
-        """`unsqueeze_` and the like change where a tensor lies, so here they make another."""
+        """Return the operation that makes a new view, for one such as `unsqueeze_` that changes a tensor's layout."""
         name, _, overload = func.__name__.partition(".")
         if name in ("resize_", "resize_as_", "set_"):
             raise Obstacle(f"it gives a tensor other memory by {name}", self.line())
@@ -256,17 +260,20 @@ class _Recorder(TorchDispatchMode):
         return storage
 
     def undo_writes(self) -> None:
+        """Give the tensors that were there before the call their values back."""
         for tensor, before in reversed(self._saved):
             tensor.copy_(before)
 
-    def alarm_for(self, answer: Any) -> torch.Tensor | None:
-        """torch's distributions raise on NaN, which a graph cannot. So it says when torch should have a look."""
+    def nan_flag_for(self, answer: Any) -> torch.Tensor | None:
+        """Return a number that is NaN where torch's distributions might have raised, since a graph cannot raise."""
         actions = answer.get("action") if isinstance(answer, dict) else answer
         floats = [tensor for tensor in tensors_in(actions) if tensor.is_floating_point()] if self.tape.noise else []
         sums = [tensor.sum().float() for tensor in (*self._samplers.alarms, *floats)]
         return functools.reduce(torch.add, sums) if sums else None
 
     def finish(self, answer: Any, nan_flag: torch.Tensor | None) -> Tape:
+        """Note the outputs, and return the tape."""
+
         def as_output(tensor: torch.Tensor) -> np.ndarray:
             self.tape.outputs.append(self._value(tensor).number)
             return tensor.detach().numpy().copy() if tensor.dtype in _DTYPES else self._refuse_dtype(tensor)

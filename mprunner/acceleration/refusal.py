@@ -1,4 +1,4 @@
-"""Saying why a policy cannot be accelerated, and at which of its lines."""
+"""Says why a policy cannot be accelerated, and at which of its lines."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _AROUND = ("mprunner.acceleration.", "mprunner.adapters.", "mprunner.policy.", "
 
 
 def refusal(reason: str, line: Line = None) -> TypeError:
+    """Return the error that refuses a policy for this reason, with the source of `line`."""
     message = f"accelerate: this policy cannot be accelerated, since {reason}"
     if line is None:
         return TypeError(f"{message}. Pass it as it is")
@@ -36,7 +37,7 @@ class Obstacle(BaseException):
 
 
 def present_line(outermost: FrameType) -> Line:
-    """The line that the policy is at, which was called from the frame `outermost`."""
+    """Return the line that the policy is at, which was called from the frame `outermost`."""
     frames, frame = [], sys._getframe(1)
     while frame is not outermost and frame.f_back is not None:
         frames.append((frame, frame.f_lineno))
@@ -45,11 +46,12 @@ def present_line(outermost: FrameType) -> Line:
 
 
 def line_of(error: BaseException) -> Line:
+    """Return the line of the policy at which `error` arose."""
     return _most_telling(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> Line:
-    """The user's own if there is one, and one of torch's only if there is no other."""
+    """Choose a line: the user's own if there is one, and one of torch's only if there is no other."""
     in_torch = in_library = None
     for frame, number in innermost_first:
         module = str(frame.f_globals.get("__name__"))
@@ -66,7 +68,7 @@ def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> Line:
 
 
 def line_that_changes(observe: Callable[[], Any], run: Callable[[], Any]) -> Line:
-    """The first line of `run` after which `observe` gives something else."""
+    """Return the first line of `run` after which `observe` gives something else."""
     before, previous = observe(), sys.gettrace()
     last: Line = None
     has_changed = False

@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def _filled_like(value: Any) -> Callable[..., Any]:
-    """Only the shape is read, so the result is a constant. What would be uninitialised is zero."""
+    """Rewrite `zeros_like` and its kin as constants, since they read only a shape. Uninitialised memory is zero."""
 
     def rewrite(like: torch.Tensor, *given: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
         return torch.full(like.shape, given[0] if given else value, dtype=dtype or like.dtype)
@@ -32,7 +32,7 @@ def _empty(size: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
 
 
 def _put_by_mask(target: torch.Tensor, indices: list[Any], values: torch.Tensor, accumulate: bool = False) -> Any:
-    """`x[mask] = value`, without the list of places, whose length would vary."""
+    """Rewrite `x[mask] = value` without the list of places, whose length would vary."""
     *before, mask = indices
     if accumulate or mask is None or mask.dtype != torch.bool or any(index is not None for index in before):
         return NotImplemented
@@ -44,7 +44,7 @@ def _put_by_mask(target: torch.Tensor, indices: list[Any], values: torch.Tensor,
 
 
 def _index_by_mask(values: torch.Tensor, indices: list[Any]) -> Any:
-    """A mask becomes a list of places, which a constant one can be."""
+    """Rewrite `x[mask]` with a list of places, which is a constant if the mask is."""
     if not any(index is not None and index.dtype == torch.bool for index in indices):
         return NotImplemented
     places: list[Any] = []
@@ -54,7 +54,7 @@ def _index_by_mask(values: torch.Tensor, indices: list[Any]) -> Any:
 
 
 def _batch_norm(values: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float) -> Any:
-    """In training it updates statistics that its result does not depend on."""
+    """Rewrite batch normalisation in training mode without the update of statistics, which its result ignores."""
     if not training:
         return NotImplemented
     axes, shape = [0, *range(2, values.ndim)], (-1, *[1] * (values.ndim - 2))
@@ -66,7 +66,7 @@ def _batch_norm(values: Any, weight: Any, bias: Any, mean: Any, var: Any, traini
 
 
 def _solve_triangular(matrix: torch.Tensor, other: torch.Tensor, *, left: bool = True, **how: Any) -> Any:
-    """As for a `MultivariateNormal`. If the matrix is made of weights, its inverse is worked out outside the graph."""
+    """Solve by the inverse, as for a `MultivariateNormal`. That of weights is worked out outside the graph."""
     size = matrix.shape[-1]
     identity = torch.eye(size, dtype=matrix.dtype).expand(matrix.shape)
     with warnings.catch_warnings(action="ignore"):  # its successor is the very operation that this replaces
@@ -92,5 +92,5 @@ REWRITES: dict[Any, Callable[..., Any]] = {
 
 
 def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> Any:
-    """torch's reads the values in order to check them."""
+    """Do what torch's `one_hot` does, without reading the values in order to check them."""
     return NotImplemented if num_classes < 0 else (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()

@@ -18,7 +18,7 @@ _GAMMA_ROUNDS = 6  # each is accepted with a chance of over 95%, so all fail les
 
 
 class Samplers:
-    """`replacement` gives the method that takes an operation's place, with the same arguments."""
+    """Has a method in the place of each of torch's random operations, with the same arguments."""
 
     def __init__(
         self, draw: Callable[[str, Sequence[int], Any], torch.Tensor], is_softmax: Callable[[torch.Tensor], bool]
@@ -28,6 +28,7 @@ class Samplers:
         self.alarms: list[torch.Tensor] = []  # NaN wherever torch would have refused a parameter
 
     def replacement(self, function: Any) -> Callable[..., Any] | None:
+        """Return the method that takes a random operation's place, or None if there is none."""
         name = function.overloadpacket.__name__.lstrip("_")
         if name in _FILLING:
             return functools.partial(self._fill, getattr(self, f"_{name}"))
@@ -40,7 +41,7 @@ class Samplers:
         return self._draw(NORMAL, shape, np.float32)
 
     def _waits(self, shape: Sequence[int]) -> torch.Tensor:
-        """Exponential, and neither zero nor infinite."""
+        """Draw exponential numbers that are neither zero nor infinite."""
         return -self._uniform(shape).clamp(1e-30, 1 - 1e-7).log()
 
     def _rand(self, size: Sequence[int], dtype: Any = None, **_: Any) -> torch.Tensor:
@@ -87,7 +88,7 @@ class Samplers:
         return values * kept * (0.0 if chance == 1 else 1 / (1 - chance)), kept
 
     def _multinomial(self, weights: torch.Tensor, count: int, replacement: bool = False, **_: Any) -> torch.Tensor:
-        """The largest weight over an exponential draw wins, so a zero never does."""
+        """Draw indices by the largest quotient of a weight and an exponential number, so that a zero never wins."""
         if self._is_softmax(weights):  # which are valid unless they are NaN
             self.alarms.append(weights)
         else:
@@ -107,7 +108,7 @@ class Samplers:
         return self._log_gamma(alpha).softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
 
     def _log_gamma(self, alpha: torch.Tensor) -> torch.Tensor:
-        """The logarithm of a Gamma draw, by Marsaglia and Tsang's method for `alpha + 1`, with all rounds at once."""
+        """Draw Gamma's logarithm, by Marsaglia and Tsang's method for `alpha + 1` with all rounds at once."""
         self.alarms.append(alpha.log() * 0)
         shape, d = (_GAMMA_ROUNDS, *alpha.shape), alpha + 2 / 3
         normal = self._standard_normal(shape).to(alpha.dtype)

@@ -18,11 +18,12 @@ _RUN_OPTIONS = onnxruntime.RunOptions()  # without any, each run would make its 
 
 
 def input_name(number: int) -> str:
+    """Return the name of a model's input."""
     return f"x{number}"
 
 
 def session_of(model: bytes, baked: Mapping[str, np.ndarray]) -> Any:
-    """It starts no thread, so it survives a fork. `baked` are the model's external initialisers."""
+    """Make a session that starts no thread, and so survives a fork. `baked` are the model's external initialisers."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
@@ -33,10 +34,10 @@ def session_of(model: bytes, baked: Mapping[str, np.ndarray]) -> Any:
 
 
 def bind(bind_one: Any, name: str, array: np.ndarray) -> None:
-    """`bind_one` is an IO binding's `bind_input` or `bind_output`. The caller keeps the contiguous `array` alive."""
+    """Bind a contiguous array, which the caller keeps alive, by an IO binding's `bind_input` or `bind_output`."""
     bind_one(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
 
 def runner_of(session: Any, binding: Any) -> Callable[[], None]:
-    """`run_with_iobinding` without its Python wrapper, which makes checks for GPUs on every step."""
+    """Return `run_with_iobinding` without its Python wrapper, which makes checks for GPUs on every step."""
     return functools.partial(session._sess.run_with_iobinding, binding._iobinding, _RUN_OPTIONS)

@@ -10,7 +10,7 @@ aten = torch.ops.aten
 
 
 def shortened(tape: Tape, outputs: list[int]) -> tuple[list[Operation], list[int]]:
-    """The operations, some of which are no longer needed, and for each output a value with the same items in order."""
+    """Return simpler operations, some no longer needed, and for each output a value with the same items in order."""
     written = written_by(tape.operations)
     operations = _with_log_softmax(tape, _with_short_views(tape), written)
     reshaped = {one.results[0]: one.reads[0] for one in operations if _only_reshapes(tape, one)}
@@ -28,7 +28,7 @@ def _only_reshapes(tape: Tape, operation: Operation) -> bool:
 
 
 def _with_short_views(tape: Tape) -> list[Operation]:
-    """A chain of views that in the end only changes a shape becomes one view."""
+    """Replace each chain of views that in the end only changes a shape by one view."""
     operations, chains = [], dict[int, list[int]]()  # for each view the values that it is a view of, the first first
     for operation in tape.operations:
         if operation.function.is_view and len(operation.results) == 1:
@@ -43,7 +43,7 @@ def _with_short_views(tape: Tape) -> list[Operation]:
 
 
 def _with_log_softmax(tape: Tape, operations: list[Operation], written: set[int]) -> list[Operation]:
-    """`x - x.logsumexp(axis, keepdim=True)`, as `Categorical` writes it."""
+    """Replace `x - x.logsumexp(axis, keepdim=True)`, as `Categorical` writes it, by one operation."""
     sums = {one.results[0]: one for one in operations if one.function is aten.logsumexp.default}
     found = []
     for operation in operations:

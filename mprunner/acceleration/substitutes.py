@@ -14,7 +14,7 @@ _SHIFT = 6  # from here on, three terms of Stirling's series are exact to 1e-8
 
 
 def _lgamma(tensor: torch.Tensor) -> torch.Tensor:
-    """As in the densities of Beta and Gamma. Negative numbers go by Euler's reflection."""
+    """Compute `lgamma`, which the densities of Beta and Gamma need. Negative numbers go by Euler's reflection."""
     given = tensor.double()
     x = torch.where(given < 0, 1 - given, given)
     z = x + _SHIFT
@@ -45,14 +45,14 @@ def _xlogy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def _bce_with_logits(logits: torch.Tensor, target: torch.Tensor, weight: Any, positive: Any, reduction: int = 1) -> Any:
-    """A `Bernoulli`'s log-probability."""
+    """Compute the cross-entropy behind a `Bernoulli`'s log-probability."""
     if weight is not None or positive is not None or reduction:
         return aten.binary_cross_entropy_with_logits(logits, target, weight, positive, reduction)
     return logits.clamp(min=0) - logits * target + (1 + (-logits.abs()).exp()).log()
 
 
 def _split_apart(tensor: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
-    """An LSTM's gates. It writes to each, and never reads the whole again, which would take a scatter for each."""
+    """Split an LSTM's gates into copies. It writes to each, which for views would take a scatter."""
     return [part.clone() for part in tensor.split(size, dim)]
 
 

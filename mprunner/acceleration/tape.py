@@ -20,6 +20,8 @@ class Value:
 
 
 class Operation(NamedTuple):
+    """One call of a tensor operation, with a `Value` in the place of each tensor."""
+
     function: Any  # one of ATen's overloads
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -39,7 +41,7 @@ class Noise(NamedTuple):
 
 @dataclass
 class Tape:
-    """Values are numbered. Those that share memory have the same storage."""
+    """The record of one call. Its values are numbered, and those that share memory have the same storage."""
 
     tensors: list[torch.Tensor] = field(default_factory=list)  # each value, with what it held in the end
     storages: list[int] = field(default_factory=list)  # each value's
@@ -55,18 +57,19 @@ class Tape:
     answer: Any = None  # nested as the policy returned it, with an array for each output
 
     def add(self, tensor: torch.Tensor) -> int:
+        """Make a tensor a value, and return its number."""
         self.tensors.append(tensor)
         self.storages.append(tensor.untyped_storage().data_ptr() or -len(self.tensors))
         return len(self.tensors) - 1
 
     def given(self) -> dict[int, torch.Tensor]:
-        """Each value that no operation makes, as it was at first."""
+        """Return each value that no operation makes, as it was at first."""
         pairs = [*zip(self.inputs, self.arrays, strict=True), *((one.value, one.array) for one in self.noise)]
         return {at: self.tensors[at] for at in self.held} | {at: torch.from_numpy(array) for at, array in pairs}
 
 
 def mapped(node: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """Arguments, with `function` of each that is a `kind`."""
+    """Return nested arguments, with `function(one)` in the place of each one that is a `kind`."""
     if isinstance(node, kind):
         return function(node)
     if isinstance(node, list | tuple):
@@ -78,6 +81,7 @@ def mapped(node: Any, kind: type, function: Callable[[Any], Any]) -> Any:
 
 
 def tensors_in(node: Any) -> list[torch.Tensor]:
+    """Return the tensors among nested arguments."""
     found: list[torch.Tensor] = []
     mapped(node, torch.Tensor, found.append)
     return found
@@ -93,7 +97,7 @@ def replay(
     storages: Sequence[int],
     call: Callable[[Any, Any, Any], Any] = _plainly,
 ) -> dict[int, torch.Tensor]:
-    """All values after these operations. Those that are `given` stay as they are."""
+    """Run these operations, and return all values. Those that are `given` stay as they are."""
     written = written_by(operations)
     values = {at: tensor.clone() if storages[at] in written else tensor for at, tensor in given.items()}
     for operation in operations:
@@ -103,4 +107,5 @@ def replay(
 
 
 def written_by(operations: Iterable[Operation]) -> set[int]:
+    """Return the storages that these operations change in place."""
     return {storage for operation in operations for storage in operation.writes}

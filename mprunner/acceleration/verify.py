@@ -1,4 +1,4 @@
-"""Whether a graph does what the policy does, and other inputs and weights to try that on."""
+"""Checks that a graph does what the policy does, and makes other inputs and weights to try that on."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHAKE, _SHAKES = 16, 6  # by this many times a float's precision, in this many 
 
 
 def other_work(graph: Graph, later: Graph) -> list[Line]:
-    """Empty if two recordings have the very same operations and constants. Otherwise it has a line where they part."""
+    """Return a list of the line where two recordings' operations or constants part, or an empty one if they do not."""
     if graph.key != later.key:
         pairs = itertools.zip_longest(graph.steps, later.steps)
         parted = (one or other for one, other in pairs if not (one and other and one.function is other.function))
@@ -33,7 +33,7 @@ def other_work(graph: Graph, later: Graph) -> list[Line]:
 
 
 def other_results(runnable: Runnable, tape: Tape) -> list[Line]:
-    """Empty if it gives the tape's answer for the tape's inputs and noise. Otherwise it has a wrong output's line."""
+    """Run on the tape's inputs and noise. Return a list of a wrong output's line, or an empty one if all are right."""
     _run(runnable, tape)
     found, expected = leaves_of(runnable.answer), leaves_of(tape.answer)
     errors = [_beyond_rounding(*pair) for pair in zip(found, expected, strict=True)]
@@ -59,7 +59,7 @@ def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _beyond_rounding(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """The distance of each item, or 0 if it is close."""
+    """Return the distance of each item, or 0 if it is close."""
     distance = _distance(found, expected)
     if expected.dtype.kind != "f":
         return distance
@@ -69,7 +69,7 @@ def _beyond_rounding(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def _spreads(tape: Tape) -> list[np.ndarray]:
-    """How far each output moves when every operation rounds otherwise, as where an `argmax` is nearly a tie."""
+    """Return how far each output moves when every operation rounds otherwise, as near a tie of an `argmax`."""
     expected = leaves_of(tape.answer)
     spreads = [np.zeros(array.shape) for array in expected]
     for seed, sign in itertools.product(range(_SHAKES), (1, -1)):
@@ -77,8 +77,10 @@ def _spreads(tape: Tape) -> list[np.ndarray]:
 
         def shaken(function: Any, args: Any, kwargs: Any, generator: Any = generator, sign: int = sign) -> Any:
             result = function(*args, **kwargs)
-            for tensor in () if function.is_view else tensors_in(result):
-                if tensor.is_floating_point() and function is not torch.ops.aten._to_copy.default:
+            if function.is_view or function is torch.ops.aten._to_copy.default:
+                return result
+            for tensor in tensors_in(result):
+                if tensor.is_floating_point():
                     shake = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
                     tensor.data.mul_(1 + sign * _SHAKE * torch.finfo(tensor.dtype).eps * shake)
             return result
@@ -91,7 +93,7 @@ def _spreads(tape: Tape) -> list[np.ndarray]:
 
 
 def other_inputs(arrays: Sequence[np.ndarray], rng: np.random.Generator, boldly: bool) -> list[np.ndarray]:
-    """Only `boldly` does it change whole numbers, which may be indices or masks and so become invalid."""
+    """Return inputs with other values. Only `boldly` changes whole numbers, which may be indices or masks."""
     changed = []
     for array in arrays:
         if array.dtype.kind == "f" and (boldly or (array % 1).any()):
@@ -109,7 +111,7 @@ def other_inputs(arrays: Sequence[np.ndarray], rng: np.random.Generator, boldly:
 
 @contextlib.contextmanager
 def other_weights(memory: np.ndarray, tape: Tape, kept: Sequence[np.ndarray], rng: Any) -> Iterator[None]:
-    """Meanwhile the tape's floats in `memory` have other values of the same signs, apart from those in `kept`."""
+    """Give the tape's floats in `memory` other values of the same signs for a block, apart from those in `kept`."""
     before = memory.copy()
     try:
         floats = (tape.tensors[at] for at in tape.held if tape.tensors[at].dtype in (torch.float32, torch.float64))
@@ -124,7 +126,7 @@ def other_weights(memory: np.ndarray, tape: Tape, kept: Sequence[np.ndarray], rn
 
 
 def rows_are_independent(padded: Padded, tape: Tape) -> bool:
-    """Whether its answer keeps every bit when the other rows change."""
+    """Tell whether a padded graph's answer keeps every bit when the other rows change."""
     valid, rng = [array.copy() for array in padded.inputs], np.random.default_rng(0)
     _run(padded, tape)
     expected = [array.tobytes() for array in leaves_of(padded.answer)]

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from mprunner import arguments, installing, libraries
+from mprunner import arguments, installing
 from mprunner.core.config import RunnerConfig
 from mprunner.core.delivery import Deliver
 from mprunner.core.outbox import Move
@@ -110,7 +110,6 @@ class Collector:
             installing.require("ray", "ray")
             ray_host = importlib.import_module("mprunner.workers.ray.host").RayHost
             host = ray_host(ray_options or {}, session.options.timeout, session.options.n_workers)
-        libraries.adapters(libraries.Adapter)  # so that forked workers inherit them, and their hooks on a fork run
         session.start(Worker.__module__, host)
         try:
             with session as self.pool:

@@ -38,8 +38,6 @@ class Binding:
         keywords: the source of each of the inputs.
         accelerator: the `Accelerator` of an accelerated policy, or None.
         pads_actions: whether actions may have an extra axis, `[B, 1, ...]`.
-        fetch: returns an output with all but its recurrent state on the host, after one copy from each device. It
-            becomes None once an output has shown that there is nothing to fetch.
     """
 
     function: Any
@@ -66,6 +64,10 @@ class Binding:
 
     @property
     def fetch(self) -> Convert | None:
+        """The function that brings an output to the host, or None once an output has shown that none is needed.
+
+        It makes one copy from each device, and leaves a recurrent state where it is.
+        """
         return None if self._fetcher.is_needed is False else self._fetcher.fetch
 
     def begin(self) -> None:

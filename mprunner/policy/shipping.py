@@ -37,6 +37,8 @@ from mprunner.spaces.codec import Codec
 HEADER, WEIGHTS, VERSION = ("header",), ("weights",), ("version",)
 """The columns of a snapshot's lease."""
 
+_LARGE_BYTES = 1 << 16  # of weights, from where on a memcmp shows in the time of a short call
+
 
 class Header(NamedTuple):
     """What the column `HEADER` is the pickle of."""
@@ -162,7 +164,7 @@ def _same_method(one: Any, other: Any) -> bool:
 
 
 _untouched: set[int] = set()
-"""The `id` of each replica of this process that its last call has left as it was.
+"""The `id` of each replica of this process whose structure its last call has left as it was.
 
 Replicas can share a script's classes. So a load, or a policy that changes itself, empties this set.
 """
@@ -184,6 +186,8 @@ class Replica:
         self._as_original = as_original
         self._loads = 0
         self._version = -1  # of the weights
+        self._new_versions = 0  # counts the calls in a row that have brought new weights
+        self._holds_version = False  # whether the last call is known not to have written to the weights
         self._is_inert = False  # whether it is accelerated, and so known not to change itself
         self._caller: Caller | None = None
         self._detector: ChangeDetector | None = None
@@ -196,6 +200,7 @@ class Replica:
         version = columns[VERSION].item()
         if self.loaded is None or not self._refresh(self.loaded, columns[WEIGHTS], version):
             self._load(columns, around_loading)
+        self._new_versions = 0 if version == self._version else self._new_versions + 1
         self._version = version
         assert self.loaded is not None
         return self.loaded
@@ -208,7 +213,7 @@ class Replica:
                 return True
         elif id(self) in _untouched:
             _untouched.discard(id(self))
-            if version == self._version:
+            if self._holds_version and version == self._version:
                 return True
         elif detector is None or not detector.unchanged():
             return False
@@ -251,7 +256,10 @@ class Replica:
         loaded, detector, weights = self.loaded, self._detector, columns[WEIGHTS]
         if loaded is None or self._is_inert:
             return
-        if detector is not None and detector.unchanged() and loaded.weights.holds(weights):
+        # Large weights that are new on every call will be copied in any case, so they are compared ever more rarely.
+        compares = len(weights) < _LARGE_BYTES or not self._new_versions or changes.is_power_of_two(self._new_versions)
+        if detector is not None and detector.unchanged() and (not compares or loaded.weights.holds(weights)):
+            self._holds_version = compares
             _untouched.add(id(self))
             return
         _untouched.clear()

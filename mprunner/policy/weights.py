@@ -17,6 +17,7 @@ from mprunner.shm.layout import ALIGNMENT, aligned
 
 _PADDING = memoryview(bytes(ALIGNMENT))
 _PIECE_BYTES = 1 << 16  # so that the copy which `matches` makes of one stays in the cache
+_SMALL_BYTES = 1 << 15  # up to here, a copy into a bytearray costs less than a call through ctypes
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -126,7 +127,6 @@ class WeightsCopy:
         self.uploads: list[Callable[[], Any]] = []  # each copies an array from here to its device
         self._shared = usable[aligned(len(weights)) :]
         self._moves = shared.moves
-        self._address = self.values.ctypes.data
         self.renew(weights)
 
     def place_of(self, start: int) -> tuple[np.ndarray, int]:
@@ -145,7 +145,7 @@ class WeightsCopy:
 
     def holds(self, weights: np.ndarray) -> bool:
         """Tell whether `renew` would change nothing on the host."""
-        if _memcmp(self._address, weights.ctypes.data, len(weights)):
+        if not same_bytes(self.values, weights):
             return False
         for start, (target, size) in self._moves.items():
             if not same_bytes(self._shared[target : target + size], weights[start : start + size]):
@@ -155,4 +155,6 @@ class WeightsCopy:
 
 def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:
     """Tell whether two contiguous arrays of as many bytes are equal."""
+    if len(one) <= _SMALL_BYTES:
+        return bytearray(one) == other.data
     return not _memcmp(one.ctypes.data, other.ctypes.data, len(one))

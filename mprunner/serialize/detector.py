@@ -37,6 +37,8 @@ _VALUES = frozenset(
 _FROZEN = (tuple, frozenset, slice, types.MethodType, types.BuiltinFunctionType, property, staticmethod, classmethod)
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 _TRANSPARENT = {object, tuple, types.CellType, types.SimpleNamespace, functools.partial, *_CONTAINERS}
+_BASES_AND_NAME = operator.attrgetter("__bases__", "__name__")
+_LAYOUT = operator.attrgetter("shape", "strides", "dtype")
 _SEPARATOR = (object(),)  # or an item could move from one list to the next unseen
 _DUMPING = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"})
 _LOADING = frozenset({"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
@@ -95,9 +97,9 @@ class ChangeDetector:
         """Return what the collector does not show: keys that are strings, and how arrays lie in memory."""
         return [
             list(map(tuple, self._keyed)),
-            [(cls.__bases__, cls.__name__) for cls in self._classes],
+            list(map(_BASES_AND_NAME, self._classes)),
             [list(map(probe, tensors)) for probe, tensors in self._probes],
-            [(array.shape, array.strides, array.dtype) for array in self._ndarrays],
+            list(map(_LAYOUT, self._ndarrays)),
         ]
 
     def _walk(self, root: Any, seen: dict[int, Any]) -> None:

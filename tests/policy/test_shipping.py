@@ -187,6 +187,15 @@ def test_what_a_policy_changes_ends_with_the_call(runner, how):
     assert policy(None)["seen"] == [1]
 
 
+@pytest.mark.filterwarnings("ignore:the policy")
+def test_so_does_what_it_writes_into_large_weights_that_are_often_new(runner):
+    policy = Restless("array")
+    policy.array = np.zeros(10_000)
+    for start in [0, 1, 2, 3, 3, 3, 4, 5, 6, 7, 8, 8]:
+        policy.array[0] = start
+        assert runner.rollout(policy, 2).extras["seen"].T.tolist() == [[start + 1, start + 2]] * 2
+
+
 def test_generators_never_repeat_between_runners_or_calls(runner):
     rng, legacy, python = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
     generator, space = torch.Generator(), gym.spaces.Dict(x=gym.spaces.Box(0, 1, (), np.float64))

@@ -39,7 +39,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class JaxProcess(FrameworkAdapter):
+class JaxDevices(FrameworkAdapter):
     def needs_spawn(self, parts: list[Any]) -> bool:
         if not any(map(_belongs_to_jax, parts)):
             return False

@@ -53,7 +53,7 @@ class TorchSettings(NamedTuple):
             yield
 
 
-class TorchProcess(FrameworkAdapter):
+class SettingsAdapter(FrameworkAdapter):
     def settings(self) -> TorchSettings:
         kinds = [kind for kind in _AUTOCAST_DEVICES if torch.amp.is_autocast_available(kind)]
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
