@@ -12,9 +12,10 @@ import gymnasium
 import numpy as np
 
 from mprunner import arguments, results, seeds
-from mprunner.core import loop, pieces
+from mprunner.core import outbox
 from mprunner.core.builder import DEFAULT_MAX_STEPS
 from mprunner.core.collector import Collector
+from mprunner.core.playout import Chunks, Playout, play_out
 from mprunner.core.request import Effect, Report
 from mprunner.core.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner, SnapshotAddress, Timings
@@ -23,13 +24,14 @@ from mprunner.core.trajectory import Trajectory
 from mprunner.core.worker import Worker
 from mprunner.envs import compatibility, make
 from mprunner.envs.group import EpisodeConfig
+from mprunner.envs.inputs import Observed
 from mprunner.envs.serial import SerialGroup
 from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
-from mprunner.policy.caller import NO_INPUTS
 from mprunner.policy.calling import Snapshot, contents_of, is_named
 from mprunner.policy.notices import Notices
+from mprunner.policy.outputs import Decisions
 from mprunner.policy.shipping import Publisher, Replicas
 from mprunner.results import History
 from mprunner.shm import Catalog, Ring
@@ -82,8 +84,11 @@ class EpisodeRunner:
         runner.act_with(policy)
         before = hidden.saved()
         try:
-            runner.actor.ask(group.obs, group.starting, runner.gather_inputs(group.obs) if runner.inputs else NO_INPUTS)
-            return group.actions.rows(runner.actor.answer().action)[0]
+            inputs = {} if runner.inputs is None else runner.inputs.gather(group, group.obs)
+            decisions = Decisions(group.actions.empty(1, group.width), (1, group.width))
+            runner.actor.bind(Observed(group.obs, group.starting, inputs), decisions)
+            runner.actor.act(0)
+            return group.actions.rows([column[0] for column in decisions.action])[0]
         finally:
             hidden.restore(*before)
 
@@ -133,15 +138,14 @@ class EpisodeRunner:
         runner = self._runner
         runner.timings = Timings(runner.timings.steps)
         runner.act_with(policy)
-        playout = loop.Playout(runner, runner.group.width)
-        loop.play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._heartbeat, render)
+        playout = Playout(runner, runner.group.width)
+        play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._heartbeat, render)
         return playout.chunks
 
     def _history(self, chunks: list[Trajectory]) -> History:
-        """Behind `exec_remote` a runner may have several envs, whose rows then follow one another."""
-        schema, taken = self._runner.schema, enumerate(self._runner.timings.steps)
-        histories = [schema.history(pieces.joined(pieces.of_env(schema, chunks, at, steps))) for at, steps in taken]
-        return histories[0] if len(histories) == 1 else results.merge(lambda: histories[0], histories)
+        """Return the stored rows. Behind `exec_remote` a runner may have several envs, one after another."""
+        schema = self._runner.schema
+        return schema.history(outbox.joined(Chunks(schema, chunks).history(self._runner.timings.steps)))
 
     def get_stats(self) -> dict[str, Any]:
         """The last `collect`'s `duration` in seconds and `steps`, and `episode_return` and `episode_length`."""
@@ -171,7 +175,7 @@ class EpisodeRunner:
         empty = Trajectory.private(schema, Kind.HISTORY, 0, 1)
         leaves = [[column[:, 0] for column in some] for some in (empty.obs, empty.action, empty.next_obs)]
         columns = {key: column[:, 0] for key, column in empty.columns.items()} | schema.pack(*leaves)
-        return schema.history(pieces.joined(pieces.whole(columns)))
+        return schema.history(outbox.with_offsets(columns))
 
     @staticmethod
     def merge_histories(
@@ -222,6 +226,7 @@ class Exec(NamedTuple):
                 face = EpisodeRunner.__new__(EpisodeRunner)
                 face._adopt(worker.runner(call.target), worker.heartbeat)
                 worker.episode_runners[call.target] = face
+            worker.runner(call.target).group.forget_methods()
             values.append(call.call_on(worker.episode_runners[call.target]))
             worker.heartbeat.beat()
         return Report(worker.ended(), values)

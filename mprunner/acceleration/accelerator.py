@@ -37,6 +37,7 @@ _tried: dict[tuple[str, int], set[tuple[str, int]]] = collections.defaultdict(se
 class _Entry:
     """What serves one form of arguments."""
 
+    shapes: Shapes
     graph: Graph
     runnable: Runnable
     draws: list[Callable[[], Any]]  # each fills one array of noise
@@ -46,7 +47,7 @@ class _Entry:
 
 
 class Accelerator:
-    """Takes and gives arrays. Those that it gives last until the next call, and it changes none that it takes."""
+    """Calls a policy as a graph, on arrays. Its answer lasts until the next call, and it changes no argument."""
 
     def __init__(self, tracer: PolicyTracer, rng: np.random.Generator | None, notices: Notices) -> None:
         """Without `rng`, noise comes from torch's global generator."""
@@ -57,6 +58,8 @@ class Accelerator:
         self._rng = rng
         self._notices = notices
         self._entries: dict[Shapes, _Entry] = {}
+        self._last: _Entry | None = None
+        self._last_arguments: list[int] = []  # the `id` of each array
         self._began = self._ended = perf_counter()  # the steps with the present weights
         self._credit = 0.0  # seconds that checks may take
 
@@ -67,56 +70,57 @@ class Accelerator:
         else:
             arrays = []
             shapes = arguments.split((obs, state, inputs), arrays)
+        self._last_arguments = [id(array) for array in arrays]
         entry = self._entries.get(shapes)
         if entry is None or entry.version != self._loaded.version:
             question = _question(obs, state, inputs)
             entry, arrays = self._prepare(shapes, question), question.arrays
+        self._last = entry
+        self._run(entry, arrays)
+        return entry.runnable.answer
+
+    def repeat(self, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], bool] | None:
+        """Return a function for more calls like the last, whose arguments were made of `arrays` in this order.
+
+        It takes such a list and overwrites the last call's answer. It returns False, and does nothing, if the weights
+        or the arrays' dtypes or shapes have changed. None is returned if the last call had other arguments.
+        """
+        entry, loaded, run = self._last, self._loaded, self._run
+        if entry is None or [id(array) for array in arrays] != self._last_arguments:
+            return None
+        version, count = entry.version, len(arrays)
+        kinds = [(number, array.dtype, array.shape) for number, array in enumerate(arrays)]
+
+        def again(arrays: list[np.ndarray]) -> bool:
+            if loaded.version != version or len(arrays) != count:
+                return False
+            for number, dtype, shape in kinds:
+                if arrays[number].dtype is not dtype or arrays[number].shape != shape:
+                    return False
+            run(entry, arrays)
+            return True
+
+        return again
+
+    def _run(self, entry: _Entry, arrays: list[np.ndarray]) -> None:
+        """Run the graph. If torch might have refused these arguments, have it raise its own error."""
         runnable = entry.runnable
         for draw in entry.draws:
             draw()
         try:
             runnable.run(arrays)
         except RuntimeError:  # such as an index out of range
-            self._tracer.call_in_torch(_question(obs, state, inputs))
+            self._call_in_torch(entry, arrays)
             raise
         if (nan_flag := runnable.nan_flag[0]) != nan_flag:
-            self._tracer.call_in_torch(_question(obs, state, inputs))
+            self._call_in_torch(entry, arrays)
         self._ended = perf_counter()
-        return runnable.answer
 
-    def repeating(
-        self, like: np.ndarray, stores: list[tuple[np.ndarray, np.ndarray]]
-    ) -> Callable[[np.ndarray, int, object], None] | None:
-        """A short cut for more calls like the last, which had only `like`, for as long as the weights stay.
-
-        `stores` has columns, each with an array of that call's answer. It is told which of their rows to write.
-        """
-        entry = self._entries[like.shape, like.dtype]
-        program, draws = entry.runnable, entry.draws
-        parts = program.taken_apart() if isinstance(program, Program) else None
-        if parts is None:
-            return None
-        (room, run), nan_flag = parts, program.nan_flag
-
-        def step(obs: np.ndarray, row: int, _: object) -> None:
-            room[...] = obs
-            for draw in draws:
-                draw()
-            try:
-                run()
-            except RuntimeError:
-                self._tracer.call_in_torch(_question(obs, (), {}))
-                raise
-            if nan_flag[0] != nan_flag[0]:
-                self._tracer.call_in_torch(_question(obs, (), {}))
-            for column, array in stores:
-                column[row] = array
-            self._ended = perf_counter()
-
-        return step
+    def _call_in_torch(self, entry: _Entry, arrays: list[np.ndarray]) -> None:
+        self._tracer.call_in_torch(ExampleInputs(entry.shapes, [array.copy() for array in arrays]))
 
     def _prepare(self, key: Shapes, question: ExampleInputs) -> _Entry:
-        """For a new form of arguments, or new weights."""
+        """Return the entry for a new form of arguments, or bring one up to new weights."""
         self._credit += _CHECKING_SHARE * (self._ended - self._began)
         entry = self._entries.pop(key, None)
         if entry is None or bytes_of(entry.seen) != entry.seen_bytes:
@@ -141,7 +145,7 @@ class Accelerator:
         seen = self._tracer.seen_by_python(graph.tape)
         runnable = self._padded(graph, question) or self._program(graph, question, seen)
         draws = [self._drawing(one.kind, array) for one, array in zip(graph.tape.noise, runnable.noise, strict=True)]
-        return _Entry(graph, runnable, draws, seen, bytes_of(seen), self._loaded.version)
+        return _Entry(question.shapes, graph, runnable, draws, seen, bytes_of(seen), self._loaded.version)
 
     def _drawing(self, kind: str, array: np.ndarray) -> Callable[[], Any]:
         if self._rng is not None:
@@ -165,7 +169,7 @@ class Accelerator:
         return program
 
     def _try_out(self, program: Program, question: ExampleInputs, seen: list[Any]) -> None:
-        """Compare it with the policy on other observations, weights and noise."""
+        """Compare a new program with the policy on other observations, weights and noise."""
         graph, rng = program.graph, np.random.default_rng(0)
         with verify.other_weights(self._loaded.memory, graph.tape, list(map(as_array, seen)), rng):
             program.refresh(_TRYING)
@@ -188,7 +192,7 @@ class Accelerator:
             raise refusal("the exported graph gives other results than torch", line)
 
     def _padded(self, graph: Graph, question: ExampleInputs) -> Padded | None:
-        """Agents come and go, and an export for each number of them would take minutes."""
+        """Serve a small batch by the graph for `most_rows`, since an export for each number of agents takes minutes."""
         arrays = question.arrays
         if not arrays or not 0 < len(arrays[0]) < self.most_rows:
             return None
@@ -209,7 +213,7 @@ class Accelerator:
 
 
 def _question(obs: Any, state: Any, inputs: Any) -> ExampleInputs:
-    """With copies, since a state lies in the arrays that the next run overwrites."""
+    """Return the arguments as copies, since a state lies in the arrays that the next run overwrites."""
     arrays: list[np.ndarray] = []
     shapes = arguments.split((obs, state, inputs), arrays)
     return ExampleInputs(shapes, [array.copy() for array in arrays])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -121,12 +121,6 @@ class Program:
         for number, at in self._large:
             self._bind_large(at, inputs[number])
         self._run()
-
-    def taken_apart(self) -> tuple[np.ndarray, Callable[[], None]] | None:
-        """`run` for one small input, until the next `refresh`: the array to copy it into, and what to call then."""
-        if len(self._small) != 1 or self._large:
-            return None
-        return self._small[0][1], self._run
 
     def _bind_large(self, at: int, given: np.ndarray) -> None:
         own = self._arrays[at]

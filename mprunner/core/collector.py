@@ -14,8 +14,7 @@ from mprunner.core.config import RunnerConfig
 from mprunner.core.delivery import Deliver
 from mprunner.core.outbox import Move
 from mprunner.core.request import Effect, PlainRequest, Report, Request, Stage
-from mprunner.core.room import Room
-from mprunner.core.schema import Kind, Schema
+from mprunner.core.schema import Kind, ResultLayout, Schema
 from mprunner.core.snapshots import SnapshotStore
 from mprunner.core.worker import Worker
 from mprunner.envs import native_seeds, wrappers
@@ -23,6 +22,7 @@ from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.inference.central import Central
 from mprunner.inference.cohorts import Division
+from mprunner.inference.server import InferenceServer
 from mprunner.policy.notices import Noticed, Notices
 from mprunner.shm import Ring
 from mprunner.spaces.codec import Codec, require_alike
@@ -132,9 +132,11 @@ class Collector:
             arguments.warn(native_seeds.CLONES)
         self.schema = Schema(first.observations, first.actions, config.rules.info_paths)
         self.ring = Ring(catalog, max_bytes)
-        self.rooms = {kind: Room(self.schema, kind, config.n_envs) for kind in Kind}
+        self.layouts = {kind: ResultLayout(self.schema, kind, config.n_envs) for kind in Kind}
         if division is not None:
-            self.central = Central(self.pool, catalog, self.schema, config, division, self._notices)
+            server = InferenceServer(first.observations, first.actions, division, config.shares, self._notices)
+            self.central = Central(self.pool, catalog, server, config.backend == "caller")
+            self.central.reseed(config.seeds)
         self.snapshot_store = SnapshotStore(catalog, self.pool.host, config.n_runners, self.central)
 
     def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:
@@ -229,8 +231,7 @@ class Collector:
         if request.must_outlast_restart:
             request.generations = {worker: self.pool.generation(worker) for worker in range(len(self.pool))}
         request.stage = _RUNNING
-        # The parent cannot wait at two mailboxes, and central inference has its own.
-        request.sent = self._transport.send(jobs, request.keep, request.alone and request.central is None)
+        request.sent = self._transport.send(jobs, request.keep, request.pace)
 
     def _lost(self, request: Request[Any, Any]) -> list[int]:
         """The workers whose replies do not count."""
@@ -252,7 +253,7 @@ class Collector:
             # If one worker has to do its job again, the rows of the others may have to go elsewhere.
             last_time = len(request.replies) == 1 or not self.session.options.max_restarts
             jobs = {worker: Deliver(some, last_time) for worker, some in moves.items()}
-            request.sent = self._transport.send(jobs, leases, request.alone)
+            request.sent = self._transport.send(jobs, leases, request.pace)
         request.stage = _DELIVERING if moves else _DONE
 
     def _note_ended(self, replies: Mapping[int, object]) -> None:

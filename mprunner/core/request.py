@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from mprunner.core.delivery import Delivery
 from mprunner.core.snapshots import Policies
 from mprunner.core.worker import Worker
-from mprunner.workers.transport import Jobs, Replies
+from mprunner.workers.transport import Jobs, Pace, Replies
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Request(abc.ABC, Generic[R, T]):
     """
 
     effect = Effect.NONE
-    alone = True  # whether it is finished before any other is started
+    pace = Pace.OCCASIONAL
     may_deliver = True  # read after the replies. False spares it the stages `REPORTED` and `DELIVERING`
     may_leave_ended = True  # False if no reply is a `Report`
     must_outlast_restart = False  # whether a job is done again if its worker dies after replying
@@ -64,6 +64,8 @@ class Request(abc.ABC, Generic[R, T]):
         self.jobs, self.policies = jobs, policies
         self.keep = keep if policies is None else (keep, policies.keep)
         self.central = None if policies is None else policies.central
+        if self.central is not None:  # the parent cannot wait at two mailboxes, and central inference has its own
+            self.pace = Pace.OVERLAPPING
 
     def again(self, lost: list[int]) -> Jobs[Worker, R]:
         """What to send once the workers `lost` have been replaced. By default their jobs as they were."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from mprunner.core.rng import RngState, rng_seed
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.envs.agent_inputs import AgentInputs
-from mprunner.envs.group import EnvGroup
+from mprunner.envs.group import EnvGroup, Step
 from mprunner.envs.inputs import Inputs, Source, warn_of_gaps
+from mprunner.inference.client import CentralActor
 from mprunner.infos.log import LastValues
-from mprunner.policy.actor import Actor, LegalActor, LocalActor, RandomActor
+from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.calling import LEGAL
 from mprunner.policy.shipping import Replica, Replicas
 from mprunner.shm import Columns, Key, ShmHandle, attach
@@ -28,10 +30,6 @@ class SnapshotAddress(NamedTuple):
     where: ShmHandle | Columns  # its block, or for a worker that shares no memory the block's contents
     others: frozenset[int] | None  # the structures that a worker should keep beside it. None for any
 
-    def attached(self) -> SnapshotAddress:
-        """The same with the contents. In a worker they are valid for as long as the parent holds the snapshot."""
-        return self._replace(where=attach(self.where)) if isinstance(self.where, tuple) else self
-
 
 @dataclass(slots=True)
 class Timings:
@@ -43,14 +41,14 @@ class Timings:
 
 
 class Runner:
-    """Number `index` among the runners of a call. Several may take turns in one process."""
+    """A batch of envs that one policy call serves. Several runners may take turns in one process."""
 
     def __init__(self, index: int, group: EnvGroup, rng: RngState, replicas: Replicas) -> None:
         self.index = index
         self.group = group
         self.rng = rng
         self.schema = Schema(group.observations, group.actions, group.rules.info_paths)
-        self.local = LocalActor(group.width, group.name)
+        self.local = PolicyActor(group.width, group.name)
         self.actor: Actor = self.local  # the one that the present call has chosen
         self.inputs: Inputs | None = None  # if that one wants any
         self.timings = Timings([0] * group.width)
@@ -73,7 +71,7 @@ class Runner:
         self.group.reset(range(len(seeds)), seeds, options)
 
     def postpone_first_reset(self, seeds: Sequence[int]) -> None:
-        """Leave it to the first `activate`. A `reseed` before that makes it unnecessary."""
+        """Leave the first reset to the first `activate`. A `reseed` before that makes it unnecessary."""
         self._postponed_seeds = seeds
 
     def reset(self, which: Sequence[int], seeds: Sequence[int] | None = None, options: Any = None) -> None:
@@ -114,35 +112,58 @@ class Runner:
 
     def _sampling_actor(self, name: str) -> Actor:
         if name == LEGAL and self.schema.agents is None:  # agents' random actions obey their masks as it is
-            return LegalActor(self.group.sample_legal, self.group.actions)
+            return RandomActor(self.group.sample_legal, self.group.actions)
         return RandomActor(self.group.sample)
 
     def _prepare_inputs(self, sources: Sequence[Source]) -> None:
         tell = self._replicas.notices.tell
         self.inputs = (Inputs if self.schema.agents is None else AgentInputs)(sources, tell)
-        self.group.copies_infos = any(source.info_key is not None for source in sources)
+        self.group.asked_infos = list({key for source in sources for key in source.outer_info_keys()})
         warn_of_gaps(self.group, sources, tell)
 
-    def gather_inputs(self, obs: list[np.ndarray]) -> Columns:
-        """For the observations that the envs are at."""
+    def bind(
+        self, trajectory: Trajectory, mode: AutoresetMode, first_step: int
+    ) -> tuple[Callable[[int], None], Step, Timings]:
+        """Begin `trajectory`. Return what the loop needs: the actor's `act`, the envs' `step`, and their timings."""
+        trajectory.begin(self.group.obs, self.group, first_step)
+        if self.inputs is not None:
+            trajectory.observed.gather = functools.partial(self._gather_inputs, trajectory)
+        self.actor.bind(trajectory.observed, trajectory.decisions)
+        step = self.group.bind(trajectory, mode)
+        if type(self.actor) is CentralActor:
+            step = functools.partial(self._step_among_others, step)
+        return self.actor.act, step, self.timings
+
+    def _gather_inputs(self, trajectory: Trajectory, t: int) -> None:
         assert self.inputs is not None
+        if t and self.inputs.needs_last_step:
+            trajectory.show_last_step(self.group)
         self.rng.activate()  # it may call the envs
-        return self.inputs.gather(self.group, obs)
+        trajectory.observed.inputs = inputs = self.inputs.gather(self.group, trajectory.observed.obs)
+        trajectory.others.add_inputs(t, inputs)
+
+    def _step_among_others(self, step: Step, t: int) -> None:
+        """Step while other runners, or a policy in this very process, use the global random streams in between."""
+        if False in self.group.done:
+            self.rng.activate()
+            step(t)
+
+    def unbind(self, trajectory: Trajectory) -> None:
+        """Close `trajectory`, once the loop has ended."""
+        self.actor.unbind()
+        trajectory.close()
+        trajectory.show_last_step(self.group)
 
     def end_call(self) -> None:
-        """Also after a failure."""
+        """Let go of the call's actor. Call this also after a failure."""
         self.rng.take_back()
         self.local.end()
         self.actor = self.local
         self.inputs = None
-        self.group.copies_infos = False
+        self.group.asked_infos = []
         if self._in_use is not None:
             (replica, columns), self._in_use = self._in_use, None
             replica.finish(columns)
-
-    def trajectory(self, kind: Kind, columns: Columns) -> Trajectory:
-        """One for this runner's envs, on `columns`."""
-        return Trajectory(self.schema, kind, columns)
 
     def private_trajectory(self, kind: Kind, steps: int) -> Trajectory:
         return Trajectory.private(self.schema, kind, steps, self.group.width)
@@ -150,14 +171,15 @@ class Runner:
     def scratch_trajectory(
         self, kind: Kind, steps: int, last_values: LastValues | None = None, info_paths: tuple[Key, ...] = ()
     ) -> Trajectory:
-        """A private one that the next such request overwrites. Of the infos it stores only `info_paths`."""
+        """Return a private trajectory that the next such call overwrites. Of the infos it stores only `info_paths`."""
         if (kind, steps) not in self._scratch:
             self._scratch = {(kind, steps): self.private_trajectory(kind, steps)}
-        self._scratch[kind, steps].choose_infos(info_paths, last_values)
-        return self._scratch[kind, steps]
+        trajectory = self._scratch[kind, steps]
+        trajectory.info_paths, trajectory.last_values = info_paths, last_values
+        return trajectory
 
     def stats(self, duration: float) -> list[dict[str, Any]]:
-        """Each env's statistics, for a last call that took `duration` seconds."""
+        """Return each env's statistics, for a last call that took `duration` seconds."""
         group, timings = self.group, self.timings
         shared = {
             "duration": duration,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from mprunner.envs import inputs
 from mprunner.envs.agents import agents_in, by_agent
 from mprunner.infos.columns import present_infos
 from mprunner.results import History
-from mprunner.shm import Columns, Key
+from mprunner.shm import Columns, Key, Layout
 from mprunner.shm.layout import Specs
 from mprunner.spaces.codec import Codec
 
@@ -25,6 +26,8 @@ DONE, FIRST, VALID = ("done",), ("first",), ("valid",)
 
 
 class Kind(enum.IntEnum):
+    """The kinds of result, which differ in their columns."""
+
     ROLLOUT = 0
     LEAN_ROLLOUT = 1  # without next_obs
     HISTORY = 2
@@ -33,7 +36,8 @@ class Kind(enum.IntEnum):
 
 INFOS = ("info", "reset_info")
 STATES = ("initial_state", "final_state")
-_OPTIONAL = ("extras", inputs.INPUTS, *INFOS)
+_OPTIONAL = frozenset({"extras", inputs.INPUTS, *INFOS, *STATES})
+_CALLS_REMEMBERED = 16  # for which an info that comes and goes keeps its column
 _FLAGS = {TERMINATED: bool, TRUNCATED: bool, FIRST: bool}
 _SCALARS: dict[Kind, dict[Key, Any]] = {
     Kind.ROLLOUT: {REWARD: np.float32, **_FLAGS, DONE: bool, VALID: bool},
@@ -66,7 +70,7 @@ class Schema:
 
     @functools.cached_property
     def agents(self) -> tuple[Any, ...] | None:
-        """None unless the env has several."""
+        """The names of the env's agents, or None unless it has several."""
         return agents_in(self.observations.space)
 
     @property
@@ -74,14 +78,14 @@ class Schema:
         return self.actions.space
 
     def specs(self, kind: Kind, lead: tuple[int, ...]) -> Specs:
-        """The columns whose sizes are known beforehand."""
+        """Return the columns whose sizes are known beforehand."""
         specs = self.observations.specs(("obs",), lead) | self.actions.specs(("action",), lead)
         if kind in WITH_NEXT_OBS:
             specs |= self.observations.specs(("next_obs",), lead)
         return specs | {key: (lead, dtype) for key, dtype in _SCALARS[kind].items()}
 
     def row_bytes(self, kind: Kind) -> int:
-        """Of one env's step, without what has a variable size."""
+        """Return the bytes of one env's step, without what has a variable size."""
         return self._row_bytes[kind]
 
     @functools.cached_property
@@ -94,7 +98,7 @@ class Schema:
         return packed | self.observations.pack(("next_obs",), next_obs) if next_obs else packed
 
     def fields(self, kind: Kind, columns: Columns, lead: tuple[int, ...]) -> dict[str, Any]:
-        """A result's fields by name. An episode's `obs` has one more row than `lead` says, and its `reset_info` one."""
+        """Return a result's fields. An episode's `obs` has one more row than `lead` says, and its `reset_info` one."""
         fields: dict[str, Any] = {name: columns[key] for name, key in _SCALAR_FIELDS[kind]}
         fields["obs"] = self.observations.view(("obs",), columns, (lead[0] + 1,) if kind == Kind.EPISODE else lead)
         fields["action"] = self.actions.view(("action",), columns, lead)
@@ -104,10 +108,14 @@ class Schema:
         return fields if self.agents is None else by_agent(fields, self.agents)
 
     def optional_fields(self, columns: Columns, lead: tuple[int, ...], resets: tuple[int, ...]) -> dict[str, Any]:
-        """`resets` are the rows of `reset_info`."""
-        fields = {"extras": tree.from_paths(_below("extras", columns)), "inputs": self._inputs(columns), "alive": None}
-        for name, rows in zip(INFOS, (lead, resets), strict=True):
-            fields[name] = present_infos(_below(name, columns), self.info_paths, rows) if self.info_paths else {}
+        """Return the fields that hold extras, inputs and infos. `resets` are the rows of `reset_info`."""
+        fields: dict[str, Any] = {"extras": {}, "inputs": {}, "alive": None, "info": {}, "reset_info": {}}
+        optional = {key: column for key, column in columns.items() if key[0] in _OPTIONAL}
+        if optional:
+            fields["extras"], fields["inputs"] = tree.from_paths(_below("extras", optional)), self._inputs(optional)
+        if self.info_paths:
+            for name, rows in zip(INFOS, (lead, resets), strict=True):
+                fields[name] = present_infos(_below(name, optional), self.info_paths, rows)
         return fields
 
     def _inputs(self, columns: Columns) -> dict[Any, Any]:
@@ -118,7 +126,7 @@ class Schema:
         return {agent: inputs.nested(columns, (inputs.INPUTS, agent), codec) for agent, codec in codecs.items()}
 
     def history(self, columns: Columns) -> History:
-        """A `History` on columns `[rows, ...]`."""
+        """Return a `History` on columns `[rows, ...]`."""
         fields = self.fields(Kind.HISTORY, columns, columns[REWARD].shape)
         for (name,) in (*_SCALARS[Kind.HISTORY], ("alive",)):
             fields[name] = tree.apply(lambda column: column[:, None], fields[name])
@@ -132,9 +140,58 @@ def _below(name: str, columns: Columns) -> list[tuple[Key, np.ndarray]]:
 
 
 def is_optional(key: Key) -> bool:
+    """Tell whether a column's layout follows from the policy or the infos, and not from the spaces."""
     return key[0] in _OPTIONAL
 
 
-def is_guessed(key: Key) -> bool:
-    """Whether the parent leases this column in advance only because the last call had it."""
-    return key[0] in _OPTIONAL or key[0] in STATES
+class ResultLayout:
+    """The layout of the lease that a call takes before its workers start.
+
+    It has the columns of the schema, and the optional ones that the last call had. Workers write those in place if
+    they fit again, so a steady loop needs one exchange.
+    """
+
+    def __init__(self, schema: Schema, kind: Kind, n_envs: int) -> None:
+        self.optional: Specs = {}  # with the shape of one row
+        self._schema = schema
+        self._kind = kind
+        self._n_envs = n_envs
+        self._last: dict[tuple[int, int], Layout] = {}  # at most one
+        self._calls = 0
+        self._infos_seen: dict[Key, int] = {}  # the call that last had each, oldest first
+
+    def for_rows(self, rows: tuple[int, int]) -> Layout:
+        """Return the layout for a result with these two leading axes."""
+        layout = self._last.get(rows)
+        if layout is None:
+            specs = self._schema.specs(self._kind, rows)
+            for key, (row, dtype) in self.optional.items():
+                specs[key] = (((self._n_envs,) if key[0] in STATES else rows) + row, dtype)
+            layout = Layout(specs)
+            self._last = {rows: layout}
+        return layout
+
+    def remember(self, columns: Columns, lead: int) -> None:
+        """Note the optional columns of a result, whose columns have `lead` axes of rows."""
+        found = {
+            key: (column.shape[1 if key[0] in STATES else lead :], column.dtype)
+            for key, column in columns.items()
+            if is_optional(key) and column.dtype != object
+        }
+        once = self._note_infos([key for key in found if key[0] in INFOS])
+        optional = {key: spec for key, spec in self.optional.items() if key in self._infos_seen}
+        optional |= {key: spec for key, spec in found.items() if key not in once}
+        if optional != self.optional:
+            self._last, self.optional = {}, optional
+
+    def _note_infos(self, keys: list[Key]) -> set[Key]:
+        """Return the keys that are new. They get no column yet, since some envs never use a key twice."""
+        self._calls += 1
+        new = {key for key in keys if self._infos_seen.pop(key, None) is None}
+        self._infos_seen |= dict.fromkeys(keys, self._calls)
+        for key in list(itertools.takewhile(self._is_old, self._infos_seen)):
+            del self._infos_seen[key]
+        return new
+
+    def _is_old(self, key: Key) -> bool:
+        return self._calls - self._infos_seen[key] >= _CALLS_REMEMBERED

@@ -12,7 +12,7 @@ from mprunner.core.builder import Builder
 from mprunner.core.config import Assignment, WorkerConfig
 from mprunner.core.rng import as_in_a_worker
 from mprunner.core.runner import Runner, SnapshotAddress
-from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, WorkerLane
+from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, InferenceClient
 from mprunner.policy.notices import WorkerNotices
 from mprunner.serialize import pickling
 from mprunner.workers.heartbeat import Heartbeat
@@ -66,17 +66,17 @@ class Worker:
                 stack.callback(runner.group.close, self.heartbeat.closed_one)
 
     def runner(self, index: int) -> Runner:
-        """By its number among all workers' runners."""
+        """Return a runner by its number among all workers' runners."""
         return self.runners[index - self.runners[0].index]
 
     def find(self, env: int) -> tuple[Runner, int]:
-        """The runner of an env, and the env's place in its group."""
+        """Return the runner of an env, and the env's index in its group."""
         first = self.runners[0].group
         position, at = divmod(env - first.offset, first.width)
         return self.runners[position], at
 
     def ended(self) -> list[int]:
-        """The envs whose episodes are over."""
+        """Return the envs whose episodes are over."""
         return [env for runner in self.runners for env in runner.group.ended()]
 
     def assign(self, assignment: Assignment) -> None:
@@ -84,6 +84,7 @@ class Worker:
         runner.activate()
         group, value = runner.group, pickling.loads(assignment.value)
         setter = assignment.setter if assignment.layer is None else assignment.layer.set
+        group.forget_methods()
         group.on_env(at, setter, group.envs[at], assignment.name, value)
         self.heartbeat.beat()
 
@@ -101,30 +102,29 @@ class Worker:
         `policies` has one entry for all runners, or one for each. Runners that ask the parent move
         together. Others finish one after another, each with the policy to itself.
         """
-        results: list[Any] = []
+        results: list[R] = []
         if isinstance(policies[0], CentralAddress):
-            with contextlib.ExitStack() as stack:
-                lanes = {
-                    lane: stack.enter_context(
-                        contextlib.closing(WorkerLane(policies[0], lane, self.index, self.heartbeat))
-                    )
-                    for lane in policies[0].division.lanes_of([runner.index for runner in self.runners])
-                }
-                for runner in runners:
-                    stack.callback(runner.end_call)
-                    address = policies[runner.index % len(policies)]
-                    assert isinstance(address, CentralAddress)
-                    runner.act_with(CentralActor(address, lanes, runner.index, runner.group, self.waits[runner.index]))
-                results = work(runners)
+            results = self._act_centrally(policies, runners, work)
         else:
             for runner in runners:
-                policy = policies[runner.index % len(policies)]
-                assert not isinstance(policy, CentralAddress)
                 try:
-                    runner.act_with(policy)
+                    runner.act_with(policies[runner.index % len(policies)])  # type: ignore[arg-type]
                     results += work([runner])
                 finally:
                     runner.end_call()
         for runner in runners:
             runner.group.needs_reset = False
         return results
+
+    def _act_centrally(
+        self, addresses: Sequence[Any], runners: list[Runner], work: Callable[[list[Runner]], list[R]]
+    ) -> list[R]:
+        client = InferenceClient(addresses[0], self.index, [runner.index for runner in self.runners], self.heartbeat)
+        with contextlib.closing(client), contextlib.ExitStack() as stack:
+            for runner in runners:
+                stack.callback(runner.end_call)
+                sources, waits = addresses[runner.index % len(addresses)].sources, self.waits[runner.index]
+                runner.act_with(CentralActor(client, sources, runner.index, runner.group, waits))
+            in_turn = sorted(runners, key=lambda runner: client.division.lane_of(runner.index))
+            results = dict(zip(in_turn, work(in_turn), strict=True))
+        return [results[runner] for runner in runners]

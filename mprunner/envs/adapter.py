@@ -106,6 +106,13 @@ class EnvAdapter(libraries.Adapter):
         """Tell whether this wrapper never replaces the env inside it. Any other is checked after each reset."""
         return False
 
+    def shortened_steps(self, steps: list[Callable[[Any], Any]]) -> list[Callable[[Any], Any]]:
+        """Return quicker equals of some envs' `step` methods, which skip wrappers that have nothing left to do.
+
+        They are used for one stretch of steps, during which no code outside the envs touches them.
+        """
+        return steps
+
     def monitor(self, layer: Any) -> Monitor | None:
         """Return a `Monitor` if this layer records returns and lengths. Its figures then count before the runner's."""
         return None

@@ -32,7 +32,7 @@ class AgentInputs(Inputs):
         if name.startswith(INFO):
             key = name.removeprefix(INFO)
             values = [entries.entry(entries.value_at(info, (agent,)), key) for info in envs.last_infos]
-            return self.entries(source, envs, values, idle)
+            return self.info_batch(source, envs, values, idle)
         return super()._batch(source, envs, obs)
 
 

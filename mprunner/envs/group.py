@@ -6,13 +6,16 @@ import abc
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
+from mprunner.envs.adapter import Totals
+from mprunner.envs.inputs import Observed
 from mprunner.infos.entries import Picked
+from mprunner.infos.log import InfoLog
 from mprunner.shm import Key
 from mprunner.spaces.casting import blame
 from mprunner.spaces.codec import Codec
@@ -22,52 +25,57 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class EpisodeConfig:
-    """What every group of a runner goes by."""
+    """When a runner truncates episodes, and which entries of their infos it stores."""
 
     max_steps: int
     info_paths: tuple[Key, ...] = ()
 
 
-class Recorder(Protocol):
-    """Takes all that ordinary envs give in one step, apart from the observations to go on from.
+Step: TypeAlias = Callable[[int], None]
+"""Takes step `t` of a group's envs: it reads their actions, and writes all that they give."""
 
-    `at` is an env's place in its group. An env may reuse any object that it has returned, and so
-    may its neighbours, so a recorder copies at once whatever it keeps.
+
+class Recorder(Protocol):
+    """Takes all that ordinary envs give in step `t`. `at` is an env's index in its group.
+
+    An env may reuse any object that it has returned, and so may its neighbours, so a recorder copies at once
+    whatever it keeps.
     """
 
     rewards: list[float]  # gets one for each env that is stepped
-    wants_infos: bool
-    wants_episodes: bool  # False spares the counting of returns and lengths, and so ignores `max_steps`
 
-    def add_info(self, at: int, info: Any) -> None:
-        """Called only if `wants_infos`, and only for an info that is not empty."""
+    @property
+    def add_info(self) -> Callable[[int, int, Any], None] | None:
+        """The function that takes `t`, `at` and each info that is not empty, or None if no infos are wanted."""
 
-    def add_end(self, at: int, terminated: bool, truncated: bool) -> None: ...
+    def begin_step(self, t: int) -> list[np.ndarray]:
+        """Return the columns into which this step's observations must go, with a row for each env."""
 
-    def add_episode(self, at: int, total: float, length: int) -> None:
-        """The return and length of an episode that has ended. Called only if `wants_episodes`, after its reset."""
+    def add_end(self, t: int, at: int, terminated: bool, truncated: bool) -> None:
+        """Take the flags of a step that ends an episode."""
 
-    def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
-        """An episode's last observation, as the env gave it and as row `at` of `columns`. A reset follows."""
+    def add_final(self, t: int, at: int, obs: Any, columns: list[np.ndarray]) -> None:
+        """Take an episode's last observation, as the env gave it and as row `at` of `columns`. A reset follows."""
 
-    def add_reset(self, at: int, info: Any) -> None: ...
+    def add_reset(self, t: int, at: int, info: Any, score: Totals | None) -> None:
+        """Take the info of a reset within this step, and the return and length to report for the episode before it."""
 
 
 class BatchRecorder(Recorder, Protocol):
-    """Also takes the steps of a native env, which come as arrays with a row for each env."""
+    """A `Recorder` that holds the actions, and that also takes the steps of a native env, which come as arrays."""
 
-    info_paths: tuple[Key, ...]  # the entries that `add_picked` wants
+    action: list[np.ndarray]  # `[steps, envs, ...]`
+    observed: Observed
+    info_log: InfoLog | None
 
-    def add_batch(self, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
-        """`idle` lists the envs that spent this step on a reset."""
+    def add_batch(self, t: int, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, idle: Any) -> None:
+        """Take the rewards and flags of all envs. `idle` lists the envs that spent this step on a reset."""
 
-    def add_picked(self, envs: np.ndarray | int, picked: Picked) -> None:
-        """Entries of one env's info, or of several envs' with a row of each value for each."""
+    def add_episodes(self, t: int, envs: np.ndarray, totals: np.ndarray, lengths: np.ndarray) -> None:
+        """Take the returns and lengths to report for `envs`."""
 
-    def add_episodes(self, envs: np.ndarray, totals: np.ndarray, lengths: np.ndarray) -> None: ...
-
-    def add_finals(self, envs: np.ndarray, columns: list[np.ndarray], replaced: bool) -> None:
-        """The last observations of `envs`, as those rows of `columns`. `replaced` says that this step resets them."""
+    def add_finals(self, t: int, envs: np.ndarray, columns: list[np.ndarray], replaced: bool) -> None:
+        """Take the last observations of `envs`, as those rows of `columns`. `replaced`: this step resets them."""
 
 
 class EnvGroup(abc.ABC):
@@ -97,7 +105,7 @@ class EnvGroup(abc.ABC):
         self.reset_infos: list[Picked] = [[] for _ in span]  # the chosen entries from each env's last reset
         self.last_action, self.last_reward = self.actions.zeros(self.width), np.zeros(self.width)
         self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
-        self.copies_infos = False  # whether a policy asks for some, which an env or its neighbour may overwrite
+        self.asked_infos: list[str] = []  # the keys that a policy asks for, whose values an env may overwrite
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
         # So any failure in between leaves it set, and then all envs must be reset.
         self.needs_reset = False
@@ -107,14 +115,12 @@ class EnvGroup(abc.ABC):
         """Start new episodes in the envs `which`, with one seed and one options for each."""
 
     @abc.abstractmethod
-    def step(
-        self, action: list[np.ndarray], out: list[np.ndarray], recorder: BatchRecorder, mode: AutoresetMode
-    ) -> None:
-        """Step every env, and write the observations to go on from into `out`. A native env resets in any mode."""
+    def bind(self, recorder: BatchRecorder, mode: AutoresetMode) -> Step:
+        """Return the function that steps every env with the actions of `recorder`. A native env resets in any mode."""
 
     @abc.abstractmethod
     def sample(self) -> list[np.ndarray]:
-        """Random actions."""
+        """Return the columns of a batch of random actions."""
 
     @abc.abstractmethod
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
@@ -122,11 +128,11 @@ class EnvGroup(abc.ABC):
 
     @abc.abstractmethod
     def sample_legal(self, legal: Any) -> list[np.ndarray]:
-        """Random actions that obey a batch of masks."""
+        """Return random actions that obey a batch of masks."""
 
     @abc.abstractmethod
     def idle(self) -> Sequence[int]:
-        """This and the next three make a group an `inputs.Situation`."""
+        """Return the envs whose next action is ignored. This and the next three make a group a `Situation`."""
 
     @abc.abstractmethod
     def info_values(self, key: str) -> Any: ...
@@ -137,40 +143,43 @@ class EnvGroup(abc.ABC):
     def numbers(self) -> Sequence[int]:
         return range(self.offset, self.offset + self.width)
 
+    def forget_methods(self) -> None:  # noqa: B027
+        """Drop what is known of where the envs' methods lie. Call this after code of the user's may have moved them."""
+
     def may_have_lost(self, key: str) -> bool:
-        """Whether one env may have overwritten this entry of another's last info, before `copies_infos` was set."""
+        """Tell whether one env may have overwritten this entry of another's last info, before `asked_infos` was set."""
         return False
 
     def ended(self) -> list[int]:
-        """The envs that are done, numbered among all of the runner's."""
+        """Return the envs that are done, numbered among all of the runner's."""
         return [env for env, done in enumerate(self.done, self.offset) if done]
 
     def totals(self, at: int) -> tuple[float, int]:
-        """The return and length of env `at`'s running or just ended episode."""
+        """Return the return and length of env `at`'s running or just ended episode."""
         return self.reported[at] or (float(self.returns[at]), int(self.lengths[at]))
 
     def game_totals(self, at: int) -> tuple[float, int]:
-        """`totals` after `plays_whole_games`."""
+        """Return the `totals` of a game that was played with `plays_whole_games`."""
         return self.totals(at)
 
     def mixes_games(self, at: int) -> bool:
-        """Whether an unknown monitor has reported on several of env `at`'s episodes at once."""
+        """Tell whether an unknown monitor has reported on several of env `at`'s episodes at once."""
         return False
 
     def episode_steps(self) -> list[int]:
-        """For each env a count that grows with its steps until it is done."""
+        """Return for each env a count that grows with its steps until it is done."""
         return list(self.lengths)
 
     def episode_ends(self) -> list[np.ndarray] | None:
-        """The last observations of the envs that are done, unless they still show them."""
+        """Return the last observations of the envs that are done, unless they still show them."""
         return None
 
     def state(self) -> dict[str, Any]:
-        """All that the group knows of its envs, without the envs."""
+        """Return all that the group knows of its envs, without the envs."""
         return {name: getattr(self, name) for name in self.STORED}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Call this once the envs have been loaded."""
+        """Take over what `state` returned. Call this once the envs have been loaded."""
         for name in self.STORED:
             setattr(self, name, state[name])
         self.needs_reset = False

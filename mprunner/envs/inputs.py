@@ -1,16 +1,19 @@
-"""What a policy may ask for beside the observation, gathered into a column for each source."""
+"""What an actor reads on each step: the observations, and a column for each other input that it asks for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from gymnasium import spaces
 
 from mprunner import tree
 from mprunner.envs import masks
 from mprunner.envs.agents import MASK
 from mprunner.errors import SpaceMismatch
+from mprunner.infos import entries
 from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import as_array, blame, mismatch
 from mprunner.spaces.codec import Codec
@@ -19,10 +22,24 @@ INPUTS = "inputs"
 INFO = "info."
 SOURCES = ("first", "prev_action", "prev_reward", "env_id", "episode_step", MASK)
 
+_ABSENT = frozenset({type(...), type(None)})
 _NO_MASK = f'in info["{MASK}"], in the observation under "{MASK}", or from env.{masks.METHOD}()'
 
 
+@dataclass(slots=True)
+class Observed:
+    """What a batch of envs shows an actor before a step. Each column has a row for each env."""
+
+    obs: list[np.ndarray]
+    starting: Any  # the indices of the envs that begin an episode
+    inputs: Columns
+    idle: Any = ()  # the indices of the rows that do not really act, whose hidden state stays as it is
+    gather: Callable[[int], None] | None = None  # renews `inputs` for step `t`. The actor calls it first
+
+
 class Source(NamedTuple):
+    """One input that a policy asks for."""
+
     name: str  # one of `SOURCES`, or `INFO` and a key
     agent: Any = None
     as_in_sb3: bool = False  # for a mask: the env's method comes first, and without any mask all is legal
@@ -36,6 +53,12 @@ class Source(NamedTuple):
     def info_key(self) -> str | None:
         """The entry of the infos that it may come from."""
         return self.name.removeprefix(INFO) if self.name == MASK or self.name.startswith(INFO) else None
+
+    def outer_info_keys(self) -> list[Any]:
+        """Return the keys of an env's info below which this source may lie."""
+        if self.info_key is None:
+            return []
+        return entries.outer_keys(self.info_key) if self.agent is None else [self.agent]
 
 
 def checked_source(name: Any) -> str:
@@ -55,20 +78,20 @@ class Situation(Protocol):
     last_reward: np.ndarray
 
     def numbers(self) -> Sequence[int]:
-        """The envs' ids."""
+        """Return the envs' ids."""
 
     def idle(self) -> Sequence[int]:
-        """The places of those whose episode is over, and whose action is ignored."""
+        """Return the indices of the envs whose episode is over, and whose action is ignored."""
 
     def info_values(self, key: str) -> Any:
-        """An entry of the infos that came with the observations. `...` where there is none."""
+        """Return an entry of the infos that came with the observations, with `...` where there is none."""
 
     def called_masks(self) -> Any:
-        """What `action_masks()` gives. `...` for an env that is idle or has no such method."""
+        """Return what `action_masks()` gives, with `...` for an env that is idle or has no such method."""
 
 
 def warn_of_gaps(group: Any, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
-    """Before a call on an `EnvGroup`, whose envs may have got where they are without these inputs in mind."""
+    """Warn if the envs of an `EnvGroup` have overwritten infos that no policy had asked for until this call."""
     for source in sources:
         if source.info_key is not None and group.may_have_lost(source.info_key):
             tell(
@@ -81,12 +104,13 @@ class Inputs:
     """Gathers `sources` during one call. `tell` takes a warning for the user."""
 
     def __init__(self, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
+        self.needs_last_step = any(source.name.startswith("prev_") for source in sources)
         self._sources, self._tell = sources, tell
         self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
         self._blanks: dict[Key, Any] = {}  # what an idle env gets
 
     def gather(self, envs: Situation, obs: list[np.ndarray]) -> Columns:
-        """Private columns, or at least ones that stay as they are until the envs step."""
+        """Return the inputs as columns, which stay as they are at least until the envs step."""
         columns: Columns = {}
         for source in self._sources:
             add_columns(columns, source.key, self._batch(source, envs, obs))
@@ -109,7 +133,7 @@ class Inputs:
             return np.array(envs.numbers(), np.int64)
         if name == "episode_step":
             return self._episode_steps(envs)
-        return self.entries(source, envs, envs.info_values(name.removeprefix(INFO)), envs.idle())
+        return self.info_batch(source, envs, envs.info_values(name.removeprefix(INFO)), envs.idle())
 
     def _episode_steps(self, envs: Situation) -> np.ndarray:
         steps = np.array(envs.lengths, np.int64)
@@ -120,10 +144,14 @@ class Inputs:
             steps[at] -= earlier
         return steps
 
-    def entries(self, source: Source, envs: Situation, values: Any, idle: Sequence[int]) -> Any:
-        """A batch of an info's entry."""
+    def info_batch(self, source: Source, envs: Situation, values: Any, idle: Sequence[int]) -> Any:
+        """Return a batch of an info's entry, from each env's value. An idle env without one gets zeros."""
         if type(values) is np.ndarray:
             return values.copy()
+        if (batch := entries.stacked(values)) is not None:
+            if source.key not in self._blanks:
+                self._blanks[source.key] = np.zeros_like(batch[0, ...])
+            return batch
         found = {}
         for at, value in enumerate(values):
             if value is not ...:
@@ -144,13 +172,20 @@ class Inputs:
     def first_masks(
         self, source: Source, envs: Situation, places: list[Callable[[], Any]], space: Any, idle: Sequence[int]
     ) -> Any:
-        """An idle env's own mask may allow nothing, which no sampler survives. So there all is legal."""
+        """Return a batch of masks, each from the first of `places` that has one for that env.
+
+        An idle env's own mask may allow nothing, which no sampler survives. So there every action is legal.
+        """
         count, found = len(envs.lengths), dict[int, Any]()
         lacking = [at for at in range(count) if at not in idle] if len(idle) else list(range(count))
         for place in places:
             given = place() if lacking else None
-            if given is None:
+            if given is None or (type(given) is list and set(map(type, given)) <= _ABSENT):
                 continue
+            if not found and (batch := _alike_masks(given, space, lacking[0], idle)) is not None:
+                if source.key not in self._blanks:
+                    self._blanks[source.key] = np.ones_like(batch[0])
+                return batch
             for at in lacking:
                 if given[at] is not ... and given[at] is not None:
                     found[at] = _blaming(envs, at, masks.as_bools, given[at], space)
@@ -166,7 +201,7 @@ class Inputs:
         return self._stacked(source, found, count, np.ones_like)
 
     def _stacked(self, source: Source, found: dict[int, Any], count: int, blank_like: Callable[[Any], Any]) -> Any:
-        """The values of `found` by their places, with a blank in the other rows. None if no shape is known."""
+        """Stack the values of `found` by their rows, with a blank in the others. Return None if no shape is known."""
         if len(found) < count or source.key not in self._blanks:
             if found:
                 self._blanks[source.key] = tree.apply(blank_like, next(iter(found.values())))
@@ -178,6 +213,23 @@ class Inputs:
         except (KeyError, IndexError, TypeError, ValueError):
             shapes = sorted({str(tree.apply(np.shape, row)) for row in rows})
             raise SpaceMismatch(f"{source.name}: expected one form from all envs, found {shapes}") from None
+
+
+def _alike_masks(given: Any, space: Any, acting: int, idle: Sequence[int]) -> np.ndarray | None:
+    """Convert masks all at once, if they are arrays of 0 and 1 that need no reshaping. Env `acting` is not idle."""
+    if idle:
+        given = [given[acting] if at in idle else mask for at, mask in enumerate(given)]
+    batch = given if type(given) is np.ndarray else entries.stacked(given)
+    if batch is None or batch.ndim != 2 or batch.dtype.kind not in "biuf" or isinstance(space, spaces.MultiBinary):
+        return None
+    if isinstance(space, spaces.Discrete) and batch.shape[1] != space.n:
+        return None
+    legal = batch.astype(bool)
+    if batch.dtype != bool and legal.astype(batch.dtype).tobytes() != batch.tobytes():
+        return None
+    for at in idle:
+        legal[at] = True
+    return legal
 
 
 def _stack(*rows: np.ndarray) -> np.ndarray:
@@ -221,7 +273,8 @@ def rows_of(batch: Any, count: int) -> Any:
 def _zero_where(rows: Any, column: np.ndarray) -> np.ndarray:
     if len(rows):
         column = column.copy()
-        column[rows] = 0
+        for at in rows:  # quicker than indexing by a list, for the few that there usually are
+            column[at] = 0
     return column
 
 
@@ -239,7 +292,7 @@ def add_columns(columns: Columns, key: Key, batch: Any) -> None:
 
 
 def nested(columns: Mapping[Key, np.ndarray], prefix: Key, actions: Codec) -> dict[str, Any]:
-    """The columns whose keys start with `prefix`, by source. "prev_action" is arranged as a batch of actions is."""
+    """Return the columns below `prefix` by source. "prev_action" is arranged as a batch of actions is."""
     depth = len(prefix)
     found = tree.from_paths((key[depth:], column) for key, column in columns.items() if key[:depth] == prefix)
     if "prev_action" in found:

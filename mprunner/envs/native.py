@@ -13,18 +13,34 @@ from gymnasium.vector.utils import batch_space
 
 from mprunner import seeds as seeding
 from mprunner.envs import episode_stats, masks
-from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig
+from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig, Step
 from mprunner.envs.inputs import rows_of
-from mprunner.envs.native_episodes import FirstEpisodes
 from mprunner.envs.native_seeds import Remake
 from mprunner.infos import entries
-from mprunner.shm import Key
 from mprunner.spaces.casting import as_array, blame, fit
 
 _BOOL = np.dtype(bool)
 
 
+class FirstEpisodes:
+    """What is kept of each env's first episode after a reset, while the envs play on, as they cannot wait."""
+
+    def __init__(self, width: int, last_obs: list[np.ndarray]) -> None:
+        """`last_obs` is room for a row of each env."""
+        self.steps = np.zeros(width, np.int64)  # of the group, until that episode ended
+        self.going = np.ones(width, bool)
+        self.last_obs = last_obs
+
+    def end(self, envs: np.ndarray, obs: list[np.ndarray]) -> None:
+        """Keep the last observations of `envs`, which are in their rows of `obs`."""
+        self.going[envs] = False
+        for column, rows in zip(self.last_obs, obs, strict=True):
+            column[envs] = rows[envs]
+
+
 class NativeGroup(EnvGroup):
+    """One vector env that takes a batch of actions."""
+
     STORED = (*EnvGroup.STORED, "resetting", "samplers")
 
     def __init__(
@@ -71,7 +87,7 @@ class NativeGroup(EnvGroup):
         self.needs_reset = False
 
     def _seed(self, seed: int) -> dict[str, Any]:
-        """Returns the keywords for the env's `reset`."""
+        """Seed the spaces, and the env if only making it anew can. Return the keywords for its `reset`."""
         keywords = {"seed": seed}
         if self._remake is not None and (env := self._remake(self.envs[0], seed)) is not None:
             self.envs, self._step, self._reset, keywords = [env], self._beating(env.step), self._beating(env.reset), {}
@@ -97,44 +113,60 @@ class NativeGroup(EnvGroup):
     def _keep_reset_infos(self, envs: Any, info: dict[Any, Any]) -> None:
         paths = self.rules.info_paths
         chosen = {key: info[key] for path in paths for key in (path[0], f"_{path[0]}") if key in info}
-        for at in envs if paths else ():
+        if not paths:
+            return
+        for at in envs:
             self.reset_infos[at] = entries.pick(entries.row_of(chosen, at), paths)
 
     def _write(self, out: list[np.ndarray], batch: Any) -> None:
         for column, value in zip(out, self.observations.fit(batch, self.width), strict=True):
             column[...] = value
 
-    def step(
-        self, action: list[np.ndarray], out: list[np.ndarray], recorder: BatchRecorder, mode: AutoresetMode
-    ) -> None:
+    def bind(self, recorder: BatchRecorder, mode: AutoresetMode) -> Step:
+        return functools.partial(self._take_step, recorder, mode)
+
+    def _take_step(self, recorder: BatchRecorder, mode: AutoresetMode, t: int) -> None:
+        self.needs_reset = True
+        out = recorder.begin_step(t)
         try:
-            obs, reward, terminated, truncated, info = self._step(self.actions.batch(action))
+            action = self.actions.batch([column[t] for column in recorder.action])
+            obs, reward, terminated, truncated, info = self._step(action)
             self._write(out, obs)
             self._last_info, self._later_resets = info, {}
-            ended = self._record(recorder, as_array(reward), terminated, truncated)
+            ended = self._record(t, recorder, as_array(reward), terminated, truncated)
             if mode is AutoresetMode.DISABLED:
-                self._follow_first_episodes(recorder, ended, as_array(terminated) != 0, out, info)
-            if recorder.info_paths:
-                self._record_infos(recorder, info)
+                self._follow_first_episodes(t, recorder, ended, as_array(terminated) != 0, out, info)
+            if recorder.info_log is not None:
+                live = ~info["_final_info"] if "_final_info" in info else np.ones(self.width, bool)
+                recorder.info_log.add_batch(t, info, live)
+                recorder.info_log.add_batch(t, info.get("final_info", {}), ~live)
             if self.rules.info_paths:
                 self._keep_reset_infos(self.resetting, info)
             self.starting, self.resetting = self.resetting, ended[:0]
             if len(ended):
-                self._score(recorder, ended, as_array(terminated)[ended] != 0, info)
-                self._after_end(recorder, ended, out, info)
+                self._score(t, recorder, ended, as_array(terminated)[ended] != 0, info)
+                self._after_end(t, recorder, ended, out, info)
+            recorder.observed.starting = self.starting
         except Exception as error:
             blame(error, self.name)
             raise
 
     def _follow_first_episodes(
-        self, recorder: BatchRecorder, ended: np.ndarray, terminated: np.ndarray, out: list[np.ndarray], info: Any
+        self,
+        t: int,
+        recorder: BatchRecorder,
+        ended: np.ndarray,
+        terminated: np.ndarray,
+        out: list[np.ndarray],
+        info: Any,
     ) -> None:
-        """An env is `done` from the end of its first episode on, or with `plays_whole_games` of its first game."""
+        """Mark an env as `done` from the end of its first episode on, or with `plays_whole_games` of its first game."""
         first = self._first = self._first or FirstEpisodes(self.width, self.observations.empty(self.width))
         first.steps += first.going
-        for at in first.going.nonzero()[0].tolist() if self.plays_whole_games and recorder.wants_infos else ():
-            row = entries.row_of(info, at)
-            recorder.add_info(at, row.get("final_info", row))
+        if self.plays_whole_games and recorder.add_info is not None:
+            for at in first.going.nonzero()[0].tolist():
+                row = entries.row_of(info, at)
+                recorder.add_info(t, at, row.get("final_info", row))
         if len(ended := ended[first.going[ended]]):
             totals, lengths, has_report = self._figures(ended, info)
             goes_on = terminated[ended] & ~has_report & (self.plays_whole_games and self._has_monitor)
@@ -143,7 +175,7 @@ class NativeGroup(EnvGroup):
             first.end(ended[~goes_on], self._last_observations(ended, out, info))
         if first.steps.max() >= self.rules.max_steps:
             for at in first.going.nonzero()[0].tolist():
-                recorder.add_end(at, False, True)
+                recorder.add_end(t, at, False, True)
                 self.done[at], self.reported[at] = True, self.totals(at)
             first.end(first.going.nonzero()[0], out)
 
@@ -153,13 +185,15 @@ class NativeGroup(EnvGroup):
     def episode_ends(self) -> list[np.ndarray] | None:
         return None if self._first is None else self._first.last_obs
 
-    def _record(self, recorder: BatchRecorder, reward: np.ndarray, terminated: Any, truncated: Any) -> np.ndarray:
-        """Returns the envs whose episodes have ended."""
+    def _record(
+        self, t: int, recorder: BatchRecorder, reward: np.ndarray, terminated: Any, truncated: Any
+    ) -> np.ndarray:
+        """Record the rewards and flags, and return the envs whose episodes have ended."""
         shape = (self.width,)
         reward = fit(reward, shape, reward.dtype, "reward")
         terminated = fit(terminated, shape, _BOOL, "terminated")
         truncated = fit(truncated, shape, _BOOL, "truncated")
-        recorder.add_batch(reward, terminated, truncated, self.resetting)
+        recorder.add_batch(t, reward, terminated, truncated, self.resetting)
         self.returns += reward
         self.lengths += 1
         if len(self.resetting):
@@ -167,14 +201,9 @@ class NativeGroup(EnvGroup):
         ended: np.ndarray = (terminated | truncated).nonzero()[0]
         return ended
 
-    def _record_infos(self, recorder: BatchRecorder, info: dict[str, Any]) -> None:
-        final = info.get("final_info", {})
-        live = ~info["_final_info"] if "_final_info" in info else np.ones(self.width, bool)
-        for path in recorder.info_paths:
-            for source, rows in ((info, live), (final, ~live)):
-                _record_info(recorder, source, (), path, rows)
-
-    def _score(self, recorder: BatchRecorder, ended: np.ndarray, terminated: np.ndarray, info: dict[str, Any]) -> None:
+    def _score(
+        self, t: int, recorder: BatchRecorder, ended: np.ndarray, terminated: np.ndarray, info: dict[str, Any]
+    ) -> None:
         """Report the episodes' returns and lengths."""
         totals, lengths, has_report = self._figures(ended, info)
         before = self._unreported[ended]
@@ -182,10 +211,10 @@ class NativeGroup(EnvGroup):
         within_game = terminated & ~has_report
         self._unreported[ended] = (self._unreported[ended] + lengths) * within_game
         shown = ~within_game if self._spans_episodes else slice(None)
-        recorder.add_episodes(ended[shown], totals[shown], lengths[shown])
+        recorder.add_episodes(t, ended[shown], totals[shown], lengths[shown])
 
     def _figures(self, ended: np.ndarray, info: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The returns and lengths, and whether they are a monitor's, whose figures count before the group's own."""
+        """Return the returns and lengths of `ended`, and which of those are a monitor's, whose figures count first."""
         totals, lengths, has_report = self.returns[ended], self.lengths[ended], np.zeros(len(ended), bool)
         for source in (one for one in (info.get("final_info"), info) if isinstance(one, dict)):
             report = source.get(self._report_key)
@@ -198,7 +227,7 @@ class NativeGroup(EnvGroup):
         return totals, lengths, has_report
 
     def _last_observations(self, ended: np.ndarray, out: list[np.ndarray], info: Any) -> list[np.ndarray]:
-        """Columns that have them in the rows `ended`."""
+        """Return columns that have the last observations of `ended` in their rows."""
         if self._mode is not AutoresetMode.SAME_STEP:
             return out
         final = self.observations.empty(self.width)
@@ -206,12 +235,12 @@ class NativeGroup(EnvGroup):
             self.observations.write(final, at, info["final_obs"][at])
         return final
 
-    def _after_end(self, recorder: BatchRecorder, ended: np.ndarray, out: list[np.ndarray], info: Any) -> None:
+    def _after_end(self, t: int, recorder: BatchRecorder, ended: np.ndarray, out: list[np.ndarray], info: Any) -> None:
         if self._mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
-            recorder.add_finals(ended, out, replaced=False)
+            recorder.add_finals(t, ended, out, replaced=False)
             return
-        recorder.add_finals(ended, self._last_observations(ended, out, info), replaced=True)
+        recorder.add_finals(t, ended, self._last_observations(ended, out, info), replaced=True)
         if self._mode is AutoresetMode.DISABLED:
             self._last_info = entries.numbers_and_text(info)
             obs, info = self._reset(options={"reset_mask": np.isin(np.arange(self.width), ended)})
@@ -225,7 +254,7 @@ class NativeGroup(EnvGroup):
         return self.actions.fit(self.samplers[0].sample(), self.width)
 
     def sample_legal(self, legal: Any) -> list[np.ndarray]:
-        """With the stream of the batch's space, which a checkpoint holds."""
+        """Sample under masks, with the stream of the batch's space, which a checkpoint holds."""
         self._single_sampler.seed(int(self.samplers[0].np_random.integers(2**32)))
         action = self.actions.empty(self.width)
         for at, mask in enumerate(rows_of(legal, self.width)):
@@ -263,24 +292,3 @@ class NativeGroup(EnvGroup):
     @functools.cached_property
     def _single_envs_masks(self) -> Callable[[], Any] | None:
         return masks.method_of_single_envs(self.envs[0])
-
-
-def _record_info(recorder: BatchRecorder, info: dict[str, Any], path: Key, wanted: Key, rows: np.ndarray) -> None:
-    """Record the entries of a vector env's `info` at and below `wanted`, for the envs in `rows`."""
-    for key in wanted[:1] or entries.entries_of(info):
-        if key not in info:
-            continue
-        value, here, having = info[key], (*path, key), rows & info.get(f"_{key}", True)
-        envs = having.nonzero()[0]
-        if isinstance(value, dict):
-            recorder.add_picked(envs, [(here, {})])
-            _record_info(recorder, value, here, wanted[1:], having)
-        elif len(wanted) <= 1:
-            is_numbers = entries.has_rows(value) and not isinstance(value, list | tuple)
-            if is_numbers and (array := as_array(value)).dtype.kind in "biufc":
-                recorder.add_picked(envs, [(here, array[having])])
-                continue
-            for at in envs.tolist():
-                picked: entries.Picked = []
-                entries.add(picked, here, value[at] if entries.has_rows(value) else value)
-                recorder.add_picked(at, picked)

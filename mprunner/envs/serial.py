@@ -1,4 +1,4 @@
-"""Ordinary envs, stepped one after another."""
+"""`SerialGroup`: ordinary envs, stepped one after another."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mprunner.envs import compatibility, masks
-from mprunner.envs.adapter import Totals
+from mprunner.envs.adapter import Totals, env_adapters
 from mprunner.envs.agents import agents_in
 from mprunner.envs.episode_stats import EpisodeStatsTracker
-from mprunner.envs.group import EnvGroup, EpisodeConfig, Recorder
+from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig, Recorder, Step
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
 from mprunner.infos import entries
@@ -22,18 +22,23 @@ from mprunner.spaces.casting import as_flag, as_reward, blame, mismatch
 from mprunner.spaces.codec import Codec, copy_of, require_alike
 
 _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
+_STEPS_TO_SHORTEN = 16  # fewer do not repay a look at the wrappers
 _MOST_STEPS_TO_FINISH = 100_000  # a game that an earlier call has left
 
 
 class SerialGroup(EnvGroup):
+    """Gymnasium envs that each take one action."""
+
     def __init__(self, envs: list[Any], offset: int, rules: EpisodeConfig, beating: Callable[[Any], Any]) -> None:
         """`beating` wraps each env's `step` and `reset`, to show that the worker makes progress."""
         span = range(offset, offset + len(envs))
         super().__init__(envs, span, rules, envs[0].observation_space, copy_of(envs[0].action_space))
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
         self._resets = [beating(compatibility.reset_of(env)) for env in envs]
-        self._own_steps = [beating(env.step) for env in envs]
-        self.steps = self._own_steps.copy()  # the same, except after `cut_short`
+        self._steps = [beating(env.step) for env in envs]
+        self._own_steps = self._steps.copy()  # the same, except after `cut_short`
+        self._mask_methods: list[Callable[[], Any]] = []  # found on first use
+        self._keeps_scores = True
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
         self.last_infos: list[Any] = [{} for _ in envs]  # those that came with `obs`
         self.trackers = [EpisodeStatsTracker(env) for env in envs]
@@ -46,11 +51,12 @@ class SerialGroup(EnvGroup):
 
     @functools.cached_property
     def _samplers(self) -> list[Sampler]:
-        """A vector env has no need of them."""
+        """Each env's source of random actions, made on first use, since a vector env needs none."""
         return [Sampler(env) for env in self.envs]
 
     def keep_no_scores(self) -> None:
-        """For a vector env, which leaves them to wrappers."""
+        """Stop following monitors, for a vector env, which leaves episode statistics to wrappers."""
+        self._keeps_scores = False
         for tracker in self.trackers:
             tracker.watches_resets = False
 
@@ -76,13 +82,13 @@ class SerialGroup(EnvGroup):
                 self.on_env(at, self._finish_game, at, keywords)
             self._reset_early.discard(at)
             self.done[at] = False
-        self.starting = sorted({*self.starting, *which})
+        self.starting[:] = sorted({*self.starting, *which})
         self.needs_reset = needed_reset and len(which) < self.width
 
     def _finish_game(self, at: int, keywords: Mapping[str, Any]) -> None:
         """Play at random until a reset with `keywords` begins a game. An unknown wrapper offers no other way."""
         for _ in range(_MOST_STEPS_TO_FINISH):
-            if any(self.steps[at](self._samplers[at].next_space().sample())[2:4]):
+            if any(self._steps[at](self._samplers[at].next_space().sample())[2:4]):
                 if "seed" in keywords:
                     self._samplers[at].seed(keywords["seed"])
                 self.restart(at, self.obs, keywords)
@@ -111,16 +117,16 @@ class SerialGroup(EnvGroup):
             self.observations.write(out, at, obs)
         if self.rules.info_paths:
             self.reset_infos[at] = entries.pick(result[1], self.rules.info_paths)
-        self.last_infos[at] = entries.numbers_and_text(result[1]) if self.copies_infos else result[1]
+        self.last_infos[at] = entries.with_copies(result[1], self.asked_infos) if self.asked_infos else result[1]
         self.returns[at] = 0.0
         self.lengths[at] = 0
         self.reported[at] = None
         self.done[at] = False
-        self.steps[at] = self._own_steps[at]
+        self._steps[at] = self._own_steps[at]
         return result[1]
 
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
-        """One that was done stays so, and its next reset only gives way to the episode that is started here."""
+        """Reset `envs`. One that was done stays so, and its next reset only gives way to the episode started here."""
         ended = [at for at in envs if self.done[at]]
         self.reset(envs, [seeds[at] for at in envs], [None] * len(envs))
         self._reset_early.update(ended)
@@ -158,93 +164,105 @@ class SerialGroup(EnvGroup):
         """
         self.observations.write(self.obs, at, obs)
         self.done[at] = ended
-        self.steps[at] = lambda _: (obs, 0.0, False, True, info)
+        self._steps[at] = lambda _: (obs, 0.0, False, True, info)
 
-    def step(self, action: list[np.ndarray], out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
-        plain = self.actions.plain
-        self.step_some(0, self.actions.rows(action) if plain is None else plain.rows(action[0]), out, recorder, mode)
+    def bind(self, recorder: BatchRecorder, mode: AutoresetMode) -> Step:
+        steps = self._steps
+        if recorder.action and len(recorder.action[0]) >= _STEPS_TO_SHORTEN:
+            for adapter in env_adapters():
+                steps = adapter.shortened_steps(steps)
+        return self.bind_some(0, self.actions.row_reader(recorder.action), recorder, mode, steps)
 
-    def step_some(
-        self, first: int, actions: Iterable[Any], out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode
-    ) -> None:
-        """Step the envs from `first` on, as far as `actions` reaches.
+    def bind_some(
+        self,
+        first: int,
+        actions: Callable[[int], Iterable[Any]],
+        recorder: Recorder,
+        mode: AutoresetMode,
+        env_steps: list[Callable[[Any], Any]] | None = None,
+    ) -> Step:
+        """Return the function that steps the envs from `first` on, as far as `actions(t)` reaches.
 
         With autoreset disabled, an env that is done keeps its last observation and earns nothing.
         """
-        if self.starting:
-            self.starting = []
-        only_column, ndarray, (dtype, shape) = out[0] if out else None, np.ndarray, self._plain
-        done, returns, lengths, steps = self.done, self.returns, self.lengths, self.steps
-        wants_infos, wants_episodes, add_reward = recorder.wants_infos, recorder.wants_episodes, recorder.rewards.append
-        at, max_steps, is_too_long = first, self.rules.max_steps, False
-        terminated = truncated = False
-        try:
-            for at, action in enumerate(actions, first):
-                if done[at]:
-                    add_reward(0.0)
-                    self._pass_over(at, out, recorder, mode)
-                    continue
-                obs, reward, terminated, truncated, info = steps[at](action)
-                if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                    only_column[at] = obs  # type: ignore[index]
-                else:
-                    self.observations.write(out, at, obs)
-                if type(reward) is not float:
-                    reward = float(reward) if type(reward) is np.float64 else as_reward(reward)
-                add_reward(reward)
-                if wants_episodes:
-                    returns[at] += reward
-                    lengths[at] += 1
-                    is_too_long = lengths[at] >= max_steps
-                    self.last_infos[at] = entries.numbers_and_text(info) if self.copies_infos else info
-                if wants_infos and info:
-                    recorder.add_info(at, info)
-                if terminated or truncated or is_too_long:
-                    self.end_episode(at, (obs, reward, terminated, truncated, info), is_too_long, out, recorder, mode)
-        except Exception as error:
-            self.blame_step(error, at, terminated, truncated)
-            raise
+        steps, ndarray, (dtype, shape) = env_steps or self._steps, np.ndarray, self._plain
+        done, returns, lengths, starting = self.done, self.returns, self.lengths, self.starting
+        last_infos, asked_infos, max_steps = self.last_infos, self.asked_infos, self.rules.max_steps
+        begin_step, add_reward, add_info = recorder.begin_step, recorder.rewards.append, recorder.add_info
+        write_obs, with_copies = self.observations.write, entries.with_copies
 
-    def end_episode(
+        def step(t: int) -> None:
+            self.needs_reset = True
+            out = begin_step(t)
+            if starting:
+                starting.clear()
+            rows = out[0] if dtype is not None else None
+            at, terminated, truncated = first, False, False
+            try:
+                for at, action in enumerate(actions(t), first):
+                    if done[at]:
+                        add_reward(0.0)
+                        if mode is _NEXT_STEP:
+                            recorder.add_reset(t, at, self.restart(at, out), None)
+                        continue
+                    obs, reward, terminated, truncated, info = steps[at](action)
+                    if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
+                        rows[at] = obs  # type: ignore[index]
+                    else:
+                        write_obs(out, at, obs)
+                    if type(reward) is not float:
+                        reward = float(reward) if type(reward) is np.float64 else as_reward(reward)
+                    add_reward(reward)
+                    returns[at] += reward
+                    lengths[at] = length = lengths[at] + 1
+                    last_infos[at] = with_copies(info, asked_infos) if asked_infos else info
+                    if add_info is not None and info:
+                        add_info(t, at, info)
+                    if terminated or truncated or length >= max_steps:
+                        self._end_episode(t, at, obs, terminated, truncated, info, out, recorder, mode)
+            except Exception as error:
+                self._blame_step(error, at, terminated, truncated)
+                raise
+
+        return step
+
+    def _end_episode(
         self,
+        t: int,
         at: int,
-        step: tuple[Any, ...],
-        is_too_long: bool,
+        obs: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
         out: list[np.ndarray],
         recorder: Recorder,
         mode: AutoresetMode,
     ) -> None:
-        """After a `step` whose flags look true, or which has made the episode too long."""
-        obs, _, terminated, truncated, info = step
+        """Record the end of an episode, and reset the env if `mode` says so. The flags may only look true."""
+        is_too_long, tracker = self.lengths[at] >= self.rules.max_steps, self.trackers[at]
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
             if not (terminated or truncated or is_too_long):
                 return
-        if recorder.wants_episodes:
-            self.note_end(at, info, terminated)
+        if self._keeps_scores:
+            self.reported[at] = tracker.ended(info, (self.returns[at], self.lengths[at]), terminated)
             if self.plays_whole_games and not is_too_long and self._plays_on(at, terminated, out):
                 return
-        recorder.add_end(at, terminated, truncated or is_too_long)
+        recorder.add_end(t, at, terminated, truncated or is_too_long)
         if mode is _SAME_STEP:
-            recorder.add_final(at, obs, out)
-            recorder.add_reset(at, self.restart(at, out))
+            recorder.add_final(t, at, obs, out)
+            reset_info = self.restart(at, out)
+            recorder.add_reset(t, at, reset_info, tracker.score)  # which only the reset may have settled
             self.starting.append(at)
-            if recorder.wants_episodes and (score := self.trackers[at].score):
-                recorder.add_episode(at, *score)
         else:
             self.done[at] = True
-            _copy_row(out, self.obs, at)
 
-    def blame_step(self, error: Exception, at: int, terminated: Any, truncated: Any) -> None:
+    def _blame_step(self, error: Exception, at: int, terminated: Any, truncated: Any) -> None:
         """Name the env on `error`. If the last flags are arrays, which have no truth value, raise that instead."""
         if type(error) in (ValueError, RuntimeError):
             self.on_env(at, as_flag, terminated, "terminated")
             self.on_env(at, as_flag, truncated, "truncated")
         blame(error, f"env {self.offset + at}")
-
-    def note_end(self, at: int, info: Any, terminated: bool) -> None:
-        """Once env `at` has been reset after this, its keeper has the `score` to report, if there is any."""
-        self.reported[at] = self.trackers[at].ended(info, (self.returns[at], self.lengths[at]), terminated)
 
     def _plays_on(self, at: int, terminated: bool, out: list[np.ndarray]) -> bool:
         """Reset an env whose game may not be over. Returns whether that goes on."""
@@ -264,19 +282,12 @@ class SerialGroup(EnvGroup):
         return self.trackers[at].spans_episodes
 
     def game_totals(self, at: int) -> Totals:
-        """`totals` after `plays_whole_games`, which are the monitor's also for a game that was cut short."""
+        """Return a game's totals, which are the monitor's also for a game that was cut short."""
         monitor = self.trackers[at].monitor
         return self.totals(at) if monitor is None or self.reported[at] else monitor.running()
 
-    def _pass_over(self, at: int, out: list[np.ndarray], recorder: Recorder, mode: AutoresetMode) -> None:
-        """Spend a step on an env whose episode is over."""
-        if mode is _NEXT_STEP:
-            recorder.add_reset(at, self.restart(at, out))
-        else:
-            _copy_row(self.obs, out, at)
-
     def sample(self) -> list[np.ndarray]:
-        """The arrays are the same ones on every call."""
+        """Return random actions, in arrays that are the same ones on every call."""
         action, plain, at = self._sampled, self.actions.plain, 0
         try:
             for at, sampler in enumerate(self._samplers):
@@ -301,10 +312,24 @@ class SerialGroup(EnvGroup):
         return [at for at, done in enumerate(self.done) if done] if True in self.done else ()
 
     def info_values(self, key: str) -> list[Any]:
-        return [entries.entry(info, key) for info in self.last_infos]
+        if "." in key:
+            return [entries.entry(info, key) for info in self.last_infos]
+        return [info.get(key, ...) if isinstance(info, dict) else ... for info in self.last_infos]
 
     def called_masks(self) -> list[Any]:
-        return [... if self.done[at] else self.on_env(at, masks.called_on, env) for at, env in enumerate(self.envs)]
+        if not self._mask_methods:
+            self._mask_methods = [masks.method_of(env) for env in self.envs]
+        found: list[Any] = []
+        try:
+            for method, done in zip(self._mask_methods, self.done):  # noqa: B905
+                found.append(... if done else method())
+        except Exception as error:
+            blame(error, f"env {self.offset + len(found)}")
+            raise
+        return found
+
+    def forget_methods(self) -> None:
+        self._mask_methods = []
 
     def may_have_lost(self, key: str) -> bool:
         holders = [
@@ -313,9 +338,3 @@ class SerialGroup(EnvGroup):
             if value is not ...
         ]
         return len(set(map(id, holders))) < len(holders)
-
-
-def _copy_row(source: list[np.ndarray], target: list[np.ndarray], at: int) -> None:
-    if source is not target:
-        for column, into in zip(source, target, strict=True):
-            into[at] = column[at]

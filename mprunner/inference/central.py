@@ -8,43 +8,38 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.core.config import RunnerConfig
 from mprunner.core.rng import borrowing_globals, rng_seed
-from mprunner.core.schema import Schema
 from mprunner.inference import client
-from mprunner.inference.client import ASKING, EXTRAS, EXTRAS_BYTES, STARTING, CentralAddress
-from mprunner.inference.cohorts import Division
+from mprunner.inference.client import ANSWERS, ASKING, QUESTIONS, STARTING, CentralAddress
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
 from mprunner.policy import process_settings
 from mprunner.policy.adapter import chosen_interaction
-from mprunner.policy.notices import Notices
 from mprunner.policy.state_form import States
 from mprunner.shm import Catalog
-from mprunner.shm.layout import Specs
+from mprunner.shm.layout import ALIGNMENT, Specs, aligned
 from mprunner.workers.mailbox import Mailbox
 from mprunner.workers.pool import Pool
 from mprunner.workers.service import LOST, Call
 
+_CHANNEL_BYTES = 1 << 12  # for each env, as long as all of a lane's have no more than the next
+_MOST_CHANNEL_BYTES = 1 << 22
+
 
 class Central:
-    """`use` a policy, send jobs that name the `addresses`, and `serve` their calls."""
+    """The parent's side: `use` a policy, send jobs that name the `addresses`, and `serve` their calls."""
 
-    def __init__(
-        self, pool: Pool, catalog: Catalog, schema: Schema, config: RunnerConfig, division: Division, notices: Notices
-    ) -> None:
+    def __init__(self, pool: Pool, catalog: Catalog, server: InferenceServer, in_callers_process: bool) -> None:
+        """`in_callers_process` says that the only worker is this very process. `reseed` it before the first call."""
         self._pool = pool
         self._catalog = catalog
-        self._schema = schema
-        self._blueprint = config
-        self.division = division
-        self.server = InferenceServer(schema, division, config.shares, notices)
-        self.cohorts = self.server.cohorts
+        self._in_callers_process = in_callers_process
+        self.server = server
+        self.division, self.cohorts = server.division, server.cohorts
         self._process: InferenceProcess | None = None
         self._versions = itertools.count()
         self._lanes: list[Mailbox] = []
         self._threads: dict[Any, int] = {}
-        self.reseed(config.seeds)
 
     def reseed(self, seeds: list[int], first_label: int = 0) -> None:
         """Start the random streams over, for as many cohorts as `seeds` reaches."""
@@ -59,7 +54,7 @@ class Central:
 
     @property
     def lanes(self) -> list[Mailbox]:
-        """The same ones until a call fails. A call that uses them must keep their segments."""
+        """The mailboxes, which are the same ones until a call fails. A call that uses them must keep their segments."""
         if not self._lanes:
             lanes = [self._new_mailbox(self.division.rows_in(lane)) for lane in range(self.division.lanes)]
             self.server.open(lanes)
@@ -68,27 +63,30 @@ class Central:
 
     def _new_mailbox(self, count: int) -> Mailbox:
         rows = (count,)
-        specs: Specs = {ASKING: (rows, bool), STARTING: (rows, bool), EXTRAS: ((count * EXTRAS_BYTES,), np.uint8)}
-        specs |= self._schema.observations.specs(("obs",), rows) | self._schema.actions.specs(("action",), rows)
+        channel = (count, max(ALIGNMENT, min(_CHANNEL_BYTES, aligned(_MOST_CHANNEL_BYTES // count)))), np.uint8
+        specs: Specs = {ASKING: (rows, bool), STARTING: (rows, bool), QUESTIONS: channel, ANSWERS: channel}
+        specs |= self.server.observations.specs(("obs",), rows) | self.server.actions.specs(("action",), rows)
         return Mailbox(self._pool, self._catalog, specs, rings=not self.division.batch)
 
     def addresses(self) -> tuple[CentralAddress, ...]:
-        """One for each cohort."""
-        lanes, in_callers_process = tuple(lane.address for lane in self.lanes), self._blueprint.backend == "caller"
+        """Return an address for each cohort."""
+        lanes = tuple(lane.address for lane in self.lanes)
         callers = [cohort.caller for cohort in self.cohorts if cohort.caller is not None]
-        return tuple(CentralAddress(lanes, self.division, in_callers_process, caller.sources) for caller in callers)
+        return tuple(
+            CentralAddress(lanes, self.division, self._in_callers_process, caller.sources) for caller in callers
+        )
 
     def begin_call(self) -> None:
-        """Call this before a call's jobs are sent."""
+        """Prepare for a call, before its jobs are sent."""
         for cohort in self.cohorts:
             cohort.initial = None
-            cohort.inputs.clear()
-        if self._blueprint.backend == "caller":
+        self.server.begin_call()
+        if self._in_callers_process:
             self._threads = process_settings.thread_counts()
-            client.answerers[self.lanes[0].segment.id] = self
+            client.own_servers[self.lanes[0].segment.id] = self
 
     def states(self) -> States | None:
-        """The hidden state of all envs before the last call's first step, and after its last."""
+        """Return the hidden state of all envs before the last call's first step, and after its last."""
         nesting = self.cohorts[0].actor.hidden.nesting
         if nesting is None:
             return None
@@ -97,13 +95,15 @@ class Central:
         return States(nesting, list(map(self._by_env, before)), list(map(self._by_env, after)))
 
     def _by_env(self, by_cohort: Sequence[np.ndarray]) -> np.ndarray:
-        joined = np.empty((self._blueprint.n_envs, *by_cohort[0].shape[1:]), np.result_type(*by_cohort))
+        joined = np.empty(
+            (self.division.n_runners * self.division.width, *by_cohort[0].shape[1:]), np.result_type(*by_cohort)
+        )
         for cohort, rows in zip(self.cohorts, by_cohort, strict=True):
             joined[cohort.envs] = rows
         return joined
 
     def new_process(self) -> InferenceProcess:
-        """One that answers in this process's place, once it has begun a batch. It lasts until a call is abandoned."""
+        """Return a process that can answer in this one's place. It lasts until a call is abandoned."""
         self._stop_process()
         self._process = InferenceProcess(self.server, self._pool, self.lanes)
         return self._process
@@ -125,10 +125,10 @@ class Central:
             lane.calls = {}
 
     def _forget_questions(self, worker: int) -> None:
-        """It may have died in the middle of one."""
+        """Clear the questions of a worker that has died, perhaps in the middle of one."""
         for lane in self.lanes:
             lane.clear(worker)
-        for runner in self._blueprint.shares[worker]:
+        for runner in self.server.shares[worker]:
             for key in (ASKING, STARTING):
                 self.lanes[self.division.lane_of(runner)].arrays[key][self.division.rows_of(runner)] = False
 

@@ -1,228 +1,211 @@
-"""Central inference, as a worker sees it: an actor that asks the parent through a mailbox.
+"""Central inference as a worker sees it: actors that ask the server through mailboxes.
 
-A mailbox has a row for every env of its lane in each array. Variable-size items have no fixed room,
-so they go in the notes. So do a policy's other inputs, and its extras unless
-`PlainAnswers` has put them into `EXTRAS`.
+A mailbox has a row for every env of its lane in each array. Observations and actions of a fixed size have arrays of
+their own. All else passes through a `ColumnChannel`: on `QUESTIONS` the policy's other inputs and observations of
+variable size, and on `ANSWERS` its extras and actions of variable size.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 import pickle
 import weakref
-from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mprunner.core.trajectory import Trajectory
 from mprunner.envs.group import EnvGroup
-from mprunner.envs.inputs import Source
+from mprunner.envs.inputs import Observed, Source
+from mprunner.inference.channel import ChannelMessage, ColumnChannel
 from mprunner.inference.cohorts import Division
-from mprunner.policy.caller import Decision
+from mprunner.policy.outputs import Decision, Decisions
 from mprunner.shm import Columns
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.mailbox import MailboxAddress, WorkerMailbox
 
 LATENCY_SAMPLES = 10_000  # how many of the latest are kept
-ASKING = ("asking",)  # whether the env waits for an action. The parent clears this and the next
+ASKING = ("asking",)  # whether the env waits for an action. The server clears this and the next
 STARTING = ("starting",)  # whether that action begins an episode
-EXTRAS = ("extras",)  # bytes
-EXTRAS_BYTES = 256  # for each env
-AS_BEFORE = 1  # the note that says: the extras lie where the last note said
-_NO_ANSWERS: dict[int, Columns] = {}
+QUESTIONS, ANSWERS = ("questions",), ("answers",)  # bytes
 
 
-class Answerer(Protocol):
-    def answer_own_worker(self, lane: int) -> None: ...
+class OwnServer(Protocol):
+    def answer_own_worker(self, lane: int) -> None:
+        """Answer the one question that a worker in this very process has just asked."""
 
 
-answerers: weakref.WeakValueDictionary[int, Answerer] = weakref.WeakValueDictionary()
-"""With `n_workers=0` the parent cannot answer while its worker waits. So the worker finds it by the first lane's id."""
+own_servers: weakref.WeakValueDictionary[int, OwnServer] = weakref.WeakValueDictionary()
+"""With `n_workers=0` the worker must have each question answered itself. It finds the server here, by the id of the
+first lane's segment."""
 
 
 class CentralAddress(NamedTuple):
+    """How a job tells a runner to ask the server."""
+
     lanes: tuple[MailboxAddress, ...]
     division: Division
     in_callers_process: bool
     sources: tuple[Source, ...]  # of the policy's other inputs
 
 
-def write_note(batches: dict[int, Columns]) -> bytes:
-    """A note with the columns of some batches of envs, each by its first row. Bytes pickle much faster than arrays."""
-    kinds, data, objects = [], [], []
-    for first, columns in batches.items():
-        for key, column in columns.items():
-            if column.dtype.hasobject:
-                objects.append((first, key, column))
-            else:
-                kinds.append((first, key, column.shape, column.dtype))
-                data.append(column.tobytes())
-    return pickle.dumps((_header(tuple(batches), tuple(kinds)), b"".join(data), objects), pickle.HIGHEST_PROTOCOL)
+def encode(messages: dict[int, ChannelMessage]) -> bytes:
+    """Return a mailbox's message for those of some channels, each under the first of its rows."""
+    return pickle.dumps(messages, pickle.HIGHEST_PROTOCOL) if messages else b""
 
 
-@functools.lru_cache(maxsize=64)
-def _header(firsts: tuple[int, ...], kinds: tuple[Any, ...]) -> bytes:
-    return pickle.dumps((firsts, kinds), pickle.HIGHEST_PROTOCOL)
+class InferenceClient:
+    """A worker's ends of its lanes during one job. The runners of a lane share one exchange for each step.
 
+    Exchanges come in a fixed order, step by step and lane by lane, and are numbered in that order. A lane asks as soon
+    as its envs have stepped, so that the server answers it while the next lane's envs step. It asks even if all its
+    runners have finished, since the server waits for every worker of a lane.
+    """
 
-def describe_room(kinds: tuple[Any, ...]) -> bytes:
-    """A note without values, for the extras of all envs, which lie in `EXTRAS`."""
-    return pickle.dumps((_header((0,), kinds), None, []), pickle.HIGHEST_PROTOCOL)
+    def __init__(self, address: CentralAddress, worker: int, runners: list[int], heartbeat: Heartbeat) -> None:
+        """`runners` are all of the worker's, also those that this job leaves alone."""
+        self.division = address.division
+        self.lanes = address.division.lanes_of(runners)
+        self.mailboxes = [WorkerMailbox(address.lanes[lane], worker, heartbeat) for lane in self.lanes]
+        self.actors: list[list[CentralActor]] = [[] for _ in self.lanes]
+        self._own_server = own_servers[address.lanes[0].block[0]] if address.in_callers_process else None
+        self._asked = self._answered = self._total = 0  # exchanges in the present stretch of steps
 
+    def begin(self, steps: int) -> None:
+        """Begin a stretch of at most `steps`."""
+        self._asked = self._answered = 0
+        self._total = steps * len(self.lanes)
 
-def views_of(firsts: tuple[int, ...], kinds: tuple[Any, ...], data: Any) -> dict[int, Columns]:
-    """The columns of a note's header, which lie end to end in `data`."""
-    batches: dict[int, Columns] = {first: {} for first in firsts}
-    offset = 0
-    for first, key, shape, dtype in kinds:
-        batches[first][key] = np.ndarray(shape, dtype, data, offset)
-        offset += batches[first][key].nbytes
-    return batches
+    def wait_for(self, exchange: int) -> None:
+        """Complete all exchanges up to this one. The envs of all earlier ones must have stepped."""
+        count = len(self.lanes)
+        while self._answered <= exchange:
+            while self._asked < self._total and self._asked < self._answered + count:
+                self._ask(*divmod(self._asked, count))
+                self._asked += 1
+            self._receive(self._answered % count)
+            self._answered += 1
 
+    def end(self) -> None:
+        """Complete the last step's exchanges, and take the answers to questions that ran ahead of an early end."""
+        count = len(self.lanes)
+        self._total = max(self._asked, -(-self._answered // count) * count)
+        self.wait_for(self._total - 1)
 
-class NoteReader:
-    """Reads the notes of this module. For a note like the last, it returns the very same dict with new values."""
+    def _ask(self, t: int, position: int) -> None:
+        messages: dict[int, ChannelMessage] = {}
+        for actor in self.actors[position]:
+            actor.ask(t, messages)
+        self.mailboxes[position].send(encode(messages))
 
-    def __init__(self, room: np.ndarray | None = None) -> None:
-        """`room` is the mailbox's `EXTRAS`."""
-        self._room = room
-        self._header = b""
-        self._data = bytearray()
-        self._batches: dict[int, Columns] = {}
-
-    def read(self, note: bytes | int) -> dict[int, Columns]:
-        if isinstance(note, int):
-            return self._batches
-        header, data, objects = pickle.loads(note)
-        if data is None:
-            firsts, kinds = pickle.loads(header)
-            self._header, self._batches = b"", views_of(firsts, kinds, self._room)
-            return self._batches
-        if header == self._header and not objects:
-            self._data[:] = data
-            return self._batches
-        firsts, kinds = pickle.loads(header)
-        self._header, self._data = b"" if objects else header, bytearray(data)
-        self._batches = views_of(firsts, kinds, self._data)
-        for first, key, column in objects:
-            self._batches[first][key] = column
-        return self._batches
-
-
-class WorkerLane:
-    """A worker's end of a lane during one job. Its runners there share one exchange for each step."""
-
-    def __init__(self, address: CentralAddress, lane: int, worker: int, heartbeat: Heartbeat) -> None:
-        self.mailbox = WorkerMailbox(address.lanes[lane], worker, heartbeat)
-        self.questions: dict[int, Columns] = {}  # variable-size observations, and other inputs
-        self.answers: dict[int, Columns] | None = None  # variable-size actions and extras. None until they have come
-        self.answered_at = 0.0
-        self.in_callers_process = address.in_callers_process
-        self._reader = NoteReader(self.mailbox.arrays[EXTRAS])
-        self._lane = lane
-        self._answerer = answerers[address.lanes[0].block[0]] if address.in_callers_process else None
-
-    def send(self) -> None:
-        """Send what its actors have asked, even if that is nothing: the parent waits for every worker of a lane."""
-        self.answers = None
-        self.mailbox.send(write_note(self.questions) if self.questions else b"")
-
-    def receive(self) -> None:
-        if self._answerer is not None:
-            self._answerer.answer_own_worker(self._lane)
-        self.read(self.mailbox.receive())
-
-    def read(self, note: bytes | int) -> None:
-        self.answered_at = perf_counter()
-        self.questions, self.answers = {}, self._reader.read(note) if note else _NO_ANSWERS
+    def _receive(self, position: int) -> None:
+        if self._own_server is not None:
+            self._own_server.answer_own_worker(self.lanes[position])
+        data = self.mailboxes[position].receive()
+        if data:
+            assert isinstance(data, bytes)
+            messages = pickle.loads(data)
+            for actor in self.actors[position]:
+                actor.read(messages)
 
     def close(self) -> None:
-        self.mailbox.close()
+        """Tell the server that this worker has left."""
+        for mailbox in self.mailboxes:
+            mailbox.close()
+        self.actors = []
 
 
 class CentralActor:
-    """Between its `ask` and its `answer`, its lane must `send` and `receive`."""
+    """One runner's actor. It asks only while some of its envs are not done."""
 
     def __init__(
         self,
-        address: CentralAddress,
-        lanes: dict[int, WorkerLane],
+        client: InferenceClient,
+        sources: tuple[Source, ...],
         runner: int,
         group: EnvGroup,
         waits: collections.deque[float],
     ) -> None:
-        """`lanes` are all of the worker's. It adds the seconds of each of its waits to `waits`."""
-        self.sources, self.lanes = address.sources, list(lanes.values())
-        self.lane = lanes[address.division.lane_of(runner)]
-        self._span, self._waits = address.division.rows_of(runner), waits
-        mine = {key: column[self._span] for key, column in self.lane.mailbox.arrays.items()}
-        self._asking, self._starting = mine[ASKING], mine[STARTING]
-        # None stands for a leaf of variable size.
-        self._obs = [mine.get(("obs", at)) for at in range(len(group.observations.leaves))]
-        self._action: list[Any] = [mine.get(("action", at)) for at in range(len(group.actions.leaves))]
-        self._asked_at = 0.0
-        self._last: tuple[dict[int, Columns], Decision] | None = None  # the decision is made of views
+        """The actor adds the seconds of each of its waits to `waits`."""
+        self.sources = sources
+        self.position = client.lanes.index(client.division.lane_of(runner))  # among the worker's lanes
+        client.actors[self.position].append(self)
+        self._client, self._group, self._waits = client, group, waits
+        self._rows = _RunnerRows(client.mailboxes[self.position].arrays, client.division, runner, group)
+        self._observed: Observed | None = None
+        self._asked_at: float | None = None  # None unless it waits for an answer
 
-    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
+    def bind(self, observed: Observed, decisions: Decisions) -> None:
+        self._observed, self._decisions = observed, decisions
+        self._stored: Columns | None = None  # the channel's columns for which `_copies` are right
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+        self._client.begin(decisions.steps)
+
+    def unbind(self) -> None:
+        self._observed = None
+        self._client.end()
+
+    def ask(self, t: int, messages: dict[int, ChannelMessage]) -> None:
+        """Write this runner's question for step `t` into the mailbox, and add to `messages` what that needs."""
+        observed, rows = self._observed, self._rows
+        if observed is None or False not in self._group.done:
+            return
+        if observed.gather is not None:
+            observed.gather(t)
         self._asked_at = perf_counter()
-        if inputs:
-            self.lane.questions[self._span.start] = inputs.copy()
-        for at, rows in enumerate(self._obs):
-            if rows is not None:
-                rows[...] = obs[at]
-            else:
-                self.lane.questions.setdefault(self._span.start, {})["obs", at] = obs[at]
-        self._asking.fill(True)
-        if type(starting) is np.ndarray:
-            self._starting[starting] = True
-        else:
-            for at in starting:  # much quicker than indexing by a list
-                self._starting[at] = True
+        for number, room in rows.obs:
+            room[...] = observed.obs[number]
+        rows.asking[:] = rows.everyone
+        for at in observed.starting:
+            rows.starting[at] = 1
+        if self.sources or rows.variable_obs:
+            others = observed.inputs | {("obs", number): observed.obs[number] for number in rows.variable_obs}
+            if (message := rows.questions.write(others)) is not None:
+                messages[rows.first] = message
 
-    def answer(self) -> Decision:
-        answers = self.lane.answers
-        assert answers is not None
-        self._waits.append(self.lane.answered_at - self._asked_at)
-        if self._last is None or self._last[0] is not answers:
-            self._last = answers, self._decision(answers)
-        return self._last[1]
+    def read(self, messages: dict[int, ChannelMessage]) -> None:
+        """Take in what the server has said beside its answer."""
+        if self._rows.first_answered in messages:
+            self._rows.answers.read(messages[self._rows.first_answered])
 
-    def plainly_into(self, trajectory: Trajectory) -> Callable[[np.ndarray, int, list[int]], None]:
-        """`ask`, `answer` and `add_decision` in one, for `PlainLoop`. It takes the observations, step and starting."""
-        mailbox, (room,), add_wait = self.lane.mailbox, self._obs, self._waits.append
-        asking, flags = self._asking.view(np.uint8).data, self._starting.view(np.uint8).data
-        everyone, copies = b"\x01" * len(asking), list[tuple[np.ndarray, np.ndarray]]()
-        assert room is not None
+    def act(self, t: int) -> None:
+        self._client.wait_for(t * len(self._client.lanes) + self.position)
+        if self._asked_at is None:
+            return
+        self._waits.append(perf_counter() - self._asked_at)
+        self._asked_at = None
+        if self._stored is self._rows.answers.columns:
+            for column, rows in self._copies:
+                column[t] = rows
+            return
+        decision, decisions = self._rows.decision(), self._decisions
+        decisions.store(t, decision)
+        self._copies = list(zip(decisions.action, decision.action, strict=True))
+        self._copies += [(decisions.extras[key], rows) for key, rows in decision.extras.items()]
+        self._stored = self._rows.answers.columns
 
-        def decide(obs: np.ndarray, step: int, starting: list[int]) -> None:
-            asked_at = perf_counter()
-            room[...] = obs
-            asking[:] = everyone
-            for at in starting:
-                flags[at] = 1
-            mailbox.send(b"")
-            note = mailbox.receive()
-            if note == AS_BEFORE and copies:
-                for column, rows in copies:
-                    column[step] = rows
-                add_wait(perf_counter() - asked_at)
-                return
-            self._asked_at, trajectory.filled = asked_at, step
-            self.lane.read(note)
-            decision = self.answer()
-            trajectory.add_decision(decision, ())
-            copies[:] = [(trajectory.optional[key], rows) for key, rows in decision.extras.items()]
-            copies.append((trajectory.action[0], decision.action[0]))
 
-        return decide
+class _RunnerRows:
+    """A runner's part of its lane's mailbox."""
 
-    def _decision(self, answers: dict[int, Columns]) -> Decision:
-        # The parent has made one forward pass for the whole lane, or one for each runner.
-        first = self._span.start if self._span.start in answers else 0
-        rows = slice(self._span.start - first, self._span.stop - first)
-        extras = {key: column[rows] for key, column in answers.get(first, {}).items()}
-        action = [extras.pop(("action", at)) if column is None else column for at, column in enumerate(self._action)]
+    def __init__(self, arrays: Columns, division: Division, runner: int, group: EnvGroup) -> None:
+        own = division.rows_of(runner)
+        self.first = own.start
+        self.asking, self.starting = (arrays[key][own].view(np.uint8).data for key in (ASKING, STARTING))
+        self.everyone = b"\x01" * group.width
+        leaves = range(len(group.observations.leaves))
+        self.obs = [(number, arrays["obs", number][own]) for number in leaves if ("obs", number) in arrays]
+        self.variable_obs = [number for number in leaves if ("obs", number) not in arrays]
+        found = [arrays.get(("action", number)) for number in range(len(group.actions.leaves))]
+        self._action = [None if column is None else column[own] for column in found]
+        self.questions = ColumnChannel(arrays[QUESTIONS][own])
+        # The server makes one forward pass for the whole lane, or one for each runner.
+        self.answers = ColumnChannel(arrays[ANSWERS] if division.batch else arrays[ANSWERS][own])
+        self.first_answered: int = 0 if division.batch else own.start
+        self._in_answers = own if division.batch else slice(None)
+
+    def decision(self) -> Decision:
+        """Return views of the server's last answer for this runner."""
+        extras = {key: column[self._in_answers] for key, column in self.answers.columns.items()}
+        action = [extras.pop(("action", number)) if own is None else own for number, own in enumerate(self._action)]
         return Decision(action, extras)

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mprunner.core.rng import RngState
-from mprunner.inference.cohort_inputs import CohortInputs
-from mprunner.policy.actor import LocalActor
+from mprunner.policy.actor import PolicyActor
 from mprunner.policy.caller import Caller
 from mprunner.policy.state_form import Nesting
 from mprunner.serialize import generators
 
 
 class Division(NamedTuple):
-    """With `batch`, runner r is in cohort `r % lanes`, and each cohort has a *lane*: a mailbox of its own.
+    """How runners are divided into cohorts.
 
+    With `batch`, runner r is in cohort `r % lanes`, and each cohort has a *lane*: a mailbox of its own.
     Without it each runner is a cohort, and all of them share one lane.
     """
 
@@ -28,7 +28,7 @@ class Division(NamedTuple):
     lanes: int
 
     def cohorts(self) -> list[range]:
-        """The runners of each."""
+        """Return the runners of each cohort."""
         count = self.lanes if self.batch else self.n_runners
         return [range(first, self.n_runners, count) for first in range(count)]
 
@@ -36,7 +36,7 @@ class Division(NamedTuple):
         return runner % self.lanes
 
     def rows_of(self, runner: int) -> slice:
-        """Within its lane."""
+        """Return a runner's rows within its lane."""
         start = runner // self.lanes * self.width
         return slice(start, start + self.width)
 
@@ -48,7 +48,7 @@ class Division(NamedTuple):
 
 
 class CohortState(NamedTuple):
-    """All that another process needs to go on."""
+    """All that another process needs to go on answering a cohort."""
 
     nesting: Nesting | None
     hidden: list[np.ndarray]
@@ -64,9 +64,8 @@ class Cohort:
     lane: int
     rows: slice  # in that lane
     name: str
-    actor: LocalActor
+    actor: PolicyActor
     rng: RngState
-    inputs: CohortInputs
     caller: Caller | None = None
     generators: list[generators.Found] = field(default_factory=list)  # the policy's, if they draw from `rng`
     initial: list[np.ndarray] | None = None  # the hidden state before the present call's first step
@@ -82,12 +81,12 @@ class Cohort:
 
 
 def make_cohorts(division: Division) -> list[Cohort]:
-    """With `batch` the passes come in a fixed order, so one set of random streams serves them all."""
+    """Make the cohorts. With `batch` their passes come in a fixed order, so they share their random streams."""
     cohorts, shared, width = [], RngState(0), division.width
     for runners in division.cohorts():
         envs = [env for runner in runners for env in range(runner * width, (runner + 1) * width)]
         rows = slice(division.rows_of(runners[0]).start, division.rows_of(runners[-1]).stop)
         name = f"envs {envs[0]}-{envs[-1]}" if division.lanes == 1 else f"cohort {runners[0]}"
-        actor, rng = LocalActor(len(envs), name), shared if division.batch else RngState(0)
-        cohorts.append(Cohort(envs, division.lane_of(runners[0]), rows, name, actor, rng, CohortInputs(len(envs))))
+        actor, rng = PolicyActor(len(envs), name), shared if division.batch else RngState(0)
+        cohorts.append(Cohort(envs, division.lane_of(runners[0]), rows, name, actor, rng))
     return cohorts

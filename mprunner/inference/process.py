@@ -104,7 +104,9 @@ class InferenceProcess:
             needs_spawn = process_settings.needs_spawn(policy)
         options = Options.checked(1, 1, "spawn" if needs_spawn else start_method, True, None)
         server = self._server
-        recipe = functools.partial(service.InferenceService, server.schema, server.division, server.shares)
+        recipe = functools.partial(
+            service.InferenceService, server.observations, server.actions, server.division, server.shares
+        )
         self._session = Session(options, [_NAME], lambda *_: recipe, notices.current())
         self._session.start(service.__name__)
         self._ring = Ring(self._session.catalog)

@@ -1,26 +1,29 @@
-"""Central inference's forward passes: questions are read from the mailboxes, and answered with the policy."""
+"""`InferenceServer`: reads the workers' questions from the mailboxes, and answers them with the policy."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.core.schema import Schema
-from mprunner.inference import plain_answers
-from mprunner.inference.client import ASKING, LATENCY_SAMPLES, STARTING, NoteReader, write_note
+from mprunner.envs.agents import MASK
+from mprunner.envs.inputs import Observed
+from mprunner.inference.channel import ChannelMessage, ColumnChannel
+from mprunner.inference.client import ANSWERS, ASKING, LATENCY_SAMPLES, QUESTIONS, STARTING, encode
 from mprunner.inference.cohorts import Cohort, Division, make_cohorts
 from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
-from mprunner.policy.caller import Decision
 from mprunner.policy.calling import Policy, Snapshot, is_named
 from mprunner.policy.hints import blame_policy
 from mprunner.policy.notices import Notices
+from mprunner.policy.outputs import Decisions
 from mprunner.serialize import generators
-from mprunner.shm import Columns
+from mprunner.shm import Columns, Key
+from mprunner.spaces.casting import describe, mismatch
 from mprunner.spaces.codec import Codec
 from mprunner.workers.mailbox import AnsweringEnd
 
@@ -32,36 +35,95 @@ class Asked(NamedTuple):
     inputs: Columns
 
 
-class _Rows:
-    """A cohort's part of its mailbox. Observations of variable size are kept beside it."""
+class _CohortRows:
+    """A cohort's part of its mailbox, as its actor reads and writes it during one call."""
 
-    def __init__(self, arrays: Columns, schema: Schema, rows: slice) -> None:
-        self.asking, self.starting = arrays[ASKING][rows], arrays[STARTING][rows]
-        self.obs = self._leaves(arrays, "obs", schema.observations, rows)
-        self.action = self._leaves(arrays, "action", schema.actions, rows)
+    def __init__(self, arrays: Columns, observations: Codec, actions: Codec, rows: slice) -> None:
+        self.starting = arrays[STARTING][rows]
+        self.asking = arrays[ASKING][rows]
+        self.observed = Observed(self._leaves(arrays, "obs", observations, rows), (), {})
+        action = [column[None] for column in self._leaves(arrays, "action", actions, rows)]
+        self.decisions = Decisions(action, (1, len(self.asking)))
+        self._arrays, self._rows = arrays, rows
+        self._flags = self.asking.view(np.uint8).data, self.starting.view(np.uint8).data
+        self._nobody = bytes(len(self.asking))
+        self.begin()
 
     def _leaves(self, arrays: Columns, name: str, codec: Codec, rows: slice) -> list[np.ndarray]:
-        found = [arrays.get((name, at)) for at in range(len(codec.leaves))]
+        """Return the columns of one space. Those of variable size lie beside the mailbox."""
+        found = [arrays.get((name, number)) for number in range(len(codec.leaves))]
         return [np.empty(len(self.asking), object) if column is None else column[rows] for column in found]
+
+    def begin(self) -> None:
+        """Prepare for workers that have just begun their jobs, and so know no channel's layout."""
+        self.is_bound = False
+        self._questions: dict[int, ColumnChannel] = {}  # by a runner's first row in this cohort
+        self._answers = ColumnChannel(self._arrays[ANSWERS][self._rows])
+        self._extras: Columns | None = None  # of `decisions`, with their only row in `_outgoing`
+        self._outgoing: Columns = {}
+
+    def read(self, first: int, width: int, message: ChannelMessage) -> None:
+        """Take in the message of the runner whose rows in the lane begin at `first`."""
+        start = first - self._rows.start
+        if start not in self._questions:
+            self._questions[start] = ColumnChannel(self._arrays[QUESTIONS][first : first + width])
+        self._questions[start].read(message)
+
+    def gather(self) -> None:
+        """Put the runners' other inputs, and their observations of variable size, into `observed`."""
+        for start, channel in self._questions.items():
+            for key, rows in channel.columns.items():
+                if key[0] == "obs":
+                    column = self.observed.obs[key[1]]
+                    column[np.equal(column, None)] = rows[0]  # type: ignore[call-overload]  # for runners that never asked
+                else:
+                    column = self._input_column(key, rows)
+                column[start : start + len(rows)] = rows
+
+    def _input_column(self, key: Key, rows: np.ndarray) -> np.ndarray:
+        """Return a column that can hold `rows`. A runner that has not asked yet has zeros, or every action legal."""
+        inputs, count = self.observed.inputs, len(self.asking)
+        column = inputs.get(key)
+        if column is not None and column.dtype == rows.dtype and column.shape[1:] == rows.shape[1:]:
+            return column
+        if column is None or len(rows) == count:
+            column = np.full((count, *rows.shape[1:]), "" if rows.dtype == object else MASK in key[1:3], rows.dtype)
+        elif rows.shape[1:] != column.shape[1:] or (rows.dtype == object) != (column.dtype == object):
+            raise mismatch(f"the policy's input {key[-1]!r}", f"{describe(column[: len(rows)])} from all envs", rows)
+        inputs[key] = column.astype(np.result_type(column, rows), copy=False)
+        return inputs[key]
+
+    def count_asking(self) -> int:
+        return self._flags[0].tobytes().count(1)
+
+    def answer(self) -> ChannelMessage | None:
+        """Clear the flags, and pass on what the actor has written beside the mailbox."""
+        self._flags[0][:] = self._flags[1][:] = self._nobody
+        if self._extras is not self.decisions.extras:
+            self._extras, action = self.decisions.extras, enumerate(self.decisions.action)
+            self._outgoing = {key: column[0] for key, column in self._extras.items()}
+            self._outgoing |= {("action", number): column[0] for number, column in action if column.dtype == object}
+        return self._answers.write(self._outgoing)
 
 
 class InferenceServer:
     """`use` a policy, `open` the lanes, and `serve` them. It runs in the parent, or in an `InferenceProcess`."""
 
-    def __init__(self, schema: Schema, division: Division, shares: list[range], notices: Notices) -> None:
+    def __init__(
+        self, observations: Codec, actions: Codec, division: Division, shares: list[range], notices: Notices
+    ) -> None:
         """`shares` are each worker's runners."""
-        self.schema = schema
+        self.observations, self.actions = observations, actions
         self.division = division
         self.shares = shares
         self.notices = notices
         self.cohorts = make_cohorts(division)
         self.passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=LATENCY_SAMPLES)  # seconds, envs
-        self.lanes_of_worker = [division.lanes_of(share) for share in shares]
         self._lanes: Sequence[AnsweringEnd] = ()
-        self._rows: list[_Rows] = []
+        self._rows: list[_CohortRows] = []
 
     def use(self, policy: Any, interaction: str | None) -> None:
-        """`interaction` is TorchRL's, if the user has set one."""
+        """Answer with `policy` from now on. `interaction` is TorchRL's, if the user has set one."""
         listed, batch = isinstance(policy, list | tuple), self.division.batch
         if listed and (batch or len(policy) != len(self.cohorts) or any(map(is_named, policy))):
             raise ValueError('policy: with inference="central" a list needs batch=False and a policy for each runner')
@@ -74,23 +136,35 @@ class InferenceServer:
                 cohort.caller = None
                 cohort.actor.hidden.forget()
                 continue
-            cohort.caller = make_caller(Policy(one), self.schema.observations, self.schema.actions, setting)
+            cohort.caller = make_caller(Policy(one), self.observations, self.actions, setting)
             if id(one) not in found:
                 found[id(one)] = [] if batch else generators.held_by(Policy(one))
             cohort.generators = found[id(one)]
 
     def open(self, lanes: Sequence[AnsweringEnd]) -> None:
-        self._lanes = lanes
-        self._rows = [_Rows(lanes[cohort.lane].arrays, self.schema, cohort.rows) for cohort in self.cohorts if lanes]
+        """Answer at these mailboxes from now on. An empty list lets go of their memory."""
+        self._lanes, self._rows = lanes, []
+        for cohort in self.cohorts:
+            cohort.actor.unbind()
+            if lanes:
+                self._rows.append(_CohortRows(lanes[cohort.lane].arrays, self.observations, self.actions, cohort.rows))
+
+    def begin_call(self) -> None:
+        """Forget the last call's inputs, and the layouts of its channels."""
+        for rows in self._rows:
+            rows.begin()
+            rows.observed.inputs = {}
 
     def blank_observations(self) -> None:
-        """For a call in which some runners never ask, so that the policy sees the same rows for them in every run."""
+        """Clear the observations, so that the policy sees the same rows in every run for runners that never ask."""
         for rows in self._rows:
-            for column in rows.obs:
+            for column in rows.observed.obs:
                 column[...] = None if column.dtype == object else 0
 
     def serve(self, workers: list[int]) -> None:
-        """Answer until each of `workers` has left. It activates random streams."""
+        """Answer until each of `workers`, which have just begun their jobs, has left. It activates random streams."""
+        for rows in self._rows:
+            rows.begin()
         try:
             if self.division.batch:
                 self._serve_in_turns(workers)
@@ -101,141 +175,117 @@ class InferenceServer:
                 cohort.actor.hidden.settle()
 
     def _serve_each(self, working: list[int]) -> None:
+        """Make a pass for each runner, for whichever worker is ready."""
         (mailbox,) = self._lanes
         while working:
-            for worker, note in mailbox.receive_any(working).items():
-                if note is None:
+            for worker, data in mailbox.receive_any(working).items():
+                if data is None:
                     working.remove(worker)
                 else:
-                    mailbox.send({worker: self._answer(self.shares[worker], [note])})
+                    mailbox.send({worker: self._answer(self.shares[worker], [data])})
 
     def _serve_in_turns(self, workers: list[int]) -> None:
-        """One pass for each cohort, again and again. The order never depends on who is ready."""
+        """Make a pass for each cohort, again and again. The order never depends on who is ready."""
         turns = [
-            (lane, mailbox, [w for w in workers if lane in self.lanes_of_worker[w]], self._plain_answers(lane))
+            ([lane], mailbox, [worker for worker in workers if lane in self.division.lanes_of(self.shares[worker])])
             for lane, mailbox in enumerate(self._lanes)
         ]
         is_anyone_working = True
         while is_anyone_working:
             is_anyone_working = False
-            for lane, mailbox, working, plain in turns:
-                notes: dict[int, bytes | None] = {}
-                mailbox.receive(working.copy(), notes)
-                if None in notes.values():
-                    working[:] = [worker for worker in working if notes[worker] is not None]
-                if not working:
-                    continue
-                is_anyone_working = True
-                if plain is None:
-                    mailbox.broadcast(working, self._answer([lane], [note for note in notes.values() if note]))
-                    continue
-                began = perf_counter()
-                answer, asking = plain.answer()
-                if asking:
-                    self.passes.append((perf_counter() - began, asking))
-                mailbox.broadcast(working, answer)
-
-    def _plain_answers(self, lane: int) -> plain_answers.PlainAnswers | None:
-        cohort = self.cohorts[lane]
-        assert cohort.caller is not None
-        if not plain_answers.suits(cohort.caller, self.schema):
-            return None
-        cohort.actor.hidden.forget()
-        cohort.rng.activate()
-        return plain_answers.PlainAnswers(cohort.caller, self._lanes[lane].arrays, cohort.name)
+            for cohorts, mailbox, working in turns:
+                received: dict[int, bytes | None] = {}
+                mailbox.receive(working.copy(), received)
+                if None in received.values():
+                    working[:] = [worker for worker in working if received[worker] is not None]
+                if working:
+                    is_anyone_working = True
+                    mailbox.broadcast(working, self._answer(cohorts, received.values()))
 
     def answer_once(self, lane: int) -> None:
         """Answer the question that the only worker has just asked."""
-        notes: dict[int, Any] = {}
-        self._lanes[lane].receive([0], notes)
-        self._lanes[lane].send({0: self._answer([lane] if self.division.batch else self.shares[0], [notes[0]])})
+        received: dict[int, Any] = {}
+        self._lanes[lane].receive([0], received)
+        self._lanes[lane].send({0: self._answer([lane] if self.division.batch else self.shares[0], [received[0]])})
 
-    def _answer(self, cohorts: Sequence[int], notes: list[bytes]) -> bytes:
-        """Make a forward pass for each of `cohorts` that has asked. Returns the note for their workers."""
-        began = perf_counter()
-        for note in filter(None, notes):
-            self._read_questions(cohorts[0], note)
-        answers, answered = {}, 0
+    def _answer(self, cohorts: Sequence[int], received: Iterable[bytes | None]) -> bytes:
+        """Make a forward pass for each of `cohorts` that has asked. Return the message for their workers."""
+        began, division = perf_counter(), self.division
+        for data in received:
+            if data:
+                for first, question in pickle.loads(data).items():
+                    index = cohorts[0] if division.batch else first // division.width
+                    self._rows[index].read(first, division.width, question)
+        messages, answered = {}, 0
         for index in cohorts:
             cohort, rows = self.cohorts[index], self._rows[index]
-            if asking := int(np.count_nonzero(rows.asking)):
+            if asking := rows.count_asking():
                 answered += asking
-                if columns := self._forward(cohort, rows, asking):
-                    answers[cohort.rows.start] = columns
-                elif not self.division.batch:
-                    answers[cohort.rows.start] = {}
-        note = write_note(answers) if any(answers.values()) else b""
+                self._forward(cohort, rows, asking)
+                if (message := rows.answer()) is not None:
+                    messages[cohort.rows.start] = message
         if answered:
             self.passes.append((perf_counter() - began, answered))
-        return note
+        return encode(messages)
 
-    def _read_questions(self, lane: int, note: bytes) -> None:
-        for first, columns in NoteReader().read(note).items():
-            index, start = (lane, first) if self.division.batch else (first // self.division.width, 0)
-            for key, items in columns.items():
-                if key[0] != "obs":
-                    self.cohorts[index].inputs.put(key, start, items)
-                    continue
-                column = self._rows[index].obs[key[1]]
-                column[np.equal(column, None)] = items[0]  # type: ignore[call-overload]  # for runners that never asked
-                column[start : start + len(items)] = items
-
-    def _forward(self, cohort: Cohort, rows: _Rows, asking: int) -> Columns:
-        """Write a cohort's actions into the mailbox. Returns what has no room there."""
-        idle = () if asking == len(rows.asking) else (~rows.asking).nonzero()[0]
-        decision = _decide(cohort, Asked(rows.obs, cohort.inputs.columns), rows.starting.nonzero()[0], idle)
-        rows.asking.fill(False)
-        rows.starting.fill(False)
-        left = decision.extras
-        for at, column in enumerate(decision.action):
-            if column.dtype == object:
-                left = left | {("action", at): column}
-            else:
-                rows.action[at][...] = column
-        if len(self.cohorts) == 1:
-            return left
-        cohort.actor.hidden.settle()  # the policy serves another cohort next, and may reuse its arrays for that
-        return left if self.division.batch else {key: column.copy() for key, column in left.items()}
+    def _forward(self, cohort: Cohort, rows: _CohortRows, asking: int) -> None:
+        """Have a cohort's actor write its actions into the mailbox."""
+        assert cohort.caller is not None
+        observed = rows.observed
+        rows.gather()
+        if cohort.caller.initial_state is not None:
+            observed.starting = rows.starting.nonzero()[0]
+            observed.idle = () if asking == len(rows.asking) else (~rows.asking).nonzero()[0]
+        _act(cohort, observed, None if rows.is_bound else rows.decisions)
+        rows.is_bound = True
+        if len(self.cohorts) > 1:
+            cohort.actor.hidden.settle()  # the policy serves another cohort next, and may reuse its arrays for that
 
     def last_questions(self) -> list[Asked]:
-        pairs = zip(self.cohorts, self._rows, strict=True)
-        return [Asked([leaf.copy() for leaf in rows.obs], cohort.inputs.columns) for cohort, rows in pairs]
+        """Return a copy of what each cohort was last asked."""
+        return [
+            Asked([leaf.copy() for leaf in rows.observed.obs], {k: c.copy() for k, c in rows.observed.inputs.items()})
+            for rows in self._rows
+        ]
 
     def answer_on_trial(self, questions: list[Asked]) -> list[np.ndarray]:
-        """The actions, states and floats that the cohorts would give at the start of a call.
+        """Return the actions, states and floats that the cohorts would give at the start of a call.
 
         Nothing moves on. It activates random streams.
         """
         answers = []
         for cohort, question in zip(self.cohorts, questions, strict=True):
-            before, cohort.initial = cohort.state(), None
+            before, rows = cohort.state(), (1, len(cohort.envs))
+            decisions = Decisions(self.actions.empty(*rows), rows)
             try:
-                decision = _decide(cohort, question, (), ())
-                floats = [column for column in decision.extras.values() if column.dtype.kind == "f"]
-                answers += [column.copy() for column in (*decision.action, *cohort.actor.hidden.leaves(), *floats)]
+                _act(cohort, Observed(question.obs, (), question.inputs), decisions)
+                floats = [column for column in decisions.extras.values() if column.dtype.kind == "f"]
+                answers += [*decisions.action, *(leaf.copy() for leaf in cohort.actor.hidden.leaves()), *floats]
             finally:
                 cohort.restore(before)
         return answers
 
 
-def _decide(cohort: Cohort, question: Asked, starting: Any, idle: Any) -> Decision:
+def _act(cohort: Cohort, observed: Observed, first_into: Decisions | None) -> None:
+    """Make one pass with the cohort's random streams. The first pass of a call names the columns to write."""
     cohort.rng.activate()
     if not cohort.generators:
-        return _ask(cohort, question, starting, idle)
+        _act_with_streams(cohort, observed, first_into)
+        return
     with cohort.rng.lent_to(cohort.generators):
-        return _ask(cohort, question, starting, idle)
+        _act_with_streams(cohort, observed, first_into)
 
 
-def _ask(cohort: Cohort, question: Asked, starting: Any, idle: Any) -> Decision:
-    assert cohort.caller is not None
+def _act_with_streams(cohort: Cohort, observed: Observed, first_into: Decisions | None) -> None:
     actor = cohort.actor
-    if cohort.initial is None:
+    if first_into is not None:
+        assert cohort.caller is not None
         try:
-            actor.use(cohort.caller, starting)
+            actor.use(cohort.caller, observed.starting)
         except Exception as error:
             blame_policy(error, cohort.name)
             raise
-        cohort.initial = actor.hidden.saved()[1]
-    actor.idle = idle
-    actor.ask(question.obs, starting, question.inputs)
-    return actor.answer()
+        if cohort.initial is None:
+            cohort.initial = actor.hidden.saved()[1]
+        actor.bind(observed, first_into)
+    actor.act(0)

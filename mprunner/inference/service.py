@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mprunner.core.schema import Schema
 from mprunner.inference.cohorts import CohortState, Division
 from mprunner.inference.server import InferenceServer
 from mprunner.policy import changes, process_settings
@@ -19,6 +18,7 @@ from mprunner.policy.notices import WorkerNotices
 from mprunner.policy.shipping import Replicas
 from mprunner.serialize import generators
 from mprunner.shm import ShmHandle, attach
+from mprunner.spaces.codec import Codec
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.mailbox import BorrowedMailbox, MailboxAddress
 from mprunner.workers.service import Job
@@ -49,9 +49,11 @@ def copies_of(setup: PolicySetup) -> list[Copy]:
 class InferenceService:
     """What the jobs below run on."""
 
-    def __init__(self, schema: Schema, division: Division, shares: list[range], heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, observations: Codec, actions: Codec, division: Division, shares: list[range], heartbeat: Heartbeat
+    ) -> None:
         self.heartbeat, self.notices = heartbeat, WorkerNotices()
-        self.server = InferenceServer(schema, division, shares, self.notices)
+        self.server = InferenceServer(observations, actions, division, shares, self.notices)
         self._replicas = Replicas(division.n_runners, self.notices, as_originals=True)
         self._lanes: list[BorrowedMailbox] = []
         # After a fork, OpenMP would wait for ever for the helpers of the main thread. Another thread gets new ones.
@@ -92,7 +94,7 @@ class InferenceService:
             self.server.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
             for cohort, state in zip(self.server.cohorts, states, strict=True):
                 cohort.restore(state)
-                cohort.inputs.clear()
+            self.server.begin_call()
             yield audits
 
 

@@ -1,90 +1,177 @@
-"""What a trajectory does with its envs' infos: it stores the chosen entries, or only their last values."""
+"""Collects entries of infos while the envs step. They become columns afterwards, when their dtypes are known."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import collections
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from mprunner.infos.columns import DICTS, MASK, OBJECTS, VALUES, is_numbers
-from mprunner.infos.entries import Picked, value_at
+from mprunner.infos import entries
+from mprunner.infos.columns import DICTS, MASK, OBJECTS, VALUES, ValueKind, is_numbers
+from mprunner.infos.entries import NUMBER_TYPES, Picked
 from mprunner.shm import Columns, Key
-from mprunner.spaces.casting import as_reward, mismatch
+from mprunner.spaces.casting import as_array, as_reward, mismatch
+
+MakeColumn: TypeAlias = Callable[[Key, tuple[int, ...], Any], np.ndarray]
+"""Returns zeros `[steps, envs, ...]` for a key, given the shape and dtype of one value."""
+
+_Batch: TypeAlias = tuple[Any, Any]
+"""Some rows, each as `step * n_envs + env`, and their values: an array of numbers, or a list of objects."""
 
 
-class _Entry(NamedTuple):
-    step: int
-    envs: Any  # one env's place in its group, or an array of places with a row of `value` for each
-    value: Any
+@dataclass(slots=True)
+class _Values:
+    """All that was seen at one path."""
+
+    rows: list[int] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)
+    batches: list[_Batch] = field(default_factory=list)  # from a native env
+
+    def by_kind(self) -> dict[ValueKind | None, list[_Batch]]:
+        """Sort the values by shape and dtype. Dicts have the kind None."""
+        found: dict[ValueKind | None, list[_Batch]] = {}
+        for rows, batch in (*self._own_batches(), *self.batches):
+            if type(batch) is np.ndarray:
+                kind: ValueKind | None = batch.shape[1:], batch.dtype.str
+            else:
+                kind = None if batch is _DICT else OBJECTS
+            found.setdefault(kind, []).append((rows, batch))
+        if len({kind[0] for kind in found if kind is not None}) > 1:  # a column for each shape could take much memory
+            for kind in [kind for kind in found if kind not in (None, OBJECTS)]:
+                found.setdefault(OBJECTS, []).extend(found.pop(kind))
+        return found
+
+    def _own_batches(self) -> list[_Batch]:
+        """Stack the single values that have one type, shape and dtype."""
+        kinds = set(map(type, self.values))
+        if len(kinds) == 1 and kinds <= NUMBER_TYPES and (batch := _numbers(self.values)) is not None:
+            return [(self.rows, batch)]
+        alike: dict[Any, _Values] = collections.defaultdict(_Values)
+        for row, value in zip(self.rows, self.values, strict=True):
+            if type(value) in NUMBER_TYPES and (array := np.asarray(value)).dtype != object:
+                value = array
+            group = alike[(value.shape, value.dtype) if is_numbers(value) else type(value) is dict]
+            group.rows.append(row)
+            group.values.append(value)
+        return [
+            (group.rows, _DICT if kind is True else group.values if kind is False else np.array(group.values))
+            for kind, group in alike.items()
+        ]
+
+
+_DICT = object()  # in the place of a batch's values, for rows that had a dict
+
+
+def _numbers(values: list[Any]) -> np.ndarray | None:
+    """Return numbers of one type as an array, or None if some are integers beyond 64 bits."""
+    try:
+        return np.array(values, type(values[0]))
+    except OverflowError:
+        return None
 
 
 class InfoLog:
-    """Collects values, whose shapes and dtypes are known only once all have been seen."""
+    """The values that the infos of some steps had at `paths`. Each is copied as it is added."""
 
-    def __init__(self, name: str) -> None:
-        """`name` starts the keys of the columns."""
-        self._name = name
-        self._entries: dict[Key, list[_Entry]] = {}
+    def __init__(self, paths: Sequence[Key], n_envs: int) -> None:
+        self.paths = paths
+        self._n_envs = n_envs
+        self._seen: dict[Key, _Values] = collections.defaultdict(_Values)
+        self._outermost = [(path[0], self._seen[path]) for path in paths if len(path) == 1]
+        self._nested = [path for path in paths if len(path) > 1]
 
-    def add(self, step: int, envs: Any, picked: Picked) -> None:
+    def add(self, step: int, env: int, info: Any) -> None:
+        """Add one env's info."""
+        if not isinstance(info, dict):
+            return
+        row = step * self._n_envs + env
+        for key, seen in self._outermost:
+            value = info.get(key, ...)
+            if type(value) in NUMBER_TYPES:
+                seen.rows.append(row)
+                seen.values.append(value)
+            elif value is not ...:
+                self.add_picked(step, env, entries.flatten((key,), value, []))
+        if self._nested:
+            self.add_picked(step, env, entries.pick(info, self._nested))
+
+    def add_picked(self, step: int, env: int, picked: Picked) -> None:
+        """Add values that have been copied out of one env's info."""
         for path, value in picked:
-            self._entries.setdefault(path, []).append(_Entry(step, envs, value))
+            seen = self._seen[path]
+            seen.rows.append(step * self._n_envs + env)
+            seen.values.append(value)
 
-    def columns(self, rows: tuple[int, ...]) -> Columns:
-        """As `info_columns.present` takes them."""
+    def add_batch(self, step: int, info: dict[str, Any], live: np.ndarray) -> None:
+        """Add a vector env's info, for the envs that are True in `live`."""
+        for path in self.paths:
+            self._add_batch(step, info, (), path, live)
+
+    def _add_batch(self, step: int, info: dict[str, Any], path: Key, wanted: Key, live: np.ndarray) -> None:
+        for key in wanted[:1] or entries.keys_of(info):
+            if key not in info:
+                continue
+            value, here, having = info[key], (*path, key), live & info.get(f"_{key}", True)
+            envs = having.nonzero()[0]
+            if isinstance(value, dict):
+                self._seen[here].batches.append((step * self._n_envs + envs, _DICT))
+                self._add_batch(step, value, here, wanted[1:], having)
+            elif len(wanted) > 1:
+                continue
+            elif _has_numbers(value):
+                self._seen[here].batches.append((step * self._n_envs + envs, as_array(value)[having]))
+            else:
+                for env in envs.tolist():
+                    own = value[env] if entries.has_rows(value) else value
+                    self.add_picked(step, env, entries.flatten(here, own, []))
+
+    def columns(self, name: str, make_column: MakeColumn) -> Columns:
+        """Return a column and a mask for each kind of value, with keys as `present_infos` takes them."""
         columns: Columns = {}
-        for path, entries in self._entries.items():
-            key = (self._name, *path)
-            for kind, alike in _by_kind(entries).items():
-                mask = columns[*key, DICTS if kind is None else (MASK, kind)] = np.zeros(rows, bool)
-                for step, envs, _ in alike:
-                    mask[step, envs] = True
+        for path, seen in self._seen.items():
+            for kind, batches in seen.by_kind().items():
+                key = (name, *path, DICTS if kind is None else (MASK, kind))
+                mask = columns[key] = make_column(key, (), bool)
                 if kind is not None:
-                    columns[*key, (VALUES, kind)] = _column_of(alike, rows + kind[0], kind[1])
+                    key = (name, *path, (VALUES, kind))
+                    columns[key] = make_column(key, *kind)
+                for rows, values in batches:
+                    index, shape = self._index_of(rows)
+                    mask[index] = True
+                    if kind is not None:
+                        values = np.fromiter(values, object, len(values)) if kind == OBJECTS else values
+                        columns[key][index] = values.reshape(shape + kind[0])
         return columns
 
-
-def _by_kind(entries: list[_Entry]) -> dict[Any, list[_Entry]]:
-    """Dicts have the kind None."""
-    found: dict[Any, list[_Entry]] = {}
-    for entry in entries:
-        value, is_batch = entry.value, type(entry.envs) is np.ndarray
-        kind: Any = None if type(value) is dict else OBJECTS
-        if is_numbers(value):
-            kind = value.shape[is_batch:], value.dtype.str
-        found.setdefault(kind, []).append(entry)
-    if len({kind[0] for kind in found if kind is not None}) > 1:  # a column for each shape could take much memory
-        values = [entry for kind, alike in found.items() if kind is not None for entry in alike]
-        return {None: found[None], OBJECTS: values} if None in found else {OBJECTS: values}
-    return found
+    def _index_of(self, rows: Any) -> tuple[Any, tuple[int, ...]]:
+        """Return the index of `rows` in a column, and the shape of what it selects."""
+        steps, rest = divmod(len(rows), self._n_envs)
+        if type(rows) is list and not rest and rows == list(range(len(rows))):  # as when every info has the entry
+            return slice(steps), (steps, self._n_envs)
+        return np.divmod(rows, self._n_envs), (len(rows),)
 
 
-def _column_of(entries: list[_Entry], shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    column = np.zeros(shape, dtype)
-    for step, envs, value in entries:
-        if dtype != OBJECTS[1]:
-            column[step, envs] = value
-        elif type(envs) is np.ndarray:
-            for at, row in zip(envs, value, strict=True):
-                column[step, at] = row
-        else:
-            column[step, envs] = value[()] if is_numbers(value) else value
-    return column
+def _has_numbers(value: Any) -> bool:
+    is_array = entries.has_rows(value) and not isinstance(value, list | tuple)
+    return is_array and as_array(value).dtype.kind in "biufc"
 
 
 class LastValues:
-    """Each env's latest number at each of `paths`. None while there has been none."""
+    """Each env's latest number at each of `paths`, or None while there has been none."""
 
-    def __init__(self, paths: Sequence[Key], width: int) -> None:
+    def __init__(self, paths: Sequence[Key], n_envs: int) -> None:
         self._paths = paths
-        self.values: list[list[float | None]] = [[None] * len(paths) for _ in range(width)]
+        self.values: list[list[float | None]] = [[None] * len(paths) for _ in range(n_envs)]
 
-    def add(self, at: int, info: Any) -> None:
+    def add(self, step: int, env: int, info: Any) -> None:
+        """Take the numbers from one env's info."""
         for position, path in enumerate(self._paths):
-            value = value_at(info, path)
+            value = entries.value_at(info, path)
             if value is not ... and value is not None:
                 try:
-                    self.values[at][position] = as_reward(value)
+                    self.values[env][position] = as_reward(value)
                 except ValueError:
                     raise mismatch(f"info {'/'.join(map(str, path))!r}", "one number to evaluate", value) from None

@@ -24,6 +24,7 @@ from mprunner.shm import Layout, Ring, ShmHandle, attach
 from mprunner.spaces.casting import blame
 from mprunner.workers.failure import Failure
 from mprunner.workers.service import decode_result, encode_result
+from mprunner.workers.transport import Pace
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _ANSWERS = ("answers",)
@@ -77,6 +78,7 @@ def _call_envs(
     errors, position = [], 0
     for runner, envs in chosen:
         runner.activate()
+        runner.group.forget_methods()
         for number, env in envs:
             try:
                 value = function(env, name)
@@ -98,6 +100,7 @@ class CallRequest(Request[Answers | None, list[Any]]):
     """Its result has what `function(env, name, *args, **kwargs)` returned for each of `envs`, or for all."""
 
     may_deliver = False
+    pace = Pace.STEADY
 
     def __init__(
         self,

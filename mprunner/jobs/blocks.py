@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mprunner import handlers
-from mprunner.core import loop, outbox, pieces
+from mprunner.core import outbox
 from mprunner.core.collector import Collector
-from mprunner.core.delivery import Delivery, Share
+from mprunner.core.delivery import Delivery, Parcel
 from mprunner.core.outbox import Manifest
+from mprunner.core.playout import Chunks, Playout, play_out
 from mprunner.core.request import Request
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
@@ -30,6 +31,7 @@ from mprunner.results import Episode
 from mprunner.serialize.pickling import ByValue
 from mprunner.shm import Key
 from mprunner.workers.failure import Failure
+from mprunner.workers.transport import Pace
 
 
 class EpisodeBlock(NamedTuple):
@@ -47,7 +49,7 @@ class Played(NamedTuple):
     steps: int
     total_reward: float  # a monitor's figure where there is one, like `length`
     length: int
-    tables: tuple[Manifest, ...] | None  # `obs`, all that has a row for each step, and any `reset_info`
+    columns: Manifest | None
     last_values: list[float | None] | None = None  # of the infos that are evaluated
     is_mixed: bool = False  # whether an unknown monitor has reported on several episodes at once
 
@@ -94,11 +96,12 @@ class BlocksJob(NamedTuple):
                 runner.group.plays_whole_games = False
 
     def _play(self, worker: Worker, wanted: dict[int, int], runners: list[Runner]) -> list[list[Played]]:
-        playouts = [loop.Playout(runner, wanted[runner.index]) for runner in runners]
-        for playout in playouts if self.info_paths else ():
-            playout.last_values = LastValues(self.info_paths, playout.runner.group.width)
-        loop.play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.heartbeat)
-        return [[_played(worker, playout, at) for at in range(playout.wanted)] for playout in playouts]
+        playouts = [Playout(runner, wanted[runner.index]) for runner in runners]
+        if self.info_paths:
+            for playout in playouts:
+                playout.last_values = LastValues(self.info_paths, playout.runner.group.width)
+        play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.heartbeat)
+        return [_stored(worker, playout) if playout.chunks else _scored(playout) for playout in playouts]
 
 
 def _start(runner: Runner, block: EpisodeBlock) -> None:
@@ -120,18 +123,23 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
         runner.reseed(block.seeds, block.number, block.options)
 
 
-def _played(worker: Worker, playout: loop.Playout, at: int) -> Played:
-    runner, group, describe = playout.runner, playout.runner.group, worker.outbox.describe
-    steps = runner.timings.steps[at]
-    if not playout.chunks:
-        last_values = None if playout.last_values is None else playout.last_values.values[at]
-        return Played(steps, *group.game_totals(at), None, last_values, group.mixes_games(at))
-    rest = pieces.of_env(runner.schema, playout.chunks, at, steps, as_episode=True, ends=group.episode_ends())
-    obs = {key: rest.pop(key) for key in list(rest) if key[0] == "obs"}
-    if not runner.schema.info_paths:
-        return Played(steps, *group.totals(at), (describe(obs, 1), describe(rest, 1)))
-    start = {key: rest.pop(key) for key in list(rest) if key[0] == "reset_info"}
-    return Played(steps, *group.totals(at), (describe(obs, 1), describe(rest, 1), describe(start, 1)))
+def _scored(playout: Playout) -> list[Played]:
+    group, steps, last = playout.runner.group, playout.runner.timings.steps, playout.last_values
+    return [
+        Played(
+            steps[at], *group.game_totals(at), None, None if last is None else last.values[at], group.mixes_games(at)
+        )
+        for at in range(playout.wanted)
+    ]
+
+
+def _stored(worker: Worker, playout: Playout) -> list[Played]:
+    group, steps = playout.runner.group, playout.runner.timings.steps
+    chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), group.episode_ends()
+    return [
+        Played(steps[at], *group.totals(at), worker.outbox.describe(chunks.episode(at, steps[at], last_obs)))
+        for at in range(playout.wanted)
+    ]
 
 
 class Score(NamedTuple):
@@ -187,14 +195,14 @@ class EpisodeSeries(NamedTuple):
 class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
     """Its result has the episodes of each block that was finished, by the block's number."""
 
-    alone = False
+    pace = Pace.OVERLAPPING
 
     def __init__(self, series: EpisodeSeries, numbers: dict[int, list[int]], opens_call: bool) -> None:
         """`numbers` are each worker's blocks."""
         jobs = {w: series.job(some, opens_call) for w, some in numbers.items()}
         super().__init__(jobs, series.policies, series.policies[0])
         self.series, self.numbers = series, numbers
-        self._deliveries: dict[int, Delivery] = {}  # by episode
+        self._parcels: dict[int, Parcel] = {}  # by episode
 
     def _episodes(self) -> list[tuple[int, int, int, Played]]:
         """Each episode that was played, after its worker, its block and its own number."""
@@ -207,15 +215,9 @@ class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
         ]
 
     def deliveries(self) -> Sequence[Delivery]:
-        """One lease for each episode, so that keeping one keeps no other."""
-        self._deliveries = {}
-        for worker, _, k, played in self._episodes():
-            if played.tables is not None:
-                delivery = self._deliveries[k] = Delivery()
-                rows = {"obs": played.steps + 1, "rest": played.steps, "reset_info": 1}
-                for (table, count), manifest in zip(rows.items(), played.tables, strict=False):
-                    delivery.add(table, (count,), [Share(worker, manifest, slice(None))])
-        return list(self._deliveries.values())
+        """Plan one lease for each episode, so that keeping one keeps no other."""
+        self._parcels = {k: Parcel(worker, one.columns) for worker, _, k, one in self._episodes() if one.columns}
+        return list(self._parcels.values())
 
     def result(self) -> dict[int, list[Episode | Score]]:
         plan, schema = self.series.plan, self.series.collector.schema
@@ -229,9 +231,6 @@ class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
                 figures = played.total_reward, played.length, played.last_values, played.is_mixed
                 block.append(Score(-1 if seed is None else seed, *figures))
                 continue
-            tables = self._deliveries.pop(k).tables
-            fields = schema.fields(
-                Kind.EPISODE, tables["obs"] | tables["rest"] | tables.get("reset_info", {}), (played.steps,)
-            )
+            fields = schema.fields(Kind.EPISODE, self._parcels.pop(k).columns, (played.steps,))
             block.append(Episode(**fields, seed=seed, options=plan.options_of(k), total_reward=played.total_reward))
         return blocks

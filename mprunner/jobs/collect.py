@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mprunner.core import loop, pieces
 from mprunner.core.collector import Collector
-from mprunner.core.delivery import Delivery, Share
+from mprunner.core.delivery import Delivery, Merger, Share
 from mprunner.core.outbox import Manifest
+from mprunner.core.playout import Chunks, Playout, play_out
 from mprunner.core.request import Effect, Report, Request
 from mprunner.core.runner import Runner
-from mprunner.core.schema import Kind, is_guessed
+from mprunner.core.schema import Kind, is_optional
 from mprunner.core.snapshots import Policies
 from mprunner.core.trajectory import Trajectory
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.errors import EpisodeEnded
 from mprunner.jobs.reset import renew
 from mprunner.results import History, rows_of
-from mprunner.shm import Columns, ShmHandle, attach
+from mprunner.shm import Columns, Key, ShmHandle, attach
+from mprunner.workers.transport import Pace
 
 _LARGEST_GUESS = 1 << 26  # bytes that are leased on the chance that no episode ends early
 
 
-class EnvHistory(NamedTuple):
-    steps: int
+class RunnerHistory(NamedTuple):
+    """One runner's rows, env after env."""
+
+    steps: list[int]  # of each env
     manifest: Manifest
+    written: list[Key]  # the columns that lie in the lease, which they can only if no episode has ended early
 
 
 class Renderer:
@@ -46,78 +51,91 @@ class Renderer:
 
 
 class CollectJob(NamedTuple):
+    """The workers' half of `collect`."""
+
     policies: tuple[PolicyAddress, ...]
     steps: int | None
     block: ShmHandle | None  # `[n_envs, steps, ...]`, which is right if no episode ends early
     max_bytes: int | None  # None to store nothing
     fps: float | None  # None to render nothing
 
-    def run(self, worker: Worker) -> Report[list[EnvHistory]]:
+    def run(self, worker: Worker) -> Report[list[RunnerHistory | None]]:
         worker.begin_call()
-        by_runner = worker.act(self.policies, worker.runners, functools.partial(self._collect, worker))
-        return Report(worker.ended(), [history for some in by_runner for history in some])
+        histories = worker.act(self.policies, worker.runners, functools.partial(self._collect, worker))
+        return Report(worker.ended(), histories)
 
-    def _collect(self, worker: Worker, runners: list[Runner]) -> list[list[EnvHistory]]:
-        playouts = [loop.Playout(runner, runner.group.width, self._room(runner)) for runner in runners]
+    def _collect(self, worker: Worker, runners: list[Runner]) -> list[RunnerHistory | None]:
+        playouts = [Playout(runner, runner.group.width, self._in_lease(runner)) for runner in runners]
         render = None if self.fps is None else Renderer(self.fps)
-        loop.play_out(playouts, Kind.HISTORY, self.steps, self.max_bytes, worker.heartbeat, render)
-        return [self._histories(worker, playout) if playout.chunks else [] for playout in playouts]
+        play_out(playouts, Kind.HISTORY, self.steps, self.max_bytes, worker.heartbeat, render)
+        return [self._history(worker, playout) if playout.chunks else None for playout in playouts]
 
-    def _room(self, runner: Runner) -> Trajectory | None:
+    def _in_lease(self, runner: Runner) -> Trajectory | None:
         if self.block is None:
             return None
-        own = {key: column[runner.group.span] for key, column in attach(self.block).items() if not is_guessed(key)}
-        return runner.trajectory(Kind.HISTORY, {key: column.swapaxes(0, 1) for key, column in own.items()})
+        own = {key: column[runner.group.span].swapaxes(0, 1) for key, column in attach(self.block).items()}
+        prepared = {key: own.pop(key) for key in list(filter(is_optional, own))}
+        return Trajectory(runner.schema, Kind.HISTORY, own, prepared)
 
-    def _histories(self, worker: Worker, playout: loop.Playout) -> list[EnvHistory]:
-        runner, histories = playout.runner, []
-        shared = None if self.block is None else attach(self.block)
-        for at, steps in enumerate(runner.timings.steps):
-            rows = pieces.of_env(runner.schema, playout.chunks, at, steps)
-            histories.append(EnvHistory(steps, worker.outbox.describe(rows, 1, shared, runner.group.offset + at)))
-        return histories
+    def _history(self, worker: Worker, playout: Playout) -> RunnerHistory:
+        steps, trajectory, written = playout.runner.timings.steps, playout.whole, []
+        if trajectory is not None and min(steps) == self.steps:
+            prepared = trajectory.others.prepared
+            written = [
+                *trajectory.columns,
+                *(key for key, one in trajectory.optional.items() if one is prepared.get(key)),
+            ]
+        pieces = Chunks(playout.runner.schema, playout.chunks, written).history(steps)
+        return RunnerHistory(steps, worker.outbox.describe(pieces), written)
 
 
-class CollectRequest(Request[Report[list[EnvHistory]], list[History | None]]):
+class CollectRequest(Request[Report[list[RunnerHistory | None]], list[History | None]]):
+    """The parent's half of `collect`."""
+
     effect = Effect.MOVES
+    pace = Pace.STEADY
 
     def __init__(
         self, collector: Collector, policies: Policies, steps: int | None, fps: float | None, store: bool
     ) -> None:
-        self._collector, self._store = collector, store
-        self._room, ring, n_envs = collector.rooms[Kind.HISTORY], collector.ring, collector.config.n_envs
+        self._collector, self._store, self._steps = collector, store, steps
+        self._layout, ring, n_envs = collector.layouts[Kind.HISTORY], collector.ring, collector.config.n_envs
         lease, largest = None, min(_LARGEST_GUESS, ring.max_bytes // 8)
         if store and steps is not None and collector.pool.host.shares_memory:  # noqa: SIM102
             if steps * n_envs * collector.schema.row_bytes(Kind.HISTORY) <= largest:
-                lease = ring.lease(self._room.layout((n_envs, steps)))
+                lease = ring.lease(self._layout.for_rows((n_envs, steps)))
         self._leased = {} if lease is None else lease.columns
         self._columns: Columns = {}
-        self._shares: list[Share] = []
+        self._lengths: list[int] = []  # of each env's history
         job = CollectJob(policies.addresses, steps, lease and lease.block, ring.max_bytes if store else None, fps)
         super().__init__(job, lease, policies)
         collector.counts.calls += 1
 
     def deliveries(self) -> Sequence[Delivery]:
-        """The envs' rows lie one after another, so that merging their histories copies nothing."""
+        """Plan the envs' rows one after another, so that merging their histories copies nothing."""
         if not self._store:
             return ()
-        self._shares, total = [], 0
+        leased = {key: c.reshape(c.shape[0] * c.shape[1], *c.shape[2:]) for key, c in self._leased.items()}
+        shares, self._lengths, total, longest = [], [], 0, self._steps or 0
         for worker, report in self.replies.items():
-            for steps, manifest in report.value:
-                self._shares.append(Share(worker, manifest, slice(total, total + steps)))
-                total += steps
-        guess = {key: c.reshape(c.shape[0] * c.shape[1], *c.shape[2:]) for key, c in self._leased.items()}
-        delivery = Delivery()
-        delivery.add("steps", (total,), self._shares, guess)
-        self._columns = delivery.tables["steps"]
-        return [delivery]
+            for steps, manifest, keys in filter(None, report.value):
+                start, count = len(self._lengths) * longest, sum(steps)
+                written = {key: leased[key][start : start + count] for key in keys}
+                shares.append(Share(worker, manifest, slice(total, total + count), written))
+                self._lengths += steps
+                total += count
+        merger = Merger()
+        merger.add("steps", (total,), shares, leased if total == len(self._lengths) * longest else None)
+        self._columns = merger.tables["steps"]
+        return [merger]
 
     def result(self) -> list[History | None]:
         if not self._store:
             return [None] * self._collector.config.n_envs
-        self._room.remember(self._columns, 1)
+        self._layout.remember(self._columns, 1)
         merged = self._collector.schema.history(self._columns)
-        return [rows_of(merged, share.place.start, share.place.stop) for share in self._shares]
+        bounds = itertools.pairwise(itertools.accumulate(self._lengths, initial=0))
+        return [rows_of(merged, start, stop) for start, stop in bounds]
 
 
 def collect(

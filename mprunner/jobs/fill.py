@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.core import loop
 from mprunner.core.collector import Collector
+from mprunner.core.playout import FIRST_CHUNK
 from mprunner.core.request import Effect, Request
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
@@ -20,6 +21,7 @@ from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
 from mprunner.results import EpisodeStats
 from mprunner.shm import Key
+from mprunner.workers.transport import Pace
 
 N = TypeVar("N")
 N_co = TypeVar("N_co", covariant=True)
@@ -72,8 +74,8 @@ class FillJob(NamedTuple, Generic[N]):
         episodes = [bytearray() for _ in runners]
         notes: list[list[N]] = [[] for _ in runners]
         paths = self.sink.info_paths
-        for start in range(0, self.steps, loop.FIRST_CHUNK):
-            length = min(self.steps - start, loop.FIRST_CHUNK)
+        for start in range(0, self.steps, FIRST_CHUNK):
+            length = min(self.steps - start, FIRST_CHUNK)
             chunks = [runner.scratch_trajectory(Kind.LEAN_ROLLOUT, length, info_paths=paths) for runner in runners]
             loop.advance(runners, chunks, AutoresetMode.SAME_STEP, worker.heartbeat, start)
             for position, runner in enumerate(runners):
@@ -86,7 +88,10 @@ class FillJob(NamedTuple, Generic[N]):
 
 
 class FillRequest(Request[list[FillReply[N]], EpisodeStats]):
+    """The parent's half of `fill`."""
+
     effect = Effect.MOVES
+    pace = Pace.STEADY
 
     def __init__(
         self, collector: Collector, policies: Policies, steps: int, buffer: object, reservation: Reservation[N]

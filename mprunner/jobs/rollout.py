@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner.core import loop, pieces
+from mprunner.core import loop, outbox
 from mprunner.core.collector import Collector
-from mprunner.core.delivery import Delivery, Share
-from mprunner.core.outbox import Manifest
-from mprunner.core.plain_loop import PlainLoop, suits
+from mprunner.core.delivery import Delivery, Merger, Share
+from mprunner.core.outbox import NO_COLUMNS, Manifest
 from mprunner.core.request import Effect, Request
-from mprunner.core.runner import Runner, SnapshotAddress
-from mprunner.core.schema import DONE, FIRST, REWARD, STATES, TERMINATED, TRUNCATED, VALID, Kind, is_guessed
+from mprunner.core.runner import Runner
+from mprunner.core.schema import DONE, STATES, Kind, is_optional
 from mprunner.core.snapshots import Policies
 from mprunner.core.trajectory import Trajectory, episode_stats
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
 from mprunner.policy.state_form import Nesting, States
 from mprunner.results import Rollout
-from mprunner.shm import Columns, ShmHandle, attach
-
-_NOTHING = Manifest({}, 0)
-_bare_columns = operator.itemgetter(
-    ("obs", 0), ("action", 0), REWARD, ("next_obs", 0), TERMINATED, TRUNCATED, DONE, FIRST, VALID
-)
+from mprunner.shm import Columns, Key, ShmHandle, attach
+from mprunner.workers.transport import Pace
 
 
 class RolloutReply(NamedTuple):
@@ -37,27 +31,31 @@ class RolloutReply(NamedTuple):
 
     episodes: bytes  # `Trajectory.episodes`
     tables: dict[str, Manifest]  # any of "steps", "state", and without `next_obs` also "last" and "final"
+    unused: list[Key]  # the lease's optional columns that it has not written
     nesting: Nesting | None  # of the state
 
 
 RolloutReplies: TypeAlias = list[RolloutReply] | bytes | None
-"""A worker's. After `PlainLoop` has written all else into the lease, only the `episodes`, or None for none."""
+"""A worker's reply. If its runners have only `episodes` to show, it is just those or None, which need no pickle."""
 
 
 class RolloutJob(NamedTuple):
+    """The workers' half of a rollout."""
+
     policies: tuple[PolicyAddress, ...]
     steps: int
     next_obs: bool
     block: ShmHandle | None  # `[steps, n_envs, ...]`. None for workers that share no memory
 
     def run(self, worker: Worker) -> RolloutReplies:
-        return PreparedRollout(self, worker).run()
+        return PreparedRollout(self, worker).run(worker)
 
     def prepare(self, worker: Worker) -> Callable[[], RolloutReplies]:
-        """Its trajectories would keep variable-size items alive from call to call."""
-        if worker.runners[0].schema.fixed:
-            return PreparedRollout(self, worker).run_again
-        return functools.partial(worker.run, self)
+        """Return a function that runs this job again without rebuilding its array views.
+
+        Spaces of variable size get no such reuse, because the trajectories would keep the last rollout's objects.
+        """
+        return functools.partial(worker.run, PreparedRollout(self, worker) if worker.runners[0].schema.fixed else self)
 
 
 class PreparedRollout:
@@ -65,97 +63,86 @@ class PreparedRollout:
 
     def __init__(self, job: RolloutJob, worker: Worker) -> None:
         self._job, self._worker = job, worker
+        self._leased = {} if job.block is None else attach(job.block)
         self._trajectories = {runner: self._trajectory(runner) for runner in worker.runners}
+        self._optional = list(filter(is_optional, self._leased))
         self._steps_of_envs = [job.steps] * worker.runners[0].group.width
-        self._plain: tuple[PlainLoop, SnapshotAddress] | None = None
-        self._was_plain = False  # whether the last call's only runner suited `PlainLoop`
 
     def _trajectory(self, runner: Runner) -> Trajectory:
-        job = self._job
-        kind = Kind.ROLLOUT if job.next_obs else Kind.LEAN_ROLLOUT
-        if job.block is None:
-            return runner.private_trajectory(kind, job.steps)
-        shared = attach(job.block).items()
-        return runner.trajectory(kind, {key: c[:, runner.group.span] for key, c in shared if not is_guessed(key)})
+        kind = Kind.ROLLOUT if self._job.next_obs else Kind.LEAN_ROLLOUT
+        if not self._leased:
+            return runner.private_trajectory(kind, self._job.steps)
+        own = {key: column[:, runner.group.span] for key, column in self._leased.items() if key[0] not in STATES}
+        prepared = {key: own.pop(key) for key in list(filter(is_optional, own))}
+        return Trajectory(runner.schema, kind, own, prepared)
 
-    def run(self) -> RolloutReplies:
-        worker = self._worker
+    def run(self, worker: Worker) -> RolloutReplies:
         worker.begin_call()
         for runner in worker.runners:
             runner.reset_ended()
-        return worker.act(self._job.policies, worker.runners, self._roll)
-
-    def run_again(self) -> RolloutReplies:
-        """`run` for a job that keeps coming. With one runner and bare arrays, it keeps the loop that it has set up."""
-        runner = self._worker.runners[0]
-        if self._plain is None or True in runner.group.done:
-            replies = self.run()
-            self._plain = self._set_up_plain_loop(runner)
-            return self._worker.noticed(replies)
-        plain, policy = self._plain
-        self._worker.begin_call()
-        try:
-            runner.act_with(policy)
-            plain.advance(0)
-        finally:
-            runner.end_call()
-        runner.group.needs_reset = False
-        trajectory = plain.trajectory
-        if trajectory.optional:
-            return self._worker.noticed([self._reply(runner, trajectory, {})])
-        runner.timings.steps = self._steps_of_envs
-        trajectory.forget()
-        return self._worker.noticed(bytes(trajectory.episodes) or None)
-
-    def _set_up_plain_loop(self, runner: Runner) -> tuple[PlainLoop, SnapshotAddress] | None:
-        job, trajectory = self._job, self._trajectories[runner]
-        policy = job.policies[runner.index % len(job.policies)]
-        if self._was_plain and job.next_obs and isinstance(policy, SnapshotAddress):
-            return PlainLoop(runner, trajectory, self._worker.heartbeat), policy.attached()
-        return None
+        replies = worker.act(self._job.policies, worker.runners, self._roll)
+        for reply in replies:
+            if reply.tables or reply.unused or reply.nesting is not None:
+                return replies
+        return b"".join([reply.episodes for reply in replies]) or None
 
     def _roll(self, runners: list[Runner]) -> list[RolloutReply]:
-        states = [self._stored_state(runner, STATES[0]) for runner in runners]
-        own = [self._trajectories[runner] for runner in runners]
-        self._was_plain = len(self._trajectories) == 1 and suits(runners[0], own[0])
-        loop.advance(runners, own, AutoresetMode.SAME_STEP, self._worker.heartbeat)
-        return [self._reply(*each) for each in zip(runners, own, states, strict=True)]
+        states = [self._copy_state(runner, STATES[0]) for runner in runners]
+        trajectories = list(map(self._trajectories.__getitem__, runners))
+        loop.advance(runners, trajectories, AutoresetMode.SAME_STEP, self._worker.heartbeat)
+        return list(map(self._reply, runners, trajectories, states))
 
-    def _stored_state(self, runner: Runner, name: str) -> pieces.Pieces:
-        """A copy of the hidden state as it is now. It goes straight into the lease, if the parent has guessed it."""
-        stored: pieces.Pieces = {}
-        for at, leaf in enumerate(runner.local.hidden.leaves()):
-            column = attach(self._job.block).get((name, at)) if self._job.block else None
-            fits = column is not None and (column.shape[1:], column.dtype) == (leaf.shape[1:], leaf.dtype)
-            room = column[runner.group.span] if column is not None and fits else np.empty(leaf.shape, leaf.dtype)
-            room[...] = leaf
-            stored[name, at] = [room]
-        return stored
+    def _copy_state(self, runner: Runner, name: str) -> dict[Key, np.ndarray | None]:
+        """Copy the hidden state as it is now. A leaf that fits its column in the lease goes there, and gives None."""
+        copies: dict[Key, np.ndarray | None] = {}
+        if runner.local.hidden.nesting is None:
+            return copies
+        for number, leaf in enumerate(runner.local.hidden.leaves()):
+            column = self._leased.get((name, number))
+            if column is not None and (column.shape[1:], column.dtype) == (leaf.shape[1:], leaf.dtype):
+                column[runner.group.span], copies[name, number] = leaf, None
+            else:
+                copies[name, number] = leaf.copy()
+        return copies
 
-    def _reply(self, runner: Runner, trajectory: Trajectory, state: pieces.Pieces) -> RolloutReply:
-        job, group, outbox, tables = self._job, runner.group, self._worker.outbox, {}
+    def _reply(self, runner: Runner, trajectory: Trajectory, state: dict[Key, np.ndarray | None]) -> RolloutReply:
         runner.timings.steps = self._steps_of_envs
-        left = trajectory.optional if job.block else trajectory.optional | trajectory.columns
+        prepared, optional = trajectory.others.prepared, trajectory.optional
+        if state:
+            state |= self._copy_state(runner, STATES[1])
+        steps = {key: column for key, column in optional.items() if column is not prepared.get(key)}
+        unused = [
+            key for key in self._optional if (key not in optional or key in steps) and state.get(key, ...) is not None
+        ]
+        if not self._leased:
+            steps |= trajectory.columns
         if not runner.schema.fixed:
             packed = runner.schema.pack(trajectory.obs, trajectory.action, trajectory.next_obs)
-            left = left | {key: column for key, column in packed.items() if key not in trajectory.columns}
-        shared = attach(job.block) if job.block and (left or state) else None
-        if left:
-            tables["steps"] = outbox.describe(pieces.whole(left), 2, shared, (slice(None), group.span))
-        if state:
-            tables["state"] = outbox.describe(state | self._stored_state(runner, STATES[1]), 1, shared, group.span)
-        if not job.next_obs:
-            finals = zip((column[:0] for column in group.obs), *(obs for _, _, obs in trajectory.finals), strict=True)
-            tables["final"] = outbox.describe(
-                {("obs", at): [np.concatenate(same)] for at, same in enumerate(finals)}, 1
-            )
-            tables["last"] = outbox.describe({("obs", at): [column.copy()] for at, column in enumerate(group.obs)}, 1)
+            steps |= {key: column for key, column in packed.items() if key not in trajectory.columns}
+        tables: dict[str, Columns] = {"steps": steps} if steps else {}
+        if state and (copies := {key: leaf for key, leaf in state.items() if leaf is not None}):
+            tables["state"] = copies
+        if not self._job.next_obs:
+            tables |= _last_observations(trajectory)
         trajectory.forget()
-        return RolloutReply(bytes(trajectory.episodes), tables, runner.local.hidden.nesting)
+        manifests = {name: self._worker.outbox.describe(outbox.whole(table)) for name, table in tables.items()}
+        return RolloutReply(bytes(trajectory.episodes), manifests, unused, runner.local.hidden.nesting)
+
+
+def _last_observations(trajectory: Trajectory) -> dict[str, Columns]:
+    """Return the tables that take the place of `next_obs`."""
+    finals = zip((column[:0] for column in trajectory.latest), *(obs for _, _, obs in trajectory.finals), strict=True)
+    return {
+        "final": {("obs", number): np.concatenate(same) for number, same in enumerate(finals)},
+        "last": {("obs", number): column.copy() for number, column in enumerate(trajectory.latest)},
+    }
 
 
 class RolloutRequest(Request[RolloutReplies, Rollout]):
+    """The parent's half of a rollout."""
+
     effect = Effect.MOVES
+    pace = Pace.STEADY
     may_leave_ended = False
     policies: Policies
 
@@ -163,9 +150,8 @@ class RolloutRequest(Request[RolloutReplies, Rollout]):
         self._collector = collector
         self._kind = Kind.ROLLOUT if next_obs else Kind.LEAN_ROLLOUT
         self._rows = (steps, collector.config.n_envs)
-        self._room = collector.rooms[self._kind]
         # Workers that share no memory cannot use the lease, but taking it refuses a result that could never fit.
-        lease = collector.ring.lease(self._room.layout(self._rows))
+        lease = collector.ring.lease(collector.layouts[self._kind].for_rows(self._rows))
         shared = collector.pool.host.shares_memory
         self._leased = lease.columns if shared else {}
         self._tables: dict[str, Columns] = {}
@@ -178,76 +164,83 @@ class RolloutRequest(Request[RolloutReplies, Rollout]):
         return list in map(type, self.replies.values())
 
     def deliveries(self) -> Sequence[Delivery]:
-        if not any(reply.tables for _, _, reply in self._each_reply()):
+        self._tables = {}
+        if not any(reply.tables or reply.unused for _, _, reply in self._each_reply()):
             return ()
-        delivery, envs = Delivery(), self._rows[1:]
-        steps = self._shares("steps", lambda span: (slice(None), span))
-        delivery.add("steps", self._rows, steps, self._leased)
-        delivery.add("state", envs, self._shares("state", lambda span: span), self._leased)
+        merger, envs = Merger(), self._rows[1:]
+        in_lease = [key for key in self._leased if is_optional(key)]
+        steps = self._shares("steps", lambda span: (slice(None), span), [k for k in in_lease if k[0] not in STATES])
+        merger.add("steps", self._rows, steps, self._leased)
+        states = self._shares("state", lambda span: span, [key for key in in_lease if key[0] in STATES])
+        merger.add("state", envs, states, self._leased)
         if self._kind is Kind.LEAN_ROLLOUT:
-            done = self._leased[DONE] if self._leased else np.hstack([s.manifest.columns[DONE].array() for s in steps])
+            done = self._leased[DONE] if self._leased else np.hstack([outbox.arrived(s.manifest)[DONE] for s in steps])
             ranks = np.cumsum(done).reshape(done.shape) - 1  # each ended episode's row in `final_obs`
-            delivery.add("last", envs, self._shares("last", lambda span: span))
+            merger.add("last", envs, self._shares("last", lambda span: span))
             finals = self._shares("final", lambda span: ranks[:, span][done[:, span]])
-            delivery.add("final", (int(ranks[-1, -1]) + 1,), finals)
-        self._tables = delivery.tables
-        return [delivery]
+            merger.add("final", (int(ranks[-1, -1]) + 1,), finals)
+        self._tables = merger.tables
+        return [merger]
 
     def _each_reply(self) -> list[tuple[int, range, RolloutReply]]:
-        """Each after its worker and its envs."""
+        """Return each reply after its worker and its envs."""
         config, found = self._collector.config, []
         for worker, some in self.replies.items():
             if isinstance(some, list):
                 spans = [config.spans[runner] for runner in config.shares[worker]]
                 found += [(worker, span, reply) for span, reply in zip(spans, some, strict=True)]
             else:
-                found.append((worker, config.envs_of_worker[worker], RolloutReply(some or b"", {}, None)))
+                found.append((worker, config.envs_of_worker[worker], RolloutReply(some or b"", {}, [], None)))
         return found
 
-    def _shares(self, table: str, place: Callable[[slice], Any]) -> list[Share]:
-        """Each runner's share of a table, at `place(its envs)`."""
-        return [
-            Share(worker, reply.tables.get(table, _NOTHING), place(slice(envs.start, envs.stop)))
-            for worker, envs, reply in self._each_reply()
-        ]
+    def _shares(self, table: str, index_of: Callable[[slice], Any], in_lease: Sequence[Key] = ()) -> list[Share]:
+        """Return each runner's share of a table, at `index_of(its envs)`. `in_lease` are the table's leased columns."""
+        shares = []
+        for worker, envs, reply in self._each_reply():
+            index = index_of(slice(envs.start, envs.stop))
+            written = {key: self._leased[key][index] for key in in_lease if key not in reply.unused}
+            shares.append(Share(worker, reply.tables.get(table, NO_COLUMNS), index, written))
+        return shares
 
     def result(self) -> Rollout:
-        if not self.may_deliver and not self._room.guesses:
-            return self._bare_result()
         schema, tables, columns = self._collector.schema, self._tables, self._leased
-        replies = [reply for _, _, reply in self._each_reply()]
-        if tables or self._room.guesses:
-            columns = {key: column for key, column in columns.items() if not is_guessed(key)}
-            columns |= tables.get("steps", {}) | tables.get("state", {})
-            self._room.remember(columns, 2)
+        if tables:
+            columns = {key: column for key, column in columns.items() if not is_optional(key)}
+            columns |= tables["steps"] | tables["state"]
+            self._collector.layouts[self._kind].remember(columns, 2)
         fields = schema.fields(self._kind, columns, self._rows)
         fields["_next_obs"] = fields.pop("next_obs", None)
         if self._kind is Kind.LEAN_ROLLOUT:
             fields["last_obs"] = schema.observations.view(("obs",), tables["last"], ())
             fields["final_obs"] = schema.observations.view(("obs",), tables["final"], ())
-        if states := self._states(replies):
+        if self.may_deliver:
+            replies = [reply for _, _, reply in self._each_reply()]
+            ended, nesting = (
+                [reply.episodes for reply in replies],
+                next(filter(None, (reply.nesting for reply in replies)), None),
+            )
+        else:
+            ended, nesting = list(filter(None, self.replies.values())), None  # type: ignore[arg-type]
+        if states := self._states(nesting, columns):
             fields |= zip(STATES, map(states.nesting.arrange, states[1:]), strict=True)
             fields["_is_bfloat16"] = states.nesting.is_bfloat16
-        stats = episode_stats(b"".join([reply.episodes for reply in replies]), self._rows[0])
-        fields |= zip(("episode_returns", "episode_lengths", "episode_envs", "episode_steps"), stats, strict=True)
-        return Rollout(**fields, version=self.policies.version)
+        returns, lengths, envs, steps = episode_stats(b"".join(ended), self._rows[0])
+        return Rollout(
+            **fields,
+            version=self.policies.version,
+            episode_returns=returns,
+            episode_lengths=lengths,
+            episode_envs=envs,
+            episode_steps=steps,
+        )
 
-    def _states(self, replies: list[RolloutReply]) -> States | None:
+    def _states(self, nesting: Nesting | None, columns: Columns) -> States | None:
         if self.central is not None:
             return self.central.states()
-        if not (table := self._tables.get("state")):
+        if nesting is None:
             return None
-        nesting = next(reply.nesting for reply in replies if reply.nesting is not None)
-        return States(nesting, *([table[key] for key in sorted(table) if key[0] == name] for name in STATES))
-
-    def _bare_result(self) -> Rollout:
-        """The same for less, which matters to a rollout of one step."""
-        obs, action, reward, next_obs, terminated, truncated, done, first, valid = _bare_columns(self._leased)
-        ended = b"".join(filter(None, self.replies.values()))  # type: ignore[arg-type]
-        version, stats = self.policies.version, episode_stats(ended, self._rows[0])
-        return Rollout(
-            obs, action, reward, next_obs, terminated, truncated, done, first, valid, {}, {}, version, *stats
-        )
+        keys = sorted(key for key in columns if key[0] in STATES)
+        return States(nesting, *([columns[key] for key in keys if key[0] == name] for name in STATES)) if keys else None
 
 
 def require_storable(collector: Collector, next_obs: bool) -> None:

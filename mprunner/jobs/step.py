@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mprunner.core import pieces
+from mprunner.core import outbox
 from mprunner.core.outbox import Manifest
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.core.worker import Worker
+from mprunner.envs.adapter import Totals
 from mprunner.envs.serial import SerialGroup
-from mprunner.jobs import step_infos
-from mprunner.jobs.step_infos import IN_PLACE, INFO_ROWS, KeptInfo, SharedRows
+from mprunner.infos.rows import STEP, RowWriter
 from mprunner.jobs.takeover import Takeover
 from mprunner.serialize import pickling
 from mprunner.shm import Columns, ShmHandle, attach
@@ -30,21 +30,22 @@ from mprunner.workers.service import encode_result
 OBS, ACTION, FINAL_OBS = ("obs",), ("action",), ("final_obs",)
 
 
-KeptFinal: TypeAlias = tuple[bytes | None, KeptInfo]
-"""The pickle of an episode's last observation, or None if that is in the array `FINAL_OBS`, and its last info."""
-
-
 class StepReply(NamedTuple):
-    infos: list[KeptInfo]
-    finals: dict[int, KeptFinal]  # by env. Left out if both parts are None
+    """What a worker has to show beyond the shared arrays."""
+
+    formats: bytes | None  # the names of those in which it has written infos
+    infos: dict[tuple[int, int], bytes]  # the pickles of the others, by slot and env
+    final_obs: dict[int, bytes]  # by env, the pickles of last observations that do not fit the array `FINAL_OBS`
     items: Manifest | None  # the variable-size part of the observations
 
 
 StepAnswer: TypeAlias = StepReply | bytes | None
-"""None if the arrays say it all. The name of a `RowFormat` if `INFO_ROWS` has a row of it for each env."""
+"""A reply, or only its `formats` if it has nothing else. Those need no pickle."""
 
 
 class StepJob(NamedTuple):
+    """The workers' half of a step."""
+
     obs: ShmHandle
     arrays: ShmHandle  # into which the parent has written the actions
     env: int | None = None  # None for all of the worker's
@@ -59,125 +60,122 @@ class StepJob(NamedTuple):
 
 
 class PreparedStep:
-    """A `StepJob` with its views made, and the `Recorder` of its envs.
+    """A `StepJob` with its views made and its envs bound."""
+
+    def __init__(self, job: StepJob, worker: Worker) -> None:
+        assert worker.vector_mode is not None
+        self._group = group = _group_of(worker, job.takeovers)
+        self._job, self._worker = job, worker
+        self._span = (
+            range(group.width) if job.env is None else range(job.env - group.offset, job.env - group.offset + 1)
+        )
+        self._recorder = recorder = _StepRecorder(job, group, self._span)
+        self._copies = _obs_copies(group, self._span, job.obs)
+        self._step = group.bind_some(self._span.start, recorder.actions, recorder, worker.vector_mode)
+
+    def run(self) -> StepAnswer:
+        recorder, infos = self._recorder, self._recorder.infos
+        self._step(0)
+        recorder.write_rewards(*recorder.rewards)
+        for target, source in self._copies:
+            target[:] = source
+        if self._group.observations.fixed and not (infos.pickles or recorder.pickled_obs):
+            return infos.names()
+        items = _describe_items(self._worker, self._group, self._span, may_hold=self._job.env is None)
+        return StepReply(infos.names(), infos.pickles, recorder.pickled_obs, items)
+
+
+class _StepRecorder:
+    """The `Recorder` of some of a worker's envs, which also reads their actions from the shared arrays.
 
     It writes through memoryviews where it can, since each call of numpy costs a hundredth of a quick step.
     """
 
-    wants_infos = True
-    wants_episodes = False
-
-    def __init__(self, job: StepJob, worker: Worker) -> None:
-        assert worker.vector_mode is not None
-        group, arrays = _group_of(worker, job.takeovers), attach(job.arrays)
-        self._job = job
-        self._worker = worker
-        self._group = group
-        self._mode = worker.vector_mode
-        self._first = 0 if job.env is None else job.env - group.offset
-        self._count = group.width if job.env is None else 1
-        self._span = range(self._first, self._first + self._count)
-        rows = slice(group.offset + self._span.start, group.offset + self._span.stop)
+    def __init__(self, job: StepJob, group: SerialGroup, span: range) -> None:
+        arrays, rows = attach(job.arrays), slice(group.offset + span.start, group.offset + span.stop)
+        self.rewards: list[float] = []
+        self.write_rewards = functools.partial(
+            struct.Struct(f"{len(span)}d").pack_into, _bytes_of(arrays[REWARD][rows]), 0
+        )
+        self.infos = RowWriter(arrays, rows)
+        self.pickled_obs: dict[int, bytes] = {}
+        self._group, self._first, self._items = group, span.start, job.items
         self._terminated, self._truncated, self._done = (
             _bytes_of(arrays[key][rows]) for key in (TERMINATED, TRUNCATED, DONE)
         )
-        self._no_flags = bytes(self._count)
-        self._write_rewards = functools.partial(
-            struct.Struct(f"{self._count}d").pack_into, _bytes_of(arrays[REWARD][rows]), 0
-        )
+        self._no_flags = bytes(len(span))
         self._final_obs = arrays[FINAL_OBS][rows] if FINAL_OBS in arrays else None
         found = [arrays.get((*ACTION, at)) for at in range(len(group.actions.leaves))]
         self._actions = [None if column is None else column[rows] for column in found]  # None for a variable size
         is_scalar = group.actions.plain is not None and not group.actions.plain.shape
         self._scalars = self._actions[0] if is_scalar else None
-        self._rows = SharedRows(arrays[INFO_ROWS][rows])
-        self._copies = _obs_copies(group, self._span, job.obs)
 
-    def run(self) -> StepAnswer:
-        self._terminated[:] = self._truncated[:] = self._done[:] = self._no_flags
-        self.rewards: list[float] = []
-        self._infos: list[KeptInfo] = [None] * self._count
-        self._finals: dict[int, KeptFinal] = {}
-        group = self._group
-        actions = self._each_action() if self._scalars is None else self._scalars.flat
-        group.step_some(self._first, actions, group.obs, self, self._mode)
-        self._write_rewards(*self.rewards)
-        for target, source in self._copies:
-            target[:] = source
-        if not group.observations.fixed:
-            items = _describe_items(self._worker, group, self._span, may_hold=self._job.env is None)
-            return self._reply(items)
-        if not self._finals:
-            if not any(self._infos):
-                return None
-            if self._infos.count(IN_PLACE) == self._count and self._job.env is None:
-                return self._rows.form.name
-        return self._reply(None)
-
-    def _reply(self, items: Manifest | None) -> StepReply:
-        if IN_PLACE in self._infos:
-            return StepReply(list(map(self._rows.taken_out, range(self._count), self._infos)), self._finals, items)
-        self._rows.expect(self._infos[-1])
-        return StepReply(self._infos, self._finals, items)
-
-    def _each_action(self) -> Iterable[Any]:
-        """An env may keep or change its action. Scalars are numpy's, as in Gymnasium's vector envs."""
+    def actions(self, t: int) -> Iterable[Any]:
+        """Return a private action for each env. Scalars are numpy's, as in Gymnasium's vector envs."""
+        if self._scalars is not None:
+            return self._scalars.flat
         codec, leaves = self._group.actions, list[Any]()
         if codec.plain is not None and (column := self._actions[0]) is not None:
             return codec.plain.rows(column)
         for at, (leaf, column) in enumerate(zip(codec.leaves, self._actions, strict=True)):
             if column is None:
-                assert self._job.items is not None
-                column = self._job.items[*ACTION, at]
+                assert self._items is not None
+                column = self._items[*ACTION, at]
             leaves.append(column.flat if column.ndim == 1 and not column.dtype.hasobject else leaf.rows(column))
-        return [codec.join([leaf[at] for leaf in leaves]) for at in range(self._count)]
+        return [codec.join([leaf[at] for leaf in leaves]) for at in range(len(self._no_flags))]
 
-    def add_info(self, at: int, info: Any) -> None:
-        self._infos[at - self._first] = self._rows.keep(at - self._first, info)
+    def begin_step(self, t: int) -> list[np.ndarray]:
+        self._terminated[:] = self._truncated[:] = self._done[:] = self._no_flags
+        self.rewards.clear()
+        self.infos.begin()
+        if self.pickled_obs:
+            self.pickled_obs = {}
+        return self._group.obs
 
-    def add_reset(self, at: int, info: Any) -> None:
-        self._infos[at - self._first] = step_infos.keep(info)
+    def add_info(self, t: int, at: int, info: Any) -> None:
+        self.infos.write(at - self._first, info)
 
-    def add_end(self, at: int, terminated: bool, truncated: bool) -> None:
+    def add_reset(self, t: int, at: int, info: Any, score: Totals | None) -> None:
+        self.infos.write(at - self._first, info)
+
+    def add_end(self, t: int, at: int, terminated: bool, truncated: bool) -> None:
         self._terminated[at - self._first] = terminated
         self._truncated[at - self._first] = truncated
         self._done[at - self._first] = True
 
-    def add_final(self, at: int, obs: Any, columns: list[np.ndarray]) -> None:
-        """The caller gets the observation as the env gave it, so only one that is just like its space has room."""
-        room, row, pickled = self._final_obs, at - self._first, None
+    def add_final(self, t: int, at: int, obs: Any, columns: list[np.ndarray]) -> None:
+        """Keep the observation as the env gave it. So only one that is just like its space fits the shared array."""
+        room, row = self._final_obs, at - self._first
         if room is not None and type(obs) is np.ndarray and obs.dtype is room.dtype and obs.shape == room.shape[1:]:
             room[row] = obs
         else:
-            pickled = encode_result(obs)
-        if pickled is not None or self._infos[row] is not None:
-            self._finals[self._group.offset + at] = pickled, self._rows.taken_out(row, self._infos[row])
-
-    def add_episode(self, at: int, total: float, length: int) -> None:
-        """A vector env leaves episode statistics to wrappers."""
+            self.pickled_obs[self._group.offset + at] = encode_result(obs)
+        self.infos.make_final(row)
 
 
 class ResetJob(NamedTuple):
+    """The workers' half of a reset."""
+
     obs: ShmHandle
     keywords: list[bytes | None]  # for each of the worker's envs: pickled, or None to leave it as it is
     rng_seed: int | None
     takeovers: Sequence[Takeover]
 
     def run(self, worker: Worker) -> StepReply | None:
-        group, infos = _group_of(worker, self.takeovers), []
+        group, infos = _group_of(worker, self.takeovers), {}
         if self.rng_seed is not None:
             worker.runners[0].rng.reseed(self.rng_seed)
         for at, keywords in enumerate(self.keywords):
             worker.heartbeat.check()
-            infos.append(None if keywords is None else step_infos.keep(group.reset_env(at, pickling.loads(keywords))))
+            if keywords is not None and (info := group.reset_env(at, pickling.loads(keywords))):
+                infos[STEP, group.offset + at] = encode_result(info)
         for target, source in _obs_copies(group, range(group.width), self.obs):
             target[:] = source
-        items = None if group.observations.fixed else _describe_items(worker, group, range(group.width), may_hold=True)
-        return StepReply(infos, {}, items)
+        return StepReply(None, infos, {}, _describe_items(worker, group, range(group.width), may_hold=True))
 
 
 def _group_of(worker: Worker, takeovers: Sequence[Takeover]) -> SerialGroup:
-    """A vector env's worker has one runner, with all its envs."""
+    """Return the worker's only group, once it has taken over any lost episodes."""
     group = worker.runners[0].group
     assert isinstance(group, SerialGroup)
     for takeover in takeovers:
@@ -190,15 +188,17 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 
 def _obs_copies(group: SerialGroup, span: range, obs: ShmHandle) -> list[tuple[memoryview, memoryview]]:
-    """Where the observations of `span` go, and where they are. The group keeps its own, which no caller can change."""
+    """Return where the observations of `span` go, and where the group keeps its own, which no caller can change."""
     own, rows = slice(span.start, span.stop), slice(group.offset + span.start, group.offset + span.stop)
     return [(_bytes_of(column[rows]), _bytes_of(group.obs[at][own])) for (_, at), column in attach(obs).items()]
 
 
-def _describe_items(worker: Worker, group: SerialGroup, span: range, may_hold: bool) -> Manifest:
-    """The variable-size part of the observations. Nothing would fetch it for a single env, so that always travels."""
+def _describe_items(worker: Worker, group: SerialGroup, span: range, may_hold: bool) -> Manifest | None:
+    """Describe any variable-size part of the observations. Unless the worker `may_hold` it, it travels in the reply."""
+    if group.observations.fixed:
+        return None
     worker.outbox.clear()
     if not may_hold:
         worker.outbox.allowance = sys.maxsize
     packed = group.observations.pack(OBS, [column[span.start : span.stop] for column in group.obs])
-    return worker.outbox.describe(pieces.whole({key: column for key, column in packed.items() if len(key) > 2}), 1)
+    return worker.outbox.describe(outbox.whole({key: column for key, column in packed.items() if len(key) > 2}))

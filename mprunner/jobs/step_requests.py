@@ -8,17 +8,16 @@ from typing import Any
 
 from mprunner import seeds
 from mprunner.core.collector import Collector
-from mprunner.core.delivery import Delivery, Share
+from mprunner.core.delivery import Delivery, Merger, Share
 from mprunner.core.request import Effect, Request
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.core.worker import Worker
-from mprunner.jobs.step import FINAL_OBS, ResetJob, StepAnswer, StepJob, StepReply
-from mprunner.jobs.step_infos import INFO_ROWS
+from mprunner.jobs.step import ResetJob, StepAnswer, StepJob, StepReply
 from mprunner.jobs.takeover import LastSeen
 from mprunner.serialize import pickling
 from mprunner.shm import Columns, Lease
 from mprunner.workers.service import Job
-from mprunner.workers.transport import Jobs
+from mprunner.workers.transport import Jobs, Pace
 
 
 class VectorRequest(Request[StepAnswer, list[StepAnswer]]):
@@ -38,13 +37,13 @@ class VectorRequest(Request[StepAnswer, list[StepAnswer]]):
 
     @abc.abstractmethod
     def job_for(self, envs: range) -> Job[Worker, StepAnswer]:
-        """For the worker that has `envs`."""
+        """Return the job for the worker that has `envs`."""
 
     def again(self, lost: list[int]) -> Jobs[Worker, StepAnswer]:
         return {worker: self.job_for(self._collector.config.envs_of_worker[worker]) for worker in lost}
 
     def deliveries(self) -> Sequence[Delivery]:
-        config, delivery, shares = self._collector.config, Delivery(), []
+        config, delivery, shares = self._collector.config, Merger(), []
         for worker, reply in self.replies.items():
             assert isinstance(reply, StepReply) and reply.items is not None
             envs = config.envs_of_worker[worker]
@@ -60,7 +59,10 @@ class VectorRequest(Request[StepAnswer, list[StepAnswer]]):
 
 
 class StepRequest(VectorRequest):
+    """A step of all envs."""
+
     effect = Effect.MOVES
+    pace = Pace.STEADY
 
     def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, arrays: Lease, items: Columns) -> None:
         """`items` are the variable-size columns of the actions."""
@@ -68,9 +70,7 @@ class StepRequest(VectorRequest):
         columns = arrays.columns
         self.reward = columns[REWARD]
         self.done = columns[DONE]
-        self.final_obs = columns.get(FINAL_OBS)
         self.terminated, self.truncated = columns[TERMINATED], columns[TRUNCATED]
-        self.info_rows = columns[INFO_ROWS]
         self.can_repeat = not items and not seen.has_untold()  # whether all it needs lies in the two leases
         super().__init__(collector, seen, obs, arrays, StepJob(obs.block, arrays.block) if self.can_repeat else None)
 
@@ -81,6 +81,8 @@ class StepRequest(VectorRequest):
 
 
 class ResetEnvsRequest(VectorRequest):
+    """A reset of some or all envs."""
+
     def __init__(self, collector: Collector, seen: LastSeen, obs: Lease, wanted: Mapping[int, dict[str, Any]]) -> None:
         """`wanted` has the keywords of each env that is to be reset."""
         self.effect = Effect.RESTARTS if len(wanted) == collector.config.n_envs else Effect.MOVES
@@ -101,7 +103,7 @@ class ResetEnvsRequest(VectorRequest):
 class SendRequest(Request[StepAnswer, StepAnswer]):
     """A step of one env, while others may be in flight. Its row of `obs` and `arrays` is its alone."""
 
-    alone = False
+    pace = Pace.OVERLAPPING
     may_deliver = False
 
     def __init__(self, worker: int, job: StepJob, seen: LastSeen, obs: Lease, arrays: Lease) -> None:

@@ -1,4 +1,4 @@
-"""Actors: where the stepping loop gets its actions. `engine.central_actor` has the one that asks the parent."""
+"""Actors, from which the stepping loop gets its actions. `inference.client` has the one that asks the parent."""
 
 from __future__ import annotations
 
@@ -8,108 +8,158 @@ from typing import Any, Protocol
 import numpy as np
 
 from mprunner.envs.agents import MASK
-from mprunner.envs.inputs import INPUTS, Source, nested
-from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
+from mprunner.envs.inputs import INPUTS, Observed, Source, nested
+from mprunner.policy.caller import Caller
 from mprunner.policy.hidden import HiddenState
 from mprunner.policy.hints import blame_policy
-from mprunner.shm import Columns
+from mprunner.policy.outputs import Decisions, OutputForm
 from mprunner.spaces.codec import Codec
 
 
 class Actor(Protocol):
-    """Chooses the actions of a batch of envs.
-
-    Asking and answering are two steps, so that several actors can ask before any of them waits.
-    """
+    """Chooses the actions of a batch of envs: `bind` it, let it `act` on each step, and then `unbind` it."""
 
     sources: tuple[Source, ...]  # what it needs beside the observations
 
-    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
-        """`obs` and `inputs` are the batch's columns, and `starting` the indices of the rows that begin an episode."""
+    def bind(self, observed: Observed, decisions: Decisions) -> None:
+        """Begin a stretch of steps, in which the actor reads `observed` and writes `decisions`."""
 
-    def answer(self) -> Decision:
-        """The decision for the last `ask`. Its arrays are valid until the next."""
+    def act(self, t: int) -> None:
+        """Decide on what is observed now, and write row `t` of the actions and extras."""
+
+    def unbind(self) -> None:
+        """End the stretch, and let go of its columns."""
 
 
 class RandomActor:
-    """Ignores the observations. `sample` gives the columns of a batch of actions."""
+    """Samples actions, and ignores the observations."""
 
-    sources: tuple[Source, ...] = ()
+    def __init__(self, sample: Callable[..., list[np.ndarray]], masked: Codec | None = None) -> None:
+        """`sample` returns a batch's columns. With the actions' codec as `masked`, it takes a batch of masks."""
+        self.sources: tuple[Source, ...] = () if masked is None else (Source(MASK),)
+        self._sample, self._masked = sample, masked
 
-    def __init__(self, sample: Callable[[], list[np.ndarray]]) -> None:
-        self._sample = sample
-        self._decision = Decision([], {})
+    def bind(self, observed: Observed, decisions: Decisions) -> None:
+        self._observed, self._action = observed, decisions.action
 
-    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
+    def act(self, t: int) -> None:
+        observed = self._observed
+        if observed.gather is not None:
+            observed.gather(t)
+        if self._masked is None:
+            action = self._sample()
+        else:
+            action = self._sample(nested(observed.inputs, (INPUTS,), self._masked)[MASK])
+        for number, column in enumerate(self._action):
+            column[t] = action[number]
+
+    def unbind(self) -> None:
         pass
 
-    def answer(self) -> Decision:
-        self._decision.action = self._sample()
-        return self._decision
 
-
-class LegalActor:
-    """Like `RandomActor`, with a `sample` that takes a batch of masks."""
-
-    sources: tuple[Source, ...] = (Source(MASK),)
-
-    def __init__(self, sample: Callable[[Any], list[np.ndarray]], actions: Codec) -> None:
-        self._sample, self._actions = sample, actions
-        self._inputs = NO_INPUTS
-
-    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
-        self._inputs = inputs
-
-    def answer(self) -> Decision:
-        return Decision(self._sample(nested(self._inputs, (INPUTS,), self._actions)[MASK]), {})
-
-
-class LocalActor:
+class PolicyActor:
     """Calls a policy in this process on batches of `count` envs, whose hidden state it keeps from call to call."""
+
+    _caller: Caller  # from `use` to `end`
+    _observed: Observed  # from `bind` to `unbind`, like the next three
+    _decisions: Decisions
+    _columns: list[np.ndarray]  # as `_form` numbers them
+    _decide: Callable[[int], Any]  # writes a row, and returns the new state
 
     def __init__(self, count: int, name: str) -> None:
         """`name` says in the policy's exceptions which envs these are."""
         self.hidden = HiddenState(count)
-        self.idle: Any = ()  # the envs that do not really act. Their hidden state stays as it is
         self.sources: tuple[Source, ...] = ()
-        self.plain_caller: Caller | None = None  # the call's policy, if it needs neither a state nor other inputs
         self._name = name
-        self._question: tuple[list[np.ndarray], Any, Columns] = ([], (), NO_INPUTS)
-        self._caller: Caller | None = None
-        self._decide: Decide | None = None
+        self._form: OutputForm | None = None
+        self._is_recurrent = False
+        self._calls = 0  # of the policy, since `bind`
 
     def use(self, caller: Caller, starting: Any) -> None:
         """Begin a call of `caller`. The envs in `starting` get its initial state."""
-        self._caller = caller
-        self._decide = None
-        self.sources = caller.sources
-        self.plain_caller = None if caller.initial_state or caller.sources else caller
+        self._caller, self.sources = caller, caller.sources
+        self._is_recurrent = caller.initial_state is not None
+        if self._form is not None and self._form.reader is not caller.reader:
+            self._form = None
         caller.begin()
-        if caller.initial_state is not None:
+        if self._is_recurrent:
             self.hidden.begin(caller, starting)
         elif self.hidden.nesting is not None:
             self.hidden.forget()
 
     def end(self) -> None:
         """Let go of the call's policy, whose weights may be large."""
-        self._caller = self._decide = self.plain_caller = None
+        self.unbind()
+        self._caller = None  # type: ignore[assignment]
         if self.hidden.nesting is not None:
             self.hidden.settle()
 
-    def ask(self, obs: list[np.ndarray], starting: Any, inputs: Columns) -> None:
-        self._question = obs, starting, inputs
+    def bind(self, observed: Observed, decisions: Decisions) -> None:
+        self._observed, self._decisions = observed, decisions
+        self._decide, self._calls = self._call_policy, 0
+        if self._form is not None:
+            self._columns = decisions.lay_out(self._form.extras)
 
-    def answer(self) -> Decision:
-        caller, (obs, starting, inputs) = self._caller, self._question
-        self._question = ([], (), NO_INPUTS)  # it may have views of a result, whose memory must not be kept
-        assert caller is not None
+    def unbind(self) -> None:
+        self._observed = self._decisions = self._columns = self._decide = None  # type: ignore[assignment]
+
+    def act(self, t: int) -> None:
+        observed = self._observed
+        if observed.gather is not None:
+            observed.gather(t)
         try:
-            if self.plain_caller is not None:
-                self._decide = self._decide or caller.for_batches_of(self.hidden.count)
-                return self._decide(obs)
-            if caller.initial_state is None:
-                return caller(obs, self.hidden.count, inputs)
-            return self.hidden.decide(caller, obs, starting, inputs, self.idle)
+            if not self._is_recurrent:
+                self._decide(t)
+                return
+            hidden = self.hidden
+            if len(observed.starting):
+                hidden.start_over(self._caller, observed.starting)
+            kept = hidden.rows(observed.idle) if len(observed.idle) else None
+            hidden.take(self._decide(t))
+            if kept is not None:
+                hidden.write(observed.idle, kept)
         except Exception as error:
             blame_policy(error, self._name)
             raise
+
+    def _call_policy(self, t: int) -> Any:
+        """Call the policy, store its output in row `t`, and return its new state."""
+        caller, observed, form = self._caller, self._observed, self._form
+        output = caller(observed.obs, (self.hidden.value(),) if self._is_recurrent else (), observed.inputs)
+        self._calls += 1
+        if form is None or not form.store(output, self._columns, t):
+            return self._store_in_full(output, t)
+        state = None if form.state_key is None else output[form.state_key]
+        if self._calls == 2 and caller.graph is not None:  # one step alone would not repay the setting up
+            self._bind_graph(form.copies(output, self._columns), state)
+        return state
+
+    def _store_in_full(self, output: Any, t: int) -> Any:
+        """Check and store an output whose form is new. On step 0 that fixes the form to expect."""
+        decisions = self._decisions
+        decision = self._caller.read(output, decisions.n_envs)
+        decisions.store(t, decision)
+        if t == 0:
+            self._form = self._caller.form_of(output, decision)
+            self._columns = [*decisions.action, *decisions.extras.values()]
+        return decision.state
+
+    def _bind_graph(self, copies: list[tuple[np.ndarray, np.ndarray]] | None, state: Any) -> None:
+        """Skip the nesting and the checks from now on, since a graph's answer always lies in the same arrays."""
+        graph, observed, hidden = self._caller.graph, self._observed, self.hidden
+        assert graph is not None
+        run = graph.repeat([*observed.obs, *hidden.values(), *observed.inputs.values()])
+        if run is None or copies is None:
+            return
+        has_more = self._is_recurrent or bool(self.sources)
+
+        def run_graph(t: int) -> Any:
+            arrays = [*observed.obs, *hidden.values(), *observed.inputs.values()] if has_more else observed.obs
+            if not run(arrays):
+                self._decide, self._calls = self._call_policy, 0
+                return self._call_policy(t)
+            for column, rows in copies:
+                column[t] = rows
+            return state
+
+        self._decide = run_graph

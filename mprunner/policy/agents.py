@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +13,9 @@ from mprunner import tree
 from mprunner.envs.agents import MASK, agents_in, sample
 from mprunner.envs.inputs import INPUTS
 from mprunner.policy.binding import Setting
-from mprunner.policy.caller import NO_INPUTS, Caller, Decide, Decision
+from mprunner.policy.caller import Caller
 from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.outputs import Decision, OutputReader
 from mprunner.policy.state_form import StateForm
 from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import fit
@@ -45,7 +44,7 @@ class _AgentGroup:
 
 
 class AgentsCaller(Caller):
-    """A batch holds the agents that act: the first agent's envs, then the second's, and so on."""
+    """Calls the policies of an env's agents. A batch holds those that act, agent after agent."""
 
     def __init__(
         self, policy: Policy, observations: Codec, actions: Codec, setting: Setting, agents: tuple[Any, ...]
@@ -56,7 +55,8 @@ class AgentsCaller(Caller):
         self._observations = observations
         self._actions = actions
         self._agents = agents
-        self.shortcuts = weakref.WeakKeyDictionary()
+        self.graph = None
+        self.reader = OutputReader(actions, None, False, False)
         self._groups: list[_AgentGroup] = []
         for agent in agents:
             codecs = Codec(observations.space["obs"][agent], "obs"), Codec(actions.space[agent], "action")  # type: ignore[index]
@@ -88,12 +88,15 @@ class AgentsCaller(Caller):
     def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
         return np.asarray
 
-    def for_batches_of(self, count: int) -> Decide:
-        return functools.partial(self, count=count)
+    def read(self, output: Any, count: int) -> Decision:
+        return output  # type: ignore[no-any-return]
 
-    def __call__(
-        self, obs: list[np.ndarray], count: int, inputs: Columns = NO_INPUTS, state: tuple[Any, ...] = ()
-    ) -> Decision:
+    def form_of(self, output: Any, decision: Decision) -> None:
+        return None
+
+    def __call__(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Decision:
+        """Return the decision of all agents, whose parts have been checked already."""
+        count = len(obs[0])
         joint = self._observations.join(obs)
         decision = Decision(self._actions.zeros(count), {}, *state)
         by_agent = self._actions.join(decision.action)
@@ -107,7 +110,7 @@ class AgentsCaller(Caller):
 
 
 def _decide(group: _AgentGroup, alive: dict[Any, np.ndarray], obs: Any, inputs: Columns, state: Any) -> Decision:
-    """The group's decision for the rows `alive` of each of its agents."""
+    """Return the group's decision for the rows `alive` of each of its agents."""
     own = ([column[rows] for column in tree.leaves(obs[agent])] for agent, rows in alive.items())
     batch = [np.concatenate(same) for same in zip(*own, strict=True)]
     if group.caller is None:
@@ -120,13 +123,13 @@ def _decide(group: _AgentGroup, alive: dict[Any, np.ndarray], obs: Any, inputs: 
     joined, form = {key: np.concatenate(same) for key, same in pieces.items()}, group.form
     group.caller.binding.pad_to(sum(map(len, alive.values())), form.axes if form else [])
     if form is None:
-        return group.caller(batch, len(batch[0]), joined)
+        return group.caller.read(group.caller(batch, (), joined), len(batch[0]))
     chosen = ([leaf[rows] for leaf in _envs_first(form, state[agent])] for agent, rows in alive.items())
     leaves = [
         convert(np.moveaxis(np.concatenate(same), 0, axis).copy())
         for convert, axis, *same in zip(form.converters, form.axes, *chosen, strict=True)
     ]
-    return group.caller(batch, len(batch[0]), joined, (form.join(leaves),))
+    return group.caller.read(group.caller(batch, (form.join(leaves),), joined), len(batch[0]))
 
 
 def _spread(group: _AgentGroup, alive: dict[Any, np.ndarray], own: Decision, action: Any, whole: Decision) -> None:
@@ -165,7 +168,7 @@ def _random(group: _AgentGroup, batch: list[np.ndarray]) -> Decision:
 
 
 def _fill_in(group: _AgentGroup, action: Any) -> None:
-    """A variable-size action has no zero, so agents that do not act get some fixed item."""
+    """Give agents that do not act some fixed item, since an action of variable size has no zero."""
     blank = group.actions.empty(1)
     group.actions.write(blank, 0, _sampler(group, 0).sample())
     for agent in group.agents:

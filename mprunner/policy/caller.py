@@ -1,165 +1,84 @@
-"""`Caller`: what a policy is handed, and how its answer is read."""
+"""`Caller`: hands columns of observations and other inputs to one policy."""
 
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from mprunner import handlers, tree
+from mprunner import tree
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
-from mprunner.errors import SpaceMismatch
-from mprunner.policy.binding import Binding, Setting, named_outputs
+from mprunner.policy.binding import Binding, Setting
 from mprunner.policy.calling import Policy
+from mprunner.policy.outputs import Decision, OutputForm, OutputReader
 from mprunner.shm import Columns
-from mprunner.spaces.casting import as_array, describe, is_tensor
-from mprunner.spaces.codec import Codec
-
-NO_INPUTS: Columns = {}  # never changed
-_NAME_THE_PARTS = '. Name the parts of a tuple: Policy(policy, outputs=("action", ...))'
-
-
-@dataclass(slots=True)
-class Decision:
-    """A policy's answer. Its arrays may be the policy's own, so copy them before the next call."""
-
-    action: list[np.ndarray]
-    extras: Columns
-    state: Any = None
-
-
-Decide: TypeAlias = Callable[[list[np.ndarray]], Decision]
-"""Decides on the columns of a batch of observations."""
+from mprunner.spaces.codec import Codec, Leaf
 
 
 class Caller:
-    """Calls one policy on columns of observations, without gradients."""
+    """Calls one policy on batches. The policy cannot change the columns that it is called with."""
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> None:
         self.binding = binding = Binding(policy, setting)
-        self.function = binding.function
-        self.outputs = binding.outputs
-        self._observations, self._actions = observations, actions
-        self.initial_state, self.takes_tensors = binding.initial_state, binding.call.converters.gives_tensors
-        self._keywords = binding.keywords
-        self.sources: tuple[Source, ...] = tuple({source.name: source for source in self._keywords.values()}.values())
+        self.initial_state = binding.initial_state
+        self.sources: tuple[Source, ...] = tuple({source.name: source for source in binding.keywords.values()}.values())
         if Source("prev_action") in self.sources:
             require_fixed(actions)
-        self._to_obs = [binding.obs_converter(leaf.dtype) for leaf in observations.leaves]
+        self.reader = OutputReader(actions, binding.outputs, binding.initial_state is not None, binding.pads_actions)
+        self.graph = binding.accelerator if binding.accelerator is binding.function else None
+        self._function = binding.function
+        self._observations, self._actions = observations, actions
+        self._to_obs = [_obs_converter(binding, leaf) for leaf in observations.leaves]
+        self._is_bare = observations.template == 0
+        self._keywords = [(keyword, source.key) for keyword, source in binding.keywords.items()]
         self._input_converter = functools.cache(binding.input_converter)
-        self.to_batch = self._to_obs[0] if self._to_obs else np.asarray  # for observations that are one bare array
-        self.shortcuts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # what loops derive from it
-        # A Dict action space may itself have the key "action".
-        self._action_keys = actions.template.keys() if isinstance(actions.template, dict) else None
 
     def begin(self) -> None:
-        """Call this before the first step of each call."""
+        """Prepare the policy for the first step of a call."""
         self.binding.begin()
 
     def new_state(self, count: int) -> Any:
-        """A recurrent policy's initial state."""
+        """Return a recurrent policy's initial state for `count` envs."""
         assert self.initial_state is not None
         return self.initial_state(count)
 
     def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
-        """What makes an array into a leaf of the state, of which `like` is an initial one."""
+        """Return the function that makes an array into a leaf of the state, of which `like` is an initial one."""
         return self.binding.state_converter(like)
 
-    def __call__(
-        self, obs: list[np.ndarray], count: int, inputs: Columns = NO_INPUTS, state: tuple[Any, ...] = ()
-    ) -> Decision:
-        """The decision for a batch of `count` observations. The policy cannot change those or `inputs`."""
-        if self._observations.plain is not None:
-            batch = self.to_batch(obs[0])
+    def __call__(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Any:
+        """Return the policy's output, unchecked. `state` holds a recurrent policy's state, and is otherwise empty."""
+        if self._is_bare:
+            batch = self._to_obs[0](obs[0])
         else:
-            parts = zip(self._to_obs, self._observations.leaves, obs, strict=True)
-            batch = self._observations.join(
-                [convert(leaf.batch(column) if column.dtype == object else column) for convert, leaf, column in parts]
-            )
-        keywords = self._read_inputs(inputs) if self._keywords else {}
-        return self.read(self.function(batch, *state, **keywords), count)
+            batch = self._observations.join([convert(column) for convert, column in zip(self._to_obs, obs)])  # noqa: B905
+        if not self._keywords:
+            return self._function(batch, *state)
+        return self._function(batch, *state, **{keyword: self._input(key, inputs) for keyword, key in self._keywords})
 
-    def _read_inputs(self, inputs: Columns) -> dict[str, Any]:
-        given = nested(inputs, (INPUTS,), self._actions)
-        return {keyword: tree.apply(self._input, given.get(source.name)) for keyword, source in self._keywords.items()}
+    def _input(self, key: tuple[Any, ...], inputs: Columns) -> Any:
+        """Return the argument for one source, which has one column or a column for each of its parts."""
+        if key in inputs:
+            return self._converted(inputs[key])
+        if self._actions.plain is not None and (*key, 0) in inputs and key[1] == "prev_action":
+            return self._converted(inputs[*key, 0])
+        return tree.apply(self._converted, nested(inputs, (INPUTS,), self._actions).get(key[1]))
 
-    def _input(self, column: np.ndarray) -> Any:
+    def _converted(self, column: np.ndarray) -> Any:
         return self._input_converter(column.dtype)(column)
 
-    def for_batches_of(self, count: int) -> Decide:
-        """The same as calling this without inputs. Bare arrays in and out take a short cut, worth 5% on CartPole."""
-        actions = self._actions.plain
-        if self._observations.plain is None or actions is None or self.outputs is not None:
-            return functools.partial(self, count=count)
-        function = self.function
-        to_batch, read, dtype, shape = self.to_batch, self.read, actions.dtype, (count, *actions.shape)
-
-        def decide(obs: list[np.ndarray]) -> Decision:
-            output = function(to_batch(obs[0]))
-            if is_tensor(output):
-                output = as_array(output)
-                if output.dtype is dtype and output.shape == shape:
-                    return Decision([output], {})
-            return read(output, count)
-
-        return decide
-
     def read(self, output: Any, count: int) -> Decision:
-        """Check what the policy returned for a batch of `count`."""
-        if self.outputs is not None:
-            output = named_outputs(output, self.outputs)
-        if type(output) is not dict and isinstance(output, Mapping):  # such as a TensorDict
-            output = dict(output.items())
-        if (fetch := self.binding.fetch) is not None:
-            output = fetch(output)
-        if isinstance(output, dict) and "action" in output and output.keys() != self._action_keys:
-            extras: Columns = {}
-            for key, value in output.items():
-                if key != "action" and (key != "state" or self.initial_state is None):
-                    _add_extra(extras, ("extras", key), value, count)
-            return Decision(self._fit(output["action"], count), extras, output.get("state"))
-        return Decision(self._fit(output, count), {})
+        """Check what the policy returned for a batch of `count`, and bring it to the host."""
+        fetch = self.binding.fetch
+        return self.reader.read(output if fetch is None else fetch(output), count)
 
-    def _fit(self, action: Any, count: int) -> list[np.ndarray]:
-        plain = self._actions.plain
-        if plain is not None and type(action) is not tuple:
-            try:
-                array = action if type(action) is np.ndarray else action.numpy()
-                if array.dtype is plain.dtype and array.shape == (count, *plain.shape):
-                    return [array]
-                if array.dtype is plain.dtype and array.shape == (count, 1, *plain.shape) and self.binding.pads_actions:
-                    return [array[:, 0]]
-            except (AttributeError, RuntimeError, TypeError) as error:
-                handlers.pass_on(error)  # not a plain CPU tensor
-        try:
-            parts = zip(self._actions.leaves, self._actions.split(action), strict=True)
-            return [leaf.fit(self._squeezed(part, (count, 1, *leaf.shape)), count) for leaf, part in parts]
-        except SpaceMismatch as error:
-            hint = _NAME_THE_PARTS if isinstance(action, tuple) else ""
-            raise SpaceMismatch(f"the policy's {error}, for a batch of {count}{hint}") from None
-
-    def _squeezed(self, part: Any, padded: tuple[int, ...]) -> Any:
-        if self.binding.pads_actions and hasattr(part, "shape") and part.shape == padded:
-            return as_array(part)[:, 0]
-        return part
+    def form_of(self, output: Any, decision: Decision) -> OutputForm | None:
+        """Return the form of an output that has been read as `decision`, or None if each must be read in full."""
+        return OutputForm.of(self.reader, output, decision) if self.binding.fetch is None else None
 
 
-def _add_extra(extras: Columns, key: tuple[Any, ...], value: Any, count: int) -> None:
-    if type(value) is not np.ndarray and not is_tensor(value) and isinstance(value, Mapping):  # the last test is slow
-        for name, inner in value.items():
-            _add_extra(extras, (*key, name), inner, count)
-    elif value is not None:
-        try:
-            array = as_array(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            handlers.pass_on(error)
-            array = np.empty(0)
-        if array.shape[:1] != (count,) or array.dtype.kind not in "biufc":
-            raise SpaceMismatch(
-                f"the policy's output {key[-1]!r}: expected numbers [{count}, ...], found {describe(value)}"
-            )
-        extras[key] = array
+def _obs_converter(binding: Binding, leaf: Leaf) -> Callable[[np.ndarray], Any]:
+    convert = binding.obs_converter(leaf.dtype)
+    return (lambda column: convert(leaf.batch(column))) if leaf.dtype == object else convert

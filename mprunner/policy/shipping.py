@@ -271,8 +271,6 @@ class Replica:
         """Free the policy's memory."""
         if self.loaded is not None:
             self._dropped.add(self.loaded.weights.memory)
-        if self._caller is not None:
-            self._caller.shortcuts.clear()  # which refer to it
         self.loaded = self._caller = self._detector = self._audit = None
         self._dropped.sweep()
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mprunner import tree
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.caller import Caller
+from mprunner.policy.state_leaf import Convert
 from mprunner.spaces.casting import as_array, describe
-
-Convert: TypeAlias = Callable[[np.ndarray], Any]
-"""Gives an array as the policy takes it, on the same memory where it can."""
 
 _COPIED_BYTES = 1 << 16  # up to here a result's state is a copy, so that keeping it does not keep the whole result
 
@@ -26,7 +23,7 @@ class Nesting(NamedTuple):
     is_bfloat16: Any = None  # None if no leaf is
 
     def arrange(self, leaves: list[np.ndarray]) -> Any:
-        """A contiguous state, as the policy has it, from arrays with the envs first."""
+        """Return a contiguous state, as the policy has it, from arrays with the envs first."""
         pairs = zip(leaves, split(self.axes, self.axes), strict=True)
         moved = (np.moveaxis(leaf, 0, axis) for leaf, axis in pairs)
         return join(self.axes, [a.copy() if a.nbytes <= _COPIED_BYTES else np.ascontiguousarray(a) for a in moved])
@@ -41,7 +38,7 @@ class States(NamedTuple):
 
 
 def split(axes: Any, state: Any) -> list[Any]:
-    """The leaves of `state`, which are wherever `axes` has one."""
+    """Return the leaves of `state`, which are wherever `axes` has one."""
     found: list[Any] = []
     tree.apply_with_lists(lambda _, leaf: found.append(leaf), axes, state)
     return found
@@ -53,13 +50,14 @@ def join(axes: Any, leaves: list[Any]) -> Any:
 
 
 class StateForm:
-    """Read from the policy's initial states for two and for three envs."""
+    """A state's nesting and batch axes, as read from the policy's initial states for two and for three envs."""
 
     def __init__(self, caller: Caller) -> None:
         two, three = caller.new_state(2), caller.new_state(3)
         if two is None:
             raise SpaceMismatch("initial_state: expected arrays or tensors, found None")
         self._nested = _axes(two, three)
+        self._is_flat = type(self._nested) is tuple and all(type(axis) is int for axis in self._nested)
         self.axes: list[int] = self.split(self._nested)
         leaves = self.split(two)
         self.converters: list[Convert] = [caller.state_converter(leaf) for leaf in leaves]
@@ -71,6 +69,8 @@ class StateForm:
             raise SpaceMismatch('policy: it has initial_state, so expected a dict with "action" and "state"')
         if type(self._nested) is int:
             return [state]
+        if self._is_flat and type(state) is tuple and len(state) == len(self._nested):
+            return list(state)
         try:
             return split(self._nested, state)
         except (KeyError, ValueError, TypeError, IndexError):
@@ -79,7 +79,9 @@ class StateForm:
             ) from None
 
     def join(self, leaves: list[Any]) -> Any:
-        return leaves[0] if type(self._nested) is int else join(self._nested, leaves)
+        if type(self._nested) is int:
+            return leaves[0]
+        return tuple(leaves) if self._is_flat else join(self._nested, leaves)
 
     def arrays(self, state: Any) -> list[np.ndarray]:
         return [as_array(leaf) for leaf in self.split(state)]
@@ -90,7 +92,7 @@ def _axes(two: Any, three: Any) -> Any:
 
 
 def _axes_of_node(two: Any, three: Any) -> Any:
-    """A list is a container, unless it is itself the batch or holds only numbers."""
+    """Return the batch axis of a leaf. A list is a container, unless it is itself the batch or holds only numbers."""
     is_list = isinstance(two, list) and isinstance(three, list) and len(two) == len(three)
     if is_list and not (two and all(isinstance(item, numbers.Number) for item in two)):
         return list(map(_axes, two, three))

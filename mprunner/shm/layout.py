@@ -15,6 +15,7 @@ from mprunner.shm.segment import Segment
 
 ALIGNMENT = 64  # a cache line, and what torch's allocator gives
 _CACHED_BLOCKS = 64
+_CACHED_LAYOUTS = 1024  # episodes have one for each length
 
 Key: TypeAlias = tuple[Any, ...]
 Columns: TypeAlias = dict[Key, np.ndarray]
@@ -50,10 +51,21 @@ class Layout:
         views = map(view, self._shapes, self._dtypes, itertools.repeat(buffer), offsets)
         return dict(zip(self._keys, views))  # noqa: B905  # a keyword would cost as much as two views
 
+    def specs(self) -> Specs:
+        """Return each key's shape and dtype."""
+        return dict(zip(self._keys, zip(self._shapes, self._dtypes, strict=True), strict=True))
 
-@functools.lru_cache(maxsize=_CACHED_BLOCKS)
-def _layout(wire: bytes) -> Layout:
+
+@functools.lru_cache(maxsize=_CACHED_LAYOUTS)
+def layout_of(wire: bytes) -> Layout:
+    """Return the layout with this `wire`."""
     return Layout(pickle.loads(wire))
+
+
+@functools.lru_cache(maxsize=_CACHED_LAYOUTS)
+def layout_for(arrays: tuple[tuple[Key, tuple[int, ...], Any], ...]) -> Layout:
+    """Return the layout of arrays with these keys, shapes and dtypes."""
+    return Layout({key: (shape, dtype) for key, shape, dtype in arrays})
 
 
 def attach(block: ShmHandle) -> Columns:
@@ -66,5 +78,5 @@ def attach(block: ShmHandle) -> Columns:
     if columns is None:
         if len(segment.views) >= _CACHED_BLOCKS:
             segment.views.clear()
-        columns = segment.views[block] = _layout(block[2]).views(segment.memory, block[1])
+        columns = segment.views[block] = layout_of(block[2]).views(segment.memory, block[1])
     return columns

@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import gc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,9 @@ SIZES = "#"
 """Ends the key of a part's lengths (in a worker) or offsets (in a result). The part's values have
 the same key with a leaf's number in its place."""
 
-_OBJECT = np.dtype(object)
+_OBJECT, _FLOAT32, _FLOAT64 = np.dtype(object), np.dtype(np.float32), np.dtype(np.float64)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_SHORT = 64  # numbers, up to which Python checks their range more quickly than numpy
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -44,20 +46,34 @@ class Leaf:
     discrete: bool = False
 
     def store(self, value: Any) -> Any:
-        """What to assign to a row of the column."""
-        if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == self.shape:
-            return value
-        if type(value) is int and self.dtype == np.int64 and not self.shape and value.bit_length() < 64:
+        """Check one value, and return what to assign to a row of the column."""
+        kind = type(value)
+        if kind is np.ndarray:
+            if value.shape == self.shape and (value.dtype is self.dtype or self._only_rounds(value)):
+                return value
+        elif not self.shape and (kind is self.dtype.type or (kind is int and self._holds(value))):
             return value
         return fit(value, self.shape, self.dtype, self.name)
 
+    def _holds(self, number: int) -> bool:
+        return self.dtype == np.int64 and number.bit_length() < 64
+
+    def _only_rounds(self, array: np.ndarray) -> bool:
+        """Tell quickly that a short vector of float64, which many envs give, fits a space of float32."""
+        if array.dtype is not _FLOAT64 or self.dtype is not _FLOAT32 or array.ndim != 1 or len(array) > _SHORT:
+            return False
+        return math.hypot(*array.tolist()) <= _LARGEST_FLOAT32
+
     def fit(self, batch: Any, count: int) -> np.ndarray:
+        """Check a batch of `count` values, and return it as a column, which may be the batch itself."""
         return fit(batch, (count, *self.shape), self.dtype, self.name)
 
     def batch(self, column: np.ndarray) -> Any:
+        """Return a private copy of a column, as a policy takes it."""
         return column.copy()
 
     def rows(self, column: np.ndarray) -> Sequence[Any]:
+        """Return a private copy of each row, as an env takes it."""
         if self.discrete:  # numpy scalars, as `sample` gives; `Discrete.contains` is slow on an int
             return list(column.flat)
         column = column.copy()
@@ -123,7 +139,7 @@ class VariableLeaf(Leaf):
 
 
 def copy_of(space: spaces.Space[Any]) -> spaces.Space[Any]:
-    """A deep copy. `deepcopy` asks for the original's `__dict__`, which slows each step of CartPole by 2% for good."""
+    """Copy a space. `deepcopy` asks for the original's `__dict__`, which slows each step of CartPole by 2% for good."""
     if type(space) is spaces.Discrete and space.dtype == np.int64:
         generator = copy.deepcopy(space.np_random)
         fresh: spaces.Space[Any] = spaces.Discrete(space.n, seed=generator, start=space.start)
@@ -142,6 +158,11 @@ class Codec:
         self.fixed = not any(isinstance(leaf, VariableLeaf) for leaf in self.leaves)
         self.plain = self.leaves[0] if self.template == 0 and self.fixed else None  # a bare array
         self._nothing = 0, self.empty(0)
+        self._flat_keys = _flat_keys(self.template)
+        self._flat_leaves = [
+            (key, number, leaf.dtype if type(leaf) is Leaf else None, leaf.shape, leaf.store)
+            for number, (key, leaf) in enumerate(zip(self._flat_keys, self.leaves, strict=False))
+        ]
 
     def _add(self, space: spaces.Space[Any], name: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -162,7 +183,7 @@ class Codec:
         return 0
 
     def __eq__(self, other: object) -> bool:
-        """Whether values are laid out alike. Bounds may differ."""
+        """Tell whether values are laid out alike. Bounds may differ."""
         return isinstance(other, Codec) and (self.template, self.leaves) == (other.template, other.leaves)
 
     def __hash__(self) -> int:
@@ -172,7 +193,7 @@ class Codec:
         return Codec, (self.space, self.name)
 
     def split(self, value: Any) -> list[Any]:
-        """The leaves of a value or a batch. Dict keys may come in any order."""
+        """Return the leaves of a value or a batch. Dict keys may come in any order."""
         if self.template == 0:
             return [value]
         found: list[Any] = []
@@ -180,15 +201,20 @@ class Codec:
         return found
 
     def join(self, leaves: Sequence[Any]) -> Any:
-        return leaves[0] if self.template == 0 else tree.refill(self.template, leaves)
+        """Return a value or a batch, nested as the space is, from its leaves."""
+        if self.template == 0:
+            return leaves[0]
+        if self._flat_keys:
+            return dict(zip(self._flat_keys, leaves)) if type(self.template) is dict else tuple(leaves)  # noqa: B905
+        return tree.refill(self.template, leaves)
 
     def specs(self, prefix: Key, lead: tuple[int, ...]) -> dict[Key, tuple[tuple[int, ...], Any]]:
-        """The shape and dtype of each column that can lie in shared memory as it is."""
+        """Return the shape and dtype of each column that can lie in shared memory as it is."""
         numbered = enumerate(self.leaves)
         return {(*prefix, at): (lead + leaf.shape, leaf.dtype) for at, leaf in numbered if leaf.dtype != _OBJECT}
 
     def empty(self, *lead: int) -> list[np.ndarray]:
-        """Private columns with arbitrary contents."""
+        """Return private columns with arbitrary contents."""
         return [np.empty(lead + leaf.shape, leaf.dtype) for leaf in self.leaves]
 
     def zeros(self, *lead: int) -> list[np.ndarray]:
@@ -196,18 +222,28 @@ class Codec:
 
     def write(self, columns: Sequence[np.ndarray], row: Any, value: Any) -> None:
         """Check one value and copy it into `row`."""
-        if self.template == 0:
+        template = self.template
+        if type(template) is int:
             columns[0][row] = self.leaves[0].store(value)
             return
+        if type(value) is type(template) and 0 < len(value) == len(self._flat_leaves):
+            try:
+                for key, number, dtype, shape, store in self._flat_leaves:
+                    part = value[key]
+                    fits = type(part) is np.ndarray and part.dtype is dtype and part.shape == shape
+                    columns[number][row] = part if fits else store(part)
+                return
+            except KeyError:  # `split` says what is wrong
+                pass
         for leaf, column, part in zip(self.leaves, columns, self.split(value), strict=True):
             column[row] = leaf.store(part)
 
     def fit(self, batch: Any, count: int) -> list[np.ndarray]:
-        """The checked columns of a batch of `count` values. They may be the batch's own arrays."""
+        """Return the checked columns of a batch of `count` values. They may be the batch's own arrays."""
         return [leaf.fit(part, count) for leaf, part in zip(self.leaves, self.split(batch), strict=True)]
 
     def take(self, values: Any) -> tuple[int, list[np.ndarray]]:
-        """The count and private columns of `forms.Elements` or of a batch of any size."""
+        """Return the count and private columns of `forms.Elements` or of a batch of any size."""
         if values is forms.NOTHING:
             return self._nothing
         plain = self.plain
@@ -226,25 +262,34 @@ class Codec:
         return count, [column.copy() for column in self.fit(values, count)]
 
     def give(self, taken: tuple[int, list[np.ndarray]]) -> Run:
-        """A private copy of what `take` returned."""
+        """Return a private copy of what `take` returned."""
         count, columns = taken
         if self.plain is not None:
             return Run(0, [columns[0].copy()], count)
         return Run(self.template, [leaf.batch(c) for leaf, c in zip(self.leaves, columns, strict=True)], count)
 
     def batch(self, columns: Sequence[np.ndarray]) -> Any:
-        """A private copy, as `gymnasium.vector.utils.batch_space` arranges a batch."""
+        """Return a private copy, as `gymnasium.vector.utils.batch_space` arranges a batch."""
         return self.join([leaf.batch(column) for leaf, column in zip(self.leaves, columns, strict=True)])
 
     def rows(self, columns: Sequence[np.ndarray]) -> Sequence[Any]:
-        """A private copy of each row as one value, as an env takes it."""
+        """Return a private copy of each row as one value, as an env takes it."""
         if self.template == 0:
             return self.leaves[0].rows(columns[0])
         rows = (leaf.rows(column) for leaf, column in zip(self.leaves, columns, strict=True))
         return [self.join(row) for row in zip(*rows, strict=True)]
 
+    def row_reader(self, columns: Sequence[np.ndarray]) -> Callable[[int], Iterable[Any]]:
+        """Return a function that gives the `rows` of one step of columns `[steps, envs, ...]`."""
+        leaf, first = self.plain, columns[0] if columns else np.empty(0)
+        if leaf is None:
+            return lambda step: self.rows([column[step] for column in columns])
+        if leaf.discrete:
+            return lambda step: first[step].flat
+        return lambda step: leaf.rows(first[step])
+
     def pack(self, prefix: Key, columns: Sequence[np.ndarray]) -> Columns:
-        """Columns by key, with variable-size leaves as lengths followed by flat values."""
+        """Return the columns by key, with variable-size leaves as lengths followed by flat values."""
         packed: Columns = {}
         for at, leaf in enumerate(self.leaves):
             packed |= leaf.pack((*prefix, at), columns[at])
@@ -254,10 +299,18 @@ class Codec:
         return [leaf.view((*prefix, at), columns, lead) for at, leaf in enumerate(self.leaves)]
 
     def view(self, prefix: Key, columns: Columns, lead: tuple[int, ...]) -> Any:
-        """A result's field on columns that were packed and put together: arrays and `Ragged`s."""
+        """Return a result's field on columns that were packed and put together: arrays and `Ragged`s."""
         if self.plain is not None:
             return columns[*prefix, 0]
         return self.join(self.view_leaves(prefix, columns, lead))
+
+
+def _flat_keys(template: Any) -> list[Any]:
+    """Return the keys or indices of a Dict or Tuple that holds only leaves. Any other space has none."""
+    if template == 0:
+        return []
+    keys = list(template) if type(template) is dict else list(range(len(template)))
+    return keys if all(template[key] == 0 for key in keys) else []
 
 
 def _split(template: Any, value: Any, name: str, found: list[Any]) -> None:

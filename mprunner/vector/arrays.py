@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED, Schema
+from mprunner.infos.rows import specs_for
 from mprunner.jobs.step import ACTION, FINAL_OBS
-from mprunner.jobs.step_infos import INFO_ROWS, ROW_BYTES
 from mprunner.shm import Catalog, Columns, Layout, Lease, Ring
 from mprunner.shm.layout import Specs
 from mprunner.spaces.casting import as_array
@@ -17,10 +17,10 @@ from mprunner.spaces.codec import Leaf, VariableLeaf
 
 
 class StepArrays:
-    """Actions keep the caller's dtype, as they do in Gymnasium and Stable-Baselines3.
+    """One set of shared arrays for each combination of dtypes in which the caller gives actions.
 
-    An env that is given float64 computes other bits than with float32. So there is one set of arrays
-    for each combination of dtypes that the caller uses.
+    Actions keep the caller's dtype, as they do in Gymnasium and Stable-Baselines3, because an env that is given
+    float64 computes other bits than with float32.
     """
 
     def __init__(self, catalog: Catalog, schema: Schema, obs_layout: Layout, count: int, with_finals: bool) -> None:
@@ -53,7 +53,7 @@ class StepArrays:
         return lease, items
 
     def unchecked_actions(self, arrays: Lease) -> np.ndarray | None:
-        """The column of actions in `arrays`, if any array of its dtype and shape fits the space."""
+        """Return the column of actions in `arrays`, if any array of its dtype and shape fits the space."""
         plain = self._actions.plain
         if plain is None or arrays.columns[*ACTION, 0].dtype.kind != plain.dtype.kind:
             return None
@@ -63,14 +63,14 @@ class StepArrays:
         rows = (self._count,)
         specs: Specs = {REWARD: (rows, np.float64)} | dict.fromkeys((TERMINATED, TRUNCATED, DONE), (rows, bool))
         specs |= {key: (shape, dtypes[key[1]]) for key, (shape, _) in self._actions.specs(ACTION, rows).items()}
-        specs[INFO_ROWS] = ((self._count, ROW_BYTES), np.uint8)
+        specs |= specs_for(self._count)
         if self._final_obs is not None:
             specs[FINAL_OBS] = (rows + self._final_obs.shape, self._final_obs.dtype)
         lease = self._by_dtypes[dtypes] = self.ring.lease(Layout(specs))
         return lease
 
     def room_for_obs(self) -> Lease:
-        """For observations that are copied on their way to the caller."""
+        """Return the lease for observations that are copied on their way to the caller."""
         self._obs = self._obs or self.ring.lease(self._obs_layout)
         return self._obs
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,22 +14,25 @@ from gymnasium.vector import AutoresetMode
 from mprunner import arguments
 from mprunner.core.collector import Collector, session_for
 from mprunner.core.config import RunnerConfig, checked_worker_init
-from mprunner.core.delivery import Delivery, Share
+from mprunner.core.delivery import Merger, Share
 from mprunner.core.request import Request, Stage
 from mprunner.core.schema import DONE, REWARD, TERMINATED, TRUNCATED
 from mprunner.envs import make
 from mprunner.envs.group import EpisodeConfig
 from mprunner.envs.wrapper_attrs import Layer
 from mprunner.errors import EpisodeEnded
+from mprunner.infos.batch import InfoBatch
+from mprunner.infos.rows import IDS, ROWS
 from mprunner.jobs import attributes
-from mprunner.jobs.step import FINAL_OBS, OBS, StepAnswer, StepJob, StepReply
+from mprunner.jobs.step import ACTION, OBS, StepJob, StepReply
 from mprunner.jobs.step_requests import ResetEnvsRequest, SendRequest, StepRequest
 from mprunner.jobs.takeover import LastSeen
 from mprunner.shm import Columns, Layout
 from mprunner.spaces.ragged import Ragged
-from mprunner.vector import infos, lookups
+from mprunner.vector import lookups
 from mprunner.vector.arrays import StepArrays
 from mprunner.vector.items import Items
+from mprunner.vector.replies import VectorStep, finals_of, infos_of, reset_infos
 from mprunner.workers import system
 from mprunner.workers.session import Options
 
@@ -39,21 +41,6 @@ T = TypeVar("T")
 _ALL = slice(None)
 _DISABLED, _SAME_STEP = AutoresetMode.DISABLED, AutoresetMode.SAME_STEP
 _QUICKER_TO_COPY = 1 << 15  # bytes of observations, up to which a copy costs less than a lease
-
-
-@dataclass(slots=True)
-class VectorStep:
-    """A step of some envs, with a row for each. The next step overwrites the rewards and flags."""
-
-    obs: Any
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    done: np.ndarray
-    spans: Sequence[range]  # the envs that each reply is about
-    replies: list[StepAnswer]
-    finals: list[infos.Final]  # of the episodes that were reset in this step
-    info_rows: np.ndarray | None = None  # to which a reply may refer
 
 
 def options_for(
@@ -76,7 +63,7 @@ def options_for(
 
 
 class VectorCore:
-    """Starts the workers. Each has one runner, which holds its share of the envs."""
+    """A vector env's workers, each with one runner that holds its share of the envs."""
 
     def __init__(
         self,
@@ -106,7 +93,6 @@ class VectorCore:
         self._codec = collector.schema.observations
         self._layout = Layout(self._codec.specs(OBS, (self.count,)))
         self._arrays = StepArrays(self._session.catalog, collector.schema, self._layout, self.count, mode is _SAME_STEP)
-        self._homes = [worker for worker, span in enumerate(self._spans) for _ in span]
         self._seen = LastSeen(collector)
         self._restartable = options.max_restarts > 0
         self._copies_obs = limit is None and self._codec.fixed and self._layout.nbytes <= _QUICKER_TO_COPY
@@ -120,7 +106,7 @@ class VectorCore:
         )
 
     def spaces(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Each env's observation space, and each one's action space."""
+        """Return each env's observation space, and each one's action space."""
         observations, actions = zip(*self.call(None, lookups.spaces_of, ""), strict=True)
         return observations, actions
 
@@ -153,15 +139,13 @@ class VectorCore:
             collector.start(request)
             return request
 
-    def finish_reset(
-        self, request: ResetEnvsRequest, present: Callable[[Any, Sequence[range], list[StepAnswer]], T]
-    ) -> T:
-        """`present` gets the observations of all envs, and the `spans` and `replies` of their infos."""
+    def finish_reset(self, request: ResetEnvsRequest, present: Callable[[Any, InfoBatch], T]) -> T:
+        """Wait for a reset, and return what `present` makes of all envs' observations and infos."""
         try:
             with self._session:
                 replies = self._collector.finish(request)
                 self._seen.ended[list(request.wanted)] = False
-                return present(self._observations(request.columns, _ALL, self.count), self._spans, replies)
+                return present(self._observations(request.columns, _ALL, self.count), reset_infos(replies, self.count))
         except BaseException:
             self._collector.give_up_episodes()
             raise
@@ -214,7 +198,7 @@ class VectorCore:
         return request
 
     def _finish_step(self, request: StepRequest) -> VectorStep:
-        replies, columns, finals = self._collector.finish(request), request.columns, []
+        replies, columns = self._collector.finish(request), request.columns
         if not self._copies_obs:
             obs = self._observations(columns, _ALL, self.count)
         elif self._codec.plain is None or self._restartable:
@@ -224,23 +208,10 @@ class VectorCore:
             obs = shared.copy()
         if self._notes_ends:
             self._seen.ended[...] = request.done
-        elif self._mode is _SAME_STEP:
-            done = request.done.tobytes()  # searching bytes is several times quicker than `nonzero`
-            env = done.find(1)
-            while env >= 0:
-                finals.append(infos.final(env, env, replies[self._homes[env]], request.final_obs))
-                env = done.find(1, env + 1)
-        return VectorStep(
-            obs,
-            request.reward,
-            request.terminated,
-            request.truncated,
-            request.done,
-            self._spans,
-            replies,
-            finals,
-            request.info_rows,
-        )
+        arrays = request.arrays.columns
+        infos = infos_of(replies, arrays, range(self.count)) if any(replies) else None
+        finals = finals_of(replies, arrays, range(self.count)) if self._mode is _SAME_STEP else ()
+        return VectorStep(obs, request.reward, request.terminated, request.truncated, request.done, infos, finals)
 
     def send(self, batch: Any, envs: list[int]) -> None:
         """Start to step `envs`, none of which is in `sent`. Each gets a job, so that it is reported by itself."""
@@ -260,7 +231,7 @@ class VectorCore:
                 raise
 
     def recv(self, present: Callable[[VectorStep], T], least: int, timeout: float | None) -> T | None:
-        """All envs of `sent` that have stepped, once there are `least`. None after `timeout`."""
+        """Present all envs of `sent` that have stepped, once there are `least`. Return None after `timeout`."""
         with self._session:
             try:
                 self._require_current()
@@ -275,7 +246,7 @@ class VectorCore:
         self.sent = {}
 
     def _wait_for_sent(self, least: int, deadline: float | None) -> list[int]:
-        """The envs that have stepped. Beyond `least`, it takes those whose replies have come already."""
+        """Return the envs that have stepped. Beyond `least`, it takes those whose replies have come already."""
         while True:
             running = [request for request in self.sent.values() if request.stage is Stage.RUNNING]
             missing = least - (len(self.sent) - len(running))
@@ -293,23 +264,18 @@ class VectorCore:
         replies = [self._collector.finish(request) for request in requests]
         columns = {key: column[envs] for key, column in self._arrays.room_for_obs().columns.items()}
         if not self._codec.fixed:
-            delivery = Delivery()
+            delivery = Merger()
             manifests = [reply.items for reply in replies if isinstance(reply, StepReply) and reply.items]
             delivery.add("obs", (len(envs),), [Share(0, one, slice(at, at + 1)) for at, one in enumerate(manifests)])
             delivery.lease(self._collector.ring)
             columns |= delivery.tables["obs"]
-        reward, terminated, truncated, done = (
-            np.array([request.arrays.columns[key][env] for env, request in zip(envs, requests, strict=True)])
-            for key in (REWARD, TERMINATED, TRUNCATED, DONE)
-        )
+        arrays = _rows_of([request.arrays.columns for request in requests], envs)
         if self._notes_ends:
-            self._seen.ended[envs] = done
-        finals = [
-            infos.final(row, envs[row], replies[row], requests[row].arrays.columns.get(FINAL_OBS))
-            for row in (done.nonzero()[0].tolist() if self._mode is _SAME_STEP else ())
-        ]
-        obs, spans = self._observations(columns, envs, len(envs)), [range(env, env + 1) for env in envs]
-        return VectorStep(obs, reward, terminated, truncated, done, spans, replies, finals)
+            self._seen.ended[envs] = arrays[DONE]
+        infos = infos_of(replies, arrays, envs) if any(replies) else None
+        finals = finals_of(replies, arrays, envs) if self._mode is _SAME_STEP else ()
+        flags = arrays[TERMINATED], arrays[TRUNCATED], arrays[DONE]
+        return VectorStep(self._observations(columns, envs, len(envs)), arrays[REWARD], *flags, infos, finals, envs)
 
     def _observations(self, columns: Columns, envs: Any, count: int) -> Any:
         if self._codec.fixed:
@@ -360,7 +326,7 @@ class VectorCore:
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> list[Any]:
-        """`start_call` and `finish_call` in one. MaskablePPO makes the same call before every step."""
+        """Start and finish a call. A repeated one reuses its request, as MaskablePPO makes one before every step."""
         collector, request = self._collector, self._last_call
         is_simple = envs is None and not args and not kwargs
         with self._session.lock():
@@ -384,3 +350,16 @@ class VectorCore:
         """Call `setter(env, name, value)` for each of `envs`, and again for their replacements."""
         with self._session:
             attributes.assign(self._collector, setter, name, envs, values, layer)
+
+
+def _rows_of(sets: list[Columns], envs: list[int]) -> Columns:
+    """Return a copy of each env's row of what it has written, from the set of arrays that it was stepped with."""
+    rows: Columns = {}
+    for key, column in sets[0].items():
+        if key[:1] != ACTION:
+            axis = int(key in (IDS, ROWS))
+            rows[key] = column.take(envs, axis)
+            for row, (env, own) in enumerate(zip(envs, sets, strict=True)):
+                if own is not sets[0]:
+                    rows[key].swapaxes(0, axis)[row] = own[key].swapaxes(0, axis)[env]
+    return rows

@@ -17,8 +17,10 @@ from gymnasium.vector.utils import batch_space
 from mprunner import arguments, handlers
 from mprunner.choices import StartMethod
 from mprunner.envs import wrapper_attrs
+from mprunner.infos.batch import add_info
 from mprunner.spaces.casting import describe
-from mprunner.vector import batching, core, infos, lookups
+from mprunner.vector import batching, core, lookups
+from mprunner.vector.replies import VectorStep
 from mprunner.workers import system
 from mprunner.workers.session import ABORT_PATIENCE
 
@@ -153,7 +155,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         request = self._claim("reset", timeout)
-        return self._core.finish_reset(request, lambda obs, spans, replies: (obs, infos.merged(spans, replies)))
+        return self._core.finish_reset(request, lambda obs, infos: (obs, infos.merged()))
 
     def step(self, actions: Any) -> StepTuple:
         """Step every env. Actions that do not fit raise `SpaceMismatch` before any env has stepped."""
@@ -274,23 +276,21 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         return pending.request
 
 
-def _as_tuple(steps: core.VectorStep) -> StepTuple:
-    info = (
-        infos.merged(steps.spans, steps.replies, steps.finals, steps.info_rows)
-        if steps.finals or any(steps.replies)
-        else {}
-    )
+def _as_tuple(steps: VectorStep) -> StepTuple:
+    info = {} if steps.infos is None else steps.infos.merged()
+    for row, obs, last_info in steps.finals:
+        add_info(len(steps.reward))(info, {"final_obs": obs, "final_info": last_info}, row)
     return steps.obs, steps.reward.copy(), steps.terminated.copy(), steps.truncated.copy(), info
 
 
-def _with_env_ids(steps: core.VectorStep) -> StepTuple:
-    result, envs = _as_tuple(steps), np.array([span.start for span in steps.spans])
+def _with_env_ids(steps: VectorStep) -> StepTuple:
+    result, envs = _as_tuple(steps), np.array(steps.envs)
     result[4].update(env_id=envs, _env_id=np.ones(len(envs), bool))
     return result
 
 
 def _reset_keywords(seed: Any, options: Any, count: int) -> dict[int, dict[str, Any]]:
-    """The keywords for each env that is to be reset."""
+    """Return the keywords for each env that is to be reset."""
     if isinstance(seed, list | tuple | range | np.ndarray):
         if len(seed) != count:
             raise ValueError(f"seed: expected {count} seeds, one for each env, found {len(seed)}")

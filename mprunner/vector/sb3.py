@@ -16,7 +16,8 @@ from mprunner.envs import wrapper_attrs
 from mprunner.envs.wrapper_attrs import Layer
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.step_requests import StepRequest
-from mprunner.vector import batching, core, infos, lookups
+from mprunner.vector import batching, core, lookups
+from mprunner.vector.replies import VectorStep
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -86,7 +87,7 @@ class ShmVecEnv(VecEnv):
         }
         self._stepping = None
         request = self._core.start_reset(wanted)
-        obs, self.reset_infos = self._core.finish_reset(request, lambda obs, *parts: (obs, infos.listed(*parts)))
+        obs, self.reset_infos = self._core.finish_reset(request, lambda obs, infos: (obs, infos.listed()))
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -118,9 +119,9 @@ class ShmVecEnv(VecEnv):
             raise NoAsyncCallError("step_wait: no step is pending; call step_async first", "step")
         return self._core.step(self._as_tuple, None, request)
 
-    def _as_tuple(self, steps: core.VectorStep) -> Sb3Step:
-        if any(steps.replies):
-            found = infos.listed(steps.spans, steps.replies, steps.info_rows)
+    def _as_tuple(self, steps: VectorStep) -> Sb3Step:
+        if steps.infos is not None:
+            found = steps.infos.listed()
             for env, _, _ in steps.finals:
                 self.reset_infos[env] = found[env].copy()
             for info in found:

@@ -252,8 +252,13 @@ class Mailbox(AnsweringEnd):
         self.address = MailboxAddress((self.segment.id, 0, layout.wire), system.has_semaphores(), spins, rings)
         self.calls: dict[int, Call[Any]] = {}  # the call in which each worker uses its end
         super().__init__(self.address, pool)
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Make the mailbox as it was when new. No worker may be using its end."""
         self._bell.clear()
-        for worker in range(count):
+        self.arrays["words",].fill(0)
+        for worker in range(len(self._go)):
             self.clear(worker)
 
     def clear(self, worker: int) -> None:

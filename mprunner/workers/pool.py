@@ -122,7 +122,7 @@ class Pool:
 
         A job is pickled plainly, so wrap what comes from users in `ByValue`.
         """
-        self._make_way()
+        self.make_way()
         self._last_id += 1
         return self._send(Call(worker, self._last_id, service.encode_job(self._last_id, job), keep))
 
@@ -150,7 +150,7 @@ class Pool:
         if self._logs.levels_are_unchanged() and not self._logs.has_warned:
             return
         if (settings := self._logs.settings_to_send()) is not None and self.host.is_apart:
-            self._make_way()
+            self.make_way()
             for worker in range(len(self)):
                 self._last_id += 1
                 request = service.encode_log_settings(self._last_id, settings)
@@ -199,9 +199,9 @@ class Pool:
             worker.link.cancel(self._last_id)
             for call in worker.pending:
                 call.wanted = False
-        self._make_way()
+        self.make_way()
 
-    def _make_way(self) -> None:
+    def make_way(self) -> None:
         """Have the workers leave a call that ends only on request, so that they can take the next."""
         if self.recall_workers is not None:
             self.recall_workers()

@@ -1,8 +1,9 @@
-"""Gives jobs to workers by the quickest way: a mailbox while calls follow one another, or else the pool."""
+"""Gives jobs to workers through a mailbox or through the pool, as suits the kind of call."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ from mprunner.workers.service import LOST, Call, Job, Lost, Service, decode_resu
 S = TypeVar("S")
 R = TypeVar("R")
 
-_CALLS_BEFORE_OPENING = 4
+_PATIENCE = 0.1  # seconds for idle workers to leave a mailbox
 _MOST_NUMBERED = 64  # jobs
 _LONGEST_NUMBERED = 4096  # bytes
 _UNNUMBERED = 0
@@ -28,6 +29,17 @@ _PICKLE = pickle.PROTO[0]  # the first byte of every pickle
 
 Jobs: TypeAlias = Job[S, R] | Mapping[int, Job[S, R]]
 """One job for every worker, or a job for each of some workers."""
+
+
+class Pace(enum.Enum):
+    """How a kind of call is used, from which its way to the workers follows."""
+
+    STEADY = enum.auto()  # made again and again, each after the last has ended. It opens the mailbox
+    OCCASIONAL = enum.auto()  # uses the mailbox if that is open, since opening it costs as much as several calls
+    OVERLAPPING = enum.auto()  # may be in flight beside others, which only the pool allows
+
+
+_STEADY, _, _OVERLAPPING = Pace
 
 
 def _note(number: int, job: object) -> bytes:
@@ -129,7 +141,7 @@ class _MailboxReplies(Replies[R]):
 
 
 class Transport:
-    """Opens a mailbox when that pays, and goes back to the pool whenever a mailbox cannot carry a job."""
+    """Keeps a mailbox open for steady calls, and goes back to the pool whenever a mailbox cannot carry a job."""
 
     def __init__(self, pool: Pool, catalog: Catalog, in_processes: bool) -> None:
         """`in_processes` says that the workers are other processes on this machine."""
@@ -140,20 +152,16 @@ class Transport:
         self._open: _MailboxReplies[Any] | None = None
         self._numbers: dict[object, int] = {}  # of the jobs that the workers know, while this mailbox is open
         self._opened_at = (0, 0)  # the catalog's version and the pool's restarts
-        self._in_a_row = 0  # calls that could have used a mailbox, since there was last one
 
-    def send(self, jobs: Jobs[Any, R], keep: object, alone: bool) -> Replies[R]:
-        """Start `jobs`. `keep` stays alive until they have ended.
-
-        `alone` says that the caller will take these replies before it sends anything else, which a
-        mailbox needs to be of use.
-        """
+    def send(self, jobs: Jobs[Any, R], keep: object, pace: Pace) -> Replies[R]:
+        """Start `jobs`. `keep` stays alive until they have ended."""
         replies, pool = self._open, self._pool
         pool.send_log_settings()
         # New shared memory reaches a worker only between two calls of the pool.
         up_to_date = self._opened_at == (self._catalog.version, pool.restarts)
-        if not (alone and replies is not None and pool.recall_workers is not None and up_to_date and not replies.lent):
-            replies = self._renew_mailbox(alone)
+        is_open = replies is not None and pool.recall_workers is not None and up_to_date and not replies.lent
+        if replies is None or not is_open or pace is _OVERLAPPING:
+            replies = self._open_mailbox() if pace is _STEADY and self._can_use_mailbox else None
             if replies is None:
                 each = jobs if isinstance(jobs, Mapping) else dict.fromkeys(self._everyone, jobs)
                 with pool.host.together():
@@ -181,20 +189,16 @@ class Transport:
             self._numbers[type(job), job] = len(self._numbers) + 1
         return note
 
-    def _renew_mailbox(self, alone: bool) -> _MailboxReplies[Any] | None:
-        """Opening one costs as much as several calls, so it waits until a few in a row could have used it."""
-        self._in_a_row = self._in_a_row + 1 if alone else 0
-        self._open, self._numbers = None, {}
-        if self._in_a_row < _CALLS_BEFORE_OPENING or not self._can_use_mailbox:
-            return None
-        self._in_a_row = 0
-        pool = self._pool
-        try:
-            mailbox = Mailbox(pool, self._catalog, {})
-        except OSError as error:  # the pool needs neither memory nor a descriptor
-            handlers.pass_on(error)
-            return None
-        replies: _MailboxReplies[Any] = _MailboxReplies(pool, mailbox)
+    def _open_mailbox(self) -> _MailboxReplies[Any] | None:
+        """Have every worker serve a mailbox. Return None if there is no memory or descriptor for one."""
+        pool, replies, self._numbers = self._pool, self._take_back(), {}
+        if replies is None:
+            try:
+                replies = _MailboxReplies(pool, Mailbox(pool, self._catalog, {}))
+            except OSError as error:  # the pool needs neither memory nor a descriptor
+                handlers.pass_on(error)
+                return None
+        mailbox = replies.mailbox
         try:
             for worker in self._everyone:
                 serve = Serve(mailbox.address, worker)
@@ -206,9 +210,24 @@ class Transport:
         self._open, self._opened_at = replies, (self._catalog.version, pool.restarts)
         return replies
 
+    def _take_back(self) -> _MailboxReplies[Any] | None:
+        """Return the last mailbox as good as new, if it has no job in flight and the workers leave it at once.
+
+        A new one would drop the old one's segment, and that change of the catalog would close the new one in turn.
+        """
+        replies, self._open = self._open, None
+        if replies is None or replies.lent:
+            return None
+        self._pool.make_way()
+        calls = list(replies.mailbox.calls.values())
+        self._pool.wait(calls, len(calls), _PATIENCE)
+        if not all(call.done for call in calls):
+            return None
+        replies.mailbox.reopen()
+        return replies
+
     def cancel(self) -> None:
         """Give up on every job in flight. That also sends the workers away from the mailbox."""
-        self._in_a_row = 0
         self._pool.cancel()
 
     def release(self) -> None:

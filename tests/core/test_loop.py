@@ -1,4 +1,4 @@
-"""The written-out loop gives the bits of the general one."""
+"""An output that is stored by its remembered form gives the bits of one that is checked in full."""
 
 import copy
 
@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from mprunner import MultiEpisodeRunner, Policy, SpaceMismatch
-from mprunner.core import plain_loop
-from mprunner.inference import plain_answers
+from mprunner import MultiEpisodeRunner, Policy, SpaceMismatch, accelerate
+from mprunner.policy.outputs import OutputForm, OutputReader
 from mprunner.replay import ReplayBuffer
 from tests.envs import Counting, cycle
 from tests.reference import assert_same, fields
@@ -76,15 +75,20 @@ def collected(env, policy):
         return [fields(result) for result in results], episodes, tuple(buffer.sample(200)), scores
 
 
+def with_and_without_forms(monkeypatch, collect):
+    """What `collect()` gives, as usual and with every output checked in full, and how many outputs were checked."""
+    real, reads = OutputReader.read, []
+    monkeypatch.setattr(OutputReader, "read", lambda *args: reads.append(1) or real(*args))
+    usual, usual_reads = collect(), len(reads)
+    monkeypatch.setattr(OutputForm, "of", lambda *_: None)
+    return usual, collect(), usual_reads, len(reads) - usual_reads
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_both_loops_give_the_same_bits(case, monkeypatch):
-    real, calls = plain_loop.PlainLoop.advance, []
-    monkeypatch.setattr(plain_loop.PlainLoop, "advance", lambda *args: calls.append(real(*args)))
-    plain = collected(*CASES[case])
-    assert len(calls) == 24
-    monkeypatch.setattr(plain_loop, "suits", lambda *_: False)
-    assert_same(plain, collected(*CASES[case]))
-    assert len(calls) == 24
+def test_a_remembered_form_gives_the_bits_of_a_full_check(case, monkeypatch):
+    usual, checked, usual_reads, all_reads = with_and_without_forms(monkeypatch, lambda: collected(*CASES[case]))
+    assert_same(usual, checked)
+    assert usual_reads < all_reads
 
 
 @pytest.mark.parametrize("later", [torch.zeros(1, 2), torch.zeros(1).double(), None])
@@ -130,12 +134,46 @@ def collected_centrally(env, policy):
 
 
 @pytest.mark.parametrize("case", [*CASES.values(), (Counting, Bulky())], ids=[*CASES, "bulky"])
-def test_so_do_both_kinds_of_central_answer(case, monkeypatch):
-    real, calls = plain_answers.PlainAnswers.answer, []
-    monkeypatch.setattr(plain_answers.PlainAnswers, "answer", lambda self: calls.append(1) or real(self))
-    plain, count = collected_centrally(*case), len(calls)
-    assert count > 44
-    for module in (plain_loop, plain_answers):
-        monkeypatch.setattr(module, "suits", lambda *_: False)
-    assert_same(plain, collected_centrally(*case))
-    assert len(calls) == count
+def test_so_does_it_under_central_inference(case, monkeypatch):
+    usual, checked, usual_reads, all_reads = with_and_without_forms(monkeypatch, lambda: collected_centrally(*case))
+    assert_same(usual, checked)
+    assert usual_reads < all_reads
+
+
+class Nested(torch.nn.Module):
+    """Reads a Dict, its last action and a state, and gives a Dict action with nested extras."""
+
+    def initial_state(self, count):
+        return torch.zeros(count, 1), torch.ones(1, count)
+
+    def forward(self, obs, state, prev_action):
+        total = state[0] + obs["a"] + obs["b"][:, None]
+        action = {"turn": (prev_action["turn"] + 1) % 3, "speed": total.sin()}
+        return {"action": action, "state": (total, state[1] * 2), "more": {"total": total, "power": state[1][0]}}
+
+
+class Parts(gym.Env):
+    observation_space = gym.spaces.Dict({"a": gym.spaces.Box(-9, 9, (1,)), "b": gym.spaces.Discrete(9)})
+    action_space = gym.spaces.Dict({"speed": gym.spaces.Box(-1, 1, (1,)), "turn": gym.spaces.Discrete(3)})
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {"a": np.ones(1, np.float32), "b": 0}, {}
+
+    def step(self, action):
+        self.t += 1
+        return {"b": np.int64(self.t), "a": np.ones(1)}, float(action["turn"]), self.t == 4, False, {}
+
+
+@pytest.mark.parametrize("inference", ["local", "central"])
+@pytest.mark.parametrize("wrap", [lambda policy: policy, accelerate], ids=["eager", "accelerated"])
+def test_only_the_first_output_is_checked_in_full(wrap, inference, monkeypatch):
+    real, reads = OutputReader.read, []
+    monkeypatch.setattr(OutputReader, "read", lambda *args: reads.append(1) or real(*args))
+    with MultiEpisodeRunner(Parts, n_runners=1, envs_per_runner=2, n_workers=0, inference=inference) as runner:
+        batch = runner.rollout(wrap(Policy(Nested()).with_inputs("prev_action")), 9)
+    assert len(reads) == 1
+    assert batch.reward.T.tolist() == batch.action["turn"].T.tolist() == [[1, 2, 0, 1, 1, 2, 0, 1, 1]] * 2
+    assert batch.extras["more"]["total"][:, 1, 0].tolist() == [1, 3, 6, 10, 1, 3, 6, 10, 1]
+    assert batch.extras["more"]["power"][:, 0].tolist() == [1, 2, 4, 8, 1, 2, 4, 8, 1]
+    np.testing.assert_allclose(batch.action["speed"], np.sin(batch.extras["more"]["total"]), atol=1e-6)

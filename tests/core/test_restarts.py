@@ -204,10 +204,10 @@ def kill_before_delivery(monkeypatch, runner):
     """Have worker 1 die once, when it has reported a job and not yet been told where to put it."""
     real, victims = Transport.send, [runner.pids[1]]
 
-    def send(messenger, jobs, keep, alone):
+    def send(transport, jobs, keep, pace):
         if victims and isinstance(jobs, dict) and isinstance(jobs.get(1), Deliver):
             kill(victims.pop())
-        return real(messenger, jobs, keep, alone)
+        return real(transport, jobs, keep, pace)
 
     monkeypatch.setattr(Transport, "send", send)
 
@@ -245,11 +245,11 @@ def test_death_during_collect(when, steps, tmp_path, monkeypatch):
     plot = Plot(tmp_path, "sigkill", "step")
     envs = [Counting, plot.make, Counting]
     with MultiEpisodeRunner(envs, n_runners=3, n_workers=0) as runner:
-        expected = runner.collect(cycle, steps, store=True)
+        expected = runner.collect(with_extras, steps, store=True)
     with MultiEpisodeRunner(envs, n_runners=3, max_restarts=1) as runner:
         plot.arm() if when == "step" else kill_before_delivery(monkeypatch, runner)
         with restart_warning():
-            histories = runner.collect(cycle, steps, store=True)
+            histories = runner.collect(with_extras, steps, store=True)
         check_histories(runner, histories, steps)
     assert histories[1].obs[0, 0] != 2
     assert_same(histories[0], expected[0])

@@ -10,7 +10,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import SyncVectorEnv
 
-from mprunner import ClosedError, WorkerDied
+from mprunner import ClosedError, MultiEpisodeRunner, WorkerDied
 from mprunner.vector import ShmVectorEnv
 from mprunner.workers import mailbox, system
 from tests.core.test_interrupts import interrupts
@@ -108,7 +108,7 @@ def test_closing_from_another_thread_ends_a_step():
     order, closer = core.start_step(ZEROS), threading.Thread(target=envs.close, kwargs={"terminate": True})
     closer.start()
     with pytest.raises(ClosedError):
-        core.step(tuple, order=order)
+        core.step(tuple, request=order)
     closer.join()
 
 
@@ -122,3 +122,18 @@ def test_no_interrupt_lets_a_step_go_unseen():
                 obs = envs.step(ZEROS)[0]
             with contextlib.suppress(ResetNeeded):
                 assert envs.step(ZEROS)[0][:, 2].tolist() == (obs[:, 2] + 1).tolist(), interrupt.where
+
+
+def test_steady_calls_open_the_mailbox_at_once_and_keep_it(monkeypatch):
+    real, openings = mailbox.Mailbox.reopen, []
+    monkeypatch.setattr(mailbox.Mailbox, "reopen", lambda self: openings.append(1) or real(self))
+    with MultiEpisodeRunner(Counting) as runner, ShmVectorEnv([Counting] * 4) as envs:
+        openings.clear()
+        runner.rollout("random", 1)
+        assert len(openings) == 1
+        envs.reset()
+        counts = []
+        for _ in range(30):
+            envs.step(ZEROS), envs.get_attr("t"), runner.rollout("random", 1), runner.get_stats()
+            counts.append(len(openings))
+        assert counts[10] == counts[-1]

@@ -11,19 +11,22 @@ from typing import Any
 import numpy as np
 
 from mprunner import seeds
-from mprunner.core import loop, pieces
+from mprunner.core import outbox
+from mprunner.core.playout import Chunks, chunk_length
 from mprunner.core.schema import REWARD, Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.envs import masks
-from mprunner.envs.inputs import Inputs, Source, rows_of
+from mprunner.envs.agents import MASK
+from mprunner.envs.inputs import Inputs, Observed, Source, rows_of
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.plan import Plan
 from mprunner.policy import tensordicts
-from mprunner.policy.actor import LegalActor, LocalActor, RandomActor
+from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.binding import Setting
-from mprunner.policy.caller import NO_INPUTS, Caller, Decision
+from mprunner.policy.caller import Caller
 from mprunner.policy.calling import LEGAL, Policy, is_named
 from mprunner.policy.notices import Notices
+from mprunner.policy.outputs import Decision, Decisions
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
 from mprunner.remote.zmq.inputs import Latest, ReadyEnvs
@@ -62,13 +65,13 @@ class _Running:
             self._add_chunk(schema, [column.copy() for column in answer.obs])
             return
         chunk = self.chunks[-1]
-        for room, column in zip(chunk.latest, answer.obs, strict=True):
+        t = chunk.filled
+        for room, column in zip(chunk.begin_step(t), answer.obs, strict=True):
             room[...] = column
         chunk.rewards.append(answer.reward)
         ended = answer.terminated or answer.truncated
         if ended:
-            chunk.add_end(0, answer.terminated, answer.truncated)
-        chunk.end_step()
+            chunk.add_end(t, 0, answer.terminated, answer.truncated)
         self.steps += 1
         if ended or chunk.filled == chunk.steps:
             chunk.close()
@@ -76,7 +79,7 @@ class _Running:
                 self._add_chunk(schema, chunk.latest)
 
     def _add_chunk(self, schema: Schema, obs: list[np.ndarray]) -> None:
-        steps = loop.chunk_length(self.steps, schema.row_bytes(Kind.EPISODE))
+        steps = chunk_length(self.steps, schema.row_bytes(Kind.EPISODE))
         self.chunks.append(Trajectory.private(schema, Kind.EPISODE, steps, 1))
         self.chunks[-1].begin(obs)
 
@@ -94,7 +97,7 @@ class RemoteEpisodes:
         self.count = self._plan.stop
         self._policy: Policy | str = policy if is_named(policy) else Policy(policy)
         self._setting = Setting(Notices(), tensordicts.chosen_interaction(), keeps_own_streams=True)
-        self._actors: dict[int, LocalActor] = {}  # by batch size
+        self._actors: dict[int, PolicyActor] = {}  # by batch size
         self._running: dict[int, _Running] = {}  # by client
         self._finished: dict[int, Episode] = {}
         self._abandoned: list[int] = []
@@ -171,7 +174,7 @@ class RemoteEpisodes:
     def _sources(self) -> tuple[Source, ...]:
         if isinstance(self._policy, Policy):
             return self._caller.sources
-        return LegalActor.sources if self._policy == LEGAL else ()
+        return (Source(MASK),) if self._policy == LEGAL else ()
 
     def _act(self, clients: list[int]) -> None:
         if not clients:
@@ -180,15 +183,15 @@ class RemoteEpisodes:
         obs = batch[0].chunks[-1].latest
         if len(batch) > 1:
             obs = [np.concatenate(same) for same in zip(*[one.chunks[-1].latest for one in batch], strict=True)]
-        inputs = self._gather(clients, batch, obs) if self._sources else NO_INPUTS
+        inputs = self._gather(clients, batch, obs) if self._sources else {}
         decision, carrier = self._decide(batch, obs, inputs), self._carriers()[1]
         for row, (client, running) in enumerate(zip(clients, batch, strict=True)):
             action = [column[row : row + 1] for column in decision.action]
             self._router.command(client, "step", wire.pack(["step"], *carrier.write(action)))
             chunk, extras = running.chunks[-1], {key: column[row : row + 1] for key, column in decision.extras.items()}
-            chunk.add_decision(Decision(action, extras), ())
+            chunk.decisions.store(chunk.filled, Decision(action, extras))
             if inputs:
-                chunk.add_inputs({key: column[row : row + 1] for key, column in inputs.items()})
+                chunk.others.add_inputs(chunk.filled, {key: column[row : row + 1] for key, column in inputs.items()})
                 running.action = [column[chunk.filled] for column in chunk.action]
 
     def _gather(self, clients: list[int], batch: list[_Running], obs: list[np.ndarray]) -> Columns:
@@ -198,28 +201,35 @@ class RemoteEpisodes:
 
     def _decide(self, batch: list[_Running], obs: list[np.ndarray], inputs: Columns) -> Decision:
         """Which envs are ready changes from step to step, so each episode keeps its own rows of the hidden state."""
-        starting = [row for row, running in enumerate(batch) if not running.steps]
+        observed = Observed(obs, [row for row, running in enumerate(batch) if not running.steps], inputs)
+        decisions = Decisions(self._schema.actions.empty(1, len(batch)), (1, len(batch)))
+        actor: Actor
         if isinstance(self._policy, str):
-            sample = functools.partial(self._sample, batch)
-            sampler = LegalActor(sample, self._schema.actions) if inputs else RandomActor(sample)
-            sampler.ask(obs, starting, inputs)
-            return sampler.answer()
+            actor = RandomActor(functools.partial(self._sample, batch), self._schema.actions if inputs else None)
+        else:
+            actor = self._policy_actor(batch, bool(observed.starting))
+        actor.bind(observed, decisions)
+        actor.act(0)
+        if isinstance(actor, PolicyActor) and (leaves := actor.hidden.leaves()):
+            for row, running in enumerate(batch):
+                running.hidden = [leaf[row].copy() for leaf in leaves]
+        extras = {key: column[0] for key, column in decisions.extras.items()}
+        return Decision([column[0] for column in decisions.action], extras)
+
+    def _policy_actor(self, batch: list[_Running], some_start: bool) -> PolicyActor:
+        """Return the actor for a batch of this size, with the hidden state of these episodes."""
         if self._caller.binding.is_outdated():
             del self._caller
             self._actors.clear()
         if (actor := self._actors.get(len(batch))) is None:
-            actor = self._actors[len(batch)] = LocalActor(len(batch), "the remote envs")
+            actor = self._actors[len(batch)] = PolicyActor(len(batch), "the remote envs")
             actor.use(self._caller, [])
-        elif starting:
+        elif some_start:
             self._caller.begin()
         if going := [row for row, running in enumerate(batch) if running.hidden]:
             actor.hidden.write(going, list(map(np.stack, zip(*[batch[row].hidden for row in going], strict=True))))
         self._caller.binding.pad_to(1 << (len(batch) - 1).bit_length(), actor.hidden.axes())
-        actor.ask(obs, starting, inputs)
-        decision, leaves = actor.answer(), actor.hidden.leaves()
-        for row, running in enumerate(batch if leaves else ()):
-            running.hidden = [leaf[row].copy() for leaf in leaves]
-        return decision
+        return actor
 
     def _sample(self, batch: list[_Running], legal: Any = None) -> list[np.ndarray]:
         codec = self._schema.actions
@@ -234,7 +244,7 @@ class RemoteEpisodes:
         return columns
 
     def _finish(self, running: _Running, last_info: dict[Any, Any]) -> Episode:
-        columns = pieces.joined(pieces.of_env(self._schema, running.chunks, 0, running.steps, as_episode=True))
+        columns = outbox.joined(Chunks(self._schema, running.chunks).episode(0, running.steps))
         total, reported = sum(columns[REWARD].tolist()), last_info.get("episode")
         if isinstance(reported, dict) and "l" in reported and isinstance(reported.get("r"), int | float | np.ndarray):
             with contextlib.suppress(SpaceMismatch):

@@ -11,18 +11,25 @@ from typing import Any
 import gymnasium
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from mprunner.envs.adapter import EnvAdapter
+
 _KINDS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 _IS_KNOWN = gymnasium.__version__.startswith(("1.1.", "1.2.", "1.3.", "1.4."))  # others' wrappers may do more
 
 
-def are_unchanged() -> bool:
-    """Whether these classes step as they are known to, and nobody has patched them."""
+class UsualWrappers(EnvAdapter):
+    def shortened_steps(self, steps: list[Callable[[Any], Any]]) -> list[Callable[[Any], Any]]:
+        return list(map(_shortened, steps)) if _are_unchanged() else steps
+
+
+def _are_unchanged() -> bool:
+    """Tell whether these classes step as they are known to, and nobody has patched them."""
     files = (getattr(kind.step, "__globals__", {}).get("__name__", "") for kind in (*_KINDS, gymnasium.Wrapper))
     return _IS_KNOWN and all(name.startswith("gymnasium.") for name in files)
 
 
-def shortened(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The same as an env's `step`, for as long as nobody outside the env has it in hand."""
+def _shortened(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return the same as an env's `step`, for as long as nobody outside the env has it in hand."""
     limit: Any = getattr(step, "__self__", None)
     if type(limit) is not TimeLimit or getattr(step, "__func__", None) is not TimeLimit.step:
         return step

@@ -89,7 +89,7 @@ def test_room_is_kept_only_for_keys_that_come_again():
     with MultiEpisodeRunner(Ordering, n_runners=1, info_keys=["orders"]) as runner:
         for _ in range(40):
             assert len(runner.rollout(cycle, 5).info["orders"]) == 12
-        assert {key[2] for room in collector_of(runner).rooms.values() for key in room.guesses if len(key) > 3} == {
+        assert {key[2] for room in collector_of(runner).layouts.values() for key in room.optional if len(key) > 3} == {
             "open"
         }
 
