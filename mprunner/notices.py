@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextvars
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from mprunner import arguments
+
+T = TypeVar("T")
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
@@ -22,12 +25,20 @@ class Topics:
     """The topics on which one runner has warned.
 
     A runner calls `activate()` at the start of each of its calls. From then on, `warn_once` in that thread counts for
-    this runner. A `Session` does that for its owner.
+    this runner. A `Session` does that for its owner. Whatever may itself be called by a runner uses `call`.
     """
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
         self.activate: Callable[[], object] = functools.partial(_active.set, self)
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)`, during which alone `warn_once` counts for this runner."""
+        token = _active.set(self)
+        try:
+            return function(*args)
+        finally:
+            _active.reset(token)
 
     def warn_once(self, message: str, topic: str) -> None:
         """Give the warning, unless one on `topic` has been given."""

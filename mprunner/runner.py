@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 import gymnasium
 import numpy as np
 
-from mprunner import arguments, results, seeds
+from mprunner import arguments, notices, results, seeds
 from mprunner.core import outbox
 from mprunner.core.builder import DEFAULT_MAX_STEPS
 from mprunner.core.collector import Collector
@@ -30,7 +30,6 @@ from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
 from mprunner.policy.calling import Snapshot, contents_of, is_named
-from mprunner.policy.notices import Notices
 from mprunner.policy.outputs import Decisions
 from mprunner.policy.shipping import Publisher, Replicas
 from mprunner.results import History
@@ -58,12 +57,12 @@ class EpisodeRunner:
         first = [seeds.nth(seeds.root_of(None, "seed"), 0) if seed is None else arguments.integer("seed", seed, 0)]
         guard_against_imports()
         group = SerialGroup([compatibility.adapt(env)], 0, rules, heartbeat.beating)
-        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2, Notices())), heartbeat)
+        self._adopt(Runner(0, group, RngState(rng_seed(first, 0)), Replicas(2)), heartbeat, notices.Topics())
         self._run(self._runner.reset, [0], first)
 
-    def _adopt(self, runner: Runner, heartbeat: Heartbeat) -> None:
+    def _adopt(self, runner: Runner, heartbeat: Heartbeat, topics: notices.Topics) -> None:
         self.env, self.max_steps = runner.group.envs[0], runner.group.rules.max_steps
-        self._runner, self._heartbeat = runner, heartbeat
+        self._runner, self._heartbeat, self._topics = runner, heartbeat, topics
         self._duration = 0.0
         self._publisher: Publisher | None = None
 
@@ -204,9 +203,9 @@ class EpisodeRunner:
         if not self._runner.group.envs:
             raise ClosedError("this runner was stopped")
         try:
-            return as_in_a_worker(function, *args)
+            return self._topics.call(lambda: as_in_a_worker(function, *args))
         finally:
-            self._runner.end_call()
+            self._topics.call(self._runner.end_call)
 
 
 def make_runner(env_id: Any, seed: int | None = None, max_steps: int = DEFAULT_MAX_STEPS) -> EpisodeRunner:
@@ -224,7 +223,7 @@ class Exec(NamedTuple):
         for call in self.calls:
             if call.target not in worker.episode_runners:
                 face = EpisodeRunner.__new__(EpisodeRunner)
-                face._adopt(worker.runner(call.target), worker.heartbeat)
+                face._adopt(worker.runner(call.target), worker.heartbeat, notices.current())
                 worker.episode_runners[call.target] = face
             worker.runner(call.target).group.forget_methods()
             values.append(call.call_on(worker.episode_runners[call.target]))

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import installing, tree
+from mprunner import installing, notices, tree
 from mprunner.acceleration import mirror
 from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
 from mprunner.policy.binding import Binding, Setting, named_outputs
 from mprunner.policy.calling import Policy, StandIn, eager, is_named, stand_in
-from mprunner.policy.notices import Notices
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.spaces import casting
 from mprunner.spaces.casting import as_array, is_tensor
@@ -65,7 +64,7 @@ def _bind_copy(
         if call.outputs:
             function = functools.partial(_with_names, function, call.outputs)
         tracer = PolicyTracer(function, (converters.obs, converters.state, converters.input), policy, loaded)
-        kept[key] = Accelerator(tracer, accelerated.rng if accelerated.is_copy else None, setting.notices)
+        kept[key] = Accelerator(tracer, accelerated.rng if accelerated.is_copy else None)
     graph = kept[key]
     return dataclasses.replace(call, function=graph, accelerator=graph, converters=_UncopiedArrays(), outputs=None)
 
@@ -78,7 +77,9 @@ class _OwnLoop:
     """What a policy keeps between the user's own calls of it. No pickle has it."""
 
     def __init__(self) -> None:
-        self.lock, self.setting = threading.Lock(), Setting(Notices(), draws_sde_noise=False)
+        self.lock = threading.Lock()
+        self.topics = notices.Topics()
+        self.setting = Setting(draws_sde_noise=False)
         self.binding: Binding | None = None
 
 
@@ -105,6 +106,9 @@ class Accelerated(StandIn):
         A recurrent policy takes its state next, and has its initial one without that.
         """
         loop = _own_loops.get(self) or _own_loops.setdefault(self, _OwnLoop())
+        return loop.topics.call(self._answer, loop, obs, state, inputs)
+
+    def _answer(self, loop: _OwnLoop, obs: Any, state: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         given = obs if type(obs) is np.ndarray else next(iter(tree.leaves(obs)), None)
         with loop.lock:
             binding = self._binding(loop)

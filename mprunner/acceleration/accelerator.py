@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mprunner import handlers
+from mprunner import handlers, notices
 from mprunner.acceleration import arguments, verify
 from mprunner.acceleration.arguments import Shapes
 from mprunner.acceleration.graph import Graph
@@ -21,7 +21,6 @@ from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.runtime import Padded, Program, Runnable
 from mprunner.acceleration.samplers import UNIFORM
 from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer, bytes_of
-from mprunner.policy.notices import Notices
 from mprunner.spaces.casting import as_array
 
 _CHECKING_SHARE = 0.01  # of the time spent stepping
@@ -49,14 +48,13 @@ class _Entry:
 class Accelerator:
     """Calls a policy as a graph, on arrays. Its answer lasts until the next call, and it changes no argument."""
 
-    def __init__(self, tracer: PolicyTracer, rng: np.random.Generator | None, notices: Notices) -> None:
+    def __init__(self, tracer: PolicyTracer, rng: np.random.Generator | None) -> None:
         """Without `rng`, noise comes from torch's global generator."""
         self.most_rows = 0  # if set, a smaller batch runs in the graph for this many, where that gives the same
         self.state_axes: Sequence[int] = ()  # the batch's axis in each array of the state, for that
         self._tracer = tracer
         self._loaded = tracer.loaded.weights
         self._rng = rng
-        self._notices = notices
         self._entries: dict[Shapes, _Entry] = {}
         self._last: _Entry | None = None
         self._last_arguments: list[int] = []  # the `id` of each array
@@ -155,13 +153,13 @@ class Accelerator:
         return tensor.uniform_ if kind == UNIFORM else tensor.normal_
 
     def _program(self, graph: Graph, question: ExampleInputs, seen: list[Any]) -> Program:
-        program, name = Program(graph, self._loaded.version, self._notices), self._tracer.name
+        program, name = Program(graph, self._loaded.version), self._tracer.name
         tried, identity = _tried[name, self._loaded.memory.nbytes], (graph.key, len(graph.setup))
         if identity not in tried:
             self._try_out(program, question, seen)
             tried.add(identity)
             if len({key for key, _ in tried}) > _USUAL_GRAPHS:
-                self._notices.tell(
+                notices.warn_once(
                     f"accelerate: the policy {name} has needed over {_USUAL_GRAPHS} graphs, and each takes an export. "
                     "A new one comes with each shape of the arguments, and each setting that changes its operations."
                 )

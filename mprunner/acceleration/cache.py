@@ -16,10 +16,9 @@ from pathlib import Path
 import platformdirs
 import torch
 
-from mprunner import handlers
+from mprunner import handlers, notices
 from mprunner.acceleration import sessions
 from mprunner.acceleration.graph import Graph
-from mprunner.policy.notices import Notices
 from mprunner.workers import heartbeat
 
 _FORMAT = 1
@@ -36,7 +35,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def model_of(graph: Graph, notices: Notices) -> bytes:
+def model_of(graph: Graph) -> bytes:
     """Return a graph's ONNX model. Of several processes that lack it, one exports it and the others wait."""
     folder = platformdirs.user_cache_path("mprunner") / f"graphs-{_FORMAT}"
     file = folder / f"{hashlib.sha256((graph.key + _tools()).encode()).hexdigest()}.graph"
@@ -57,7 +56,7 @@ def model_of(graph: Graph, notices: Notices) -> bytes:
             file.write_bytes(_digest(file, model) + model)
         except OSError as error:
             handlers.pass_on(error)
-            notices.tell(
+            notices.warn_once(
                 f"accelerate: each process and each run exports the policy anew, since {folder} cannot be written "
                 f"({error.strerror}). Set XDG_CACHE_HOME to a folder that can."
             )

@@ -13,7 +13,6 @@ from mprunner import tree
 from mprunner.acceleration import cache, sessions
 from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.tape import Tape, replay, written_by
-from mprunner.policy.notices import Notices
 
 _READ_IN_PLACE_BYTES = 1 << 16  # from here on, copying an input costs more than binding it anew
 _MOST_MODELS = 32
@@ -47,10 +46,10 @@ def fixed_values(graph: Graph) -> dict[int, torch.Tensor]:
     return {at: values[at] for at in graph.fixed}
 
 
-def _model_and_session(graph: Graph, notices: Notices) -> tuple[bytes, Any]:
+def _model_and_session(graph: Graph) -> tuple[bytes, Any]:
     found = _models.pop(graph.key, None)
     if found is None:
-        model = cache.model_of(graph, notices)
+        model = cache.model_of(graph)
         found = model, None if graph.baked else sessions.session_of(model, {})
     _models[graph.key] = found
     if len(_models) > _MOST_MODELS:
@@ -61,10 +60,10 @@ def _model_and_session(graph: Graph, notices: Notices) -> tuple[bytes, Any]:
 class Program:
     """A `Runnable`."""
 
-    def __init__(self, graph: Graph, version: int, notices: Notices) -> None:
+    def __init__(self, graph: Graph, version: int) -> None:
         tape = graph.tape
         self.graph, self._version = graph, version
-        self._model, self._session = _model_and_session(graph, notices)
+        self._model, self._session = _model_and_session(graph)
         self.noise = [one.array.copy() for one in tape.noise]
         self.answer = tree.apply_with_lists(np.zeros_like, tape.answer)
         self._outputs = leaves_of(self.answer) + [np.zeros((), np.float32)] * (tape.nan_flag is not None)

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase, probabilistic
 
+from mprunner import notices
 from mprunner.adapters.torch.policies import uncompiled
 from mprunner.libraries import loaded_types
 from mprunner.policy.adapter import Call, FrameworkAdapter, Function, PolicyAdapter, adapter_for
@@ -39,7 +40,7 @@ class TensorDictModuleAdapter(PolicyAdapter):
         if call.outputs is None and call.initial_state is None and "action" in module.out_keys:
             call.function = functools.partial(_call_on_tensordict, call.function)
             if _interaction(call, setting) == _EXPLORING and _forgets_its_noise(module):
-                setting.notices.tell(_FORGOTTEN_NOISE)
+                notices.warn_once(_FORGOTTEN_NOISE)
         return call
 
     def signature_of(self, policy: Policy) -> None:

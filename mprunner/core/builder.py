@@ -16,7 +16,6 @@ from mprunner.envs.agents import agents_in
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.envs.serial import SerialGroup
-from mprunner.policy.notices import Notices
 from mprunner.policy.shipping import Replicas
 from mprunner.spaces.casting import blame
 from mprunner.workers import log_sender
@@ -28,13 +27,11 @@ DEFAULT_MAX_STEPS = 1_000_000
 class Builder:
     """Every env that it makes is closed if `on_error` unwinds."""
 
-    def __init__(
-        self, setup: WorkerConfig, heartbeat: Heartbeat, notices: Notices, on_error: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, setup: WorkerConfig, heartbeat: Heartbeat, on_error: contextlib.ExitStack) -> None:
         self._setup = setup
         self._heartbeat = heartbeat
         self._on_error = on_error
-        self._replicas = Replicas(len(setup.spans) + 1, notices)
+        self._replicas = Replicas(len(setup.spans) + 1)
         self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
 
     def runner(self, index: int) -> Runner:

@@ -23,7 +23,6 @@ from mprunner.envs.native import NativeGroup
 from mprunner.inference.central import Central
 from mprunner.inference.cohorts import Division
 from mprunner.inference.server import InferenceServer
-from mprunner.policy.notices import Noticed, Notices
 from mprunner.shm import Ring
 from mprunner.spaces.codec import Codec, require_alike
 from mprunner.workers.service import LOST, Recipe
@@ -98,7 +97,6 @@ class Collector:
         """`division` is None for local inference."""
         self.session, self.config = session, config
         self.counts = Counts()
-        self._notices = Notices()
         self.iteration: OpenIteration | None = None
         self.duration = 0.0  # of the last order that used a policy
         # Whether the envs are in the episodes that the caller last saw. Only `finish` makes it true.
@@ -134,7 +132,7 @@ class Collector:
         self.ring = Ring(catalog, max_bytes)
         self.layouts = {kind: ResultLayout(self.schema, kind, config.n_envs) for kind in Kind}
         if division is not None:
-            server = InferenceServer(first.observations, first.actions, division, config.shares, self._notices)
+            server = InferenceServer(first.observations, first.actions, division, config.shares)
             self.central = Central(self.pool, catalog, server, config.backend == "caller")
             self.central.reseed(config.seeds)
         self.snapshot_store = SnapshotStore(catalog, self.pool.host, config.n_runners, self.central)
@@ -205,8 +203,6 @@ class Collector:
             if request.central is not None:
                 request.central.serve(request.sent.calls)
             request.replies = request.replies | request.sent.take() if request.replies else request.sent.take()
-            if Noticed in map(type, request.replies.values()):
-                self._give_warnings(request.replies)
             lost = self._lost(request) if self.pool.restarts else None
             following = _REPORTED if request.may_deliver else _DONE
         elif request.stage is _REPORTED:
@@ -219,13 +215,6 @@ class Collector:
             self._send(request, request.again(lost))
         else:
             request.stage = following
-
-    def _give_warnings(self, replies: dict[int, Any]) -> None:
-        for worker, noticed in replies.items():
-            if type(noticed) is Noticed:
-                replies[worker] = noticed.reply
-                for topic, message in noticed.messages.items():
-                    self._notices.tell(message, topic)
 
     def _send(self, request: Request[Any, Any], jobs: Jobs[Worker, Any]) -> None:
         if request.must_outlast_restart:

@@ -116,10 +116,9 @@ class Runner:
         return RandomActor(self.group.sample)
 
     def _prepare_inputs(self, sources: Sequence[Source]) -> None:
-        tell = self._replicas.notices.tell
-        self.inputs = (Inputs if self.schema.agents is None else AgentInputs)(sources, tell)
+        self.inputs = (Inputs if self.schema.agents is None else AgentInputs)(sources)
         self.group.asked_infos = list({key for source in sources for key in source.outer_info_keys()})
-        warn_of_gaps(self.group, sources, tell)
+        warn_of_gaps(self.group, sources)
 
     def bind(
         self, trajectory: Trajectory, mode: AutoresetMode, first_step: int

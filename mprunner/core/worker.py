@@ -13,7 +13,6 @@ from mprunner.core.config import Assignment, WorkerConfig
 from mprunner.core.rng import as_in_a_worker
 from mprunner.core.runner import Runner, SnapshotAddress
 from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, InferenceClient
-from mprunner.policy.notices import WorkerNotices
 from mprunner.serialize import pickling
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Job
@@ -31,7 +30,6 @@ class Worker:
         self.heartbeat = heartbeat
         self.index, self.vector_mode = setup.index, setup.vector_mode
         self.runners: list[Runner] = []
-        self.notices = WorkerNotices()
         self.outbox = outbox.Outbox(shares_memory=setup.backend != "ray")
         self.waits = {index: collections.deque[float](maxlen=LATENCY_SAMPLES) for index in setup.spans}
         self.episode_runners: dict[int, object] = {}  # what `exec_remote` calls, by runner, made on first use
@@ -44,7 +42,7 @@ class Worker:
 
     def _build(self, setup: WorkerConfig) -> None:
         with contextlib.ExitStack() as on_error:
-            builder = Builder(setup, self.heartbeat, self.notices, on_error)
+            builder = Builder(setup, self.heartbeat, on_error)
             for index in setup.spans:
                 self.runners.append(builder.runner(index))
                 for assignment in setup.assignments[index]:
@@ -53,11 +51,7 @@ class Worker:
             on_error.pop_all()
 
     def run(self, job: Job[Worker, R]) -> R:
-        """The reply is a `Noticed` if there are warnings, which `Collector` takes off again."""
-        return self.noticed(as_in_a_worker(job.run, self) if self._is_guest else job.run(self))
-
-    def noticed(self, reply: R) -> R:
-        return self.notices.added_to(reply) if self.notices.pending else reply
+        return as_in_a_worker(job.run, self) if self._is_guest else job.run(self)
 
     def stop(self) -> None:
         """Close every env once, also when some of them raise."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from mprunner import tree
+from mprunner import notices, tree
 from mprunner.envs import masks
 from mprunner.envs.agents import MASK
 from mprunner.errors import SpaceMismatch
@@ -90,22 +90,22 @@ class Situation(Protocol):
         """Return what `action_masks()` gives, with `...` for an env that is idle or has no such method."""
 
 
-def warn_of_gaps(group: Any, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
+def warn_of_gaps(group: Any, sources: Sequence[Source]) -> None:
     """Warn if the envs of an `EnvGroup` have overwritten infos that no policy had asked for until this call."""
     for source in sources:
         if source.info_key is not None and group.may_have_lost(source.info_key):
-            tell(
+            notices.warn_once(
                 f"several envs returned one and the same object for info[{source.info_key!r}] while no policy asked "
                 "for it, so on this call's first step they all have its last value. Return a copy from each step."
             )
 
 
 class Inputs:
-    """Gathers `sources` during one call. `tell` takes a warning for the user."""
+    """Gathers `sources` during one call."""
 
-    def __init__(self, sources: Sequence[Source], tell: Callable[[str], None]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         self.needs_last_step = any(source.name.startswith("prev_") for source in sources)
-        self._sources, self._tell = sources, tell
+        self._sources = sources
         self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
         self._blanks: dict[Key, Any] = {}  # what an idle env gets
 
@@ -196,7 +196,9 @@ class Inputs:
                 f"env {envs.numbers()[lacking[0]]}: expected an action mask {_NO_MASK}, found none after its {call}"
             )
         if lacking:
-            self._tell(f"the maskable policy found no action mask {_NO_MASK}, so it takes every action as legal.")
+            notices.warn_once(
+                f"the maskable policy found no action mask {_NO_MASK}, so it takes every action as legal."
+            )
         self._blanks.setdefault(source.key, masks.all_legal(space))
         return self._stacked(source, found, count, np.ones_like)
 

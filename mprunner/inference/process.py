@@ -186,8 +186,6 @@ class InferenceProcess:
         for cohort, state in zip(server.cohorts, report.states, strict=True):
             cohort.restore(state)
         server.passes += report.passes
-        for topic, message in report.notices.items():
-            server.notices.tell(message, topic)
         if report.changed and LOST not in self._workers.results(calls):
             self._give_up(f"{_changes_itself(report.changed)}, and what it has changed in the last batch is lost")
 
@@ -203,7 +201,7 @@ class InferenceProcess:
 
     def _give_up(self, reason: str) -> None:
         self.stop()
-        self._server.notices.tell(
+        notices.warn_once(
             f'stream: nothing overlaps, because {reason}. With inference="central" each batch is therefore collected '
             "before the one before it is handed out. lag=0 would give fresher data as fast."
         )

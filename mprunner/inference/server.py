@@ -19,7 +19,6 @@ from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
 from mprunner.policy.calling import Policy, Snapshot, is_named
 from mprunner.policy.hints import blame_policy
-from mprunner.policy.notices import Notices
 from mprunner.policy.outputs import Decisions
 from mprunner.serialize import generators
 from mprunner.shm import Columns, Key
@@ -109,14 +108,11 @@ class _CohortRows:
 class InferenceServer:
     """`use` a policy, `open` the lanes, and `serve` them. It runs in the parent, or in an `InferenceProcess`."""
 
-    def __init__(
-        self, observations: Codec, actions: Codec, division: Division, shares: list[range], notices: Notices
-    ) -> None:
+    def __init__(self, observations: Codec, actions: Codec, division: Division, shares: list[range]) -> None:
         """`shares` are each worker's runners."""
         self.observations, self.actions = observations, actions
         self.division = division
         self.shares = shares
-        self.notices = notices
         self.cohorts = make_cohorts(division)
         self.passes: collections.deque[tuple[float, int]] = collections.deque(maxlen=LATENCY_SAMPLES)  # seconds, envs
         self._lanes: Sequence[AnsweringEnd] = ()
@@ -127,7 +123,7 @@ class InferenceServer:
         listed, batch = isinstance(policy, list | tuple), self.division.batch
         if listed and (batch or len(policy) != len(self.cohorts) or any(map(is_named, policy))):
             raise ValueError('policy: with inference="central" a list needs batch=False and a policy for each runner')
-        setting = Setting(self.notices, interaction, keeps_own_streams=batch)
+        setting = Setting(interaction, keeps_own_streams=batch)
         found: dict[int, list[generators.Found]] = {}
         for cohort, one in zip(self.cohorts, policy if listed else [policy] * len(self.cohorts), strict=True):
             if isinstance(one, Snapshot):

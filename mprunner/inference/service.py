@@ -14,7 +14,6 @@ from mprunner.inference.cohorts import CohortState, Division
 from mprunner.inference.server import InferenceServer
 from mprunner.policy import changes, process_settings
 from mprunner.policy.adapter import Settings
-from mprunner.policy.notices import WorkerNotices
 from mprunner.policy.shipping import Replicas
 from mprunner.serialize import generators
 from mprunner.shm import ShmHandle, attach
@@ -52,9 +51,9 @@ class InferenceService:
     def __init__(
         self, observations: Codec, actions: Codec, division: Division, shares: list[range], heartbeat: Heartbeat
     ) -> None:
-        self.heartbeat, self.notices = heartbeat, WorkerNotices()
-        self.server = InferenceServer(observations, actions, division, shares, self.notices)
-        self._replicas = Replicas(division.n_runners, self.notices, as_originals=True)
+        self.heartbeat = heartbeat
+        self.server = InferenceServer(observations, actions, division, shares)
+        self._replicas = Replicas(division.n_runners, as_originals=True)
         self._lanes: list[BorrowedMailbox] = []
         # After a fork, OpenMP would wait for ever for the helpers of the main thread. Another thread gets new ones.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "mprunner")
@@ -114,7 +113,6 @@ class TrialJob(NamedTuple):
 class BatchReply(NamedTuple):
     states: list[CohortState]
     passes: list[tuple[float, int]]
-    notices: dict[str, str]
     changed: list[str]  # what the copy has changed in itself
 
 
@@ -133,4 +131,4 @@ class BatchJob(NamedTuple):
         with service.acting(self.setup, self.states) as audits:
             server.serve(self.workers)
         states = [cohort.state() for cohort in server.cohorts]
-        return BatchReply(states, list(server.passes), service.notices.pending, changes.changed_in(audits))
+        return BatchReply(states, list(server.passes), changes.changed_in(audits))

@@ -12,7 +12,6 @@ from mprunner import libraries, tree
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.adapter import Convert, Function, adapter_for, frameworks
 from mprunner.policy.calling import Policy, stand_in
-from mprunner.policy.notices import Notices
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.spaces import casting
 
@@ -20,7 +19,6 @@ from mprunner.spaces import casting
 class Setting(NamedTuple):
     """The circumstances in which a policy is called."""
 
-    notices: Notices
     interaction: str | None = None  # as `adapter.chosen_interaction` gave it in the user's process
     keeps_own_streams: bool = False  # whether its generators and keys are used as they are
     loaded: LoadedPolicy | None = None  # what the policy is a part of, unless it is the user's own

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers
+from mprunner import handlers, notices
 from mprunner.policy.adapter import forward_of
 from mprunner.policy.calling import Policy
-from mprunner.policy.notices import Notices
 from mprunner.serialize import generators, walk
 from mprunner.serialize.adapter import adapter_of_array, bytes_of, object_adapters
 
@@ -52,11 +51,11 @@ class Audit:
         with handlers.suppress(Exception):  # a warning is not worth a call
             self._before = fingerprints(policy, with_streams, set(map(id, restorable)))
 
-    def report(self, notices: Notices, restore: Callable[[], Any]) -> None:
+    def report(self, restore: Callable[[], Any]) -> None:
         """Warn if the policy is different now. `restore` gives the restorable arrays the values to compare with."""
         if names := self.changed(restore):
             name = name_of(self._policy)
-            notices.tell(
+            notices.warn_once(
                 f"the policy {name} changes {', '.join(map(repr, names))} while it acts. Each call starts again "
                 "from the policy that you pass, so that change is lost. Keep what must last as recurrent state:\n"
                 "    def initial_state(self, batch_size): return np.zeros((batch_size, ...))\n"

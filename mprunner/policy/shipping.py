@@ -25,7 +25,6 @@ from mprunner.policy.agents import make_caller
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
 from mprunner.policy.calling import Contents, Policy, Snapshot, is_wholly_accelerated
-from mprunner.policy.notices import Notices
 from mprunner.policy.structure import LoadedPolicy, SerializedPolicy
 from mprunner.policy.weights import Weights, same_bytes
 from mprunner.serialize import generators
@@ -176,11 +175,10 @@ class Replica:
     A runner's call lies between `renew` and `finish`.
     """
 
-    def __init__(self, notices: Notices, auditor: changes.Auditor, dropped: DroppedMemory, as_original: bool) -> None:
+    def __init__(self, auditor: changes.Auditor, dropped: DroppedMemory, as_original: bool) -> None:
         self.loaded: LoadedPolicy | None = None
         self.name = ""
         self.interaction: str | None = None  # as in `Header`
-        self._notices = notices
         self._auditor = auditor
         self._dropped = dropped
         self._as_original = as_original
@@ -245,7 +243,7 @@ class Replica:
         """Return the caller of the policy that `renew` has prepared."""
         if self._caller is None:
             assert self.loaded is not None
-            setting = Setting(self._notices, self.interaction, loaded=self.loaded)
+            setting = Setting(self.interaction, loaded=self.loaded)
             self._caller = make_caller(self.loaded.policy, observations, actions, setting)
             if not self._is_inert and (self._auditor.is_due(self.name) or self._detector is not None):
                 self._audit = changes.Audit(self.loaded.policy, restorable=self.loaded.arrays)
@@ -265,7 +263,7 @@ class Replica:
         _untouched.clear()
         audit, self._audit = self._audit, None
         if audit is not None:
-            audit.report(self._notices, lambda: loaded.weights.renew(weights))
+            audit.report(lambda: loaded.weights.renew(weights))
 
     def drop(self) -> None:
         """Free the policy's memory."""
@@ -278,9 +276,8 @@ class Replica:
 class Replicas:
     """A worker's replicas of the structures that it met last."""
 
-    def __init__(self, most: int, notices: Notices, as_originals: bool = False) -> None:
+    def __init__(self, most: int, as_originals: bool = False) -> None:
         """`as_originals` is for copies that must act as the user's own objects do under central inference."""
-        self.notices = notices
         self.auditor = changes.Auditor()
         self._most = most
         self._as_originals = as_originals
@@ -292,7 +289,7 @@ class Replicas:
         replicas = self._replicas
         replica = replicas.pop(structure_id, None)
         if replica is None:
-            replica = Replica(self.notices, self.auditor, self._dropped, self._as_originals)
+            replica = Replica(self.auditor, self._dropped, self._as_originals)
         for other in list(replicas):
             if len(replicas) >= self._most or (others is not None and other not in others):
                 replicas.pop(other).drop()

@@ -11,7 +11,6 @@ import pytest
 import mprunner
 from mprunner import Policy
 from mprunner.policy.binding import Binding, Setting
-from mprunner.policy.notices import Notices
 from mprunner.spaces import casting
 
 LIBRARY = """
@@ -68,7 +67,7 @@ def test_a_new_library_is_one_file(tmp_path):
 
 
 def bound(policy):
-    return Binding(Policy(policy), Setting(Notices()))
+    return Binding(Policy(policy), Setting())
 
 
 def test_a_function_gets_copies_and_text_as_a_tuple():

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from mprunner import MultiEpisodeRunner, notices
+from mprunner import EpisodeRunner, MultiEpisodeRunner, notices
 from tests.envs import Counting, check_rollout, cycle
 
 LAYOUTS = [{}, {"start_method": "spawn"}, {"n_workers": 0}, {"inference": "central"}]
@@ -30,6 +30,17 @@ def test_each_runner_warns_once_on_each_topic_and_points_at_the_callers_line(opt
                     runner.rollout(complaining, 2)
             assert [str(one.message)[:4] for one in caught] == ["slow", "wast"][:expected]
             assert all((one.category, one.filename) == (RuntimeWarning, __file__) for one in caught)
+
+
+def test_each_episode_runner_warns_once_and_leaves_the_topics_of_its_caller():
+    outer = notices.current()
+    with EpisodeRunner(Counting()) as first, EpisodeRunner(Counting()) as second:
+        for runner, expected in ((first, 2), (second, 2), (first, 0), (second, 0)):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                runner.act(complaining)
+                runner.act(complaining)
+            assert len(caught) == expected
+    assert notices.current() is outer
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)

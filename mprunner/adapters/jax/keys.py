@@ -9,19 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from mprunner import notices
 from mprunner.adapters.jax import arrays
 from mprunner.policy.adapter import Call, FrameworkAdapter, Function
 from mprunner.policy.binding import Setting
-from mprunner.policy.notices import Notices
 from mprunner.serialize import walk
 
 
 class FreshKeys(FrameworkAdapter):
     def around(self, function: Function, call: Call, setting: Setting) -> Function:
-        return _with_fresh_keys(function, setting.keeps_own_streams, setting.notices)
+        return _with_fresh_keys(function, setting.keeps_own_streams)
 
 
-def _with_fresh_keys(function: Function, only_arguments: bool, notices: Notices) -> Function:
+def _with_fresh_keys(function: Function, only_arguments: bool) -> Function:
     """Wrap `function` so that each key it holds is new on each call. `only_arguments` means only a partial's."""
     found = list(walk.walk(function, _may_hold_keys))
     keys = [part for part in found if arrays.is_key(part.value)]
@@ -30,13 +30,13 @@ def _with_fresh_keys(function: Function, only_arguments: bool, notices: Notices)
     for jitted in (part.value for part in found if arrays.is_jitted(part.value)):
         for part in walk.walk(jitted.__wrapped__, _may_hold_keys):
             if arrays.is_key(part.value) and id(part.value) not in held:
-                notices.tell(
+                notices.warn_once(
                     f"the key {walk.name_of(part.path)!r} is compiled into a jitted function, which therefore draws "
                     "the same numbers on every step. Pass it as an argument: Policy(act, params=params, key=key)"
                 )
     if paths:
         return _Rekeyed(function, paths)
-    return _UsingOwnKeys(function, [key.path for key in keys], notices) if keys else function
+    return _UsingOwnKeys(function, [key.path for key in keys]) if keys else function
 
 
 def _may_hold_keys(obj: Any) -> bool:
@@ -52,10 +52,9 @@ def _is_argument(path: walk.Route) -> bool:
 class _UsingOwnKeys:
     """Warns if a call leaves all of the policy's keys as they were."""
 
-    def __init__(self, function: Any, paths: list[walk.Route], notices: Notices) -> None:
+    def __init__(self, function: Any, paths: list[walk.Route]) -> None:
         self._function = function
         self._paths = paths
-        self._notices = notices
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         paths, self._paths = self._paths, []
@@ -63,7 +62,7 @@ class _UsingOwnKeys:
         output = self._function(*args, **kwargs)
         with contextlib.suppress(LookupError):
             if paths and all(walk.get(self._function, path) is key for path, key in zip(paths, before, strict=True)):
-                self._notices.tell(
+                notices.warn_once(
                     f'with inference="central" the key {walk.name_of(paths[0])!r} is used as it is, and the policy '
                     "does not renew it. If it samples with that key, it draws the same numbers on every step. Pass it "
                     "as an argument: Policy(act, params=params, key=key)"

@@ -16,7 +16,7 @@ from stable_baselines3.common.distributions import Distribution, StateDependentN
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
-from mprunner import tree
+from mprunner import notices, tree
 from mprunner.adapters.torch.policies import Tensors, uncompiled
 from mprunner.envs.agents import MASK
 from mprunner.envs.inputs import Source
@@ -71,7 +71,7 @@ class ModelAdapter(PolicyAdapter):
         if setting.draws_sde_noise and not call.kwargs.get(DETERMINISTIC):
             _add_noise(call, network, traits.sde_sample_freq, setting.is_traced)
         if _NORMALIZE not in call.kwargs and traits.was_trained_normalized:
-            setting.notices.tell(_UNNORMALIZED)
+            notices.warn_once(_UNNORMALIZED)
         _add_normalizer(call, call.kwargs.pop(_NORMALIZE, None))
         return call
 

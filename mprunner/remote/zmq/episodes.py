@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import seeds
+from mprunner import notices, seeds
 from mprunner.core import outbox
 from mprunner.core.playout import Chunks, chunk_length
 from mprunner.core.schema import REWARD, Kind, Schema
@@ -20,12 +20,11 @@ from mprunner.envs.agents import MASK
 from mprunner.envs.inputs import Inputs, Observed, Source, rows_of
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.plan import Plan
-from mprunner.policy import tensordicts
 from mprunner.policy.actor import Actor, PolicyActor, RandomActor
+from mprunner.policy.adapter import chosen_interaction
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
 from mprunner.policy.calling import LEGAL, Policy, is_named
-from mprunner.policy.notices import Notices
 from mprunner.policy.outputs import Decision, Decisions
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
@@ -96,7 +95,8 @@ class RemoteEpisodes:
         self._plan = Plan.checked(n, seed, options, seeds.root_of(None, "seed"))
         self.count = self._plan.stop
         self._policy: Policy | str = policy if is_named(policy) else Policy(policy)
-        self._setting = Setting(Notices(), tensordicts.chosen_interaction(), keeps_own_streams=True)
+        self._topics = notices.Topics()
+        self._setting = Setting(chosen_interaction(), keeps_own_streams=True)
         self._actors: dict[int, PolicyActor] = {}  # by batch size
         self._running: dict[int, _Running] = {}  # by client
         self._finished: dict[int, Episode] = {}
@@ -104,6 +104,8 @@ class RemoteEpisodes:
         self._started = 0
 
     def wait_for(self, index: int) -> Episode:
+        """Step the clients' envs until episode `index` has ended, and return that episode."""
+        self._topics.activate()
         while index not in self._finished:
             if len(self._running) < len(self._router.peers):
                 self._start(index)
@@ -197,7 +199,7 @@ class RemoteEpisodes:
     def _gather(self, clients: list[int], batch: list[_Running], obs: list[np.ndarray]) -> Columns:
         latest = [Latest(client, one.steps, one.answer, one.action) for client, one in zip(clients, batch, strict=True)]
         ready = ReadyEnvs(self._schema.observations, self._schema.actions, latest)
-        return Inputs(self._sources, self._setting.notices.tell).gather(ready, obs)
+        return Inputs(self._sources).gather(ready, obs)
 
     def _decide(self, batch: list[_Running], obs: list[np.ndarray], inputs: Columns) -> Decision:
         """Which envs are ready changes from step to step, so each episode keeps its own rows of the hidden state."""
