@@ -21,6 +21,8 @@ from mprunner.spaces.ragged import Ragged
 
 if TYPE_CHECKING:
     from torch import Tensor
+else:
+    __getattr__ = old_results.former_name
 
 A = TypeVar("A", default=Any)
 """The type of a result's fields: arrays, and tensors after `.torch()`. A bare `Rollout` has fields of any type."""
@@ -322,9 +324,6 @@ class EpisodeStats:
 
     __module__ = "mprunner"
     __setstate__ = old_results.set_state
-
-
-of_fill = old_results.episode_stats  # stored pickles look for this name here
 
 
 @dataclass(eq=False, repr=False)

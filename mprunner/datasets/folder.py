@@ -18,7 +18,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.datasets import hdf5
 from mprunner.datasets.hdf5 import INDEX
 from mprunner.datasets.locations import METADATA
@@ -57,7 +57,7 @@ class Folder:
         """Give up the lock, and remove the folder if nothing was stored in it."""
         try:
             (self.path / _LOCK).unlink(missing_ok=True)
-            with handlers.suppress(OSError):
+            with interrupts.held(but_ctrl_c=True), contextlib.suppress(OSError):
                 self.path.rmdir()  # only if nothing was stored
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # for the processes that were forked meanwhile, too

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import json
 import os
@@ -9,7 +10,7 @@ import re
 from pathlib import Path
 from typing import TypeAlias
 
-from mprunner import handlers
+from mprunner import interrupts
 
 METADATA = "metadata.json"
 _DEEPEST = 5  # folders in which datasets are looked for
@@ -36,7 +37,7 @@ def id_of(target: Target, root: str | os.PathLike[str] | None) -> str:
     path, top = locate(target, root), root_of(root)
     if isinstance(target, str):
         return target
-    with handlers.suppress(OSError, ValueError, LookupError, TypeError):
+    with interrupts.held(but_ctrl_c=True), contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         return str(json.loads((path / "data" / METADATA).read_bytes())["dataset_id"])
     dataset_id = path.relative_to(top).as_posix() if path.is_relative_to(top) else path.name
     locate(dataset_id, root)

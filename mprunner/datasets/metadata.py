@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from minari.serialization import serialize_space
 
-from mprunner import __version__, arguments, handlers
+from mprunner import __version__, arguments, interrupts
 from mprunner.datasets import encoding
 from mprunner.datasets.dataset import Dataset
 from mprunner.datasets.description import EnvDescription, spec_json
@@ -25,11 +25,11 @@ _OF_ONE_DATASET = ("combined_datasets", "env_spec")
 def new_metadata(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
     """Return the metadata of an empty dataset. Warns if its env cannot be recovered."""
     metadata = _without_env(dataset_id, described, given)
-    try:
-        metadata["env_spec"] = spec_json(described)
-    except Exception as error:  # whatever the env raises when it is rebuilt
-        handlers.pass_on(error)
-        _warn_of_no_spec(dataset_id, error)
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            metadata["env_spec"] = spec_json(described)
+        except Exception as error:  # whatever the env raises when it is rebuilt
+            _warn_of_no_spec(dataset_id, error)
     return metadata
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import arguments, handlers
+from mprunner import arguments, interrupts
 from mprunner.datasets import description, encoding, objects
-from mprunner.datasets.comparing import first_difference
+from mprunner.datasets.differences import first_difference
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.policy.calling import Policy, Snapshot, contents_of, is_named
@@ -71,11 +71,11 @@ def weights_digest(policy: Any) -> Any:
         columns = contents_of(policy).lease.columns
         return _digest_of_arrays(columns[WEIGHTS], header_of(columns).mutable_spans)
     policy = Policy(policy)
-    try:
-        serialized = SerializedPolicy(policy)
-    except Exception as error:  # central inference needs no pickle, and local inference explains the failure itself
-        handlers.pass_on(error)
-        return None
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            serialized = SerializedPolicy(policy)
+        except Exception:  # central inference needs no pickle, and local inference explains the failure itself
+            return None
     return _digest_of_arrays(serialized.weights.read(), serialized.weights.mutable_spans())
 
 

@@ -19,14 +19,23 @@ from gymnasium import spaces
 from h5py import h5a, h5d, h5f, h5l, h5o, h5s, h5z
 from isal import isal_zlib
 from minari.dataset.minari_storage import is_image_space
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
-from mprunner import handlers, tree
+from mprunner import tree
 from mprunner.datasets import compression
 from mprunner.datasets.hdf5 import INDEX, type_of
 
 FLAT = ("rewards", "terminations", "truncations")
-_DAMAGE: tuple[Any, ...] = (KeyError, OSError, RuntimeError, isal_zlib.error)  # how a missing or damaged part shows
+# How a missing or damaged part shows. Their other subclasses are the machine's trouble, or a signal handler's.
+_DAMAGE: tuple[Any, ...] = (
+    KeyError,
+    OSError,
+    FileNotFoundError,
+    RuntimeError,
+    NotImplementedError,
+    isal_zlib.error,
+    UnidentifiedImageError,
+)
 _MOST_OPEN_FILES = 16
 _WORTH_THREADS = 1 << 23  # bytes
 # Comparing with these is quicker than asking h5py.
@@ -181,7 +190,8 @@ class OpenFiles:
             try:
                 file = h5f.open(path, h5f.ACC_RDONLY)
             except OSError as error:  # a commit may have come between HDF5's looks at its size and at its header
-                handlers.pass_on(error)
+                if type(error) not in _DAMAGE:
+                    raise
                 file = h5f.open(path, h5f.ACC_RDONLY)
             self._files[name] = h5o.open(file, b"/")
         return self._files[name]
@@ -206,7 +216,6 @@ class Storage:
             with contextlib.closing(OpenFiles(self)) as files:
                 yield files
         except _DAMAGE as error:
-            handlers.pass_on(error)
-            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError) and error.errno:
+            if type(error) not in _DAMAGE or (type(error) is OSError and error.errno):
                 raise
             raise OSError(f"{self.data.parent} is damaged or was not copied whole: {error}") from error

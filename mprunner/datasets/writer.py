@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, Self
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.datasets import compression, encoding, hdf5
 from mprunner.datasets.folder import Folder
 from mprunner.results import Episode
@@ -87,7 +87,7 @@ class Writer:
                 interrupt = again
         self._threads.shutdown(cancel_futures=True)
         if self._shard is not None:  # opened after a commit had failed
-            with handlers.suppress(Exception):
+            with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
                 self._shard.close()
         self._folder.tidy()
         if not (kept := (self._folder.stored() or {})["total_episodes"]):

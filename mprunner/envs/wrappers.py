@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.envs.adapter import env_adapters
 from mprunner.serialize import pickling
 
@@ -92,10 +92,10 @@ class Links:
 
 def spec_of(env: Any) -> bytes | None:
     """Return the pickle of the spec that rebuilds `env` with its wrappers, or None if it has no such spec."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return pickling.dumps_reply(env.spec) if isinstance(env.spec, EnvSpec) else None
-    except Exception as error:
-        handlers.pass_on(error)
-        return None
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return pickling.dumps_reply(env.spec) if isinstance(env.spec, EnvSpec) else None
+        except Exception:
+            return None

@@ -30,8 +30,14 @@ def set_dataset_state(dataset: Any, state: dict[str, Any]) -> None:
     vars(dataset).update(state)
 
 
-def episode_stats(index: np.ndarray, *episodes: np.ndarray) -> Any:
-    """Unpickle the `EpisodeStats` of commit 9c4c29f, whose pickles call this function as `results.of_fill`."""
+def former_name(name: str) -> Any:
+    """Serve as the `__getattr__` of `mprunner.results`, where pickles of commit 9c4c29f look for `of_fill`."""
+    if name != "of_fill":
+        raise AttributeError(f"module 'mprunner.results' has no attribute {name!r}")
+    return _episode_stats
+
+
+def _episode_stats(index: np.ndarray, *episodes: np.ndarray) -> Any:
     from mprunner.results import EpisodeStats
 
     returns, lengths, envs, steps = episodes

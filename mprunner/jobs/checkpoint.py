@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mprunner import arguments, handlers, seeds
+from mprunner import arguments, interrupts, seeds
 from mprunner.core.collector import Collector, Counts
 from mprunner.core.config import Assignment
 from mprunner.core.request import Effect, Report, Request
@@ -99,11 +99,11 @@ class Load(NamedTuple):
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     """Turn any failure to read a state into a `ValueError`."""
-    try:
-        yield
-    except Exception as error:
-        handlers.pass_on(error)
-        raise ValueError(f"state: it is damaged, or needs code that is missing here ({error!r:.200})") from error
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            yield
+        except Exception as error:
+            raise ValueError(f"state: it is damaged, or needs code that is missing here ({error!r:.200})") from error
 
 
 def _prepare(runner: Runner, data: bytes, native: bool, reasons: list[str]) -> Callable[[], list[int]]:

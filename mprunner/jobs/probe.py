@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mprunner import arguments, handlers
+from mprunner import arguments, interrupts
 from mprunner.core.collector import Collector
 from mprunner.core.request import Effect
 from mprunner.core.worker import Worker
@@ -40,12 +41,12 @@ class Probe(NamedTuple):
         runner.activate()
         runner.group.needs_reset = True
         restart_rng = functools.partial(runner.rng.reseed, self.seed)
-        try:
-            return Finding(layer=_remembering_layer(env, self.seed, restart_rng, beat))
-        except Exception as error:
-            handlers.pass_on(error)
-            _finish_episode(env, self.seed, runner.group.rules.max_steps, beat)
-            return Finding(obstacle=repr(error))
+        with interrupts.held(but_ctrl_c=True):
+            try:
+                return Finding(layer=_remembering_layer(env, self.seed, restart_rng, beat))
+            except Exception as error:
+                _finish_episode(env, self.seed, runner.group.rules.max_steps, beat)
+                return Finding(obstacle=repr(error))
 
 
 def warn_if_envs_remember(collector: Collector, call: str) -> None:
@@ -82,7 +83,7 @@ def _remembering_layer(env: Any, seed: int, restart_rng: Callable[[], None], bea
 
 def _finish_episode(env: Any, seed: int, max_steps: int, beat: Callable[[], None]) -> None:
     """Try to play on until the episode ends, for an env that refuses to be reset before that."""
-    with handlers.suppress(Exception):
+    with contextlib.suppress(Exception):
         sample = _sampler(env, seed)
         for _ in range(min(max_steps, _MOST_STEPS_TO_FINISH)):
             beat()

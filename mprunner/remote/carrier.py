@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.remote import descriptions, wire
 from mprunner.remote.errors import RefusedError
 from mprunner.shm import Columns, Key
@@ -57,14 +57,14 @@ class Carrier:
         if codec.fixed:
             return [wire.take(frames, (count, *leaf.shape), leaf.dtype, leaf.name) for leaf in codec.leaves]
         packed: Columns = {}
-        try:
-            _read_packed(codec, (), frames, count, packed)
-            return codec.fit(codec.view((), packed, (count,)), count)
-        except RefusedError:
-            raise
-        except (ValueError, TypeError, IndexError, RuntimeError, StopIteration) as error:
-            handlers.pass_on(error)
-            raise RefusedError(f"{codec.name}: expected parts that make up a value: {error!s:.200}") from None
+        with interrupts.held(but_ctrl_c=True):
+            try:
+                _read_packed(codec, (), frames, count, packed)
+                return codec.fit(codec.view((), packed, (count,)), count)
+            except RefusedError:
+                raise
+            except (ValueError, TypeError, IndexError, RuntimeError, StopIteration) as error:
+                raise RefusedError(f"{codec.name}: expected parts that make up a value: {error!s:.200}") from None
 
 
 def _read_packed(codec: Codec, prefix: Key, frames: wire.Frames, count: int, packed: Columns) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.remote import wire
 from mprunner.remote.errors import RefusedError
 from mprunner.spaces import forms
@@ -53,16 +53,16 @@ def describe(space: Any, name: str) -> list[Any]:
 
 def build(description: Any, name: str) -> spaces.Space[Any]:
     """Build the space that a peer describes, after checking that it is not too large."""
-    try:
-        if _cost(description, 1) > MAX_SPACES:
-            raise ValueError(f"it has more than {MAX_SPACES} parts, or stacks too many or too large ones")
-        with warnings.catch_warnings(action="ignore"):
-            return _build(description)
-    except Exception as error:  # Gymnasium checks its arguments, with errors of many types
-        handlers.pass_on(error)
-        raise RefusedError(
-            f"{name}: expected the description of a space, found one that fails: {error!s:.200}"
-        ) from None
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            if _cost(description, 1) > MAX_SPACES:
+                raise ValueError(f"it has more than {MAX_SPACES} parts, or stacks too many or too large ones")
+            with warnings.catch_warnings(action="ignore"):
+                return _build(description)
+        except Exception as error:  # Gymnasium checks its arguments, with errors of many types
+            raise RefusedError(
+                f"{name}: expected the description of a space, found one that fails: {error!s:.200}"
+            ) from None
 
 
 def _cost(node: Any, copies: int) -> float:

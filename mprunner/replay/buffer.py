@@ -14,7 +14,6 @@ from mprunner import arguments
 from mprunner.core.collector import Collector
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs import fill
-from mprunner.policy.skeleton import ParentOnly
 from mprunner.replay import files
 from mprunner.replay.adder import Adder, End, steps_of
 from mprunner.replay.extras import checked_names
@@ -23,6 +22,7 @@ from mprunner.replay.reservation import FillMarks, FillReservation, Mark
 from mprunner.replay.sample import Sample, Sequences, numbers_of
 from mprunner.replay.store import Store
 from mprunner.results import Episode, History, Rollout, parts_of
+from mprunner.serialize.pickling import ParentOnly
 from mprunner.spaces.codec import Codec, VariableLeaf
 
 _SETTINGS = ("capacity", "n_step", "gamma", "frame_stack", "extras", "alpha")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mprunner import handlers, tree
+from mprunner import interrupts, tree
 from mprunner.formats import replay_1
 from mprunner.replay.links import Span, SpareFrames
 from mprunner.replay.store import Store
@@ -79,12 +79,11 @@ class Reader:
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Reader]:
     """Open a file for reading. Whatever is wrong with its contents becomes one `ValueError`."""
-    with path.open("rb") as file:
+    with path.open("rb") as file, interrupts.held(but_ctrl_c=True):
         try:
             with zipfile.ZipFile(file) as archive:
                 yield Reader(archive)
         except Exception as error:
-            handlers.pass_on(error)
             if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
                 raise  # the machine's trouble. EINVAL is a seek to a damaged offset
             raise ValueError(

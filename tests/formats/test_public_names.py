@@ -9,7 +9,7 @@ import mprunner
 from mprunner import datasets, remote, replay
 
 CLASSES = {
-    mprunner: "Comparison Episode EpisodeStats Evaluation History Ragged RewardNorm Rollout RunningNorm "
+    mprunner: "Comparison Episode EpisodeStats Evaluation History Ragged RewardNorm Rollout RunningNorm TimeStep "
     "ClosedError EpisodeEnded MPRunnerError RingFull SpaceMismatch WorkerDied WorkerError WorkerTimeout",
     datasets: "Dataset Transitions Windows",
     remote: "RefusedError RemoteStep SendError StepData",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from mprunner import handlers
 from mprunner.envs.adapter import Reduced, StateTypes
 from mprunner.envs.state.memory import TensorAdapter
 from mprunner.envs.state.objects import set_attributes
@@ -35,7 +35,7 @@ class TorchInEnvs(TensorAdapter):
 
     def memory_of(self, tensor: torch.Tensor) -> np.ndarray | int | None:
         if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            with handlers.suppress(RuntimeError, TypeError):  # on another device, or of a dtype that numpy lacks
+            with contextlib.suppress(RuntimeError, TypeError):  # on another device, or of a dtype that numpy lacks
                 return tensor.detach().numpy()
         if tensor.layout is not torch.strided:
             return None

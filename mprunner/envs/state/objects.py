@@ -13,7 +13,6 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from mprunner import handlers
 from mprunner.envs.adapter import StateTypes, env_adapters
 from mprunner.serialize import pickling
 from mprunner.serialize.walk import attributes_of, fields_of, slots_of
@@ -132,8 +131,7 @@ def dumps_if_possible(obj: Any) -> bytes | None:
     """Return the pickle of `obj`, or None if it has none."""
     try:
         return pickling.dumps(obj)
-    except Exception as error:
-        handlers.pass_on(error)
+    except Exception:
         return None
 
 
@@ -141,8 +139,7 @@ def is_singleton(obj: Any) -> bool:
     """Tell whether `obj` pickles as the name of a global."""
     try:
         return isinstance(obj.__reduce__(), str)
-    except Exception as error:
-        handlers.pass_on(error)
+    except Exception:
         return False
 
 

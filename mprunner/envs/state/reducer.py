@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers, libraries
+from mprunner import libraries
 from mprunner.envs.adapter import Reduced, env_adapters
 from mprunner.envs.state import loading, names, objects, paths, resources
 from mprunner.envs.state.loading import FUNCTIONS
@@ -253,8 +253,7 @@ class _Shallow(Reducer):
     def can_save(self, value: Any) -> bool:
         try:
             self.dumps(value)
-        except Exception as error:
-            handlers.pass_on(error)
+        except Exception:
             return False
         return True
 

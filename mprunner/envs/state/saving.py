@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.envs import wrappers
 from mprunner.envs.adapter import Reduced
 from mprunner.envs.state import loading, memory, objects
@@ -142,14 +142,14 @@ def make_of(env: Any) -> list[str]:
 def save(env: Any) -> bytes:
     """Return the whole state of `env` and its wrappers. Raise `Unsaveable` rather than save a part of it."""
     graph = Graph(wrappers.layers(env))
-    try:
-        data = _save(graph)
-        loading.prepare(env, data)
-    except Unsaveable:
-        raise
-    except Exception as error:
-        handlers.pass_on(error)
-        raise Unsaveable(f"{type(graph.layers[-1]).__name__} could not be saved and loaded ({error!r})") from None
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            data = _save(graph)
+            loading.prepare(env, data)
+        except Unsaveable:
+            raise
+        except Exception as error:
+            raise Unsaveable(f"{type(graph.layers[-1]).__name__} could not be saved and loaded ({error!r})") from None
     return data
 
 
@@ -178,5 +178,4 @@ def _dumped(saver: Reducer) -> bytes:
     except Unsaveable:
         raise
     except Exception as error:
-        handlers.pass_on(error)
         raise Unsaveable(f"{saver.graph.describe(saver.last)} cannot be pickled ({error})") from None

@@ -7,7 +7,7 @@ import os
 import threading
 from typing import Any, Self
 
-from mprunner import arguments, handlers
+from mprunner import arguments
 from mprunner.errors import ClosedError
 from mprunner.remote import addresses
 from mprunner.remote import credentials as credential_files
@@ -89,7 +89,6 @@ class StepSender:
             while steps := self._queue.oldest(connection.most_steps):
                 self._queue.confirm(connection.deliver(steps))
         except Exception as error:
-            handlers.pass_on(error)
             self._failure = error
         finally:
             self._queue.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import logging
 import threading
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 import grpc
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.remote import addresses, carrier, wire
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.carrier import Carrier
@@ -99,7 +100,7 @@ class StepServer:
         self._threads = _Threads()
         server = grpc.server(self._threads, [self._service], None, list(options.items()), MAX_SENDERS)
         address, port = addresses.joined(self.host, self.port), 0
-        with handlers.suppress(RuntimeError):
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(RuntimeError):
             if self._keys is None:
                 port = server.add_insecure_port(address)
             else:

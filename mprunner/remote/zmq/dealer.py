@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket as plain_socket
 import time
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.remote.errors import RefusedError
 from mprunner.remote.zmq import sockets
 
@@ -72,7 +73,11 @@ class Dealer:
         greeting first.
         """
         patience = max(0.01, min(_GREETING_SECONDS, deadline - time.monotonic()))
-        with handlers.suppress(OSError), plain_socket.create_connection(self._address, patience) as probe:
+        with (
+            interrupts.held(but_ctrl_c=True),
+            contextlib.suppress(OSError),
+            plain_socket.create_connection(self._address, patience) as probe,
+        ):
             return bool(probe.recv(1))
         return False
 
@@ -107,7 +112,7 @@ class Dealer:
 
     def wake(self) -> None:
         """End the wait in `establish` or `receive`, from any thread."""
-        with handlers.suppress(OSError):  # closed meanwhile
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(OSError):  # closed meanwhile
             self._waker.send(b"!")
 
     def close(self) -> None:
