@@ -1,12 +1,14 @@
-"""The ceiling for a collector: one process per core that steps and calls the policy, storing nothing."""
+"""The ceilings for a collector: one process per core that steps envs and stores nothing, with a policy or without."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,6 +58,44 @@ def _serve(pipe: Connection, prepare: Callable[[int], Work], core: int, seconds:
             while time.perf_counter() < deadline:
                 amount += work()
             pipe.send(amount)
+
+
+def stepping_alone(make_env: Callable[[], Any], width: int, core: int) -> Work:
+    """A few steps of `width` envs with random actions that were drawn beforehand: the limit."""
+    envs = [make_env() for _ in range(width)]
+    for at, env in enumerate(envs):
+        env.reset(seed=core * width + at)
+    if hasattr(envs[0], "possible_agents"):
+        return _stepping_agents(envs)
+    envs[0].action_space.seed(core)
+    drawn = [envs[0].action_space.sample() for _ in range(1009)]
+    actions, slots, steps = itertools.cycle(drawn), [(env.step, env.reset) for env in envs], max(1, 32 // width)
+
+    def work() -> float:
+        for _ in range(steps):
+            for (step, reset), action in zip(slots, actions):  # noqa: B905
+                _, _, terminated, truncated, _ = step(action)
+                if terminated or truncated:
+                    reset()
+        return steps * width
+
+    return work
+
+
+def _stepping_agents(envs: list[Any]) -> Work:
+    """The same for PettingZoo. A parallel env's agents take action 0, and a turn-based one's their first legal one."""
+
+    def work() -> float:
+        for env in envs:
+            if not hasattr(env, "agent_iter"):
+                env.step(dict.fromkeys(env.agents, 0))
+            else:
+                env.step(env.last()[0]["action_mask"].argmax())
+            if not env.agents or (hasattr(env, "agent_iter") and all(env.terminations.values())):
+                env.reset()
+        return len(envs)
+
+    return work
 
 
 def stepping(workload: Workload, policy: nn.Module, width: int, steps: int, core: int) -> Work:

@@ -1,4 +1,4 @@
-"""CartPole with each kind of space and input, and an agent for each, so that only the kind differs."""
+"""Each kind of space and input, with an agent for it. Most are CartPole, so that only the kind differs."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class DictCartPole(CartPoleEnv):
         super().__init__()
         self.observation_space = spaces.Dict({name: spaces.Box(-np.inf, np.inf, (1,)) for name in PARTS})
 
-    def reset(self, **keywords: Any) -> Any:
-        obs, info = super().reset(**keywords)
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        obs, info = super().reset(seed=seed)
         return {"x": obs[:1], "speed": obs[1:2], "angle": obs[2:3], "spin": obs[3:]}, info
 
     def step(self, action: Any) -> Any:
@@ -41,8 +41,8 @@ class DictCartPole(CartPoleEnv):
 class InfoCartPole(CartPoleEnv):
     """Gives three infos, one of which is an array: an action mask."""
 
-    def reset(self, **keywords: Any) -> Any:
-        return super().reset(**keywords)[0], {"action_mask": np.array([1, 1], np.int8)}
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return super().reset(seed=seed)[0], {"action_mask": np.array([1, 1], np.int8)}
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, _ = super().step(action)
@@ -139,6 +139,23 @@ class Gru(Sampling):
         return self.sample(self.net(state)) | {"state": state}
 
 
+class OnBoard(Sampling):
+    def forward(self, obs: Any) -> dict[str, torch.Tensor]:
+        return self.sample(self.net(obs["observation"].flatten(1).float()).masked_fill(obs["action_mask"] == 0, -1e9))
+
+
+def make_spread() -> Any:
+    from mpe2 import simple_spread_v4
+
+    return simple_spread_v4.parallel_env()
+
+
+def make_tic_tac_toe() -> Any:
+    import pettingzoo
+
+    return pettingzoo.make("aec", "classic/tictactoe-v3")
+
+
 @dataclass(frozen=True)
 class Case:
     """An env, an agent that fits it, and what the runner is asked to pass and to store."""
@@ -148,6 +165,7 @@ class Case:
     make_agent: Callable[[], nn.Module] = plain_agent
     inputs: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
+    has_agents: bool = False
 
     def policy(self, agent: nn.Module) -> Policy:
         return Policy(agent).with_inputs(*self.inputs)
@@ -169,4 +187,6 @@ CASES = {
     ),
     "float64": Case("float64 for a space of float32", made(WideCartPole)),
     "actions": Case("a Dict of actions", made(DictActionCartPole), lambda: ToDict(mlp(4, 64, 2))),
+    "agents": Case("PettingZoo, three agents at once", make_spread, lambda: Sampling(mlp(18, 64, 5)), has_agents=True),
+    "turns": Case("PettingZoo, tic-tac-toe", make_tic_tac_toe, lambda: OnBoard(mlp(18, 64, 9)), has_agents=True),
 }

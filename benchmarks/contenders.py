@@ -61,6 +61,10 @@ def rollout(task: Task, *, next_obs: bool = True, accelerate: bool = False, nati
         yield work
 
 
+def limit(task: Task) -> contextlib.AbstractContextManager[Work]:
+    return bare.on_every_core(functools.partial(bare.stepping_alone, task.workload.make_env, task.width), task.turn)
+
+
 def bare_loop(task: Task, *, meeting: bool = False) -> contextlib.AbstractContextManager[Work]:
     steps = task.steps if meeting else 4  # short, so that no process runs on alone for long at the end of a turn
     prepare = functools.partial(bare.stepping, task.workload, task.policy, task.width, steps)
@@ -287,6 +291,7 @@ def _is_headline(workload: Workload) -> bool:
 
 # In the order of starting: those that fork come before those that start threads.
 CONTENDERS = {
+    "limit": Contender("the envs alone", limit, keeps_state=True),
     "bare": Contender("bare loop", bare_loop),
     "meeting": Contender("bare loop, meeting after each batch", functools.partial(bare_loop, meeting=True)),
     "rollout": _ours("`rollout`"),

@@ -5,6 +5,7 @@ A benchmark is a module with `run(quick: bool) -> list[Table]`. `quick` only sho
 
 from __future__ import annotations
 
+import contextlib
 import random
 import statistics
 import time
@@ -40,6 +41,23 @@ def interleaved(contenders: Mapping[str, Callable[[], float]], seconds: float, r
         for name in _order.sample(list(contenders), len(contenders)):
             rates[name].append(_rate(contenders[name], seconds))
     return {name: statistics.fmean(values) for name, values in rates.items()}
+
+
+def race(
+    contestants: Mapping[str, Callable[[], contextlib.AbstractContextManager[Callable[[], float]]]],
+    quick: bool,
+    starts: int,
+    rounds: int = 6,
+) -> dict[str, float]:
+    """Each one's mean speed over several starts, since where a process's memory happens to lie is worth 3%."""
+    heats = []
+    for _ in range(1 if quick else starts):
+        with contextlib.ExitStack() as stack:
+            works = {name: stack.enter_context(start()) for name, start in contestants.items()}
+            if not quick:
+                interleaved(works, 0.15, 1)  # a runner settles into its steady state within ten calls
+            heats.append(interleaved(works, 0.01, 1) if quick else interleaved(works, 0.15, rounds))
+    return {name: statistics.fmean(heat[name] for heat in heats) for name in contestants}
 
 
 def _rate(contender: Callable[[], float], seconds: float) -> float:

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 KINDS = {
-    "workloads": "throughput or accelerating",
+    "workloads": "throughput, accelerating or limits",
     "contenders": "throughput or scaling",
-    "measures": "accelerating, overheads, pipelining, ray_backend, steps or training",
+    "measures": "accelerating, limits, overheads, pipelining, ray_backend, steps or training",
 }
 
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,7 +24,7 @@ import torch
 from benchmarks import contenders, floors
 from benchmarks.bare import Work
 from benchmarks.contenders import Task
-from benchmarks.harness import Table, interleaved
+from benchmarks.harness import Table, interleaved, race
 from benchmarks.selection import chosen
 from benchmarks.workloads import CORES, N_ENVS, WORKLOADS, Greedy, mlp
 from mprunner import MultiEpisodeRunner
@@ -35,20 +34,6 @@ from mprunner.vector.sb3 import ShmVecEnv
 CARTPOLE, HALFCHEETAH = WORKLOADS["cartpole"], WORKLOADS["halfcheetah"]
 SLEEPERS = 64
 STARTS = 12
-
-
-def race(
-    contestants: dict[str, Callable[[], contextlib.AbstractContextManager[Work]]], quick: bool
-) -> dict[str, float]:
-    """Each one's mean speed over several starts, since where a process's memory happens to lie is worth 3%."""
-    heats = []
-    for _ in range(1 if quick else STARTS):
-        with contextlib.ExitStack() as stack:
-            works = {name: stack.enter_context(start()) for name, start in contestants.items()}
-            if not quick:
-                interleaved(works, 0.15, 2)  # a runner settles into its steady state within ten calls
-            heats.append(interleaved(works, 0.01, 1) if quick else interleaved(works, 0.15, 6))
-    return {name: statistics.fmean(heat[name] for heat in heats) for name in contestants}
 
 
 def policies() -> dict[str, torch.nn.Module]:
@@ -66,7 +51,7 @@ def rollouts(quick: bool) -> Table:
             "ours": functools.partial(contenders.rollout, task),
             "floor": functools.partial(floors.rollout, task),
         }
-        rates = race(starts, quick)
+        rates = race(starts, quick, STARTS)
         ratios = [f"{rates[key] / rates['bare']:.2f}" for key in ("ours", "floor")]
         table.rows.append([name, str(steps), f"{rates['ours']:,.0f}", *ratios, f"{rates['ours'] / rates['floor']:.3f}"])
     return table
@@ -124,7 +109,7 @@ def vector_envs(quick: bool) -> Table:
             "floor of `ShmVecEnv`": (functools.partial(floor, for_sb3=True),),
             "floor with a `call`": (floor, "call"),
         }
-        rates = race({label: functools.partial(stepping, *how) for label, how in made.items()}, quick)
+        rates = race({label: functools.partial(stepping, *how) for label, how in made.items()}, quick, STARTS)
         for label, rate in rates.items():
             ratios = [f"{rate / rates[other]:.2f}" for other in ("`SyncVectorEnv`", "`ShmVectorEnv`")]
             table.rows.append([name, label, f"{rate:,.0f}", *ratios])
@@ -136,7 +121,7 @@ def central(quick: bool) -> Table:
     for name, policy in policies().items():
         task = Task(CARTPOLE, policy, 4 if quick else 128, 0)
         starts = {"loop": functools.partial(contenders.shm_vector_env, task), "ours": functools.partial(rolling, task)}
-        rates = race(starts, quick)
+        rates = race(starts, quick, STARTS)
         table.rows.append([name, f"{rates['ours']:,.0f}", f"{rates['ours'] / rates['loop']:.2f}"])
     return table
 

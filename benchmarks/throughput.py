@@ -3,8 +3,8 @@
 Each collects batches of 16 envs x 128 steps with a PPO agent, and stores the transitions with their
 log-probabilities and values. mprunner and TorchRL run the policy in one worker per core and get new weights for each
 batch. The vector envs have the policy in the parent, on one batch of 16, eagerly or accelerated.
-The bare loop stores
-nothing and its processes never wait for each other; its second form meets after each batch, as a
+The limit is the envs alone, with ready actions. The bare loop also calls the policy. Both store
+nothing, and their processes never wait for each other. The bare loop's second form meets after each batch, as a
 synchronous collector must. EnvPool and `native=True` step C++ or numpy ports of the envs, and
 EnvPool cannot host the frames env.
 
@@ -50,6 +50,7 @@ def compare(workload: Workload, contenders: dict[str, Contender], steps: int, tu
         rates = interleaved(started, turn, rounds)
         require_idle()
     references = {
+        "x the limit": rates.get("limit"),
         "x bare loop": rates.get("bare"),
         "x `rollout`": rates.get("rollout"),
         "x SyncVectorEnv": rates.get("sync"),

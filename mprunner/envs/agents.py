@@ -84,51 +84,63 @@ class Joint(gymnasium.Env[Any, Any]):
         result = self._take_turn(action) if self._in_turns else self.env.step({a: action[a] for a in self._acting})
         joint = self._observe(*result)
         self._add_rewards(acting, joint["reward"].tolist())
-        cut_short = bool(joint["truncated"].any())
+        cut_short = 1 in joint["truncated"].tobytes()  # several times quicker than `any`
         over = not self._acting
         if self._in_turns and not over and self._steps >= self.max_steps:  # also those who wait for their turn
             joint["truncated"] |= [a in self.env.agents and a not in self._have_ended for a in self._agents]
         return joint, float(joint["reward"].sum()), over and not cut_short, over and cut_short, result[4]
 
     def _add_rewards(self, acting: list[Any], rewards: list[float]) -> None:
-        """An agent that waits for its turn earns too, once it has acted."""
+        """Add up what each agent has earned since it last acted, also while it waits for its turn."""
         before = {**self.rewards_since_acting, **dict.fromkeys(acting, 0.0)}
         pairs = zip(self._agents, rewards, strict=True)
         self.rewards_since_acting = {agent: before[agent] + reward for agent, reward in pairs if agent in before}
 
     def _take_turn(self, action: Any) -> tuple[Any, ...]:
+        """Step a turn-based env. Its attributes are read once each, since each passes through all its wrappers."""
         env = self.env
         env.step(action[env.agent_selection])
-        result = (self._seen(), *map(dict, (env.rewards, env.terminations, env.truncations, env.infos)))
-        while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
-            env.step(None)  # how a turn-based env retires an agent
+        terminations, truncations = dict(env.terminations), dict(env.truncations)
+        result = self._seen(), dict(env.rewards), terminations, truncations, dict(env.infos)
+        if any(terminations.values()) or any(truncations.values()):
+            while env.agents and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
+                env.step(None)  # how a turn-based env retires an agent
         return result
 
     def _observe(self, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> dict[str, Any]:
-        env, agents = self.env, self._agents
-        playing = [env.agent_selection] if self._in_turns and env.agents else env.agents
+        """Note who acts next, and return the joint observation."""
+        agents, playing = self._agents, self.env.agents
+        if self._in_turns and playing:
+            playing = [self.env.agent_selection]
         ended = {agent for agent in agents if terminations.get(agent) or truncations.get(agent)}
-        self._acting = [agent for agent in playing if agent not in ended]
+        self._acting = acting = [agent for agent in playing if agent not in ended]
         # An env repeats an agent's flags until it has retired that agent.
         ending = ended - self._have_ended
-        self._have_ended = self._have_ended.union(ended).difference(self._acting)
+        self._have_ended = self._have_ended.union(ended).difference(acting)
         if self._masks_in_info:
             masks = {agent: infos.get(agent, {}).get(MASK, self._blank[agent][MASK] + 1) for agent in obs}
             obs = {agent: {"observation": obs[agent], MASK: masks[agent]} for agent in obs}
-        masked = [agent for agent in self._acting if isinstance(obs[agent], dict) and MASK in obs[agent]]
+        masked = [agent for agent in acting if isinstance(obs[agent], dict) and MASK in obs[agent]]
         # Copied, because the next env may write its own masks into the same arrays.
         self._masks = {agent: tree.apply(np.array, obs[agent][MASK]) for agent in masked}
+        flags = np.zeros((len(_FLAGS), len(agents)), bool)
+        alive, first, terminated, truncated = flags[0], flags[1], flags[2], flags[3]
+        for at, agent in enumerate(agents):
+            if agent in acting:
+                alive[at], first[at] = True, agent not in self._have_acted
+            if agent in ending:
+                terminated[at], truncated[at] = bool(terminations.get(agent)), bool(truncations.get(agent))
         return {
             "obs": {agent: obs.get(agent, self._blank[agent]) for agent in agents},
             "reward": np.array([as_reward(rewards.get(agent, 0.0)) for agent in agents]),
-            "alive": np.array([agent in self._acting for agent in agents]),
-            "first": np.array([agent in self._acting and agent not in self._have_acted for agent in agents]),
-            "terminated": np.array([agent in ending and bool(terminations.get(agent)) for agent in agents]),
-            "truncated": np.array([agent in ending and bool(truncations.get(agent)) for agent in agents]),
+            "alive": alive,
+            "first": first,
+            "terminated": terminated,
+            "truncated": truncated,
         }
 
     def sample_action(self, sampler: spaces.Dict) -> dict[Any, Any]:
-        """Random actions that obey the masks. Agents that do not act draw too, and are ignored."""
+        """Return random actions that obey the masks. Agents that do not act draw too, and are ignored."""
         return {agent: sample(space, self._masks.get(agent)) for agent, space in sampler.items()}
 
     def render(self) -> Any:
@@ -160,7 +172,7 @@ def _with_mask(space: spaces.Space[Any], actions: spaces.Space[Any]) -> spaces.D
 
 
 def _blank(space: spaces.Space[Any]) -> Any:
-    """What stands for an absent agent's observation: zeros, or some fixed item of a variable-size space."""
+    """Return what stands for an absent agent's observation: zeros, or some fixed item of a variable-size space."""
     codec = Codec(space, "obs")
     if codec.fixed:
         return codec.join([np.zeros(leaf.shape, leaf.dtype) for leaf in codec.leaves])
@@ -170,7 +182,7 @@ def _blank(space: spaces.Space[Any]) -> Any:
 
 
 def by_agent(fields: dict[str, Any], agents: tuple[Any, ...]) -> dict[str, Any]:
-    """A result's joint fields as dicts by agent. Observations and actions stay views."""
+    """Return a result's joint fields as dicts by agent. Observations and actions stay views."""
     if "next_obs" in fields:
         before, after = fields["obs"], fields["next_obs"]
         own = {"obs": before["obs"], "next_obs": after["obs"]}

@@ -12,7 +12,7 @@ from mprunner.spaces.codec import Codec, copy_of
 
 
 def _bounds(space: Any) -> Any:
-    """All that a common space's samples depend on, which is quick to compare. None for any other space."""
+    """Return all that a common space's samples depend on, which is quick to compare, or None for any other space."""
     kind = type(space)
     if kind is spaces.Discrete:
         return space.n, space.start
@@ -25,7 +25,7 @@ def _bounds(space: Any) -> Any:
 
 
 class Sampler:
-    """It samples a copy, because envs of one class may share a space, whose stream would depend on the workers."""
+    """Samples a copy of an env's space, since envs of one class may share a space and with it a stream."""
 
     def __init__(self, env: Any, space: Space[Any] | None = None, position: tuple[int, int] = (0, 1)) -> None:
         """A checkpoint gives the copy, and the `position`."""
@@ -33,26 +33,29 @@ class Sampler:
         self.space = copy_of(self._original) if space is None else space
         self._bounds = _bounds(self.space)
         self._seed, self._draws = position  # the env's last seed, and the samples since
+        self._is_seeded = True  # False while the copy has yet to be given `_seed`
 
     def position(self) -> tuple[int, int]:
+        """Bring `space` up to date, and return what a checkpoint stores beside it."""
+        self._catch_up()
         self._follow(self._env.action_space)
         return self._seed, self._draws
 
     def seed(self, env_seed: int) -> None:
-        """Seed the env's own space too."""
-        self._seed, self._draws = env_seed, 0
-        original = self._env.action_space
-        seeds.seed_actions(original, env_seed)
-        # Seeding costs as much as two quick steps. Where a generator is all that it sets, copying that is cheaper.
-        if type(original) is type(self.space) and type(original) in (spaces.Discrete, spaces.Box):
-            own, other = self.space.np_random.bit_generator, original.np_random.bit_generator
-            if type(own) is type(other):
-                own.state = other.state
-                return
-        seeds.seed_actions(self.space, env_seed)
+        """Seed the env's own space. The copy is seeded once it is used, as that costs as much as two quick steps."""
+        self._seed, self._draws, self._is_seeded = env_seed, 0, False
+        seeds.seed_actions(self._env.action_space, env_seed)
+        if self._bounds is None:  # an unknown space's `seed` may do more, so it cannot wait
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if not self._is_seeded:
+            seeds.seed_actions(self.space, self._seed)
+            self._is_seeded = True
 
     def next_space(self) -> Space[Any]:
-        """The space to draw the next action from."""
+        """Return the space to draw the next action from."""
+        self._catch_up()
         original = self._env.action_space
         bounds = (original.n, original.start) if type(original) is spaces.Discrete else _bounds(original)
         if original is not self._original or bounds != self._bounds:

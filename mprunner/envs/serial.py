@@ -77,7 +77,8 @@ class SerialGroup(EnvGroup):
                 self.trackers[at].give_up_game()
             if keywords or at not in self._reset_early:
                 # Nobody knows yet whether a policy will ask for it.
-                self.last_infos[at] = entries.numbers_and_text(self.reset_env(at, keywords))
+                info = self.reset_env(at, keywords)
+                self.last_infos[at] = entries.numbers_and_text(info) if info else {}
             if self.plays_whole_games and not self.trackers[at].game_is_new:
                 self.on_env(at, self._finish_game, at, keywords)
             self._reset_early.discard(at)

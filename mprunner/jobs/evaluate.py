@@ -15,7 +15,6 @@ from mprunner.envs import episode_stats
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.jobs import episodes
 from mprunner.jobs.blocks import EpisodeSeries, Score
-from mprunner.jobs.iteration import ResultIterator
 from mprunner.jobs.plan import Plan
 from mprunner.policy.calling import with_keyword
 from mprunner.serialize import pickling
@@ -44,7 +43,7 @@ def evaluate(
         collector.end_iteration()
         with pickling.code_unchanged():
             series = EpisodeSeries(collector, _freeze_some(collector, waiting), plan, False, info_paths)
-        played += ResultIterator("evaluate", None, episodes.play(series))
+        played += episodes.play(series).run_to_end()
     scores = {name: played[at * plan.stop : (at + 1) * plan.stop] for at, name in enumerate(policies)}
     _warn_of_gaps(played, info_paths)
     evaluations = {name: _evaluation(some, info_paths) for name, some in scores.items()}

@@ -28,6 +28,15 @@ class Iteration(abc.ABC, Generic[T]):
     def finish_work_ahead(self) -> None:
         """Wait for all that workers may do before the caller asks for the next result."""
 
+    def run_to_end(self) -> list[T]:
+        """Return all results at once, for a call that gives its caller no control in between."""
+        assert self.remaining is not None
+        try:
+            self.collector.iteration = self
+            return list(self.remaining)
+        finally:
+            self.collector.drop_iteration()
+
     def catch_up(self) -> None:
         if self.failure is not None:
             return

@@ -159,10 +159,7 @@ class Codec:
         self.plain = self.leaves[0] if self.template == 0 and self.fixed else None  # a bare array
         self._nothing = 0, self.empty(0)
         self._flat_keys = _flat_keys(self.template)
-        self._flat_leaves = [
-            (key, number, leaf.dtype if type(leaf) is Leaf else None, leaf.shape, leaf.store)
-            for number, (key, leaf) in enumerate(zip(self._flat_keys, self.leaves, strict=False))
-        ]
+        self._containers, self._places = _places(self.template, self.leaves)
 
     def _add(self, space: spaces.Space[Any], name: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -222,19 +219,23 @@ class Codec:
 
     def write(self, columns: Sequence[np.ndarray], row: Any, value: Any) -> None:
         """Check one value and copy it into `row`."""
-        template = self.template
-        if type(template) is int:
+        if type(self.template) is int:
             columns[0][row] = self.leaves[0].store(value)
             return
-        if type(value) is type(template) and 0 < len(value) == len(self._flat_leaves):
-            try:
-                for key, number, dtype, shape, store in self._flat_leaves:
-                    part = value[key]
+        nodes = [(value,)]
+        try:
+            for node, key, kind, length in self._containers:
+                nodes.append(container := nodes[node][key])
+                if type(container) is not kind or len(container) != length:
+                    break
+            else:
+                for node, key, number, dtype, shape, store in self._places:
+                    part = nodes[node][key]
                     fits = type(part) is np.ndarray and part.dtype is dtype and part.shape == shape
                     columns[number][row] = part if fits else store(part)
                 return
-            except KeyError:  # `split` says what is wrong
-                pass
+        except KeyError:  # `split` says what is wrong
+            pass
         for leaf, column, part in zip(self.leaves, columns, self.split(value), strict=True):
             column[row] = leaf.store(part)
 
@@ -303,6 +304,26 @@ class Codec:
         if self.plain is not None:
             return columns[*prefix, 0]
         return self.join(self.view_leaves(prefix, columns, lead))
+
+
+def _places(template: Any, leaves: list[Leaf]) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
+    """Return where each container and each leaf lies in a value, so that `write` needs no recursion.
+
+    Each lies under a key of a node. Node 0 is a tuple around the value, and the containers follow in this order.
+    """
+    containers: list[tuple[Any, ...]] = []
+    places: list[tuple[Any, ...]] = []
+    waiting = [(0, 0, template)]
+    while waiting:
+        node, key, part = waiting.pop()
+        if type(part) is int:
+            leaf = leaves[len(places)]
+            places.append((node, key, len(places), leaf.dtype if type(leaf) is Leaf else None, leaf.shape, leaf.store))
+        else:
+            containers.append((node, key, type(part), len(part)))
+            children = part.items() if type(part) is dict else enumerate(part)
+            waiting += reversed([(len(containers), name, child) for name, child in children])
+    return containers, places
 
 
 def _flat_keys(template: Any) -> list[Any]:

@@ -1,0 +1,129 @@
+"""Every call with every kind of space, policy and input, beside the limit that the envs set.
+
+The limit is the same envs stepped on each core with ready actions, with nothing stored and no process waiting for
+another. `cases.py` has the envs and agents. Agents are accelerated, and get new weights for each call.
+
+- `kinds`: `rollout` of 16 envs x 128 steps, for each case.
+- `episodes`: `episodes` and `evaluate` beside `rollout`. They ask for 32 episodes of each env, or 4 at 512 envs. An
+  untrained agent's last about 22 steps, so their seeded resets weigh heavily.
+- `calls`: every call for every case, at 2, 16 and 512 envs. `collect` follows a `reset` each time.
+- `vector`: vector envs with fixed actions, whose envs give three infos, one of them an array.
+
+`--measures` picks some of those, and `--workloads` some cases.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from benchmarks import bare
+from benchmarks.bare import Work
+from benchmarks.cases import CASES, Case
+from benchmarks.harness import Table, race
+from benchmarks.selection import chosen
+from benchmarks.workloads import CORES, N_ENVS, nudge
+from mprunner import MultiEpisodeRunner, accelerate
+from mprunner.replay import ReplayBuffer
+from mprunner.vector import ShmVectorEnv
+from mprunner.vector.sb3 import ShmVecEnv
+
+STEPS, TURN = 128, 0.15
+CALLS = ("rollout", "stream", "fill", "collect", "episodes", "evaluate", "central")
+
+
+def limit(case: Case, n_envs: int) -> contextlib.AbstractContextManager[Work]:
+    width = max(1, n_envs // CORES)
+    return bare.on_every_core(functools.partial(bare.stepping_alone, case.make_env, width), TURN)
+
+
+@contextlib.contextmanager
+def collecting(case: Case, call: str, n_envs: int) -> Iterator[Work]:
+    """Make one kind of call again and again. The work is the number of env steps."""
+    torch.manual_seed(0)
+    agent, n_runners, steps = case.make_agent(), min(CORES, n_envs), STEPS if n_envs <= N_ENVS else 16
+    policy, episodes = accelerate(case.policy(agent)), n_envs * (32 if n_envs <= N_ENVS else 4)
+    layout: dict[str, Any] = {"n_runners": n_runners, "envs_per_runner": n_envs // n_runners}
+    layout |= {"info_keys": case.info_keys, "inference": "central" if call == "central" else "local"}
+    with MultiEpisodeRunner(case.make_env, **layout) as runner:
+        stream = runner.stream(policy, steps) if call == "stream" else iter(())
+        buffer = ReplayBuffer(100_000, runner.observation_space, runner.action_space) if call == "fill" else None
+
+        def collect() -> int:
+            runner.reset()
+            runner.collect(policy, steps, store=True)
+            return sum(stats["steps"] for stats in runner.get_stats())
+
+        calls: dict[str, Callable[[], float]] = {
+            "stream": lambda: next(stream) and steps * n_envs,
+            "fill": lambda: len(runner.fill(buffer, policy, steps).index),
+            "collect": collect,
+            "episodes": lambda: sum(map(len, runner.episodes(policy, episodes))),
+            "evaluate": lambda: runner.evaluate(policy, episodes).lengths.sum(),
+        }
+        once = calls.get(call, lambda: runner.rollout(policy, steps) and steps * n_envs)
+
+        def work() -> float:
+            nudge(agent)
+            return once()
+
+        yield work
+
+
+def kinds(quick: bool) -> Table:
+    table = Table(f"`rollout` of {N_ENVS} envs x {STEPS} steps", ["case", "steps/s", "x the limit"])
+    for case in chosen("workloads", CASES).values():
+        starts = {"limit": functools.partial(limit, case, N_ENVS)}
+        starts["ours"] = functools.partial(collecting, case, "rollout", N_ENVS)
+        rates = race(starts, quick, 4)
+        table.rows.append([case.title, f"{rates['ours']:,.0f}", f"{rates['ours'] / rates['limit']:.2f}"])
+    return table
+
+
+def calls(quick: bool) -> Table:
+    table = Table("Every call, as multiples of the limit", ["case", "envs", *CALLS])
+    for case, n_envs in itertools.product(chosen("workloads", CASES).values(), (2,) if quick else (2, N_ENVS, 512)):
+        own = [call for call in CALLS if call != "fill" or not case.has_agents]
+        starts = {"limit": functools.partial(limit, case, n_envs)}
+        starts |= {call: functools.partial(collecting, case, call, n_envs) for call in own}
+        rates = race(starts, quick, 1, rounds=3)
+        cells = [f"{rates[call] / rates['limit']:.2f}" if call in rates else "" for call in CALLS]
+        table.rows.append([case.title, str(n_envs), *cells])
+    return table
+
+
+def whole_episodes(quick: bool) -> Table:
+    case, own = CASES["array"], ("rollout", "evaluate", "episodes")
+    rates = race({call: functools.partial(collecting, case, call, N_ENVS) for call in own}, quick, 6)
+    rows = [[f"`{call}`", f"{rates[call]:,.0f}", f"{rates[call] / rates['rollout']:.2f}"] for call in own]
+    return Table(f"Whole episodes of {N_ENVS} envs", ["call", "steps/s", "x `rollout`"], rows)
+
+
+@contextlib.contextmanager
+def stepping(make: Callable[[list[Any]], Any]) -> Iterator[Work]:
+    actions = np.random.default_rng(0).integers(2, size=(64, N_ENVS))
+    with contextlib.closing(make([CASES["infos"].make_env] * N_ENVS)) as envs:
+        envs.reset()
+        yield lambda: len(list(map(envs.step, actions))) * N_ENVS
+
+
+def vector(quick: bool) -> Table:
+    makers = {"`SyncVectorEnv`": gym.vector.SyncVectorEnv, "`ShmVectorEnv`": ShmVectorEnv, "`ShmVecEnv`": ShmVecEnv}
+    rates = race({name: functools.partial(stepping, make) for name, make in makers.items()}, quick, 4)
+    rows = [[name, f"{rate:,.0f}", f"{rate / rates['`SyncVectorEnv`']:.2f}"] for name, rate in rates.items()]
+    return Table("Vector envs whose envs give three infos", ["contender", "steps/s", "x `SyncVectorEnv`"], rows)
+
+
+MEASURES = {"kinds": kinds, "episodes": whole_episodes, "calls": calls, "vector": vector}
+
+
+def run(quick: bool) -> list[Table]:
+    torch.set_num_threads(1)
+    return [measure(quick) for measure in chosen("measures", MEASURES).values()]
