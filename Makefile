@@ -11,10 +11,14 @@ COVERED ?= $(filter-out test/examples test/top,$(GROUPS))
 
 # The fast tier, in two halves that take about as long. It is these files, but for the tests with any of the words below
 # in their names: those need an extra, start interpreters, or take seconds.
+RELEASED := $(foreach name,noisy inputs central,a_seed_gives_the_released_data[$(name)]) \
+	$(foreach name,867291a-noisy 867291a-recurrent 9c4c29f-inputs 9c4c29f-native,a_checkpoint_goes_on[$(name)]) \
+	a_replay_file_opens_and_its_runner_goes_on_filling_it a_learners_file_opens
 FAST/runner := tests/test_exports.py tests/test_structure.py tests/test_multi.py tests/test_without_extras.py \
 	tests/core/test_loop.py tests/core/test_worker_init.py tests/learning/test_running_norm.py \
 	tests/formats/test_checkpoint_1.py \
-	tests/jobs/test_rollout.py tests/jobs/test_collect.py tests/jobs/test_episodes.py tests/jobs/test_checkpoints.py
+	tests/jobs/test_rollout.py tests/jobs/test_collect.py tests/jobs/test_episodes.py \
+	$(foreach case,$(RELEASED),'tests/released/test_released.py::test_$(case)')
 FAST/parts := tests/serialize tests/spaces tests/envs/test_thread.py tests/inference/test_cohorts.py \
 	tests/policy/test_binding.py tests/policy/test_shipping.py tests/workers/test_wrapper.py \
 	tests/replay/test_add.py tests/replay/test_priorities.py tests/replay/test_files.py \

@@ -89,11 +89,6 @@ def when_imported(library: str, callback: Callable[[Any], None]) -> None:
         _install()
 
 
-def when_torch_loads(callback: Callable[[Any], None]) -> None:
-    """Call `callback(torch)` right after torch is imported, if it has not been yet."""
-    when_imported("torch", callback)
-
-
 def guard_with(guard: Guard) -> None:
     """Hold what `guard` gives during each import of Python source that does not lie inside another."""
     _watcher.guard = guard

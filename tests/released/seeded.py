@@ -10,11 +10,10 @@ import warnings
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from mprunner import EpisodeRunner, MultiEpisodeRunner, accelerate, datasets
-from mprunner.remote import RemoteEnvClient, RemoteEnvServer
+import mprunner.remote
+from mprunner import EpisodeRunner, MultiEpisodeRunner, accelerate
 from mprunner.replay import ReplayBuffer
 from mprunner.vector import ShmVectorEnv
-from mprunner.vector.sb3 import ShmVecEnv
 from tests.released import zoo
 from tests.workers.watching import kill
 
@@ -157,14 +156,18 @@ def vector(mode, env=zoo.Dice):
 
 
 def for_sb3(n_workers):
+    from mprunner.vector.sb3 import ShmVecEnv
+
     with contextlib.closing(ShmVecEnv([zoo.Dice] * 5, n_workers=2)) as envs:
         envs.seed(3)
         yield "steps", [envs.reset(), *(envs.step(np.arange(step, step + 5) % 3) for step in range(20))]
 
 
 def remote(n_workers):
-    with RemoteEnvServer() as server:
-        client = threading.Thread(target=RemoteEnvClient(zoo.Mixed, *server.get_address_port(), seed=1).run)
+    with mprunner.remote.RemoteEnvServer() as server:
+        client = threading.Thread(
+            target=mprunner.remote.RemoteEnvClient(zoo.Mixed, *server.get_address_port(), seed=1).run
+        )
         client.start()
         for policy in ("random", zoo.talker):
             yield f"episodes {policy == 'random'}", list(server.episodes(policy, 4, seed=2, timeout=60))
@@ -176,8 +179,8 @@ def recorded(n_workers):
         tempfile.TemporaryDirectory() as root,
         MultiEpisodeRunner(zoo.Dice, envs_per_runner=2, n_workers=n_workers, info_keys=["t"]) as runner,
     ):
-        yield "episodes", list(datasets.record(runner, zoo.Noisy(), "dice-v0", episodes=5, root=root))
-        yield "steps", list(datasets.record(runner, "random", "dice-v1", steps=30, seed=1, root=root))
+        yield "episodes", list(mprunner.datasets.record(runner, zoo.Noisy(), "dice-v0", episodes=5, root=root))
+        yield "steps", list(mprunner.datasets.record(runner, "random", "dice-v1", steps=30, seed=1, root=root))
 
 
 PROGRAMS = {

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import RecordEpisodeStatistics
 
-from mprunner import MultiEpisodeRunner, SpaceMismatch, TimeStep, WorkerDied, accelerate, datasets
-from mprunner.remote import RemoteStep, StepData
+import mprunner.remote
+from mprunner import MultiEpisodeRunner, SpaceMismatch, TimeStep, WorkerDied, accelerate
 from mprunner.replay import ReplayBuffer
 from mprunner.vector import ShmVectorEnv
 from tests.released import zoo
@@ -112,7 +112,7 @@ def results():
         found["infos evaluated"] = runner.evaluate({"one": zoo.informed(), "two": "legal"}, 4, info=["t"])
         buffer = prioritised(runner)
         found["weighted"], found["sequences"] = buffer.sample(4, beta=1), buffer.sample_sequences(2, 3)
-    kinds = (TimeStep, StepData, RemoteStep)
+    kinds = (TimeStep, mprunner.remote.StepData, mprunner.remote.RemoteStep)
     found["steps"] = [kind(*range(len(inspect.signature(kind).parameters))) for kind in kinds]
     found["errors"] = [SpaceMismatch("a text"), WorkerDied("another")]
     return found
@@ -164,7 +164,7 @@ def recording_of(dataset_id, root, episodes):
     env, make_policy = RECORDINGS[dataset_id]
     with MultiEpisodeRunner(env, envs_per_runner=2, n_workers=1, info_keys=MAZE_INFOS[:2] + MAZE_INFOS[3:4]) as runner:
         policy = make_policy(runner)
-        return datasets.record(
+        return mprunner.datasets.record(
             runner, policy, dataset_id, episodes=episodes, options={"start": 1}, root=root, resume=True
         )
 
@@ -176,7 +176,7 @@ def readings(dataset, transitions, windows):
 
 def recording(root, episodes):
     with MultiEpisodeRunner(zoo.Dice, envs_per_runner=2, info_keys=["t"]) as runner:
-        return datasets.record(runner, zoo.Recurrent(), "dice-v0", episodes=episodes, root=root, resume=True)
+        return mprunner.datasets.record(runner, zoo.Recurrent(), "dice-v0", episodes=episodes, root=root, resume=True)
 
 
 def send_steps(collect):

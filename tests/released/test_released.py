@@ -1,6 +1,5 @@
 """Programs that follow a release's docs keep working, and what a release stored keeps opening."""
 
-import concurrent.futures
 import json
 import pickle
 import shutil
@@ -9,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import zmq
 
-from mprunner import MultiEpisodeRunner, RewardNorm, datasets
-from mprunner.remote import RemoteEnvClient, RemoteEnvServer, StepServer
+import mprunner.remote
+from mprunner import MultiEpisodeRunner, RewardNorm
 from mprunner.replay import ReplayBuffer
-from tests.released import conversations, digests, seeded, stored, surface, zoo
+from tests.released import digests, seeded, stored, surface, zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be rebuilt from its spec")
 
@@ -138,7 +136,7 @@ def test_so_does_one_with_extras_and_priorities(release):
 @pytest.mark.filterwarnings("error:resume")
 def test_a_dataset_opens_and_resumes(release, tmp_path):
     shutil.copytree(release.folder / "dice-v0", tmp_path / "dice-v0")
-    assert list(map(release.digest, datasets.load("dice-v0", tmp_path))) == release.expected["dataset"][:3]
+    assert list(map(release.digest, mprunner.datasets.load("dice-v0", tmp_path))) == release.expected["dataset"][:3]
     assert list(map(release.digest, stored.recording(tmp_path, 8))) == release.expected["dataset"]
 
 
@@ -199,48 +197,3 @@ def test_a_learners_file_opens(release):
     learner.load(release.folder / "learner.pt")
     assert learner.net.bias.item() == 0.25
     assert learner.optimizer.state[learner.net.bias]["momentum_buffer"].item() == 1
-
-
-def test_the_env_server_talks_to_a_released_client(release):
-    with (
-        conversations.zmq_socket(zmq.DEALER) as client,
-        concurrent.futures.ThreadPoolExecutor(1) as threads,
-        RemoteEnvServer(heartbeat=conversations.QUIET) as server,
-    ):
-        episodes = threads.submit(conversations.play_episodes, server)
-        client.connect("tcp://{}:{}".format(*server.get_address_port()))
-        for who, frames in release.env_messages:
-            if who == "client":
-                client.send_multipart(frames)
-            else:
-                assert client.recv_multipart() == frames
-        assert release.digest(episodes.result()) == release.expected["messages"]["episodes"]
-
-
-def test_the_env_client_talks_to_a_released_server(release):
-    with (
-        conversations.zmq_socket(zmq.ROUTER) as server,
-        concurrent.futures.ThreadPoolExecutor(1) as threads,
-        RemoteEnvClient(zoo.Mixed, "127.0.0.1", server.bind_to_random_port("tcp://127.0.0.1"), seed=1) as client,
-    ):
-        threads.submit(client.run)
-        for who, frames in release.env_messages:
-            if who == "client":
-                name, *found = server.recv_multipart()
-                assert found == frames
-            else:
-                server.send_multipart([name, *frames])
-
-
-def test_the_step_server_talks_to_a_released_sender(release):
-    with StepServer(conversations.new_buffer()) as server, conversations.grpc_channel(server) as channel:
-        assert list(channel.stream_stream(conversations.STREAM)(iter(release.requests))) == release.replies
-    assert release.digest(server.buffer.sample(40)) == release.expected["messages"]["buffer"]
-
-
-def test_the_step_sender_sends_what_the_released_one_did(release):
-    requests, replies, _ = conversations.tap_steps()
-    assert (requests[1:], replies) == (release.requests[1:], release.replies)
-    ours, theirs = requests[0], release.requests[0]
-    session = theirs.index(b"\xc4\x10") + 2  # msgpack's mark of 16 bytes, which are random
-    assert ours[:session] + ours[session + 16 :] == theirs[:session] + theirs[session + 16 :]

@@ -11,10 +11,13 @@ import torch
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
-from pettingzoo import ParallelEnv
-from pettingzoo.utils import parallel_to_aec
 
 from mprunner import BaseLearner, Policy, RunningNorm, ThreadEnvironment
+
+try:
+    from pettingzoo import ParallelEnv
+except ModuleNotFoundError:  # in `make check`, which leaves out the envs with many agents
+    ParallelEnv = object
 
 
 class Dice(gym.Env):
@@ -260,6 +263,8 @@ class Still(gym.Env):
 
 
 def in_turns():
+    from pettingzoo.utils import parallel_to_aec
+
     return parallel_to_aec(Rendered())
 
 

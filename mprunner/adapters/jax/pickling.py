@@ -19,11 +19,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from mprunner.adapters.jax import arrays, nodes
+from mprunner.adapters.jax import arrays, nodes, process
 from mprunner.policy.adapter import FrameworkAdapter
 from mprunner.policy.structure import LoadedPolicy, PicklingAdapter, Reducer, SerializedPolicy, deferred
 from mprunner.serialize import pickling, walk
-from mprunner.workers import deadlocks
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
 _SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")  # which decide the results
@@ -33,7 +32,7 @@ _was_forked_too_late = False
 
 def _after_fork() -> None:
     global _was_forked_too_late
-    _was_forked_too_late = deadlocks.has_jax_run()
+    _was_forked_too_late = process.has_jax_run()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -133,7 +132,7 @@ def _belongs_to_jax(obj: Any) -> bool:
 def _prepare(pid: int, settings: dict[str, Any], _constants: list[int]) -> None:
     """Make this process ready to load a JAX policy from the process `pid`, which has these settings."""
     if _was_forked_too_late:
-        raise TypeError(f"policy: {deadlocks.JAX_WOULD_HANG}")
+        raise TypeError(f"policy: {process.JAX_WOULD_HANG}")
     if pid != os.getpid():
         # Each worker would otherwise claim most of a GPU's memory. This has no effect once JAX has run.
         for name, value in (settings | {"jax_platforms": "cpu"}).items():

@@ -5,8 +5,17 @@ from __future__ import annotations
 import sys
 from typing import Any, NoReturn
 
-from mprunner.workers.deadlocks import JAX_WOULD_HANG, has_jax_run
 from mprunner.workers.process_adapter import ProcessAdapter
+
+JAX_WOULD_HANG = (
+    "this worker was forked after JAX had run, and JAX would hang without its threads. "
+    'Pass start_method="spawn" to the runner'
+)
+
+
+def has_jax_run() -> bool:
+    """Tell whether JAX has started a backend, and with it its threads."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
 class JaxProcess(ProcessAdapter):
