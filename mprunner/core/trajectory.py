@@ -170,6 +170,7 @@ class Trajectory:
         for number, column in enumerate(self.action):
             group.last_action[number][...] = column[t]
         group.last_reward[...] = self.rewards[-self.width :] if self.rewards else self.columns[REWARD][t]
+        group.knows_last_step = True
 
     # What a group of envs calls during a step. `envs.group.BatchRecorder` explains each.
 

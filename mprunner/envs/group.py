@@ -84,7 +84,7 @@ class EnvGroup(abc.ABC):
     # Checkpoints store these attributes by name, so they cannot be renamed.
     STORED: ClassVar[tuple[str, ...]] = (
         *("obs", "done", "starting", "returns", "lengths", "reported"),
-        *("reset_infos", "last_action", "last_reward"),
+        *("reset_infos", "last_action", "last_reward", "knows_last_step"),
     )
 
     returns: Any  # of each env's running or just ended episode
@@ -104,6 +104,7 @@ class EnvGroup(abc.ABC):
         self.reported: list[tuple[float, int] | None] = [None] * self.width  # by a monitor, for an ended episode
         self.reset_infos: list[Picked] = [[] for _ in span]  # the chosen entries from each env's last reset
         self.last_action, self.last_reward = self.actions.zeros(self.width), np.zeros(self.width)
+        self.knows_last_step = True  # False from the loading of a checkpoint that lacks those two to the next step
         self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
         self.asked_infos: list[str] = []  # the keys that a policy asks for, whose values an env may overwrite
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.

@@ -91,8 +91,12 @@ class Situation(Protocol):
 
 
 def warn_of_gaps(group: Any, sources: Sequence[Source]) -> None:
-    """Warn if the envs of an `EnvGroup` have overwritten infos that no policy had asked for until this call."""
+    """Warn if an `EnvGroup` lacks some of the inputs that a policy is to get on this call's first step."""
     for source in sources:
+        if source.name.startswith("prev_") and not group.knows_last_step and len(group.starting) < group.width:
+            notices.warn_once(
+                f"a checkpoint of format 1 has no {source.name}, so the policy gets zeros on the first step after it."
+            )
         if source.info_key is not None and group.may_have_lost(source.info_key):
             notices.warn_once(
                 f"several envs returned one and the same object for info[{source.info_key!r}] while no policy asked "

@@ -33,6 +33,7 @@ def upgrade_group(stored: Mapping[str, Any], group: EnvGroup, native: bool) -> d
         "reset_infos": [[] for _ in envs],
         "last_action": group.actions.zeros(len(envs)),
         "last_reward": np.zeros(len(envs)),
+        "knows_last_step": False,
     }
     if native:
         lacking["unreported"] = np.zeros_like(stored["lengths"])
