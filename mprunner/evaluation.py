@@ -34,7 +34,6 @@ class Evaluation:
     ci: tuple[float, float]
     info: dict[Any, Evaluation] = field(default_factory=dict)
 
-    __module__ = "mprunner"
     __setstate__ = old_results.set_state
 
     @classmethod
@@ -104,8 +103,6 @@ class Comparison(Mapping[Any, Evaluation]):
     `differences[a, b]` evaluates a's returns minus b's, episode by episode. If its `ci` excludes
     zero, the policies differ by more than the luck of the seeds.
     """
-
-    __module__ = "mprunner"
 
     def __init__(self, evaluations: Mapping[Any, Evaluation]) -> None:
         self._evaluations: dict[Any, Evaluation] = dict(evaluations)

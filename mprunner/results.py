@@ -96,8 +96,6 @@ class History(Result, tuple[A, A, A, A, A], Generic[A]):
     alive: Any
     _origin: tuple[History, int, int] | None = None  # these are rows start:stop of a larger history
 
-    __module__ = "mprunner"
-
     def __new__(cls, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, **more: Any) -> Self:
         history = super().__new__(cls, (obs, action, reward, next_obs, done))
         vars(history).update({"reset_info": {}, "inputs": {}} | more)
@@ -241,7 +239,6 @@ class Rollout(Result, Generic[A]):
     final_state: Any = None
     _is_bfloat16: Any = None  # for each leaf of the state. numpy lacks that type, so such an array is float32
 
-    __module__ = "mprunner"
     __setstate__ = old_results.set_state
 
     @property
@@ -322,7 +319,6 @@ class EpisodeStats:
     episode_steps: np.ndarray
     index: np.ndarray
 
-    __module__ = "mprunner"
     __setstate__ = old_results.set_state
 
 
@@ -349,7 +345,6 @@ class Episode(Result, Generic[A]):
     reset_info: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
 
-    __module__ = "mprunner"
     __setstate__ = old_results.set_state
 
     if TYPE_CHECKING:

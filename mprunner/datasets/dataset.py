@@ -42,7 +42,6 @@ class Dataset:
     dataset's folder. A view has those of the whole.
     """
 
-    __module__ = "mprunner.datasets"
     __setstate__ = old_results.set_dataset_state
 
     def __init__(self, path: Path) -> None:

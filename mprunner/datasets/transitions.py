@@ -51,8 +51,6 @@ class Transitions(Batched):
     "extras" and "inputs" if the policy had any. An array of indices or a slice gives a whole batch at once.
     """
 
-    __module__ = "mprunner.datasets"
-
     def __init__(self, episodes: Iterable[Episode], count: int, steps: int) -> None:
         self._obs_rows, self._optional = np.empty(steps, np.int64), _Optional(steps)
         start = 0

@@ -20,8 +20,6 @@ class Windows(Batched):
     the episode's end "mask" is False and the rest are zeros. `Dataset.windows` makes one.
     """
 
-    __module__ = "mprunner.datasets"
-
     def __init__(self, steps: int, length: int) -> None:
         self._count, self.length = steps, length
 

@@ -50,7 +50,6 @@ class _StepFields(NamedTuple):
 class TimeStep(_StepFields):
     """Holds one step as nested tensors with a leading 1. `discount` is 0 only on termination."""
 
-    __module__ = "mprunner"
     __slots__ = ()
     FIRST, MID, LAST = FIRST, MID, LAST
 

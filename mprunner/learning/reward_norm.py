@@ -24,8 +24,6 @@ class RewardNorm:
     `update(batch)` once for each batch, in order, and then call it on `batch.reward`.
     """
 
-    __module__ = "mprunner"
-
     def __init__(self, gamma: float, clip: float = 10.0) -> None:
         self.gamma, self.clip = arguments.fraction("gamma", gamma), arguments.positive("clip", clip)
         self._moments = Moments()

@@ -31,8 +31,6 @@ class RunningNorm(torch.nn.Module):
         count, mean, var: the statistics, to read. Before any update they are 0, 0 and 1.
     """
 
-    __module__ = "mprunner"
-
     shift: torch.Tensor
     scale: torch.Tensor
     count: torch.Tensor
@@ -54,10 +52,11 @@ class RunningNorm(torch.nn.Module):
             self.register_buffer(name, _moved_if_possible(precise, self.shift.device))
 
     def forward(self, x: Any) -> Any:
-        """Normalise `x` `[..., *shape]`, in the module's dtype. An array gives an array."""
+        """Normalise `x` `[..., *shape]`, in the module's dtype. An array gives an array, of at least float32."""
         shift = self.shift
         if isinstance(x, np.ndarray):
-            return as_array(self.forward(devices.to_device(torch.from_numpy(x.copy()), shift.device)))
+            normed = self.forward(devices.to_device(torch.from_numpy(x.copy()), shift.device))
+            return as_array(normed.to(torch.promote_types(normed.dtype, torch.float32)))
         if not torch.jit.is_tracing():  # type: ignore[attr-defined]  # which warns of branches on sizes
             self._leading("x", x.shape)
         x = x if x.dtype is shift.dtype else x.to(shift.dtype)

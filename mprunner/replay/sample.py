@@ -38,8 +38,6 @@ class Sample(Result, _Fields[A]):
     `extras` and `weight` are attributes beside the tuple.
     """
 
-    __module__ = "mprunner.replay"
-
     _origin: tuple[int, np.ndarray] | None = None  # the buffer's key and the rows' numbers, which are never reused
 
     @functools.cached_property
@@ -59,8 +57,8 @@ class Sample(Result, _Fields[A]):
     def _require_whole(self, name: str) -> None:
         if self._origin is None:
             raise AttributeError(
-                f"this Sample was put together from its seven fields, as a tree map does, and has lost its {name}. "
-                f"Pass sample.{name} along by itself"
+                f"this Sample has only its seven fields, and no {name}. Either it was put together from those, as a "
+                f"tree map does: then pass sample.{name} along by itself. Or it was pickled before samples had {name}"
             )
 
     if TYPE_CHECKING:
@@ -112,8 +110,6 @@ class Sequences(Result, Generic[A]):
     Each row is one step, whatever the buffer's `n_step`. `valid` is always True. `extras` and `index` are as in a
     `Sample`.
     """
-
-    __module__ = "mprunner.replay"
 
     obs: A
     action: A

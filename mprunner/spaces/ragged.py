@@ -91,8 +91,6 @@ class Ragged:
     they are tuples with an entry for each alternative.
     """
 
-    __module__ = "mprunner"
-
     def __init__(self, form: Form, parts: list[Part], rows: np.ndarray) -> None:
         self._form = form
         self._parts = parts

@@ -133,3 +133,9 @@ def test_casting_an_agent_leaves_the_statistics_precise(dtype):
     agent[0].update(np.full((1, 1), 11.001))
     assert agent[0].mean.item() == pytest.approx(10.002, abs=1e-12)
     assert agent(torch.ones(1)).dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_an_array_gives_an_array_of_at_least_float32(dtype):
+    normed = RunningNorm(1).to(dtype)(np.array([1.5]))
+    assert (normed.tolist(), normed.dtype) == ([1.5], np.float64 if dtype is torch.float64 else np.float32)

@@ -121,6 +121,12 @@ def test_pickled_results_open(release):
     assert release.digest(lean.copy().flat().next_obs) == release.digest(lean.next_obs.reshape(-1, 6))
 
 
+def test_a_sample_from_before_extras_says_why_it_has_none():
+    results = pickle.loads((RELEASES[0].folder / "results.pickle").read_bytes())
+    with pytest.raises(AttributeError, match="pickled before samples had extras"):
+        _ = results["sample"].extras
+
+
 def test_a_replay_file_opens_and_its_runner_goes_on_filling_it(release):
     found = stored.filling(release.checkpoint("replay"), ReplayBuffer.load(release.folder / "replay.npz"))
     assert release.digest(found) == release.expected["replay"]

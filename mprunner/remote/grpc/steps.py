@@ -20,8 +20,6 @@ _STEP_BYTES = 512  # roughly what a step's Python objects take
 class StepData:
     """One step: an observation, the action taken on it, and what followed. `timeout` ends the episode."""
 
-    __module__ = "mprunner.remote"
-
     observation: Any
     action: Any
     reward: float

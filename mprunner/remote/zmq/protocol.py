@@ -43,9 +43,6 @@ class RemoteStep(NamedTuple):
     state: str
 
 
-RemoteStep.__module__ = "mprunner.remote"
-
-
 def left() -> RemoteStep:
     """Return the answer that stands for a client which has left."""
     return RemoteStep(None, 0.0, False, False, {}, False, CLOSED)
