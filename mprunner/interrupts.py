@@ -2,7 +2,8 @@
 
 Python runs a handler between any two instructions. Its exception may therefore cut short a block that must not be left
 half done, or land in a `try` that was meant for something else. So `except` clauses name the few types that they
-expect, and a block for which that is not enough runs under `held()`.
+expect, and a block for which that is not enough runs under `held()`. Where holding would cost too much
+or last too long, the clause asks `came_from_handler`.
 """
 
 from __future__ import annotations
@@ -71,6 +72,12 @@ def held(but_ctrl_c: bool = False) -> Iterator[None]:
             is_holding = False
             if arrived:
                 run_arrived()
+
+
+def came_from_handler(error: BaseException) -> bool:
+    """Tell whether a signal handler has raised `error`, and not the code that it interrupted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(is_handler(inner, outer) for outer, inner in itertools.pairwise(frames))
 
 
 def is_inside_handler() -> bool:

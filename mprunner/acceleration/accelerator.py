@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mprunner import handlers, notices
+from mprunner import interrupts, notices
 from mprunner.acceleration import arguments, verify
 from mprunner.acceleration.arguments import Shapes
 from mprunner.acceleration.graph import Graph
@@ -122,13 +122,15 @@ class Accelerator:
         self._credit += _CHECKING_SHARE * (self._ended - self._began)
         entry = self._entries.pop(key, None)
         if entry is None or bytes_of(entry.seen) != entry.seen_bytes:
-            entry = self._new_entry(question)
+            with interrupts.held(but_ctrl_c=True):  # recording, exporting and checking all catch exceptions
+                entry = self._new_entry(question)
         else:
             entry.runnable.refresh(self._loaded.version)
             entry.version = self._loaded.version
             if self._credit > 0:
                 began = perf_counter()
-                self._require_same(entry.graph, entry.runnable, question, self._tracer.graph(question))
+                with interrupts.held(but_ctrl_c=True):
+                    self._require_same(entry.graph, entry.runnable, question, self._tracer.graph(question))
                 self._credit = began - perf_counter()
         if len(self._entries) >= _MOST_SHAPES:
             del self._entries[next(iter(self._entries))]
@@ -176,7 +178,6 @@ class Accelerator:
                 try:
                     later = self._tracer.graph(other, seed)
                 except Exception as error:
-                    handlers.pass_on(error)
                     if str(error).startswith("accelerate:") and error.__cause__ is None:
                         raise
                     continue  # the policy does not take these values

@@ -16,7 +16,7 @@ from pathlib import Path
 import platformdirs
 import torch
 
-from mprunner import handlers, notices
+from mprunner import notices
 from mprunner.acceleration import sessions
 from mprunner.acceleration.graph import Graph
 from mprunner.workers import heartbeat
@@ -44,7 +44,7 @@ def model_of(graph: Graph) -> bytes:
     with heartbeat.kept_beating(), _exporting, contextlib.ExitStack() as stack:
         import filelock
 
-        with handlers.suppress(OSError, NotImplementedError):  # a folder without locks only costs time
+        with contextlib.suppress(OSError, NotImplementedError):  # a folder without locks only costs time
             folder.mkdir(0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(file.with_suffix(".lock")))
         if (model := _read(file)) is not None:
@@ -55,7 +55,6 @@ def model_of(graph: Graph) -> bytes:
         try:
             file.write_bytes(_digest(file, model) + model)
         except OSError as error:
-            handlers.pass_on(error)
             notices.warn_once(
                 f"accelerate: each process and each run exports the policy anew, since {folder} cannot be written "
                 f"({error.strerror}). Set XDG_CACHE_HOME to a folder that can."
@@ -66,8 +65,7 @@ def model_of(graph: Graph) -> bytes:
 def _read(file: Path) -> bytes | None:
     try:
         content = file.read_bytes()
-    except OSError as error:
-        handlers.pass_on(error)
+    except OSError:
         return None
     model = content[_DIGEST_BYTES:]
     return model if content[:_DIGEST_BYTES] == _digest(file, model) else None

@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 import torch
 
-from mprunner import handlers
 from mprunner.acceleration import sessions
 from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.refusal import refusal
@@ -44,7 +43,6 @@ def export(graph: Graph) -> bytes:
         try:
             model = _model(graph, graph.steps, graph.outputs)
         except Exception as error:
-            handlers.pass_on(error)
             culprit = _first_failing(graph)
             name = culprit.function.overloadpacket.__name__
             dtypes = " and ".join(sorted({str(graph.tape.tensors[at].dtype) for at in culprit.reads}))
@@ -90,8 +88,7 @@ def _first_failing(graph: Graph) -> Operation:
         try:
             _model(graph, steps, [at for at in made if at not in read and graph.tape.tensors[at].numel()])
             works = len(steps)
-        except Exception as error:
-            handlers.pass_on(error)
+        except Exception:
             fails = len(steps)
     return graph.steps[fails - 1]
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from mprunner import handlers
 from mprunner.acceleration import arguments, verify
 from mprunner.acceleration.arguments import Shapes
 from mprunner.acceleration.graph import Graph
@@ -96,7 +95,6 @@ class PolicyTracer:
         except Obstacle as obstacle:
             raise refusal(obstacle.reason, obstacle.line or line_of(obstacle)) from None
         except Exception as error:
-            handlers.pass_on(error)
             failure = error
         self.call_in_torch(question)
         raise refusal(f"recording it gives a {type(failure).__name__}: {failure}", line_of(failure)) from failure

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from mprunner import handlers
 from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.refusal import Line
 from mprunner.acceleration.runtime import Padded, Runnable, fixed_values, leaves_of
@@ -85,7 +84,7 @@ def _spreads(tape: Tape) -> list[np.ndarray]:
                     tensor.data.mul_(1 + sign * _SHAKE * torch.finfo(tensor.dtype).eps * shake)
             return result
 
-        with handlers.suppress(RuntimeError, IndexError):
+        with contextlib.suppress(RuntimeError, IndexError):
             values = replay(tape.operations, tape.given(), tape.storages, shaken)
             for spread, at, array in zip(spreads, tape.outputs, expected, strict=True):
                 np.maximum(spread, _distance(values[at].numpy(), array), out=spread)
@@ -134,7 +133,7 @@ def rows_are_independent(padded: Padded, tape: Tape) -> bool:
         for scale in (100, -100, 1):
             for array, other in zip(padded.inputs, other_inputs(valid, rng, boldly=True), strict=True):
                 array[...] = other * scale if array.dtype.kind == "f" else other
-            with handlers.suppress(RuntimeError):  # an index is out of range
+            with contextlib.suppress(RuntimeError):  # an index is out of range
                 _run(padded, tape)
                 if [array.tobytes() for array in leaves_of(padded.answer)] != expected:
                     return False

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mprunner import handlers, seeds
+from mprunner import interrupts, seeds
 from mprunner.core.config import WorkerConfig, WorkerInit
 from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner
@@ -124,5 +124,5 @@ class Builder:
 
 
 def _close_quietly(env: Any) -> None:
-    with handlers.suppress(Exception):
+    with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
         env.close()

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import handlers, notices
+from mprunner import interrupts, notices
 from mprunner.core.rng import borrowing_globals
 from mprunner.errors import ClosedError, WorkerDied
 from mprunner.inference import service
@@ -90,8 +90,7 @@ class InferenceProcess:
         except ClosedError:
             raise
         except Exception as error:
-            handlers.pass_on(error)
-            if prepare is None and isinstance(error, WorkerDied):
+            if interrupts.came_from_handler(error) or (prepare is None and isinstance(error, WorkerDied)):
                 raise
             problem = f"a copy of the policy cannot act in another process ({type(error).__name__}: {error})"
         if problem is None:

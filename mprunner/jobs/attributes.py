@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers
 from mprunner.core.collector import Collector
 from mprunner.core.config import Assignment, RunnerConfig
 from mprunner.core.request import Request
@@ -87,7 +86,6 @@ def _call_envs(
                 else:
                     others[position] = value if type(value) in _PLAIN else [encode_result(value)]
             except Exception as error:
-                handlers.pass_on(error)
                 blame(error, f"env {number}")
                 errors.append(error)
             position += 1
@@ -171,7 +169,6 @@ class Assign(NamedTuple):
                 worker.assign(assignment)
                 failures.append(None)
             except Exception as error:
-                handlers.pass_on(error)
                 failures.append(Failure.of(error))
         return failures
 

@@ -12,7 +12,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mprunner import handlers
 from mprunner.core import outbox
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Parcel
@@ -76,7 +75,6 @@ class BlocksJob(NamedTuple):
             try:
                 finished += self._run_together(worker, blocks)
             except Exception as error:
-                handlers.pass_on(error)
                 if not finished:
                     raise
                 # Timing decides which blocks share a job, so it must not decide which reach the caller.

@@ -7,6 +7,7 @@ compares one only after a call for which its `ChangeDetector` and a memcmp of th
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import inspect
 import itertools
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers, notices
+from mprunner import interrupts, notices
 from mprunner.policy.adapter import forward_of
 from mprunner.policy.calling import Policy
 from mprunner.serialize import generators, walk
@@ -48,7 +49,7 @@ class Audit:
         self._policy = policy
         self._with_streams = with_streams
         self._before: dict[walk.Route, Any] | None = None
-        with handlers.suppress(Exception):  # a warning is not worth a call
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):  # a warning is not worth a call
             self._before = fingerprints(policy, with_streams, set(map(id, restorable)))
 
     def report(self, restore: Callable[[], Any]) -> None:
@@ -67,7 +68,7 @@ class Audit:
     def changed(self, restore: Callable[[], Any] = bool) -> list[str]:
         """Return the names of the first few places that are different now."""
         paths = []
-        with handlers.suppress(Exception):
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
             if self._before is not None:
                 after = fingerprints(self._policy, self._with_streams)
                 restore()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.policy.calling import Policy, eager
 from mprunner.policy.structure import SerializedPolicy
 from mprunner.serialize import walk
@@ -23,7 +24,8 @@ def serialized_or_explained(
     try:
         return SerializedPolicy(policy, as_original)
     except Exception as error:
-        handlers.pass_on(error)
+        if interrupts.came_from_handler(error):
+            raise
         culprit = _culprit(eager(policy).obj, lambda part: _baggage_of(part) is None, 1)
         raise TypeError(
             f"policy: expected something that can be pickled {purpose}, but {culprit} cannot be: {error}. "
@@ -50,11 +52,9 @@ def _baggage(serialized: SerializedPolicy) -> int:
 
 def _baggage_of(obj: Any) -> int | None:
     """Return the bytes other than parameters that `obj` would ship, or None if it cannot be pickled."""
-    try:
+    with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
         return _baggage(SerializedPolicy(obj))
-    except Exception as error:
-        handlers.pass_on(error)
-        return None
+    return None
 
 
 def _culprit(root: Any, blame: Callable[[Any], float], least: float) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import handlers, tree
+from mprunner import interrupts, tree
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.binding import named_outputs
 from mprunner.shm import Columns, Key
@@ -137,7 +137,8 @@ def _add_extra(extras: Columns, key: Key, value: Any, count: int) -> None:
         try:
             array = as_array(value)
         except (ValueError, TypeError, RuntimeError) as error:
-            handlers.pass_on(error)
+            if interrupts.came_from_handler(error):
+                raise
             array = np.empty(0)
         if array.shape[:1] != (count,) or array.dtype.kind not in "biufc":
             raise SpaceMismatch(
@@ -229,7 +230,8 @@ class OutputForm:
                     return False
                 columns[number][t] = rows
         except (KeyError, RuntimeError, TypeError, ValueError) as error:  # the reader will say what is wrong
-            handlers.pass_on(error)
+            if interrupts.came_from_handler(error):
+                raise
             return False
         return self.state_key != "state" or "state" in output
 

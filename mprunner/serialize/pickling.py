@@ -30,7 +30,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.serialize import own_modules
 
 CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")  # cloudpickle's
@@ -200,12 +200,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _can_be_pickled(value: Any) -> bool:
-    try:
+    with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
         dumps(value)
-    except Exception as error:
-        handlers.pass_on(error)
-        return False
-    return True
+        return True
+    return False
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
@@ -282,7 +280,8 @@ class ByValue:
         try:
             self.data = pickler().dumps(obj)
         except Exception as error:
-            handlers.pass_on(error)
+            if interrupts.came_from_handler(error):
+                raise
             raise TypeError(f"{name}: expected something that can be pickled for the workers: {error}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from mprunner import arguments, handlers
+from mprunner import arguments, interrupts
 from mprunner.choices import StartMethod
 from mprunner.envs import wrapper_attrs
 from mprunner.infos.batch import add_info
@@ -246,12 +247,11 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        try:
+        if kind is None:
             self.close()
-        except Exception as error:
-            handlers.pass_on(error)
-            if kind is None:
-                raise
+            return
+        with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):  # the error in flight says more
+            self.close()
 
     def _require_idle(self, name: str, beside_sent: bool = False) -> None:
         if self.closed:

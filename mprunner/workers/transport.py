@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.errors import WorkerError
 from mprunner.shm import Catalog
 from mprunner.workers import system
@@ -78,7 +78,6 @@ class Serve(NamedTuple):
                 try:
                     note = mailbox.receive()
                 except Exception as error:  # from a signal handler. No call is there to report it
-                    handlers.pass_on(error)
                     raise SystemExit(1) from error
                 if isinstance(note, bytes):
                     note, job = pickle.loads(note)
@@ -193,11 +192,11 @@ class Transport:
         """Have every worker serve a mailbox. Return None if there is no memory or descriptor for one."""
         pool, replies, self._numbers = self._pool, self._take_back(), {}
         if replies is None:
-            try:
-                replies = _MailboxReplies(pool, Mailbox(pool, self._catalog, {}))
-            except OSError as error:  # the pool needs neither memory nor a descriptor
-                handlers.pass_on(error)
-                return None
+            with interrupts.held(but_ctrl_c=True):
+                try:
+                    replies = _MailboxReplies(pool, Mailbox(pool, self._catalog, {}))
+                except OSError:  # the pool needs neither memory nor a descriptor
+                    return None
         mailbox = replies.mailbox
         try:
             for worker in self._everyone:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from mprunner import arguments, handlers
+from mprunner import arguments, interrupts
 from mprunner.choices import StartMethod
 from mprunner.workers.objects import Objects, method_calls
 from mprunner.workers.service import Recipe
@@ -95,13 +95,14 @@ class MultiProcWrapper:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
+        if error is None:
             self.stop()
-        except Exception as problem:
-            handlers.pass_on(problem)
-            if error is None:
-                raise
-            error.add_note(f"stopping the workers failed too: {problem!r}")
+            return
+        with interrupts.held(but_ctrl_c=True):
+            try:
+                self.stop()
+            except Exception as problem:
+                error.add_note(f"stopping the workers failed too: {problem!r}")
 
 
 def _recipe(functions: list[Callable[[], Any]], shares: list[range], worker: int, generation: int) -> Recipe:

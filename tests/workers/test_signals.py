@@ -192,6 +192,22 @@ def test_a_handlers_exception_keeps_its_type_wherever_it_lands():
         check_rollout(runner.rollout(cycle, 9))
 
 
+def test_and_wherever_it_lands_while_the_parent_calls_a_torch_policy():
+    import torch
+
+    class Agent(torch.nn.Module):
+        def forward(self, obs):
+            return {"action": torch.zeros(len(obs), dtype=torch.int64), "value": obs[:, 0]}
+
+    agent = Agent()
+    with handling(signal.SIGUSR1, preempt), MultiEpisodeRunner(Counting, n_runners=1, inference="central") as runner:
+        runner.rollout(agent, 3)
+        points = itertools.count()
+        while lands_at(point := next(points), lambda: runner.rollout(agent, 3)):
+            pass
+        assert point > 9
+
+
 def test_and_wherever_it_lands_in_a_start():
     with handling(signal.SIGUSR1, preempt):
         points = itertools.count(0, 5)

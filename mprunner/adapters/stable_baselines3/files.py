@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from mprunner import arguments, handlers, tree
+from mprunner import arguments, interrupts, tree
 from mprunner.policy.calling import Policy, with_sb3_traits
 from mprunner.policy.files import PolicyFile, PolicyFileAdapter, is_sb3_archive
 from mprunner.policy.sb3 import Traits
@@ -64,14 +64,14 @@ def _was_scaled(data: dict[str, Any]) -> bool:
 
 def _normalizer(path: Path) -> Normalizer | None:
     """Read the file of `VecNormalize.save`. Returns None if that left the observations alone."""
-    try:
-        saved = vars(pickle.loads(path.read_bytes()))
-        if not saved["norm_obs"]:
-            return None
-        moments = saved["obs_rms"] if isinstance(saved["obs_rms"], dict) else {None: saved["obs_rms"]}
-    except Exception as error:  # a damaged pickle may raise anything
-        handlers.pass_on(error)
-        raise ValueError(f"vecnormalize: expected a file from VecNormalize.save, found {path}: {error}") from error
+    with interrupts.held(but_ctrl_c=True):
+        try:
+            saved = vars(pickle.loads(path.read_bytes()))
+            if not saved["norm_obs"]:
+                return None
+            moments = saved["obs_rms"] if isinstance(saved["obs_rms"], dict) else {None: saved["obs_rms"]}
+        except Exception as error:  # a damaged pickle may raise anything
+            raise ValueError(f"vecnormalize: expected a file from VecNormalize.save, found {path}: {error}") from error
     scales = {key: (one.mean, np.sqrt(one.var + saved["epsilon"])) for key, one in moments.items()}
     return Normalizer(scales, saved["clip_obs"])
 

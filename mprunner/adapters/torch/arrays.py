@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from mprunner import handlers
 from mprunner.spaces.casting import ArrayAdapter
 
 
@@ -21,8 +20,9 @@ class TorchArrays(ArrayAdapter):
     def to_numpy(self, value: Any) -> np.ndarray:
         try:
             return value.numpy()  # type: ignore[no-any-return]
-        except (RuntimeError, TypeError) as error:  # it has gradients, lies on a device, or is bfloat16
-            handlers.pass_on(error)
+        except (RuntimeError, TypeError):
+            if value.is_cpu and not value.requires_grad and value.dtype is not torch.bfloat16:
+                raise
             value = value.detach().cpu()
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy()  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.policy.files import PolicyFile, PolicyFileAdapter, members_of
 
 
@@ -22,18 +22,18 @@ class TorchFiles(PolicyFileAdapter):
 
     def load(self, file: PolicyFile) -> Any:
         path = file.path
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about torch's plans, on which a file's user cannot act
-                saved = _read(path)
-        except (AttributeError, ImportError) as error:
-            problem = f"policy: {path} needs a class that cannot be imported here ({error})"
-            raise ImportError(f"{problem}. {_advice_on_missing_class(error)}") from error
-        except Exception as error:  # a damaged pickle may raise anything
-            handlers.pass_on(error)
-            raise ValueError(
-                f"policy: cannot read {path} ({error!r:.200}). Expected a saved torch module or exported program, "
-                "an SB3 .zip, or file.py:attribute"
-            ) from error
+        with interrupts.held(but_ctrl_c=True):
+            try:
+                with warnings.catch_warnings(action="ignore"):  # about torch's plans, on which a file's user cannot act
+                    saved = _read(path)
+            except (AttributeError, ImportError) as error:
+                problem = f"policy: {path} needs a class that cannot be imported here ({error})"
+                raise ImportError(f"{problem}. {_advice_on_missing_class(error)}") from error
+            except Exception as error:  # a damaged pickle may raise anything
+                raise ValueError(
+                    f"policy: cannot read {path} ({error!r:.200}). Expected a saved torch module or exported program, "
+                    "an SB3 .zip, or file.py:attribute"
+                ) from error
         if isinstance(saved, dict):
             raise TypeError(
                 f"policy: {path} holds weights without their network. Save the whole module with "

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from mprunner import handlers
 from mprunner.libraries import loaded_types
 from mprunner.serialize.adapter import ObjectAdapter
 
@@ -29,8 +28,7 @@ class TorchObjects(ObjectAdapter):
         try:
             plain = array.detach().cpu().contiguous()
             return bytes((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())) if plain.nbytes else b""
-        except (RuntimeError, ValueError) as error:  # sparse, or not yet initialised
-            handlers.pass_on(error)
+        except (RuntimeError, ValueError):  # sparse, or not yet initialised
             return None
 
     def view_of(self, array: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mprunner import handlers
+from mprunner import interrupts
 from mprunner.policy.adapter import FrameworkAdapter
 
 _SETTERS = {
@@ -72,7 +72,10 @@ class SettingsAdapter(FrameworkAdapter):
 
 def _values() -> dict[str, Any]:
     values = {}
-    for name in (*_SETTERS, *_FLAGS):
-        with handlers.suppress(RuntimeError):  # torch refuses to tell once its two ways to set a precision are mixed
-            values[name] = getattr(torch, name)() if name in _SETTERS else operator.attrgetter(name)(torch.backends)
+    with interrupts.held(but_ctrl_c=True):
+        for name in (*_SETTERS, *_FLAGS):
+            with contextlib.suppress(
+                RuntimeError
+            ):  # torch refuses to tell once its two ways to set a precision are mixed
+                values[name] = getattr(torch, name)() if name in _SETTERS else operator.attrgetter(name)(torch.backends)
     return values
