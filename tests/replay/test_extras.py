@@ -184,7 +184,7 @@ def test_a_sample_keeps_its_attributes_and_casts_only_floats():
     for same in (sample.copy(), copy.deepcopy(sample), pickle.loads(pickle.dumps(sample)), sample._replace(reward=0)):
         assert_same((same.extras, same.weight), (sample.extras, sample.weight))
         buffer.update_priorities(same, np.ones(5))
-    with pytest.raises(AttributeError, match="no weight.*tree map"):
+    with pytest.raises(AttributeError, match=r"no weight.*tree map"):
         print(sample._make(sample).weight)
     cast = sample.torch("cpu", torch.float16)
     kinds = [leaf.dtype for leaf in tree.leaves((cast.obs, cast.action, cast.weight, cast.extras["info.cost"]))]
