@@ -1,10 +1,16 @@
-"""Lets a forked worker print with tqdm while its parent draws a progress bar."""
+"""Has a loaded env keep its own progress bars, and lets a forked worker print while its parent draws one."""
 
 from __future__ import annotations
 
 import tqdm.std
 
+from mprunner.envs.adapter import EnvAdapter, StateTypes
 from mprunner.workers.process_adapter import ProcessAdapter
+
+
+class ProgressBars(EnvAdapter):
+    def state_types(self) -> StateTypes:
+        return StateTypes(render_resources=(tqdm.std.tqdm,))
 
 
 class TqdmProcess(ProcessAdapter):

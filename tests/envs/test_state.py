@@ -6,6 +6,7 @@ import copy
 import ctypes
 import dataclasses
 import enum
+import io
 import logging
 import os
 import random
@@ -423,6 +424,46 @@ def test_scenery_that_the_new_env_has_no_place_for_warns_on_loading():
     with pytest.warns(RuntimeWarning, match=r"load_state_dict: .* at Holding.labels\[0\]"):
         *_, loader, _ = going_on(lambda: Holding(lambda env: setattr(env, "labels", []), advance))
     assert loader.first[0].all()
+
+
+def a_progress_bar(_):
+    import tqdm
+
+    return tqdm.tqdm(file=io.StringIO())
+
+
+def a_tk_root(_):
+    return pytest.importorskip("tkinter").Tcl()  # which needs no display
+
+
+def a_pyglet_window(monkeypatch):
+    """A real window needs a display, so this one has only its base class's name and a handle."""
+    for name in ("pyglet", "pyglet.window"):
+        if name not in sys.modules:
+            monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    base = vars(sys.modules["pyglet.window"]).setdefault("BaseWindow", type("BaseWindow", (), {}))
+    window = base()
+    window.handle = ctypes.pointer(ctypes.c_int())
+    return window
+
+
+@pytest.mark.parametrize("make", [a_progress_bar, a_tk_root, a_pyglet_window])
+def test_a_loaded_env_keeps_its_own(make, monkeypatch):
+    made = []
+
+    def make_env():
+        env = Counting()
+        made.append(env)
+        env.shown = make(monkeypatch)
+        return env
+
+    options = {"n_runners": 1, "n_workers": 0}
+    with MultiEpisodeRunner(make_env, **options) as saver, MultiEpisodeRunner(make_env, **options) as loader:
+        own = made[-1].shown
+        saver.rollout("random", 2)
+        loader.load_state_dict(saver.state_dict())
+        assert made[-1].shown is own
+        assert_same(fields(loader.rollout("random", 3)), fields(saver.rollout("random", 3)))
 
 
 def test_loading_removes_later_attributes():
