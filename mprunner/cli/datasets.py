@@ -126,8 +126,10 @@ def list_datasets(root: str | None) -> Printout:
 
 def _listed(name: str, path: Path) -> dict[str, Any]:
     """Summarise a dataset from its metadata alone. One that cannot be read has only its name and path."""
+    from mprunner.datasets.locations import metadata_in
+
     try:
-        metadata = dict(json.loads((path / "data" / "metadata.json").read_bytes()))
+        metadata = metadata_in(path)
         env = _env_id(metadata)
     except (OSError, TypeError, ValueError):
         metadata, env = {}, None

@@ -11,7 +11,7 @@ from mprunner import interrupts, seeds
 from mprunner.core.config import WorkerConfig, WorkerInit
 from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner
-from mprunner.envs import compatibility, make, native_seeds, resets, wrappers
+from mprunner.envs import compatibility, make, native_seeds, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
@@ -113,7 +113,7 @@ class Builder:
     def reset_first(self, runner: Runner) -> None:
         """Start the first episodes, unless that is the caller's business."""
         group, env_seeds = runner.group, self._setup.seeds[runner.index]
-        if self._setup.vector_mode is None and resets.reset_has_side_effects(group.envs):
+        if self._setup.vector_mode is None and wrappers.reset_has_side_effects(group.envs):
             runner.postpone_first_reset(env_seeds)  # `evaluate` and `episodes` would never use this episode
         elif self._setup.vector_mode is None:
             runner.reseed(env_seeds, runner.index, [None] * group.width)

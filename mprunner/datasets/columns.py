@@ -1,4 +1,4 @@
-"""The parts that `Transitions` and `Windows` share: nested columns of rows, and the indices that pick some."""
+"""Picks, writes and compares the rows of nested columns."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from mprunner import tree
 from mprunner.shm.system import available_memory
 from mprunner.spaces.casting import as_array, describe
 from mprunner.spaces.items import items_of
+from mprunner.spaces.ragged import Ragged
 
 if TYPE_CHECKING:  # a `DataLoader` takes any object, but its annotation asks for this
     from torch.utils.data import Dataset
@@ -90,3 +91,17 @@ def shaped_like(wanted: np.ndarray, batch: dict[str, Any]) -> dict[str, Any]:
     """Give a batch the axes of `wanted` in the place of its first. It has a row for each index, and at least one."""
     shaped: dict[str, Any] = tree.apply(lambda rows: rows[: wanted.size].reshape(wanted.shape + rows.shape[1:]), batch)
     return shaped if wanted.ndim else take(shaped, ())
+
+
+def differing_rows(one: Any, other: Any) -> Any:
+    """Tell for each row of two arrays or texts whether they differ. NaN equals NaN."""
+    one, other = rows_as_array(one), rows_as_array(other)
+    differs = one != other
+    if one.dtype.kind == "f":
+        differs &= ~(np.isnan(one) & np.isnan(other))
+    return differs.any(axis=tuple(range(1, differs.ndim)))
+
+
+def rows_as_array(rows: Any) -> np.ndarray:
+    """Return text as an array of `str` objects, and anything else as the array that it is."""
+    return np.array(list(rows), object) if isinstance(rows, Ragged) else np.asarray(rows)

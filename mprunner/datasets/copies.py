@@ -13,7 +13,8 @@ import numpy as np
 
 from mprunner import tree
 from mprunner.choices import Compression
-from mprunner.datasets import description, differences, origins, progress
+from mprunner.datasets import description, origins, progress
+from mprunner.datasets.columns import rows_as_array
 from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.dataset import Dataset, attributes_for_copy, load
 from mprunner.datasets.folder import Folder
@@ -138,7 +139,7 @@ def _in_space(codec: Codec, field: Any, rows: int) -> Any:
     """Return observations or actions as arrays, after checking that they have `rows` rows of the space's shapes."""
     columns = []
     for leaf, part in zip(codec.leaves, codec.split(field), strict=True):
-        column = differences.rows_as_array(part) if isinstance(part, Ragged) else as_array(part)
+        column = rows_as_array(part) if isinstance(part, Ragged) else as_array(part)
         if leaf.dtype == object:
             column = column.astype(object)
             fits = column.shape == (rows,) and all(isinstance(text, str) for text in column)

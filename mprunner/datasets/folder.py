@@ -21,7 +21,7 @@ from typing import Any
 from mprunner import interrupts
 from mprunner.datasets import hdf5
 from mprunner.datasets.hdf5 import INDEX
-from mprunner.datasets.locations import METADATA
+from mprunner.datasets.locations import METADATA, metadata_in
 
 _LOCK, _STAGING, _NEXT = ".writer.lock", ".data-in-the-making", ".next"
 
@@ -68,7 +68,7 @@ class Folder:
         if not self.data.exists():
             return None
         try:
-            return dict(json.loads((self.data / METADATA).read_bytes()))
+            return metadata_in(self.path)
         except (FileNotFoundError, TypeError, ValueError) as error:
             raise FileExistsError(
                 f"{self.data} exists without a readable {METADATA} ({error}); remove it, or choose another id"

@@ -15,9 +15,9 @@ import numpy as np
 from mprunner import arguments, tree
 from mprunner.choices import Compression
 from mprunner.datasets import copies, description
+from mprunner.datasets.columns import differing_rows, rows_as_array
 from mprunner.datasets.compression import AUTO
 from mprunner.datasets.dataset import Dataset
-from mprunner.datasets.differences import differing_rows, rows_as_array
 from mprunner.datasets.locations import Target, id_of, locate
 from mprunner.datasets.metadata import new_metadata
 from mprunner.results import Episode, History, rows_of

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from mprunner import interrupts
 
@@ -38,10 +38,15 @@ def id_of(target: Target, root: str | os.PathLike[str] | None) -> str:
     if isinstance(target, str):
         return target
     with interrupts.held(but_ctrl_c=True), contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return str(json.loads((path / "data" / METADATA).read_bytes())["dataset_id"])
+        return str(metadata_in(path)["dataset_id"])
     dataset_id = path.relative_to(top).as_posix() if path.is_relative_to(top) else path.name
     locate(dataset_id, root)
     return dataset_id
+
+
+def metadata_in(path: Path) -> dict[str, Any]:
+    """Read the metadata of the dataset in the folder `path`. A damaged file raises `ValueError` or `TypeError`."""
+    return dict(json.loads((path / "data" / METADATA).read_bytes()))
 
 
 def names_in(top: Path) -> list[str]:

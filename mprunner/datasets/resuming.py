@@ -9,13 +9,13 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner import arguments, interrupts
+from mprunner import arguments, interrupts, tree
 from mprunner.datasets import description, encoding, objects
-from mprunner.datasets.differences import first_difference
+from mprunner.datasets.columns import differing_rows
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.policy.calling import Policy, Snapshot, contents_of, is_named
@@ -137,14 +137,41 @@ def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, la
         )
         return episodes[0]
 
-    difference = first_difference(last, rerun := again())
+    difference = _first_difference(last, rerun := again())
     if difference is None:
         return
     culprit = "policy" if difference.field == "action" else "env"
     finding = f"episode {plan.start - 1} now has another {difference.field} at step {difference.row}"
-    if not difference.slight and first_difference(rerun, again()) is None:
+    if not difference.slight and _first_difference(rerun, again()) is None:
         raise ValueError(f"resume: the dataset was recorded with another {culprit}: {finding}. {_FIX}")
     arguments.warn(
         f"resume: the {culprit} does not repeat itself exactly ({finding}), so the data will differ from that of "
         "an unbroken run"
     )
+
+
+class _Difference(NamedTuple):
+    """Says that `field` first differs in `row`. `slight` means by no more than another CPU's rounding."""
+
+    row: int
+    field: str
+    slight: bool
+
+
+def _first_difference(one: Episode, other: Episode) -> _Difference | None:
+    """Return the earliest difference in the order of cause and effect, or None if there is none."""
+    found = []
+    for field in ("obs", "action", "reward", "terminated", "truncated"):
+        differences = tree.apply(_differing_row, getattr(one, field), getattr(other, field))
+        found += [_Difference(row, field, slight) for rows in tree.leaves(differences) for row, slight in rows]
+    return min(found, key=lambda difference: difference.row, default=None)
+
+
+def _differing_row(one: Any, other: Any) -> list[tuple[int, bool]]:
+    count = min(len(one), len(other))
+    rows = np.flatnonzero(differing_rows(one[:count], other[:count]))
+    if not len(rows):
+        return [] if len(one) == len(other) else [(count, False)]
+    row = int(rows[0])
+    floats = isinstance(one, np.ndarray) and one.dtype.kind == "f"
+    return [(row, floats and np.allclose(one[row], other[row], rtol=1e-4, atol=1e-6, equal_nan=True))]

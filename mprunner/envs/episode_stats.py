@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mprunner.envs import resets, wrappers
+from mprunner.envs import wrappers
 from mprunner.envs.adapter import Monitor, Totals, env_adapters
 from mprunner.spaces.casting import as_reward
 
@@ -110,7 +110,7 @@ class EpisodeStatsTracker:
 
     def give_up_game(self) -> None:
         """Have the next reset begin a game, where the one-life wrapper is known and the monitor allows that."""
-        if self.lives and self.monitor is not None and not resets.layers_mind_resets(self._monitored):
+        if self.lives and self.monitor is not None and not wrappers.layers_mind_resets(self._monitored):
             for end_game in self.lives:
                 end_game()
 

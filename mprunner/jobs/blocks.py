@@ -22,7 +22,7 @@ from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
 from mprunner.core.snapshots import Policies
 from mprunner.core.worker import PolicyAddress, Worker
-from mprunner.envs import resets
+from mprunner.envs import wrappers
 from mprunner.envs.serial import SerialGroup
 from mprunner.infos.log import LastValues
 from mprunner.jobs.plan import Plan
@@ -113,7 +113,7 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
     if (
         isinstance(group, SerialGroup)
         and block.wanted < group.width
-        and resets.reset_has_side_effects(group.envs[block.wanted :])
+        and wrappers.reset_has_side_effects(group.envs[block.wanted :])
     ):
         runner.reseed(block.seeds[: block.wanted], block.number, block.options)
         group.leave_out(range(block.wanted, group.width))

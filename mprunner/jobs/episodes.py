@@ -12,7 +12,7 @@ from mprunner.core.collector import Collector
 from mprunner.core.request import Effect, Stage
 from mprunner.core.schema import Kind
 from mprunner.core.worker import Worker
-from mprunner.envs import episode_stats, resets
+from mprunner.envs import episode_stats, wrappers
 from mprunner.jobs.blocks import BlocksReply, BlocksRequest, EpisodeSeries, Score
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.plan import Plan
@@ -229,7 +229,7 @@ class FindRemembering(NamedTuple):
     def run(self, worker: Worker) -> str | None:
         envs = [env for runner in worker.runners for env in runner.group.envs]
         found = (
-            resets.remembering(env, not (self.whole_games and episode_stats.sees_whole_games(env))) for env in envs
+            wrappers.remembering(env, not (self.whole_games and episode_stats.sees_whole_games(env))) for env in envs
         )
         return next(filter(None, found), None)
 

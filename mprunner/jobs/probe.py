@@ -12,7 +12,7 @@ from mprunner import arguments, interrupts
 from mprunner.core.collector import Collector
 from mprunner.core.request import Effect
 from mprunner.core.worker import Worker
-from mprunner.envs import compatibility, resets, wrappers
+from mprunner.envs import compatibility, wrappers
 from mprunner.jobs.episodes import warn_if_known_to_remember, warn_of_remembering
 from mprunner.spaces.casting import as_reward
 from mprunner.spaces.codec import Codec
@@ -36,7 +36,7 @@ class Probe(NamedTuple):
     def run(self, worker: Worker) -> Finding:
         runner, beat = worker.runners[0], worker.heartbeat.beat
         env = runner.group.envs[0]
-        if resets.reset_has_side_effects([env]):
+        if wrappers.reset_has_side_effects([env]):
             return Finding()
         runner.activate()
         runner.group.needs_reset = True
