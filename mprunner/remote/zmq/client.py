@@ -44,10 +44,8 @@ class RemoteEnvClient:
         self._address = addresses.checked(hostname, port, lowest_port=1, name="hostname")
         self._seed = None if seed is None else arguments.integer("seed", seed, 0)
         self._keys = credential_files.load(credentials, "client", "zmq")
-        self._timeout, self._heartbeat = (
-            arguments.positive("timeout", timeout),
-            arguments.positive("heartbeat", heartbeat),
-        )
+        self._timeout = arguments.positive("timeout", timeout)
+        self._heartbeat = arguments.positive("heartbeat", heartbeat)
         is_made = wrappers.is_env(env)
         self.env = compatibility.adapt(env) if is_made else make.make(make.resolve(env, "env"))
         try:

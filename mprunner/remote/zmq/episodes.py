@@ -1,11 +1,11 @@
-"""Whole episodes from remote envs, with one policy call for all that are ready."""
+"""Plays whole episodes in remote envs, with one policy call for all that are ready."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import heapq
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,10 @@ from mprunner.core import outbox
 from mprunner.core.playout import Chunks, chunk_length
 from mprunner.core.schema import REWARD, Kind, Schema
 from mprunner.core.trajectory import Trajectory
-from mprunner.envs import masks
+from mprunner.envs import episode_stats, masks
 from mprunner.envs.agents import MASK
 from mprunner.envs.inputs import Inputs, Observed, Source, rows_of
-from mprunner.errors import SpaceMismatch
+from mprunner.infos import entries
 from mprunner.jobs.plan import Plan
 from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.adapter import chosen_interaction
@@ -28,22 +28,12 @@ from mprunner.policy.calling import LEGAL, Policy, is_named
 from mprunner.policy.outputs import Decision, Decisions
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.zmq.inputs import Latest, ReadyEnvs
-from mprunner.remote.zmq.protocol import CLOSED, RemoteStep
+from mprunner.remote.zmq.protocol import CLOSED, RemoteStep, reset_command
 from mprunner.remote.zmq.router import Router
 from mprunner.results import Episode
 from mprunner.shm import Columns
-from mprunner.spaces.casting import as_reward
 
 _AHEAD = 64  # episodes for each client that may wait, finished, behind a slow one
-
-
-def reset_command(seed: int | None, options: Any) -> list[bytes]:
-    arrays: list[bytes] = []
-    try:
-        return wire.pack(["reset", wire.plain(seed, arrays), wire.plain(options, arrays)], *arrays)
-    except TypeError as error:
-        raise TypeError(f"seed and options: {error}") from None
 
 
 class _Running:
@@ -83,8 +73,33 @@ class _Running:
         self.chunks[-1].begin(obs)
 
 
+class _ReadyEnvs:
+    """The `inputs.Situation` of the remote envs that are ready to act. An env's id is its client's."""
+
+    def __init__(self, schema: Schema, clients: list[int], batch: list[_Running]) -> None:
+        self.observations, self.actions = schema.observations, schema.actions
+        self._clients, self._batch = clients, batch
+        self.lengths = [running.steps for running in batch]
+        self.starting = [row for row, running in enumerate(batch) if not running.steps]
+        self.last_reward = np.array([running.answer.reward for running in batch], np.float64)
+        same = zip(*(running.action or self.actions.zeros(1) for running in batch), strict=True)
+        self.last_action: list[np.ndarray] = list(map(np.concatenate, same))
+
+    def numbers(self) -> Sequence[int]:
+        return self._clients
+
+    def idle(self) -> Sequence[int]:
+        return ()
+
+    def info_values(self, key: str) -> list[Any]:
+        return [entries.entry(running.answer.info, key) for running in self._batch]
+
+    def called_masks(self) -> Any:
+        """Return None, since a client answers only resets and steps."""
+
+
 class RemoteEpisodes:
-    """Exactly `n` episodes are started, so short ones are not favoured."""
+    """Hands out `n` episodes to the clients and records them. No more are started, so short ones are not favoured."""
 
     def __init__(
         self, router: Router, policy: Any, n: int, seed: seeds.Seed, options: Any, timeout: float | None
@@ -157,7 +172,7 @@ class RemoteEpisodes:
         return False
 
     def _carriers(self) -> tuple[Carrier, Carrier]:
-        """They are known once a client has joined."""
+        """Return the carriers of observations and actions, which are known once a client has joined."""
         observations, actions = self._router.carriers
         assert observations is not None and actions is not None
         return observations, actions
@@ -185,7 +200,7 @@ class RemoteEpisodes:
         obs = batch[0].chunks[-1].latest
         if len(batch) > 1:
             obs = [np.concatenate(same) for same in zip(*[one.chunks[-1].latest for one in batch], strict=True)]
-        inputs = self._gather(clients, batch, obs) if self._sources else {}
+        inputs = Inputs(self._sources).gather(_ReadyEnvs(self._schema, clients, batch), obs) if self._sources else {}
         decision, carrier = self._decide(batch, obs, inputs), self._carriers()[1]
         for row, (client, running) in enumerate(zip(clients, batch, strict=True)):
             action = [column[row : row + 1] for column in decision.action]
@@ -196,13 +211,8 @@ class RemoteEpisodes:
                 chunk.others.add_inputs(chunk.filled, {key: column[row : row + 1] for key, column in inputs.items()})
                 running.action = [column[chunk.filled] for column in chunk.action]
 
-    def _gather(self, clients: list[int], batch: list[_Running], obs: list[np.ndarray]) -> Columns:
-        latest = [Latest(client, one.steps, one.answer, one.action) for client, one in zip(clients, batch, strict=True)]
-        ready = ReadyEnvs(self._schema.observations, self._schema.actions, latest)
-        return Inputs(self._sources).gather(ready, obs)
-
     def _decide(self, batch: list[_Running], obs: list[np.ndarray], inputs: Columns) -> Decision:
-        """Which envs are ready changes from step to step, so each episode keeps its own rows of the hidden state."""
+        """Call the policy once. Each episode keeps its rows of the hidden state, since the batches differ."""
         observed = Observed(obs, [row for row, running in enumerate(batch) if not running.steps], inputs)
         decisions = Decisions(self._schema.actions.empty(1, len(batch)), (1, len(batch)))
         actor: Actor
@@ -247,10 +257,8 @@ class RemoteEpisodes:
 
     def _finish(self, running: _Running, last_info: dict[Any, Any]) -> Episode:
         columns = outbox.joined(Chunks(self._schema, running.chunks).episode(0, running.steps))
-        total, reported = sum(columns[REWARD].tolist()), last_info.get("episode")
-        if isinstance(reported, dict) and "l" in reported and isinstance(reported.get("r"), int | float | np.ndarray):
-            with contextlib.suppress(SpaceMismatch):
-                total = as_reward(reported["r"])
+        reported = episode_stats.report_in(last_info)
+        total = sum(columns[REWARD].tolist()) if reported is None else reported[0]
         seed, options = self._reset_of(running.index)
         fields = self._schema.fields(Kind.EPISODE, columns, (running.steps,))
         return Episode(**fields, seed=seed, options=options, total_reward=total)

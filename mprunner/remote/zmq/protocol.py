@@ -48,6 +48,15 @@ def left() -> RemoteStep:
     return RemoteStep(None, 0.0, False, False, {}, False, CLOSED)
 
 
+def reset_command(seed: int | None, options: Any) -> list[bytes]:
+    """Return the message that tells a client to start an episode."""
+    arrays: list[bytes] = []
+    try:
+        return wire.pack(["reset", wire.plain(seed, arrays), wire.plain(options, arrays)], *arrays)
+    except TypeError as error:
+        raise TypeError(f"seed and options: {error}") from None
+
+
 def report(error: BaseException) -> list[bytes]:
     """Return the message that tells the server of an env's exception."""
     lines = "".join(traceback.format_exception(error))

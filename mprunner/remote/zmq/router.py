@@ -177,10 +177,8 @@ class Router:
                 self._forget(peer)
         elif kind == "sync":
             if wire.expect(kind, fields, int) == [peer.pending_sync] and peer.pending is not None:
-                peer.pending_sync, peer.pending = (
-                    None,
-                    "reset",
-                )  # nobody knows whether it stepped, so its episode is over
+                # Nobody knows whether it stepped, so its episode is over.
+                peer.pending_sync, peer.pending = None, "reset"
                 self._send(identity, _RESET)
         elif kind == "close":
             self._drop(peer)

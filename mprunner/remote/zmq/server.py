@@ -12,8 +12,8 @@ from mprunner.errors import ClosedError, SpaceMismatch
 from mprunner.remote import addresses, wire
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.carrier import Carrier
-from mprunner.remote.zmq.episodes import RemoteEpisodes, reset_command
-from mprunner.remote.zmq.protocol import RemoteStep
+from mprunner.remote.zmq.episodes import RemoteEpisodes
+from mprunner.remote.zmq.protocol import RemoteStep, reset_command
 from mprunner.remote.zmq.router import Router
 from mprunner.results import Episode
 
