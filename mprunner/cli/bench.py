@@ -39,7 +39,7 @@ def _counts(_context: click.Context, _parameter: click.Parameter, text: str | No
     metavar="N,N",
     help="Counts to try.  [default: 1, 4, 16, ... while that helps]",
 )
-@click.option("--seconds", type=click.FloatRange(0, min_open=True), default=1.0, help="Timing for each layout.")
+@click.option("--seconds", type=options.ABOVE_ZERO, default=1.0, help="Timing for each layout.")
 @reporting
 def bench(
     env: str,

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from mprunner.choices import Compression
 from mprunner.cli import values
 
 Command = Callable[..., Any]
 COUNT = values.Count()
+ABOVE_ZERO = click.FloatRange(0, min_open=True)
 
 
 def together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -53,7 +55,7 @@ metadata = click.option(
 )
 compression = click.option(
     "--compression",
-    type=click.Choice(["auto", "gzip", "lzf", "none"], case_sensitive=False),
+    type=click.Choice(get_args(Compression), case_sensitive=False),
     default="auto",
     help="All are lossless. auto compresses images.",
 )

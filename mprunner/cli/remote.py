@@ -9,7 +9,6 @@ import click
 
 from mprunner import remote
 from mprunner.cli import options
-from mprunner.errors import MPRunnerError
 
 
 def _address(_context: click.Context, _parameter: click.Parameter, text: str) -> tuple[str, int]:
@@ -26,13 +25,7 @@ def _address(_context: click.Context, _parameter: click.Parameter, text: str) ->
 @click.option(
     "--credentials", type=click.Path(exists=True, dir_okay=False), help="The client.json from `mprunner keygen`."
 )
-@click.option(
-    "--timeout",
-    type=click.FloatRange(min=0, min_open=True),
-    default=60.0,
-    show_default=True,
-    help="Seconds to wait for the server to appear.",
-)
+@click.option("--timeout", type=options.ABOVE_ZERO, default=60.0, help="Seconds to wait for the server to appear.")
 def connect(
     env: str,
     env_kwargs: dict[str, Any],
@@ -45,17 +38,9 @@ def connect(
     """Run an env here for a RemoteEnvServer, until that closes."""
     from mprunner.cli import envs
 
-    try:
-        client = remote.RemoteEnvClient(
-            envs.source(env, env_kwargs, wrappers), *address, seed=seed, credentials=credentials, timeout=timeout
-        )
-    except (ValueError, TypeError, ModuleNotFoundError) as error:
-        raise click.ClickException(str(error)) from error
-    try:
-        with client:
-            client.run()
-    except (MPRunnerError, ConnectionError, TimeoutError) as error:  # others are the env's, and keep their traceback
-        raise click.ClickException(str(error)) from error
+    source = envs.source(env, env_kwargs, wrappers)
+    with remote.RemoteEnvClient(source, *address, seed=seed, credentials=credentials, timeout=timeout) as client:
+        client.run()
 
 
 @click.command()
@@ -66,9 +51,6 @@ def keygen(folder: Path) -> None:
     Writes server.json and client.json into FOLDER, with a TLS certificate and a token for gRPC, and
     CURVE keys for ZeroMQ.
     """
-    try:
-        transports = remote.make_credentials(folder)
-    except (OSError, ModuleNotFoundError) as error:
-        raise click.ClickException(str(error)) from error
+    transports = remote.make_credentials(folder)
     click.echo(f"Made credentials for {' and '.join(transports)}. Both files are secret.")
     click.echo(f"Keep {folder / 'server.json'} on the server, and copy {folder / 'client.json'} to each client.")

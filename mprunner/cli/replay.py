@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.argument("dataset")
 @click.option("--episode", "index", type=int, default=0, help="Which one. -1 is the last.")
 @click.option("--output", "--video", "-o", "output", metavar="FILE", help="Write it as an .mp4 or a .gif.")
-@click.option("--fps", type=click.FloatRange(0, min_open=True), help="Frames per second.  [default: the env's]")
+@click.option("--fps", type=options.ABOVE_ZERO, help="Frames per second.  [default: the env's]")
 @click.option("--env", metavar="ENV", help="An env to use instead of the dataset's env.")
 @options.making
 @options.root

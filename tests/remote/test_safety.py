@@ -4,10 +4,9 @@ import stat
 
 import grpc
 import pytest
-from click.testing import CliRunner
 from gymnasium import spaces
 
-from mprunner.cli.remote import connect, keygen
+from mprunner.cli import main
 from mprunner.remote import RefusedError, RemoteEnvServer, SendError, StepSender, StepServer, addresses, credentials
 from mprunner.remote.grpc import protos
 from mprunner.remote.zmq import router
@@ -96,22 +95,20 @@ def test_the_wrong_file_is_named(keys, tmp_path):
         StepServer(small_buffer(), credentials=tmp_path / "server.json")
 
 
-def test_keygen_writes_private_files_and_replaces_none(tmp_path):
+def test_keygen_writes_private_files_and_replaces_none(tmp_path, capsys):
     folder = tmp_path / "new" / "keys"
-    assert "grpc and zmq" in CliRunner().invoke(keygen, [str(folder)]).output
+    assert main(["keygen", str(folder)]) == 0 and "grpc and zmq" in capsys.readouterr().out
     before = {path.name: path.read_text() for path in folder.iterdir()}
     assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
     assert "PRIVATE KEY" not in before["client.json"] and "server_secret" not in before["client.json"]
-    again = CliRunner().invoke(keygen, [str(folder)])
-    assert again.exit_code == 1 and "exists" in again.output
+    assert main(["keygen", str(folder)]) == 1 and "exists" in capsys.readouterr().err
     assert {path.name: path.read_text() for path in folder.iterdir()} == before
 
 
-def test_connect_explains_what_went_wrong(silent_port):
+def test_connect_explains_what_went_wrong(silent_port, capsys):
     for arguments, expected in [
         (["CartPole-v1", HOST], "HOST:PORT"),
         (["CartPol-v1", f"{HOST}:{silent_port}"], "CartPole-v1"),
         (["CartPole-v1", f"{HOST}:{silent_port}", "--timeout", "0.01"], "found no server"),
     ]:
-        result = CliRunner().invoke(connect, arguments)
-        assert result.exit_code and expected in result.output
+        assert main(["connect", *arguments]) and expected in capsys.readouterr().err
