@@ -30,7 +30,7 @@ from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import N_ENVS, Greedy, Workload, nudge
 from mprunner import MultiEpisodeRunner, interrupts
-from mprunner.core.rng import RngState, borrowing_globals
+from mprunner.policy.rng import RngState, borrowing_globals
 
 ENV_SECONDS, ROW_SECONDS = 1e-3, 5e-4
 RUNNERS, STEPS = 4, 32

@@ -17,7 +17,6 @@ from mprunner.core.builder import DEFAULT_MAX_STEPS
 from mprunner.core.collector import Collector
 from mprunner.core.playout import Chunks, Playout, play_out
 from mprunner.core.request import Effect, Report
-from mprunner.core.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner, SnapshotAddress, Timings
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
@@ -31,6 +30,7 @@ from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
 from mprunner.policy.calling import Snapshot, contents_of, is_named
 from mprunner.policy.outputs import Decisions
+from mprunner.policy.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
 from mprunner.policy.shipping import Publisher, Replicas
 from mprunner.results import History
 from mprunner.shm import Catalog, Ring

@@ -9,13 +9,13 @@ from typing import Any
 
 from mprunner import interrupts, seeds
 from mprunner.core.config import WorkerConfig, WorkerInit
-from mprunner.core.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.core.runner import Runner
 from mprunner.envs import compatibility, make, native_seeds, wrappers
 from mprunner.envs.agents import agents_in
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.envs.serial import SerialGroup
+from mprunner.policy.rng import CallersRng, RngState, guard_against_imports, rng_seed
 from mprunner.policy.shipping import Replicas
 from mprunner.spaces.casting import blame
 from mprunner.workers import log_sender

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
-from mprunner.core.rng import RngState, rng_seed
 from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.envs.agent_inputs import AgentInputs
@@ -19,6 +18,7 @@ from mprunner.inference.client import CentralActor
 from mprunner.infos.log import LastValues
 from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.calling import LEGAL
+from mprunner.policy.rng import RngState, rng_seed
 from mprunner.policy.shipping import Replica, Replicas
 from mprunner.shm import Columns, Key, ShmHandle, attach
 

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 from mprunner.core import outbox
 from mprunner.core.builder import Builder
 from mprunner.core.config import Assignment, WorkerConfig
-from mprunner.core.rng import as_in_a_worker
 from mprunner.core.runner import Runner, SnapshotAddress
 from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, InferenceClient
+from mprunner.policy.rng import as_in_a_worker
 from mprunner.serialize import pickling
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Job

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mprunner.core.rng import borrowing_globals, rng_seed
 from mprunner.inference import client
 from mprunner.inference.client import ANSWERS, ASKING, QUESTIONS, STARTING, CentralAddress
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
 from mprunner.policy import process_settings
 from mprunner.policy.adapter import chosen_interaction
+from mprunner.policy.rng import borrowing_globals, rng_seed
 from mprunner.policy.state_form import States
 from mprunner.shm import Catalog
 from mprunner.shm.layout import ALIGNMENT, Specs, aligned

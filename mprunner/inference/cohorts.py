@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.core.rng import RngState
 from mprunner.policy.actor import PolicyActor
 from mprunner.policy.caller import Caller
+from mprunner.policy.rng import RngState
 from mprunner.policy.state_form import Nesting
 from mprunner.serialize import generators
 

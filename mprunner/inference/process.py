@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 
 from mprunner import interrupts, notices
-from mprunner.core.rng import borrowing_globals
 from mprunner.errors import ClosedError, WorkerDied
 from mprunner.inference import service
 from mprunner.inference.server import Asked, InferenceServer
 from mprunner.policy import changes, process_settings
 from mprunner.policy.calling import Policy, contents_of
+from mprunner.policy.rng import borrowing_globals
 from mprunner.policy.shipping import Publisher
 from mprunner.serialize import own_modules, pickling
 from mprunner.shm import Ring

@@ -151,7 +151,7 @@ def is_wholly_accelerated(policy: Policy) -> bool:
     return stand_in(policy) is not None
 
 
-def with_sb3_traits(policy: Policy, traits: Any) -> Policy:
+def with_traits(policy: Policy, traits: Any) -> Policy:
     """Return a copy of `policy` with these `traits`, for a policy that has been loaded without its model."""
     changed = Policy(policy)
     changed._traits = traits

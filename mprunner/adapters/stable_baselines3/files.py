@@ -11,7 +11,7 @@ import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from mprunner import arguments, interrupts, tree
-from mprunner.policy.calling import Policy, with_sb3_traits
+from mprunner.policy.calling import Policy, with_traits
 from mprunner.policy.files import PolicyFile, PolicyFileAdapter, is_sb3_archive
 from mprunner.policy.sb3 import Traits
 
@@ -42,7 +42,7 @@ class ModelFiles(PolicyFileAdapter):
                 "To normalise them, add --vecnormalize FILE."
             )
         policy = Policy(_network(data, weights["policy"]), vec_normalize=normalizer)
-        return with_sb3_traits(policy, Traits(data.get("sde_sample_freq", -1)))
+        return with_traits(policy, Traits(data.get("sde_sample_freq", -1)))
 
 
 def _network(data: dict[str, Any], weights: Any) -> Any:

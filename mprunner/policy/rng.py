@@ -17,8 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mprunner import interrupts, libraries, seeds
-from mprunner.core import global_streams
-from mprunner.policy import process_settings
+from mprunner.policy import global_streams, process_settings
 from mprunner.serialize import generators
 from mprunner.workers import imports
 
