@@ -15,6 +15,7 @@ MOVED = {
     "mprunner.envs.spaces": "mprunner.spaces.codec",
     "mprunner.pickling": "mprunner.serialize.pickling",
     "mprunner.policy.accelerated": "mprunner.acceleration.accelerated",
+    "mprunner.policy.sb3": "mprunner.adapters.stable_baselines3.policies",
     "mprunner.ragged": "mprunner.spaces.ragged",
     "mprunner.remote.env_protocol": "mprunner.remote.zmq.protocol",
     "mprunner.remote.step_queue": "mprunner.remote.grpc.steps",

@@ -29,8 +29,6 @@ _borrowing = threading.RLock()
 _adapters: tuple[generators.RandomAdapter, ...] = ()
 """Those whose generators are swapped. Looking for more may import something, which the guard of an import must not."""
 
-_SEEDED_ON_IMPORT = ("torch",)  # the libraries that an env or a policy may import and then draw from at once
-
 
 def _after_fork() -> None:
     global _borrowing
@@ -213,7 +211,8 @@ def _on_import(library: ModuleType) -> None:
 
 @functools.cache
 def _await_imports() -> None:
-    for library in _SEEDED_ON_IMPORT:
+    """Watch for each library with a `streams.py`, since an env or a policy may import it and draw from it at once."""
+    for library in libraries.having_file("streams"):
         imports.when_imported(library, _on_import)
 
 

@@ -42,7 +42,7 @@ _LAYOUT = operator.attrgetter("shape", "strides", "dtype")
 _SEPARATOR = (object(),)  # or an item could move from one list to the next unseen
 _DUMPING = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"})
 _LOADING = frozenset({"__reduce__", "__reduce_ex__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
-_FAITHFUL = ("gymnasium.spaces.", "mprunner.policy.")
+_FAITHFUL = ("gymnasium.spaces.",)
 """The modules whose pickling methods copy attributes, and neither read nor derive anything else."""
 
 

@@ -22,6 +22,8 @@ STORED_NAMES = {
     "evaluation": "Comparison Evaluation",
     "learning.reward_norm": "RewardNorm",
     "learning.running_norm": "RunningNorm",
+    "policy.calling": "Policy",
+    "policy.learner": "BaseLearner",
     "remote.errors": "RefusedError SendError",
     "remote.grpc.steps": "StepData",
     "remote.zmq.protocol": "RemoteStep",

@@ -11,9 +11,9 @@ import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from mprunner import arguments, interrupts, tree
+from mprunner.adapters.stable_baselines3.policies import Traits
 from mprunner.policy.calling import Policy, with_traits
 from mprunner.policy.files import PolicyFile, PolicyFileAdapter, is_sb3_archive
-from mprunner.policy.sb3 import Traits
 
 
 class ModelFiles(PolicyFileAdapter):

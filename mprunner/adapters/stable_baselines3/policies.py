@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from mprunner.libraries import loaded_types
 from mprunner.policy.adapter import Call, Converters, Function, PolicyAdapter, adapter_for, calls_act, target_of
 from mprunner.policy.binding import Setting
 from mprunner.policy.calling import DETERMINISTIC, Policy, eager
-from mprunner.policy.sb3 import Traits
 from mprunner.policy.structure import PicklingAdapter, Reducer, SerializedPolicy
 from mprunner.serialize.adapter import ObjectAdapter
 from mprunner.spaces.casting import as_array, describe
@@ -39,6 +38,13 @@ _UNNORMALIZED = (
 _MATRICES = ("exploration_mat", "exploration_matrices")
 _MASKABLE = ("sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy")
 _RECURRENT = ("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy")
+
+
+class Traits(NamedTuple):
+    """The settings of a model that its policy does not hold. A `Policy` keeps them, so stored pickles name it."""
+
+    sde_sample_freq: int = -1
+    was_trained_normalized: bool = False
 
 
 class ModelAdapter(PolicyAdapter):
