@@ -2,12 +2,14 @@
 
 An adapter is a class in `mprunner/adapters/LIBRARY.py`, or in any file of `mprunner/adapters/LIBRARY/`, where LIBRARY
 is the name under which users import the library. Such a file is imported only once its library has been. So it may
-import that library plainly, and a program that does not use the library never loads it.
+import that library plainly, and a program that does not use the library never loads it. A user's own module
+that happens to have a library's name does not count.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -46,6 +48,8 @@ def adapters(kind: type[A]) -> tuple[A, ...]:
 def load(library: str) -> None:
     """Import the adapters of `library`, and with them the library itself."""
     global _by_kind
+    if _is_namesake(library):
+        return
     modules = [importlib.import_module(f"{_PACKAGE}.{library}")]
     for file in pkgutil.iter_modules(getattr(modules[0], "__path__", ())):
         modules.append(importlib.import_module(f"{_PACKAGE}.{library}.{file.name}"))
@@ -63,7 +67,30 @@ def having_file(name: str) -> list[str]:
 
 def in_file(library: str, name: str) -> list[Any]:
     """Return the adapters of just one file. Unlike `load`, this is safe while the library's import is ending."""
+    if _is_namesake(library):
+        return []
     return [kind() for kind in _adapters_in(importlib.import_module(f"{_PACKAGE}.{library}.{name}"))]
+
+
+def is_installed(file: str) -> bool:
+    """Tell whether a file belongs to an installed package."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def _is_namesake(library: str) -> bool:
+    """Tell whether something else has been imported under a library's name: an alias, a stub or the user's own module.
+
+    The library itself is installed or Python's own, or as a checkout of its source has a `__version__`.
+    """
+    module = sys.modules.get(library)
+    if module is None:
+        return False
+    if not isinstance(module, ModuleType) or module.__name__ != library:
+        return True
+    file = getattr(module, "__file__", None)
+    if not isinstance(file, str):
+        return True
+    return not (is_installed(file) or library in sys.stdlib_module_names or hasattr(module, "__version__"))
 
 
 def _is_imported(module: ModuleType | None) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeAlias
 
-from mprunner.serialize import own_modules
+from mprunner import libraries
 
 Line: TypeAlias = tuple[str, int] | None
 """A file's name and a number in it."""
@@ -60,7 +60,7 @@ def _most_telling(innermost_first: Iterable[tuple[FrameType, int]]) -> Line:
             in_torch = in_torch or line
         elif module.startswith(_AROUND):
             continue
-        elif own_modules.is_installed(line[0]):
+        elif libraries.is_installed(line[0]):
             in_library = in_library or line
         else:
             return line

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import os
 import pkgutil
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
+
+from mprunner import libraries
 
 _by_value = contextvars.ContextVar("own modules by value", default=False)
 
@@ -37,12 +38,7 @@ def is_one(name: str) -> bool:
     known = vars(sys.modules[name])
     file = known.get("__file__") or next((f"{folder}/__init__.py" for folder in known.get("__path__", ())), "")
     is_pythons_or_ours = name.partition(".")[0] in ("mprunner", *sys.stdlib_module_names)
-    return file.endswith(".py") and not is_pythons_or_ours and not is_installed(file)
-
-
-def is_installed(file: str) -> bool:
-    """Tell whether a file belongs to an installed package."""
-    return bool({"site-packages", "dist-packages"} & set(file.split(os.sep)))
+    return file.endswith(".py") and not is_pythons_or_ours and not libraries.is_installed(file)
 
 
 class _MadeThere(NamedTuple):

@@ -176,7 +176,9 @@ class Constants(PolicyFileAdapter):
 def test_a_new_librarys_files_need_one_new_file(tmp_path):
     (tmp_path / "adapters").mkdir()
     (tmp_path / "adapters" / "constants.py").write_text(ADAPTER)
-    (tmp_path / "constants.py").write_text("from gymnasium.envs.classic_control import CartPoleEnv")
+    (tmp_path / "constants.py").write_text(
+        "from gymnasium.envs.classic_control import CartPoleEnv\n__version__ = '1.0'"
+    )
     (tmp_path / "right.constant").write_text("1")
     script = (
         "import mprunner.adapters; mprunner.adapters.__path__.append('adapters'); from mprunner.cli import main; "

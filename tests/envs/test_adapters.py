@@ -124,6 +124,6 @@ with MultiEpisodeRunner("Toy", n_runners=1, max_steps=20) as runner:
 def test_a_new_library_is_one_new_file(tmp_path):
     shutil.copytree(Path(mprunner.__file__).parent, tmp_path / "mprunner")
     (tmp_path / "mprunner" / "adapters" / "toysim.py").write_text(ADAPTER)
-    (tmp_path / "toysim.py").write_text(LIBRARY)
+    (tmp_path / "toysim.py").write_text(LIBRARY + "\n__version__ = '1.0'")
     result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout == "[4.0, 5.0] ['evaluate: Averaging remembers']\n", result.stderr

@@ -61,7 +61,7 @@ assert "torch" not in sys.modules
 
 def test_a_new_library_is_one_file(tmp_path):
     shutil.copytree(Path(mprunner.__file__).parent, tmp_path / "mprunner")
-    (tmp_path / "gridlib.py").write_text(LIBRARY)
+    (tmp_path / "gridlib.py").write_text(LIBRARY + "\n__version__ = '1.0'")
     (tmp_path / "mprunner/adapters/gridlib.py").write_text(ADAPTER)
     subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, check=True)
 

@@ -39,6 +39,6 @@ with mprunner.MultiProcWrapper([Sim], start_method=sys.argv[1]) as sims:
 def test_one_new_file_sets_a_library_up_in_workers_and_leaves_the_parent_alone(method, tmp_path):
     shutil.copytree(ROOT / "mprunner", tmp_path / "mprunner")
     (tmp_path / "mprunner/adapters/physics.py").write_text(ADAPTER)
-    (tmp_path / "physics.py").write_text("threads, lock, plugins = 8, 'free', []")
+    (tmp_path / "physics.py").write_text("threads, lock, plugins = 8, 'free', []\n__version__ = '1.0'")
     output = output_of("-c", PROGRAM, method, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path)))
     assert output == "(1, 'free', ['cloth']) (8, 'held', ['cloth'])\n"
