@@ -146,6 +146,11 @@ def _filled_slots(obj: Any) -> dict[str, Any]:
     return found
 
 
+def count_referents(obj: Any) -> int:
+    """Return how many objects `obj` refers to. Unlike `vars`, this does not make Python give it a dict."""
+    return len(gc.get_referents(obj))
+
+
 def mapping_behind(view: Any) -> Any:
     """Return the mapping that a `MappingProxyType`, or a dict's `keys()`, `values()` or `items()`, shows."""
     return gc.get_referents(view)[0]

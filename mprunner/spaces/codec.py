@@ -9,7 +9,6 @@ lengths for shared memory.
 from __future__ import annotations
 
 import copy
-import gc
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from gymnasium import spaces
 
 from mprunner import tree
 from mprunner.errors import SpaceMismatch
+from mprunner.serialize import walk
 from mprunner.shm import Columns, Key
 from mprunner.spaces import forms
 from mprunner.spaces.casting import fit, mismatch
@@ -143,7 +143,7 @@ def copy_of(space: spaces.Space[Any]) -> spaces.Space[Any]:
     if type(space) is spaces.Discrete and space.dtype == np.int64:
         generator = copy.deepcopy(space.np_random)
         fresh: spaces.Space[Any] = spaces.Discrete(space.n, seed=generator, start=space.start)
-        if len(gc.get_referents(fresh)) == len(gc.get_referents(space)) > 2:  # so it has no further attribute
+        if walk.count_referents(fresh) == walk.count_referents(space) > 2:  # so it has no further attribute
             return fresh
     return copy.deepcopy(space)
 
