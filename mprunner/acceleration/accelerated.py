@@ -15,7 +15,7 @@ from mprunner import installing, notices, tree
 from mprunner.acceleration import mirror
 from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
 from mprunner.policy.binding import Binding, Setting, named_outputs
-from mprunner.policy.calling import Policy, StandIn, eager, is_named, stand_in
+from mprunner.policy.calling import Policy, StandIn, eager, for_each_part, stand_in
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.spaces import casting
 from mprunner.spaces.casting import as_array, is_tensor
@@ -126,7 +126,7 @@ class Accelerated(StandIn):
 
     def _binding(self, loop: _OwnLoop) -> Binding:
         interaction = chosen_interaction()
-        if loop.binding is None or interaction != loop.setting.interaction or loop.binding.is_outdated():
+        if loop.binding is None or interaction != loop.setting.interaction or loop.binding.call.is_outdated():
             loop.binding, loop.setting = None, loop.setting._replace(interaction=interaction)
             loop.binding = Binding(Policy(self), loop.setting)
         return loop.binding
@@ -149,10 +149,7 @@ def accelerate(policy: Any) -> Any:
     if isinstance(policy, Policy) and isinstance(policy.obj, dict) and not callable(policy.obj):
         policy = policy.obj
     if isinstance(policy, list | tuple | dict) and not callable(policy):
-        parts = list(policy.values()) if isinstance(policy, dict) else policy
-        distinct = {id(one): one if is_named(one) else accelerate(one) for one in parts}
-        changed = [distinct[id(one)] for one in parts]
-        return dict(zip(policy, changed, strict=True)) if isinstance(policy, dict) else changed
+        return for_each_part(policy, accelerate)
     given, policy = policy, Policy(policy)
     if stand_in(policy) is not None:
         return given

@@ -15,12 +15,12 @@ import torch
 
 from mprunner import interrupts, notices
 from mprunner.acceleration import arguments, verify
-from mprunner.acceleration.arguments import Shapes
+from mprunner.acceleration.arguments import Shapes, bytes_of
 from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.runtime import Padded, Program, Runnable
 from mprunner.acceleration.samplers import UNIFORM
-from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer, bytes_of
+from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer
 from mprunner.spaces.casting import as_array
 
 _CHECKING_SHARE = 0.01  # of the time spent stepping

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mprunner.acceleration.recorder import Sealed
+from mprunner.spaces.casting import as_array
 
 Shapes: TypeAlias = tuple[Any, ...]
 """All of some arguments but their arrays' values. Equal ones are served by one recording."""
@@ -49,3 +50,8 @@ def join(shapes: Shapes, leaves: Iterator[Any]) -> Any:
 def count(shapes: Shapes) -> int:
     """Return the number of arrays in arguments of this form."""
     return int(shapes[0] == _ARRAY) if isinstance(shapes[0], str) else sum(map(count, shapes[1]))
+
+
+def bytes_of(arrays: Sequence[Any]) -> list[bytes]:
+    """Return the present values of each array or tensor."""
+    return [as_array(array).tobytes() for array in arrays]

@@ -21,7 +21,6 @@ from mprunner.policy import changes
 from mprunner.policy.calling import Policy
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.serialize import generators, walk
-from mprunner.spaces.casting import as_array
 
 
 class ExampleInputs(NamedTuple):
@@ -63,9 +62,9 @@ class PolicyTracer:
 
     def graph(self, question: ExampleInputs, seed: int = 0) -> Graph:
         """Record one call. Raises the `TypeError` of a refusal, or the policy's own error."""
-        detector, before = self.loaded.detector, bytes_of(self._arrays)
+        detector, before = self.loaded.detector, arguments.bytes_of(self._arrays)
         graph = self._graph(question, seed)
-        if detector is None or not detector.unchanged() or bytes_of(self._arrays) != before:
+        if detector is None or not detector.unchanged() or arguments.bytes_of(self._arrays) != before:
             # Writing to itself does no harm if the next call writes the same, and works alike.
             again, changed = self._audited(question, seed)
             lines = verify.other_work(graph, again)
@@ -120,8 +119,3 @@ class PolicyTracer:
     def seen_by_python(self, tape: Tape) -> list[Any]:
         """Return the arrays and tensors whose present values the recording may have built in."""
         return [*self._arrays, *(tape.tensors[at] for at in tape.read_in_python)]
-
-
-def bytes_of(arrays: Sequence[Any]) -> list[bytes]:
-    """Return the present values of each array."""
-    return [as_array(array).tobytes() for array in arrays]

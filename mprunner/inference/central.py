@@ -12,9 +12,8 @@ from mprunner.inference import client
 from mprunner.inference.client import ANSWERS, ASKING, QUESTIONS, STARTING, CentralAddress
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
-from mprunner.policy import process_settings
 from mprunner.policy.adapter import chosen_interaction
-from mprunner.policy.rng import borrowing_globals, rng_seed
+from mprunner.policy.rng import borrowing_globals, on_threads, rng_seed, thread_counts
 from mprunner.policy.state_form import States
 from mprunner.shm import Catalog
 from mprunner.shm.layout import ALIGNMENT, Specs, aligned
@@ -82,7 +81,7 @@ class Central:
             cohort.initial = None
         self.server.begin_call()
         if self._in_callers_process:
-            self._threads = process_settings.thread_counts()
+            self._threads = thread_counts()
             client.own_servers[self.lanes[0].segment.id] = self
 
     def states(self) -> States | None:
@@ -134,7 +133,7 @@ class Central:
 
     def answer_own_worker(self, lane: int) -> None:
         """Answer the one question that a worker in this very process has just asked."""
-        process_settings.on_threads(self._threads, self.server.answer_once, lane)
+        on_threads(self._threads, self.server.answer_once, lane)
 
     def abandon(self) -> None:
         """Send away the workers that wait for an answer. The next call gets new mailboxes."""
@@ -143,6 +142,7 @@ class Central:
         self.release()
 
     def release(self) -> None:
+        """Let go of the mailboxes, and end the process that answers at them, if there is one."""
         self._lanes = []
         self.server.open([])
         self._stop_process()

@@ -4,7 +4,7 @@ A thread would share the GIL and the global random generators with the user's co
 copy draws exactly what the policy would have drawn in the parent. The parent remains the owner of all that lasts:
 each batch takes the hidden state and the random streams along, and brings them back.
 
-This module has the parent's side, and `inference_service` the other.
+This module has the parent's side, and `service` the other.
 """
 
 from __future__ import annotations
@@ -22,11 +22,12 @@ from mprunner import interrupts, notices
 from mprunner.errors import ClosedError, WorkerDied
 from mprunner.inference import service
 from mprunner.inference.server import Asked, InferenceServer
-from mprunner.policy import changes, process_settings
+from mprunner.policy import changes
+from mprunner.policy.adapter import frameworks
 from mprunner.policy.calling import Policy, contents_of
 from mprunner.policy.rng import borrowing_globals
 from mprunner.policy.shipping import Publisher
-from mprunner.serialize import own_modules, pickling
+from mprunner.serialize import own_modules, pickling, walk
 from mprunner.shm import Ring
 from mprunner.workers.mailbox import Mailbox
 from mprunner.workers.pool import Pool
@@ -100,8 +101,9 @@ class InferenceProcess:
 
     def _start(self, policy: Any, start_method: str) -> None:
         with own_modules.by_value():
-            needs_spawn = process_settings.needs_spawn(policy)
-        options = Options.checked(1, 1, "spawn" if needs_spawn else start_method, True, None)
+            parts = [part.value for part in walk.walk(policy)]
+        answers = [framework.needs_spawn(parts) for framework in frameworks()]  # each of which may refuse
+        options = Options.checked(1, 1, "spawn" if any(answers) else start_method, True, None)
         server = self._server
         recipe = functools.partial(
             service.InferenceService, server.observations, server.actions, server.division, server.shares
@@ -154,7 +156,8 @@ class InferenceProcess:
                 structure_id, lease, _ = contents_of(snapshots[-1])
                 copies[id(one)] = service.Copy(structure_id, lease.block, self._publishers[place].generator_states())
         chosen = [copies[id(one)] for one in policy] if isinstance(policy, list | tuple) else copies[id(policy)]
-        return service.PolicySetup(chosen, process_settings.present(), dict(os.environ)), snapshots
+        settings = list(filter(None, (framework.settings() for framework in frameworks())))
+        return service.PolicySetup(chosen, settings, dict(os.environ)), snapshots
 
     def begin(self, policy: Any, calls: Sequence[Call[Any]], steps: int) -> bool:
         """Have a copy of `policy` as it is now answer `calls` for `steps`. False if the parent must do that."""

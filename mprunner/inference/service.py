@@ -5,15 +5,15 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mprunner.inference.cohorts import CohortState, Division
 from mprunner.inference.server import InferenceServer
-from mprunner.policy import changes, process_settings
-from mprunner.policy.adapter import Settings
+from mprunner.policy import changes
 from mprunner.policy.shipping import Replicas
 from mprunner.serialize import generators
 from mprunner.shm import ShmHandle, attach
@@ -37,7 +37,7 @@ class PolicySetup(NamedTuple):
     """What to act with, and the process-wide settings under which the parent would."""
 
     policy: Copy | list[Copy]
-    settings: list[Settings]
+    settings: list[Callable[[], AbstractContextManager[None]]]  # as `FrameworkAdapter.settings` gives them
     environment: dict[str, str]
 
 
@@ -89,7 +89,9 @@ class InferenceService:
             if must_audit or self._replicas.auditor.is_due(replica.name):
                 audits.append(changes.Audit(loaded.policy, with_streams=True))
         chosen = [policies[copy.structure_id] for copy in copies]
-        with process_settings.applied(setup.settings):
+        with contextlib.ExitStack() as stack:
+            for applied in setup.settings:
+                stack.enter_context(applied())
             self.server.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
             for cohort, state in zip(self.server.cohorts, states, strict=True):
                 cohort.restore(state)

@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -80,6 +80,7 @@ class Call:
     interaction: str | None = None  # how it is to explore, in the place of `Setting.interaction`
     accelerator: Any = None  # if set, this is `function`, and is complete
     is_outdated: Callable[[], bool] = bool
+    """Gives an accelerated policy's copy the original's weights. True if more has changed, so bind again."""
     preparations: list[Callable[[Function, Converters], Function]] = field(default_factory=list)
     """Each wraps the function, the innermost first, in work that no graph is to hold. A wrapper may have `begin()`."""
 
@@ -127,13 +128,6 @@ class PolicyAdapter(libraries.Adapter):
         )
 
 
-class Settings(Protocol):
-    """A library's settings of one process, as a picklable record."""
-
-    def applied(self) -> AbstractContextManager[None]:
-        """Return a block inside which this process has these settings. They may outlast it."""
-
-
 class FrameworkAdapter(libraries.Adapter):
     """What a library needs around every policy, whichever `PolicyAdapter` calls it."""
 
@@ -160,8 +154,11 @@ class FrameworkAdapter(libraries.Adapter):
         """Return a note for an exception by which this library reports a usual slip in a policy."""
         return None
 
-    def settings(self) -> Settings | None:
-        """Return this process's settings, if they decide what a policy computes."""
+    def settings(self) -> Callable[[], AbstractContextManager[None]] | None:
+        """Return a picklable function that gives another process this one's settings, if they affect a policy.
+
+        The settings hold inside the block that the function returns, and may outlast it.
+        """
         return None
 
     def threads(self) -> int | None:

@@ -30,12 +30,9 @@ class Binding:
     """Call `function(obs, *state, **inputs)`, with arguments that the converters have made.
 
     Attributes:
-        function: the policy, which runs without gradients. It is `accelerator` itself if that needs nothing around it.
+        call: what the policy's adapter has said about it.
+        function: the policy, which runs without gradients. It is `call.accelerator` if that needs nothing around it.
         initial_state: makes a recurrent policy's state for a number of envs, without gradients. None for any other.
-        outputs: the names of the parts of a returned tuple, or None.
-        keywords: the source of each of the inputs.
-        accelerator: the `Accelerator` of an accelerated policy, or None.
-        pads_actions: whether actions may have an extra axis, `[B, 1, ...]`.
     """
 
     function: Any
@@ -44,10 +41,6 @@ class Binding:
         accelerated = stand_in(policy)
         adapter = adapter_for(policy) if accelerated is None else accelerated.adapter
         self.call = call = adapter.bind(policy, setting)
-        self.outputs = call.outputs
-        self.keywords = call.keywords
-        self.accelerator = call.accelerator
-        self.pads_actions = call.pads_actions
         self.initial_state = None if call.initial_state is None else _without_gradients(call.initial_state)
         self._beginnings: list[Callable[[], None]] = []
         function = call.accelerator or call.completed(setting)
@@ -87,18 +80,10 @@ class Binding:
         """Return what makes a column of another input into the policy's argument. Text becomes a tuple."""
         return tuple if dtype.kind == "O" else self.call.converters.for_input(dtype)
 
-    def state_converter(self, like: Any) -> Convert:
-        """Return what makes an array into a leaf of the state, of which `like` is an initial one. It avoids a copy."""
-        return self.call.converters.for_state(like)
-
     def pad_to(self, rows: int, state_axes: list[int]) -> None:
         """Say that batches vary in size up to `rows`, so that an accelerated policy needs one graph for them all."""
-        if self.accelerator is not None:
-            self.accelerator.most_rows, self.accelerator.state_axes = rows, state_axes
-
-    def is_outdated(self) -> bool:
-        """Give an accelerated policy's copy the original's weights. True if more has changed, so bind again."""
-        return self.call.is_outdated()
+        if (accelerator := self.call.accelerator) is not None:
+            accelerator.most_rows, accelerator.state_axes = rows, state_axes
 
 
 def _without_gradients(function: Function) -> Function:

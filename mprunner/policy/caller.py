@@ -22,17 +22,17 @@ class Caller:
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> None:
         self.binding = binding = Binding(policy, setting)
-        self.initial_state = binding.initial_state
-        self.sources: tuple[Source, ...] = tuple({source.name: source for source in binding.keywords.values()}.values())
+        call, self.initial_state = binding.call, binding.initial_state
+        self.sources: tuple[Source, ...] = tuple({source.name: source for source in call.keywords.values()}.values())
         if Source("prev_action") in self.sources:
             require_fixed(actions)
-        self.reader = OutputReader(actions, binding.outputs, binding.initial_state is not None, binding.pads_actions)
-        self.graph = binding.accelerator if binding.accelerator is binding.function else None
+        self.reader = OutputReader(actions, call.outputs, binding.initial_state is not None, call.pads_actions)
+        self.graph = call.accelerator if call.accelerator is binding.function else None
         self._function = binding.function
         self._observations, self._actions = observations, actions
         self._to_obs = [_obs_converter(binding, leaf) for leaf in observations.leaves]
         self._is_bare = observations.template == 0
-        self._keywords = [(keyword, source.key) for keyword, source in binding.keywords.items()]
+        self._keywords = [(keyword, source.key) for keyword, source in call.keywords.items()]
         self._input_converter = functools.cache(binding.input_converter)
 
     def begin(self) -> None:
@@ -46,7 +46,7 @@ class Caller:
 
     def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
         """Return the function that makes an array into a leaf of the state, of which `like` is an initial one."""
-        return self.binding.state_converter(like)
+        return self.binding.call.converters.for_state(like)
 
     def __call__(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Any:
         """Return the policy's output, unchecked. `state` holds a recurrent policy's state, and is otherwise empty."""

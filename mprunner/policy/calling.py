@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -44,11 +45,8 @@ class Policy:
             if (parts := adapter.take_apart(obj)) is not None:
                 obj, self._traits = parts
         if isinstance(obj, dict) and not callable(obj):  # by agent; those that share a policy still do
-            wrapped = {
-                id(one): one if is_named(one) else Policy(one, method, outputs=outputs, **kwargs)
-                for one in obj.values()
-            }
-            obj, method, outputs, kwargs = {agent: wrapped[id(one)] for agent, one in obj.items()}, None, None, {}
+            obj = for_each_part(obj, functools.partial(Policy, method=method, outputs=outputs, **kwargs))
+            method, outputs, kwargs = None, None, {}
         if outputs is not None and (isinstance(outputs, str) or list(outputs).count("action") != 1):
             raise ValueError(
                 f'outputs: expected names with one "action", such as ("action", "value"), found {outputs!r}'
@@ -78,11 +76,7 @@ class Policy:
         pairs += [(keyword, checked_source(source)) for keyword, source in keywords.items()]
         extended = copy.copy(self)
         if isinstance(self.obj, dict) and not callable(self.obj):
-            given = {id(one): one for one in self.obj.values()}
-            changed = {
-                key: one if is_named(one) else one.with_inputs(*sources, **keywords) for key, one in given.items()
-            }
-            extended.obj = {agent: changed[id(one)] for agent, one in self.obj.items()}
+            extended.obj = for_each_part(self.obj, lambda part: part.with_inputs(*sources, **keywords))
             return extended
         extended.inputs = dict(self.inputs)
         for keyword, source in pairs:
@@ -161,6 +155,16 @@ def with_traits(policy: Policy, traits: Any) -> Policy:
 def is_named(policy: Any) -> bool:
     """Tell whether `policy` is "random" or "legal", which sample the action space."""
     return isinstance(policy, str) and policy in (RANDOM, LEGAL)
+
+
+def for_each_part(policies: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each policy of a list or dict. Named ones stay, and those that share a policy still do."""
+    parts = policies.values() if isinstance(policies, dict) else policies
+    distinct = {id(one): one for one in parts}
+    changed = {key: one if is_named(one) else function(one) for key, one in distinct.items()}
+    if isinstance(policies, dict):
+        return {agent: changed[id(one)] for agent, one in policies.items()}
+    return [changed[id(one)] for one in policies]
 
 
 def with_keyword(policy: Any, keyword: str, value: Any) -> tuple[Any, bool]:

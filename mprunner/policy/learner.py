@@ -2,30 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from typing import Any, Self
 
 import gymnasium
-
-from mprunner import libraries
-
-
-class LearnerFiles(libraries.Adapter):
-    """Writes and reads a learner's files, which are in torch's format."""
-
-    def write(self, contents: dict[str, Any], path: str) -> None:
-        """Write plain data and tensors."""
-        raise NotImplementedError
-
-    def read(self, path: str) -> Any:
-        """Read what `write` wrote onto the CPU, without running any code from the file."""
-        raise NotImplementedError
-
-
-def _files() -> LearnerFiles:
-    importlib.import_module("torch")
-    return libraries.adapters(LearnerFiles)[0]
 
 
 class BaseLearner:
@@ -74,14 +54,19 @@ class BaseLearner:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `state_dict` of every module and optimiser. A crash leaves the old file whole."""
+        import torch
+
         states = {name: part.state_dict() for name, part in self._having("load_state_dict").items()}
         partial = f"{os.fspath(path)}.{os.getpid()}.partial"
-        _files().write({"format": 1, "states": states}, partial)
+        torch.save({"format": 1, "states": states}, partial)
         os.replace(partial, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Restore what `save` wrote."""
-        saved, parts = _files().read(os.fspath(path)), self._having("load_state_dict")
+        """Restore what `save` wrote, without running any code from the file."""
+        import torch
+
+        saved = torch.load(os.fspath(path), map_location="cpu", weights_only=True)
+        parts = self._having("load_state_dict")
         if not isinstance(saved, dict) or saved.get("format") != 1 or saved["states"].keys() != parts.keys():
             raise ValueError(f"{os.fspath(path)}: expected a file from save() with the attributes {sorted(parts)}")
         for name, part in parts.items():

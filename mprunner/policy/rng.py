@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mprunner import interrupts, libraries, seeds
-from mprunner.policy import global_streams, process_settings
+from mprunner.policy import global_streams
+from mprunner.policy.adapter import FrameworkAdapter, frameworks
 from mprunner.serialize import generators
 from mprunner.workers import imports
 
@@ -230,4 +231,23 @@ def _import_guard() -> contextlib.AbstractContextManager[None] | None:
 
 def as_in_a_worker(function: Callable[..., T], /, *args: Any) -> T:
     """Do as `borrowing_globals` does, on one thread, since the number of threads can change a last bit."""
-    return process_settings.on_threads(1, lambda: borrowing_globals(function, *args))
+    return on_threads(1, lambda: borrowing_globals(function, *args))
+
+
+def thread_counts() -> dict[FrameworkAdapter, int]:
+    """Return the number of threads on which each imported library computes, where that can be set."""
+    return {framework: count for framework in frameworks() if (count := framework.threads()) is not None}
+
+
+def on_threads(counts: dict[FrameworkAdapter, int] | int, function: Callable[..., T], /, *args: Any) -> T:
+    """Call `function` with what `thread_counts` gave earlier, or with one count for all libraries."""
+    before = thread_counts()
+    wanted = dict.fromkeys(before, counts) if isinstance(counts, int) else counts
+    changed = [framework for framework, count in wanted.items() if count != before[framework]]
+    try:
+        for framework in changed:
+            framework.set_threads(wanted[framework])
+        return function(*args)
+    finally:
+        for framework in changed:
+            framework.set_threads(before[framework])

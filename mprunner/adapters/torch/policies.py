@@ -14,7 +14,6 @@ from mprunner.policy import hints
 from mprunner.policy.adapter import Call, Convert, Converters, FrameworkAdapter, Function, PolicyAdapter, target_of
 from mprunner.policy.binding import Setting
 from mprunner.policy.calling import Policy
-from mprunner.policy.learner import LearnerFiles
 
 _NO_FORWARD = (
     "this module has no forward, so name the method that acts and its outputs, as in "
@@ -99,14 +98,6 @@ class ModuleAdapter(PolicyAdapter):
 
     def require_tensors(self, policy: Policy) -> None:
         pass
-
-
-class TorchLearnerFiles(LearnerFiles):
-    def write(self, contents: dict[str, Any], path: str) -> None:
-        torch.save(contents, path)
-
-    def read(self, path: str) -> Any:
-        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 class Torch(FrameworkAdapter):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -29,35 +30,11 @@ _FLAGS = (
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-class TorchSettings(NamedTuple):
-    """The settings of one process."""
-
-    values: dict[str, Any]  # by their getters in `torch`, or their names in `torch.backends`
-    autocast: dict[str, Any]  # the dtype, by the kinds of device for which it is on
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Give this process these settings. Only autocasting ends with the block."""
-        own = _values()
-        for name, value in self.values.items():
-            if value == own.get(name):
-                continue
-            if name in _SETTERS:
-                getattr(torch, _SETTERS[name])(value)
-            else:
-                backend, flag = name.split(".")
-                setattr(getattr(torch.backends, backend), flag, value)
-        with contextlib.ExitStack() as stack:
-            for kind, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype))
-            yield
-
-
 class SettingsAdapter(FrameworkAdapter):
-    def settings(self) -> TorchSettings:
+    def settings(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         kinds = [kind for kind in _AUTOCAST_DEVICES if torch.amp.is_autocast_available(kind)]
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        return TorchSettings(_values(), autocast)
+        return functools.partial(_applied, _values(), autocast)
 
     def threads(self) -> int:
         return torch.get_num_threads()
@@ -71,11 +48,29 @@ class SettingsAdapter(FrameworkAdapter):
 
 
 def _values() -> dict[str, Any]:
+    """Return the settings by their getters in `torch`, or their names in `torch.backends`."""
     values = {}
     with interrupts.held(but_ctrl_c=True):
         for name in (*_SETTERS, *_FLAGS):
-            with contextlib.suppress(
-                RuntimeError
-            ):  # torch refuses to tell once its two ways to set a precision are mixed
+            # torch refuses to tell once its two ways to set a precision are mixed.
+            with contextlib.suppress(RuntimeError):
                 values[name] = getattr(torch, name)() if name in _SETTERS else operator.attrgetter(name)(torch.backends)
     return values
+
+
+@contextlib.contextmanager
+def _applied(values: dict[str, Any], autocast: dict[str, torch.dtype]) -> Iterator[None]:
+    """Give this process another's `_values`, and its dtype for each kind of device that autocasts in the block."""
+    own = _values()
+    for name, value in values.items():
+        if value == own.get(name):
+            continue
+        if name in _SETTERS:
+            getattr(torch, _SETTERS[name])(value)
+        else:
+            backend, flag = name.split(".")
+            setattr(getattr(torch.backends, backend), flag, value)
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in autocast.items():
+            stack.enter_context(torch.autocast(kind, dtype))
+        yield

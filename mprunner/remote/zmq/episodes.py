@@ -230,7 +230,7 @@ class RemoteEpisodes:
 
     def _policy_actor(self, batch: list[_Running], some_start: bool) -> PolicyActor:
         """Return the actor for a batch of this size, with the hidden state of these episodes."""
-        if self._caller.binding.is_outdated():
+        if self._caller.binding.call.is_outdated():
             del self._caller
             self._actors.clear()
         if (actor := self._actors.get(len(batch))) is None:
