@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from mprunner import EpisodeRunner, MultiEpisodeRunner, notices
+from mprunner import EpisodeRunner, MultiEpisodeRunner, accelerate, notices
 from tests.envs import Counting, check_rollout, cycle
 
 LAYOUTS = [{}, {"start_method": "spawn"}, {"n_workers": 0}, {"inference": "central"}]
@@ -85,3 +85,21 @@ def test_the_process_that_acts_for_a_stream_counts_for_its_runner(action):
         else:
             list(batches)
     assert [str(one.message) for one in caught] == ["everywhere", "elsewhere"][: 1 if action == "error" else 2]
+
+
+@pytest.mark.needs_extras
+def test_an_accelerated_policy_in_the_users_own_loop_warns_once_for_itself():
+    import torch
+
+    class Agent(torch.nn.Linear):
+        def forward(self, obs):
+            notices.warn_once("odd network")
+            return super().forward(obs).argmax(-1)
+
+    outer = notices.current()
+    for policy in (accelerate(Agent(4, 2)), accelerate(Agent(4, 2))):
+        with pytest.warns(RuntimeWarning, match="odd network") as caught:
+            policy(torch.zeros(1, 4))
+            policy(torch.zeros(2, 4))
+        assert len(caught) == 1
+    assert notices.current() is outer
