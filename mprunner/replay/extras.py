@@ -15,6 +15,7 @@ import numpy as np
 from mprunner import tree
 from mprunner.envs.inputs import INFO, INPUTS, SOURCES
 from mprunner.errors import SpaceMismatch
+from mprunner.infos import entries
 from mprunner.replay.rows import Place
 from mprunner.shm import Key, system
 from mprunner.spaces.casting import as_array, describe
@@ -65,9 +66,7 @@ def _one(name: str, fields: Mapping[str, Any], valid: np.ndarray) -> Any:
     """Return the entry of `fields` that has this name, or raise `SpaceMismatch` with advice."""
     field, _, key = name.partition(".") if name.startswith((INFO, _INPUT)) else ("extras", "", name)
     for path in _readings(key):
-        holder = fields[field]
-        for part in path[:-1]:
-            holder = holder.get(part) if isinstance(holder, Mapping) else None
+        holder = entries.value_at(fields[field], path[:-1])
         if isinstance(holder, Mapping) and path[-1] in holder:
             value = _in_every_info(name, holder, path[-1], valid) if field == "info" else holder[path[-1]]
             return tree.apply(lambda leaf: _numbers(name, leaf, valid.shape), value)
@@ -87,12 +86,9 @@ def _in_every_info(name: str, holder: Mapping[Any, Any], key: Any, valid: np.nda
             f"the buffer stores {name!r}, which is missing from the info of some steps. "
             "Give it on every step, for example from a wrapper"
         )
-    if not isinstance(value := holder[key], Mapping):
+    if not isinstance(value := holder[key], dict):
         return value
-    entries = [
-        inner for inner in value if not (isinstance(inner, str) and inner[:1] == "_" and f"_{inner}" not in value)
-    ]
-    return {inner: _in_every_info(f"{name}.{inner}", value, inner, valid) for inner in entries}
+    return {inner: _in_every_info(f"{name}.{inner}", value, inner, valid) for inner in entries.keys_of(value)}
 
 
 def _numbers(name: str, leaf: Any, lead: tuple[int, ...]) -> np.ndarray:
