@@ -441,6 +441,7 @@ def a_pyglet_window(monkeypatch):
     for name in ("pyglet", "pyglet.window"):
         if name not in sys.modules:
             monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+            vars(sys.modules[name]).update(__file__=__file__, __version__="2")  # or it would count as a namesake
     base = vars(sys.modules["pyglet.window"]).setdefault("BaseWindow", type("BaseWindow", (), {}))
     window = base()
     window.handle = ctypes.pointer(ctypes.c_int())
