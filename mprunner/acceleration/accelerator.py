@@ -77,28 +77,15 @@ class Accelerator:
         self._run(entry, arrays)
         return entry.runnable.answer
 
-    def repeat(self, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], bool] | None:
-        """Return a function for more calls like the last, whose arguments were made of `arrays` in this order.
+    def repeat(self, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], None] | None:
+        """Return a function for more calls like the last, if the arguments of that were `arrays` in this order.
 
-        It takes such a list and overwrites the last call's answer. It returns False, and does nothing, if the weights
-        or the arrays' dtypes or shapes have changed. None is returned if the last call had other arguments.
+        The function takes arrays of the same dtypes and shapes, and overwrites the last call's answer. It is right
+        for as long as the weights stay.
         """
-        entry, loaded, run = self._last, self._loaded, self._run
-        if entry is None or [id(array) for array in arrays] != self._last_arguments:
+        if self._last is None or [id(array) for array in arrays] != self._last_arguments:
             return None
-        version, count = entry.version, len(arrays)
-        kinds = [(number, array.dtype, array.shape) for number, array in enumerate(arrays)]
-
-        def again(arrays: list[np.ndarray]) -> bool:
-            if loaded.version != version or len(arrays) != count:
-                return False
-            for number, dtype, shape in kinds:
-                if arrays[number].dtype is not dtype or arrays[number].shape != shape:
-                    return False
-            run(entry, arrays)
-            return True
-
-        return again
+        return functools.partial(self._run, self._last)
 
     def _run(self, entry: _Entry, arrays: list[np.ndarray]) -> None:
         """Run the graph. If torch might have refused these arguments, have it raise its own error."""

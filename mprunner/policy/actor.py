@@ -13,6 +13,7 @@ from mprunner.policy.caller import Caller
 from mprunner.policy.hidden import HiddenState
 from mprunner.policy.hints import blame_policy
 from mprunner.policy.outputs import Decisions, OutputForm
+from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec
 
 
@@ -151,11 +152,14 @@ class PolicyActor:
         run = graph.repeat([*observed.obs, *hidden.values(), *observed.inputs.values()])
         if run is None or copies is None:
             return
-        has_more = self._is_recurrent or bool(self.sources)
+        has_more, kinds = self._is_recurrent or bool(self.sources), _kinds_of(observed.inputs)
 
         def run_graph(t: int) -> Any:
-            arrays = [*observed.obs, *hidden.values(), *observed.inputs.values()] if has_more else observed.obs
-            if not run(arrays):
+            if not has_more:
+                run(observed.obs)
+            elif not self.sources or _kinds_of(observed.inputs) == kinds:
+                run([*observed.obs, *hidden.values(), *observed.inputs.values()])
+            else:  # an info has turned from int to float, say
                 self._decide, self._calls = self._call_policy, 0
                 return self._call_policy(t)
             for column, rows in copies:
@@ -163,3 +167,7 @@ class PolicyActor:
             return state
 
         self._decide = run_graph
+
+
+def _kinds_of(inputs: Columns) -> list[tuple[Any, ...]]:
+    return [(key, column.dtype, column.shape) for key, column in inputs.items()]
