@@ -29,7 +29,7 @@ MAX_LAG = 64
 
 
 class MultiEpisodeRunner(MultiProcWrapper):
-    """`n_runners` runners of `envs_per_runner` envs each, hosted by worker processes.
+    """Collects from `n_runners` runners of `envs_per_runner` envs each, which worker processes host.
 
     Data depends on the seed, `n_runners`, `envs_per_runner` and `cohorts`, and never on the workers
     or on timing. Calls from several threads take turns. After a call that failed or was interrupted,
@@ -153,13 +153,13 @@ class MultiEpisodeRunner(MultiProcWrapper):
             reset.reset(self._collector, env_id, seed, options)
 
     def is_done(self) -> list[bool]:
-        """For each env, whether its episode has ended and needs a `reset`. Asks no worker."""
+        """Tell for each env whether its episode has ended and needs a `reset`. This asks no worker."""
         with self._session:
             ended = set(self._collector.ended())
             return [env in ended for env in range(self.n_envs)]
 
     def get_stats(self) -> list[dict[str, Any]]:
-        """For each env, the last call's `duration` and `steps`, and `episode_return` and `episode_length`.
+        """Return for each env the last call's `duration` and `steps`, and `episode_return` and `episode_length`.
 
         `env_time`, `policy_time` and `wait_time` divide the duration, in seconds, for its runner.
         """
@@ -227,7 +227,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
             return ResultIterator("stream", self, Stream(self._collector, policy, steps, lag, next_obs))
 
     def fill(self, buffer: Any, policy: Any, steps: int) -> EpisodeStats:
-        """Like `rollout`, but workers write into `buffer`, a `mprunner.replay.ReplayBuffer`."""
+        """Advance each env by `steps` as `rollout` does, and write them into a `mprunner.replay.ReplayBuffer`."""
         steps = arguments.integer("steps", steps)
         with self._session:
             return fill.fill(self._collector, buffer, policy, steps)
@@ -281,7 +281,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         deterministic: bool | None = None,
         info: Sequence[Any] = (),
     ) -> Any:
-        """An `Evaluation` of `n` episodes, on the seeds that `episodes` would use. Stores no observations.
+        """Return an `Evaluation` of `n` episodes, on the seeds that `episodes` would use. It stores no observations.
 
         Where a wrapper ends an episode at each lost life, it plays on until a monitor inside has a
         whole game. A dict of policies gives a `Comparison` on the same seeds. `deterministic` is
@@ -305,7 +305,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
             )
 
     def get_attr(self, name: str, envs: Any = None, *, wrapper: type | None = None) -> list[Any]:
-        """An attribute of each of `envs`, from the outermost layer that has it, or that is a `wrapper`."""
+        """Return an attribute of each of `envs`, from the outermost layer that has it, or that is a `wrapper`."""
         getter = wrapper_attrs.get_attribute if (layer := wrapper_attrs.Layer.checked(wrapper)) is None else layer.get
         with self._session:
             collector, chosen = self._collector, self._reach(name, envs)
@@ -350,7 +350,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
         return results if proc is None else results[0]
 
     def latency(self) -> dict[str, Any]:
-        """Central inference's recent latency (seconds) and throughput (actions per second), by percentile.
+        """Return central inference's recent latency (seconds) and throughput (actions per second), by percentile.
 
         `["agent"]` runs from a request's arrival here to its answer. `["observers"][i]` is the
         whole wait of runner i. Each has `["latency"]` and `["throughput"]` at 50, 75, 90 and 95.
@@ -359,7 +359,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
             return stats.latency(self._collector)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that another process needs to go on bit for bit, with any number of workers.
+        """Return all that another process needs to go on bit for bit, with any number of workers.
 
         It holds pickles, so load only states that you trust. The policy is not part of it.
         """
@@ -373,7 +373,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
 
 
 def collector_of(runner: MultiEpisodeRunner) -> Collector:
-    """For mprunner's own features that are built on a runner. Users have no need of it."""
+    """Return a runner's collector, for mprunner's own features that are built on a runner."""
     return runner._collector
 
 

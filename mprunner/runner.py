@@ -71,11 +71,11 @@ class EpisodeRunner:
         self._run(self._runner.reset, range(self._runner.group.width))
 
     def is_done(self) -> bool:
-        """Whether the episode is over, so that `collect` needs a `reset` first."""
+        """Tell whether the episode is over, so that `collect` needs a `reset` first."""
         return any(self._runner.group.done)
 
     def act(self, learner: Any) -> Any:
-        """The action that `learner` gives for the present observation. Nothing steps."""
+        """Return the action that `learner` gives for the present observation. Nothing steps."""
         return self._run(self._peek, self._freeze(learner))
 
     def _peek(self, policy: SnapshotAddress | str) -> Any:
@@ -147,7 +147,7 @@ class EpisodeRunner:
         return schema.history(outbox.joined(Chunks(schema, chunks).history(self._runner.timings.steps)))
 
     def get_stats(self) -> dict[str, Any]:
-        """The last `collect`'s `duration` in seconds and `steps`, and `episode_return` and `episode_length`."""
+        """Return the last `collect`'s `duration` in seconds and `steps`, and `episode_return` and `episode_length`."""
         return self._runner.stats(self._duration)[0]
 
     def stop(self) -> None:
@@ -156,7 +156,7 @@ class EpisodeRunner:
         self._runner.group.close()
 
     def close(self) -> None:
-        """Another name for `stop()`."""
+        """Close the env, as `stop()` does."""
         self.stop()
 
     def __enter__(self) -> Self:
@@ -169,7 +169,7 @@ class EpisodeRunner:
     def init_run_history(
         observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]
     ) -> History[np.ndarray]:
-        """A history without rows, with the shapes and dtypes of these spaces."""
+        """Return a history without rows, with the shapes and dtypes of these spaces."""
         schema = Schema(Codec(observation_space, "obs"), Codec(action_space, "action"))
         empty = Trajectory.private(schema, Kind.HISTORY, 0, 1)
         leaves = [[column[:, 0] for column in some] for some in (empty.obs, empty.action, empty.next_obs)]
@@ -180,7 +180,7 @@ class EpisodeRunner:
     def merge_histories(
         observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], *sources: Any
     ) -> History[np.ndarray]:
-        """`sources` end to end.
+        """Join `sources` end to end.
 
         The histories of one `collect`, in order, give views of their memory at no cost. Any others,
         plain tuples too, are concatenated.
@@ -209,7 +209,7 @@ class EpisodeRunner:
 
 
 def make_runner(env_id: Any, seed: int | None = None, max_steps: int = DEFAULT_MAX_STEPS) -> EpisodeRunner:
-    """An `EpisodeRunner` on a new env, from an id, an `EnvSpec` or a function that makes one."""
+    """Return an `EpisodeRunner` on a new env, from an id, an `EnvSpec` or a function that makes one."""
     return EpisodeRunner(make.make(make.resolve(env_id)), max_steps, seed=seed)
 
 
@@ -232,7 +232,7 @@ class Exec(NamedTuple):
 
 
 def exec_on_runners(collector: Collector, calls: list[MethodCall]) -> list[Any]:
-    """The results of `calls`, which are in the order of their runners."""
+    """Return the results of `calls`, which are in the order of their runners."""
     renew(collector)
     collector.counts.calls += 1
     config = collector.config

@@ -16,12 +16,12 @@ _STRIDE = 0x4F1BBCDD  # odd, so no two of the first 2**31 seeds are equal
 
 
 def derive(*parts: int | str) -> int:
-    """A 64-bit number that depends on all of `parts`."""
+    """Return a 64-bit number that depends on all of `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 def nth(root: int, index: int) -> int:
-    """Seed number `index` of the family `root`."""
+    """Return seed number `index` of the family `root`."""
     return (root + index * _STRIDE) % _RANGE
 
 
@@ -37,14 +37,14 @@ def seed_actions(space: Any, env_seed: int | None) -> None:
 
 
 def root_of(seed: Any, name: str) -> int:
-    """The family of an int or a `SeedSequence`, or a fresh one for None."""
+    """Return the family of an int or a `SeedSequence`, or a fresh one for None."""
     if seed is None or isinstance(seed, np.random.SeedSequence):
         return int((seed or np.random.SeedSequence()).generate_state(1, np.uint64)[0])
     return derive(arguments.integer(name, seed, 0))
 
 
 def listed(seed: Any, count: int, name: str) -> list[int] | None:
-    """The seeds, if `seed` is a list of `count` of them."""
+    """Return the seeds if `seed` is a list of `count` of them, and otherwise None."""
     if not isinstance(seed, list | tuple | range | np.ndarray):
         return None
     if len(seed) != count:
@@ -53,7 +53,7 @@ def listed(seed: Any, count: int, name: str) -> list[int] | None:
 
 
 def for_envs(seed: Any, count: int, name: str) -> list[int]:
-    """Each env's first seed."""
+    """Return each env's first seed."""
     if (given := listed(seed, count, name)) is not None:
         return given
     if seed is None or isinstance(seed, np.random.SeedSequence):
@@ -64,5 +64,5 @@ def for_envs(seed: Any, count: int, name: str) -> list[int]:
 
 
 def again(seeds: Sequence[int], reason: str, times: int) -> list[int]:
-    """New seeds for envs that must start over, such as after their worker's restart."""
+    """Return new seeds for envs that must start over, such as after their worker's restart."""
     return [derive(seed, reason, times) % _RANGE for seed in seeds]

@@ -21,6 +21,8 @@ MAX_COHORTS = 64
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked arguments of a `MultiEpisodeRunner`."""
+
     options: Options
     config: RunnerConfig
     max_bytes: int | None
@@ -29,7 +31,7 @@ class Settings:
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:
-        """`given` are the constructor's arguments by name. Nothing is started."""
+        """Check the constructor's arguments, which are given by name. Nothing is started."""
         n_runners, width, max_steps = (
             arguments.integer(n, given[n]) for n in ("n_runners", "envs_per_runner", "max_steps")
         )
@@ -80,8 +82,9 @@ def _sources(env_id: Any, n_envs: int, native: bool, max_steps: int) -> list[mak
         raise ValueError(f"env_id: expected {n_envs} entries (n_runners * envs_per_runner), found {len(env_id)}")
     else:
         sources = [make.resolve(one, f"env_id[{at}]") for at, one in enumerate(env_id)]
-    for source in {id(source): source for source in sources}.values() if native else ():
-        make.check_native(source, None if max_steps == DEFAULT_MAX_STEPS else max_steps)
+    if native:
+        for source in {id(source): source for source in sources}.values():
+            make.check_native(source, None if max_steps == DEFAULT_MAX_STEPS else max_steps)
     return sources
 
 

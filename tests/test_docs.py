@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LINKING = [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 
 
 def code_of(page):
@@ -25,7 +26,7 @@ def test_the_code_runs(page, tmp_path):
 
 
 def test_links_lead_somewhere():
-    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [(page, target) for page in LINKING for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
     assert {page.name for page in PAGES[1:]} <= {Path(target).name for page, target in links if page == PAGES[0]}
 
@@ -35,7 +36,7 @@ def test_links_to_headings_lead_to_headings():
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
-    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text())]
+    links = [(page, *link) for page in LINKING for link in re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text())]
     assert len(links) > 50
     assert [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))] == []
 

@@ -172,8 +172,9 @@ class Accelerator:
         program.refresh(self._loaded.version)
 
     def _require_same(self, graph: Graph, runnable: Runnable, question: ExampleInputs, later: Graph) -> None:
-        for line in verify.other_work(graph, later) if later is not graph else ():
-            self._tracer.refuse_as_unsteady(question, line)
+        if later is not graph:
+            for line in verify.other_work(graph, later):
+                self._tracer.refuse_as_unsteady(question, line)
         for line in verify.other_results(runnable, later.tape):
             raise refusal("the exported graph gives other results than torch", line)
 

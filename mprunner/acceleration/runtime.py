@@ -22,6 +22,8 @@ _models: collections.OrderedDict[str, tuple[bytes, Any]] = collections.OrderedDi
 
 
 class Runnable(Protocol):
+    """A graph that is ready to run on arrays of fixed shapes."""
+
     noise: list[np.ndarray]  # to be filled before each run
     answer: Any  # nested arrays, which each run overwrites
     nan_flag: Any  # its one item is NaN after a run that torch might have refused
@@ -30,7 +32,7 @@ class Runnable(Protocol):
         """Take up the values of the weights, unless it has for this version."""
 
     def run(self, inputs: Sequence[np.ndarray]) -> None:
-        """It does not write to `inputs`."""
+        """Overwrite `answer` with the graph's outputs for `inputs`, which stay unchanged."""
 
 
 def leaves_of(answer: Any) -> list[np.ndarray]:
@@ -40,7 +42,7 @@ def leaves_of(answer: Any) -> list[np.ndarray]:
 
 
 def fixed_values(graph: Graph) -> dict[int, torch.Tensor]:
-    """The inputs that are the same on each step, for the weights as they are."""
+    """Return the inputs that are the same on each step, for the weights as they are."""
     tape = graph.tape
     values = replay(graph.setup, {at: tape.tensors[at] for at in tape.held}, tape.storages)
     return {at: values[at] for at in graph.fixed}
@@ -58,7 +60,7 @@ def _model_and_session(graph: Graph) -> tuple[bytes, Any]:
 
 
 class Program:
-    """A `Runnable`."""
+    """A `Runnable` that is one session of the runtime."""
 
     def __init__(self, graph: Graph, version: int) -> None:
         tape = graph.tape
@@ -75,7 +77,7 @@ class Program:
         self._bind()
 
     def _add_fixed(self, tape: Tape) -> list[int]:
-        """Weights are read where they lie. Returns the inputs that must be worked out or copied for new ones."""
+        """Add the weights, to be read in place. Return the inputs that must be worked out or copied for new ones."""
         in_place = {tape.storages[at] for at in tape.held} - written_by(self.graph.setup)
         copied = []
         for at, tensor in fixed_values(self.graph).items():
@@ -151,7 +153,7 @@ class Padded:
 
 
 def _corner(array: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """Raises `ValueError` if `like` does not fit in."""
+    """Return the view of `array` that has the shape of `like`. Raises `ValueError` if that does not fit in."""
     index: Any = (*map(slice, like.shape), ...)
     corner: np.ndarray | None = array[index] if array.ndim == like.ndim else None
     if corner is None or corner.shape != like.shape or corner.dtype != like.dtype:

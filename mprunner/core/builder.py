@@ -25,57 +25,57 @@ DEFAULT_MAX_STEPS = 1_000_000
 
 
 class Builder:
-    """Every env that it makes is closed if `on_error` unwinds."""
+    """Makes a worker's runners. Every env that it makes is closed if `on_error` unwinds."""
 
-    def __init__(self, setup: WorkerConfig, heartbeat: Heartbeat, on_error: contextlib.ExitStack) -> None:
-        self._setup = setup
+    def __init__(self, config: WorkerConfig, heartbeat: Heartbeat, on_error: contextlib.ExitStack) -> None:
+        self._config = config
         self._heartbeat = heartbeat
         self._on_error = on_error
-        self._replicas = Replicas(len(setup.spans) + 1)
+        self._replicas = Replicas(len(config.spans) + 1)
         self._made: dict[int, tuple[int, Any]] = {}  # each innermost env by its `id`, with its number
 
     def runner(self, index: int) -> Runner:
-        """Runner `index`, whose envs have not been reset yet."""
-        setup = self._setup
-        if setup.vector_mode is None:
+        """Make runner `index`, without resetting its envs."""
+        config = self._config
+        if config.vector_mode is None:
             guard_against_imports()
-            rng = RngState(rng_seed(setup.seeds[index], index))
-        elif setup.backend == "caller":
+            rng = RngState(rng_seed(config.seeds[index], index))
+        elif config.backend == "caller":
             rng = CallersRng(0)
         else:  # without this, every fork would draw the same numbers from `numpy.random`
             rng = RngState(seeds.root_of(None, "seed"))
         rng.activate()
-        if setup.worker_init is not None and index == min(setup.spans):
+        if config.worker_init is not None and index == min(config.spans):
             # A runner's streams must not depend on its worker. A vector env's are the user's to seed.
-            with rng.left_alone() if setup.vector_mode is None else contextlib.nullcontext():
-                self._initialise(setup.worker_init)
+            with rng.left_alone() if config.vector_mode is None else contextlib.nullcontext():
+                self._initialise(config.worker_init)
         return Runner(index, self._group(index), rng, self._replicas)
 
     def _initialise(self, worker_init: WorkerInit) -> None:
         try:
-            worker_init(self._setup.index)
+            worker_init(self._config.index)
         except Exception as error:
-            blame(error, f"worker_init({self._setup.index})")
+            blame(error, f"worker_init({self._config.index})")
             raise
         self._heartbeat.beat()
 
     def _group(self, index: int) -> EnvGroup:
-        setup, beating = self._setup, self._heartbeat.beating
-        span, sources = setup.spans[index], setup.sources[index]
-        if setup.native:
-            return self._native_group(span, sources[0], setup.seeds[index][0])
+        config, beating = self._config, self._heartbeat.beating
+        span, sources = config.spans[index], config.sources[index]
+        if config.native:
+            return self._native_group(span, sources[0], config.seeds[index][0])
         envs = [
             self._env(at, functools.partial(make.make_unadapted, one)) for at, one in zip(span, sources, strict=True)
         ]
-        group = SerialGroup(envs, span.start, setup.rules, beating)
-        if setup.vector_mode is None:  # a vector env compares the spaces by its own library's rules
+        group = SerialGroup(envs, span.start, config.rules, beating)
+        if config.vector_mode is None:  # a vector env compares the spaces by its own library's rules
             group.require_alike()
         else:
             group.keep_no_scores()
         return group
 
     def _native_group(self, span: range, source: make.EnvSource, seed: int) -> NativeGroup:
-        rules = self._setup.rules
+        rules = self._config.rules
         max_steps = None if rules.max_steps == DEFAULT_MAX_STEPS else rules.max_steps
         with_seed = functools.partial(make.make_native, source, len(span), max_steps)
         env = self._env(span.start, functools.partial(with_seed, seed))
@@ -88,15 +88,15 @@ class Builder:
             env = log_sender.call_as(name, make_env)
             self._require_new(number, env)
             self._on_error.callback(_close_quietly, env)
-            env = env if self._setup.native else compatibility.adapt(env)
-            if self._setup.vector_mode is not None and agents_in(env.observation_space) is not None:
+            env = env if self._config.native else compatibility.adapt(env)
+            if self._config.vector_mode is not None and agents_in(env.observation_space) is not None:
                 raise TypeError(
                     "env_fns: a vector env has one agent in each env; for PettingZoo use MultiEpisodeRunner"
                 )
         except Exception as error:
             blame(error, name)
             raise
-        if log_sender.active() and not self._setup.native:
+        if log_sender.active() and not self._config.native:
             log_sender.name(wrappers.layers(env), name)
         self._heartbeat.beat()
         return env
@@ -106,18 +106,18 @@ class Builder:
         first, _ = self._made.setdefault(id(core), (number, core))
         if first != number:
             raise ValueError(
-                f"{'env_id' if self._setup.vector_mode is None else 'env_fns'}: expected a new env from each call, "
+                f"{'env_id' if self._config.vector_mode is None else 'env_fns'}: expected a new env from each call, "
                 f"found the same one twice, as envs {first} and {number}. Make it inside the function"
             )
 
     def reset_first(self, runner: Runner) -> None:
         """Start the first episodes, unless that is the caller's business."""
-        group, env_seeds = runner.group, self._setup.seeds[runner.index]
-        if self._setup.vector_mode is None and wrappers.reset_has_side_effects(group.envs):
+        group, env_seeds = runner.group, self._config.seeds[runner.index]
+        if self._config.vector_mode is None and wrappers.reset_has_side_effects(group.envs):
             runner.postpone_first_reset(env_seeds)  # `evaluate` and `episodes` would never use this episode
-        elif self._setup.vector_mode is None:
+        elif self._config.vector_mode is None:
             runner.reseed(env_seeds, runner.index, [None] * group.width)
-        elif self._setup.is_replacement:
+        elif self._config.is_replacement:
             assert isinstance(group, SerialGroup)
             for at, seed in enumerate(env_seeds):
                 group.reset_env(at, {"seed": seed})

@@ -1,4 +1,4 @@
-"""`Collector`: the parent's side of the engine. It sends orders, waits for them, and retries after a restart."""
+"""`Collector`: the parent's side of the engine. It sends requests, waits for them, and retries after a restart."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Counts:
 
 
 class OpenIteration(Protocol):
-    """A `stream` or `episodes` that may have orders in flight."""
+    """A `stream` or `episodes` that may have requests in flight."""
 
     abandoned: bool  # whether its caller has closed or dropped it
 
@@ -59,6 +59,8 @@ class OpenIteration(Protocol):
 
 
 class Description(NamedTuple):
+    """What the parent learns of one runner's envs at the start."""
+
     observations: Codec
     actions: Codec
     spec: bytes | None  # the pickled spec of the runner's first env
@@ -66,6 +68,8 @@ class Description(NamedTuple):
 
 
 class Describe(NamedTuple):
+    """The job that describes each of a worker's runners."""
+
     def run(self, worker: Worker) -> list[Description]:
         return [self._describe(runner.group) for runner in worker.runners]
 
@@ -75,7 +79,7 @@ class Describe(NamedTuple):
 
 
 def session_for(config: RunnerConfig, options: Options) -> Session:
-    """One that has not been started yet."""
+    """Return a session for these runners, without starting it."""
     return Session(options, worker_names("env", config.envs_of_worker), functools.partial(_recipe, config))
 
 
@@ -84,7 +88,7 @@ def _recipe(config: RunnerConfig, worker: int, generation: int) -> Recipe:
 
 
 class Collector:
-    """Starts the session's workers. Use it only inside `with collector.session`, so by one thread at a time."""
+    """Runs requests on a session's workers, which it starts. Use it only inside `with collector.session`."""
 
     def __init__(
         self,
@@ -98,7 +102,7 @@ class Collector:
         self.session, self.config = session, config
         self.counts = Counts()
         self.iteration: OpenIteration | None = None
-        self.duration = 0.0  # of the last order that used a policy
+        self.duration = 0.0  # of the last request that used a policy
         # Whether the envs are in the episodes that the caller last saw. Only `finish` makes it true.
         self.episodes_are_current = config.vector_mode is None
         self._ended: dict[int, list[int]] = {}  # by worker, as its groups last reported
@@ -121,9 +125,10 @@ class Collector:
         self._transport = Transport(self.pool, catalog, config.backend == "process")
         described = [runner for worker in self.ask(Describe()).values() for runner in worker]
         first, self.spec = described[0], described[0].spec
-        for span, other in zip(config.spans, described, strict=True) if config.vector_mode is None else ():
-            require_alike(first.observations, other.observations, 0, span.start)
-            require_alike(first.actions, other.actions, 0, span.start)
+        if config.vector_mode is None:  # a vector env compares the spaces by its own library's rules
+            for span, other in zip(config.spans, described, strict=True):
+                require_alike(first.observations, other.observations, 0, span.start)
+                require_alike(first.actions, other.actions, 0, span.start)
         pairs = zip(described, config.spans, strict=True)
         seeded = {(one.start, config.seeds[span.start]) for one, span in pairs if one.start is not None}
         if len({start for start, _ in seeded}) < len(seeded):
@@ -138,7 +143,7 @@ class Collector:
         self.snapshot_store = SnapshotStore(catalog, self.pool.host, config.n_runners, self.central)
 
     def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:
-        """Each worker's reply to `jobs`."""
+        """Run `jobs`, and return each worker's reply."""
         return self.run(PlainRequest(jobs, effect))
 
     def run(self, request: Request[Any, T]) -> T:
@@ -146,9 +151,9 @@ class Collector:
         return self.finish(request)
 
     def start(self, request: Request[Any, Any]) -> None:
-        """Send an order's jobs. It does not wait, unless the workers are this very process.
+        """Send a request's jobs. It does not wait, unless the workers are this very process.
 
-        An order that has finished may be started again.
+        A request that has finished may be started again.
         """
         request.replies = _NO_REPLIES
         request.from_current_episodes = self.episodes_are_current
@@ -166,7 +171,7 @@ class Collector:
             raise
 
     def finish(self, request: Request[Any, T]) -> T:
-        """Wait for an order that has been started, and return its result."""
+        """Wait for a request that has been started, and return its result."""
         effect = request.effect
         try:
             while request.stage is not _DONE:
@@ -185,7 +190,7 @@ class Collector:
             raise
 
     def wait(self, request: Request[Any, Any], timeout: float) -> bool:
-        """Whether all of an order's jobs have replied, after waiting for that up to `timeout` seconds."""
+        """Wait up to `timeout` seconds for all of a request's jobs, and tell whether they have replied."""
         deadline = time.monotonic() + timeout
         while request.stage is _RUNNING:
             if not request.sent.wait(deadline - time.monotonic()):
@@ -194,7 +199,7 @@ class Collector:
         return True
 
     def advance(self, request: Request[Any, Any]) -> None:
-        """Take an order to its next stage, after waiting for the answers to its last messages.
+        """Take a request to its next stage, after waiting for the answers to its last messages.
 
         This is the one retry. The replacement of a worker that died does its whole job again, even
         if only the delivery was missing.
@@ -223,7 +228,7 @@ class Collector:
         request.sent = self._transport.send(jobs, request.keep, request.pace)
 
     def _lost(self, request: Request[Any, Any]) -> list[int]:
-        """The workers whose replies do not count."""
+        """Return the workers whose replies do not count, because they have been replaced."""
         if request.must_outlast_restart:
             return [worker for worker in request.replies if self.pool.generation(worker) != request.generations[worker]]
         return [worker for worker, reply in request.replies.items() if reply is LOST]
@@ -253,7 +258,7 @@ class Collector:
                 self._ended.pop(worker, None)
 
     def ended(self) -> list[int]:
-        """The envs that need a reset. Episodes that are out of date need none, since the next call renews them."""
+        """Return the envs that need a reset. Out-of-date episodes need none, since the next call renews them."""
         return sorted(env for envs in self._ended.values() for env in envs) if self.episodes_are_current else []
 
     def give_up_episodes(self) -> None:
@@ -268,14 +273,14 @@ class Collector:
             self.central.abandon()
 
     def catch_up(self) -> None:
-        """Before a call that reaches the envs without moving them: let them get to where that call expects them."""
+        """Let the envs get to where a call expects them that reaches them without moving them."""
         if self.iteration is None or self.iteration.abandoned:
             self.end_iteration()
         else:
             self.iteration.catch_up()
 
     def end_iteration(self) -> None:
-        """Before a call that moves the envs: end the open iteration, and any job that an interrupt has left running."""
+        """End the open iteration, and any job that an interrupt has left running. Call this before moving the envs."""
         if self.iteration is not None:
             self.iteration.catch_up()
             self.drop_iteration()

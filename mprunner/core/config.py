@@ -85,7 +85,7 @@ class RunnerConfig:
             self.assignments[key] = assignment
 
     def setup(self, worker: int, generation: int) -> WorkerConfig:
-        """`generation` counts how often this worker has been replaced. Each replacement gets new seeds."""
+        """Return a worker's part. `generation` counts how often it has been replaced, and gives it new seeds."""
         spans = {runner: self.spans[runner] for runner in self.shares[worker]}
         own = [one for one in self.assignments.values() if one.env in self.envs_of_worker[worker]]
         return WorkerConfig(

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Effect(enum.Enum):
-    """What an order does to the envs' episodes. If one that has any effect fails, they are out of date."""
+    """What a request does to the envs' episodes. If one that has any effect fails, they are out of date."""
 
     NONE = enum.auto()
     MOVES = enum.auto()  # goes on from where the envs are
@@ -26,6 +26,8 @@ class Effect(enum.Enum):
 
 
 class Stage(enum.Enum):
+    """How far a request has got."""
+
     RUNNING = enum.auto()  # the jobs are with the workers
     REPORTED = enum.auto()  # all have replied
     DELIVERING = enum.auto()  # workers move the columns that they hold into the ring
@@ -68,7 +70,7 @@ class Request(abc.ABC, Generic[R, T]):
             self.pace = Pace.OVERLAPPING
 
     def again(self, lost: list[int]) -> Jobs[Worker, R]:
-        """What to send once the workers `lost` have been replaced. By default their jobs as they were."""
+        """Return what to send once the workers `lost` have been replaced: by default their jobs as they were."""
         jobs = self.jobs
         return {worker: jobs[worker] if isinstance(jobs, Mapping) else jobs for worker in lost}
 
@@ -78,11 +80,11 @@ class Request(abc.ABC, Generic[R, T]):
 
     @abc.abstractmethod
     def result(self) -> T:
-        """Called once, after the deliveries are complete."""
+        """Return the call's result. This is called once, after the deliveries are complete."""
 
 
 class PlainRequest(Request[R, dict[int, R]]):
-    """Its result is the replies themselves."""
+    """A request whose result is the replies themselves."""
 
     def __init__(self, jobs: Jobs[Worker, R], effect: Effect = Effect.NONE) -> None:
         super().__init__(jobs)

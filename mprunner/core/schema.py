@@ -112,7 +112,9 @@ class Schema:
         fields: dict[str, Any] = {"extras": {}, "inputs": {}, "alive": None, "info": {}, "reset_info": {}}
         optional = {key: column for key, column in columns.items() if key[0] in _OPTIONAL}
         if optional:
-            fields["extras"], fields["inputs"] = tree.from_paths(_below("extras", optional)), self._inputs(optional)
+            fields["extras"] = tree.from_paths(_below("extras", optional))
+            if _below(inputs.INPUTS, optional):
+                fields["inputs"] = self._inputs(optional)
         if self.info_paths:
             for name, rows in zip(INFOS, (lead, resets), strict=True):
                 fields[name] = present_infos(_below(name, optional), self.info_paths, rows)

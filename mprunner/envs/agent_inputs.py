@@ -14,6 +14,8 @@ from mprunner.spaces.codec import Codec
 
 
 class AgentInputs(Inputs):
+    """Gathers each source for the agent that it names."""
+
     def _batch(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
         assert isinstance(envs, SerialGroup)
         name, agent, joint = source.name, source.agent, envs.observations.join(obs)

@@ -43,8 +43,9 @@ class SerialGroup(EnvGroup):
         self.last_infos: list[Any] = [{} for _ in envs]  # those that came with `obs`
         self.trackers = [EpisodeStatsTracker(env) for env in envs]
         self._has_agents = agents_in(self.observations.space) is not None
-        for env in envs if self._has_agents else ():
-            env.max_steps = rules.max_steps
+        if self._has_agents:
+            for env in envs:
+                env.max_steps = rules.max_steps
         self._sampled = self.actions.empty(self.width)
         plain = self.observations.plain
         self._plain = (None, None) if plain is None else (plain.dtype, plain.shape)

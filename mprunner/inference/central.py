@@ -13,8 +13,8 @@ from mprunner.inference.client import ANSWERS, ASKING, QUESTIONS, STARTING, Cent
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
 from mprunner.policy.adapter import chosen_interaction
+from mprunner.policy.hidden import States
 from mprunner.policy.rng import borrowing_globals, on_threads, rng_seed, thread_counts
-from mprunner.policy.state_form import States
 from mprunner.shm import Catalog
 from mprunner.shm.layout import ALIGNMENT, Specs, aligned
 from mprunner.workers.mailbox import Mailbox

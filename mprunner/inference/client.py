@@ -31,6 +31,8 @@ QUESTIONS, ANSWERS = ("questions",), ("answers",)  # bytes
 
 
 class OwnServer(Protocol):
+    """The server of a worker that runs in the caller's process."""
+
     def answer_own_worker(self, lane: int) -> None:
         """Answer the one question that a worker in this very process has just asked."""
 

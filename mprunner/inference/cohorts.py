@@ -10,8 +10,8 @@ import numpy as np
 
 from mprunner.policy.actor import PolicyActor
 from mprunner.policy.caller import Caller
+from mprunner.policy.hidden import Nesting
 from mprunner.policy.rng import RngState
-from mprunner.policy.state_form import Nesting
 from mprunner.serialize import generators
 
 

@@ -40,7 +40,7 @@ _STEPS_BETWEEN_CHECKS = 64  # each costs as much as one
 
 
 class InferenceProcess:
-    """`try_out` a policy, and then `begin` each batch that the user should not have to wait for."""
+    """Answers a stream's batches in another process. `try_out` a policy, and then `begin` each batch."""
 
     def __init__(self, server: InferenceServer, workers: Pool, lanes: list[Mailbox]) -> None:
         self._server = server
@@ -63,7 +63,7 @@ class InferenceProcess:
 
     @contextlib.contextmanager
     def try_out(self, policy: Any, start_method: str) -> Iterator[None]:
-        """Around batches that the parent answers. Unless a copy would have done the same, it warns and never acts."""
+        """Watch the batches that the parent answers, and warn and give up unless a copy would have done the same."""
         with own_modules.by_value():
             audits = [changes.Audit(Policy(one), with_streams=True) for one in _distinct(policy).values()]
         yield
@@ -78,7 +78,7 @@ class InferenceProcess:
     def _check(
         self, policy: Any, prepare: Callable[[], None] | None = None
     ) -> tuple[service.PolicySetup, object] | None:
-        """The setup for `policy` as it is now, unless a copy cannot be trusted with it."""
+        """Return the setup for `policy` as it is now, or None if a copy cannot be trusted with it."""
         try:
             if prepare is not None:
                 prepare()
@@ -192,13 +192,14 @@ class InferenceProcess:
             self._give_up(f"{_changes_itself(report.changed)}, and what it has changed in the last batch is lost")
 
     def _wait(self, own: Call[Any], calls: Sequence[Call[Any]]) -> None:
-        """Only the parent can tell that a worker has failed or died."""
+        """Wait for the process, and meanwhile tell it of workers that have died, which only the parent can see."""
         while not self._pool.wait([own], 1, TICK):
             self._workers.poll()
             raise_first(calls)
             for call in calls:
-                for lane in self._lanes if call.done and call.value is LOST else ():
-                    lane.report_gone(call.worker)
+                if call.done and call.value is LOST:
+                    for lane in self._lanes:
+                        lane.report_gone(call.worker)
         raise_first([own])
 
     def _give_up(self, reason: str) -> None:
@@ -220,7 +221,7 @@ class InferenceProcess:
 
 
 def _distinct(policy: Any) -> dict[int, Any]:
-    """Each policy once, by a place that it has in the list."""
+    """Return each policy once, by an index that it has in the list."""
     listed = policy if isinstance(policy, list | tuple) else [policy]
     return {place: listed[place] for place in {id(one): place for place, one in enumerate(listed)}.values()}
 

@@ -106,7 +106,7 @@ class _CohortRows:
 
 
 class InferenceServer:
-    """`use` a policy, `open` the lanes, and `serve` them. It runs in the parent, or in an `InferenceProcess`."""
+    """Makes the forward passes, in the parent or an `InferenceProcess`: `use` a policy, `open` lanes, and `serve`."""
 
     def __init__(self, observations: Codec, actions: Codec, division: Division, shares: list[range]) -> None:
         """`shares` are each worker's runners."""

@@ -73,7 +73,7 @@ class InferenceService:
     def acting(
         self, setup: PolicySetup, states: list[CohortState], must_audit: bool = False
     ) -> Iterator[list[changes.Audit]]:
-        """Be as the parent was. Gives the audits that are due."""
+        """Act under the parent's settings and from its states. Yields the audits that are due."""
         for name in os.environ.keys() - setup.environment.keys():
             del os.environ[name]
         os.environ.update(setup.environment.items() - os.environ.items())
@@ -100,19 +100,23 @@ class InferenceService:
 
 
 class TrialJob(NamedTuple):
+    """The job that puts the parent's last questions to the copy."""
+
     setup: PolicySetup
     states: list[CohortState]
     questions: Any  # one `Asked` for each cohort
     must_audit: bool
 
     def run(self, service: InferenceService) -> tuple[list[np.ndarray], list[str]]:
-        """The answers, and what the copy has changed in itself."""
+        """Return the answers, and what the copy has changed in itself."""
         with service.acting(self.setup, self.states, self.must_audit) as audits:
             answers = service.server.answer_on_trial(self.questions)
         return answers, changes.changed_in(audits)
 
 
 class BatchReply(NamedTuple):
+    """What the parent takes over after a batch."""
+
     states: list[CohortState]
     passes: list[tuple[float, int]]
     changed: list[str]  # what the copy has changed in itself

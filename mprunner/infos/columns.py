@@ -24,6 +24,8 @@ DICTS = (MASK, "dict")  # the tag of the mask of dicts. Others are `(VALUES, kin
 
 @dataclass
 class _Entry:
+    """One key of the infos: its columns, and the entries below it."""
+
     columns: dict[Any, np.ndarray] = field(default_factory=dict)  # by tag
     inner: dict[Any, _Entry] = field(default_factory=dict)
 
@@ -34,7 +36,7 @@ class _Entry:
 def present_infos(
     columns: Iterable[tuple[InfoPath, np.ndarray]], wanted: Sequence[InfoPath], rows: tuple[int, ...]
 ) -> dict[Any, Any]:
-    """Each entry `key` with its mask `_key`. One of `wanted` that never appeared has only the mask."""
+    """Return each entry `key` with its mask `_key`. One of `wanted` that never appeared has only the mask."""
     root = _Entry()
     for path, column in columns:
         root.at(path[:-1]).columns[path[-1]] = column
@@ -77,7 +79,7 @@ def _only_none(values: np.ndarray, mask: np.ndarray) -> bool:
 
 
 def _dict_at(entry: _Entry, index: tuple[int, ...]) -> dict[Any, Any]:
-    """The dict that an env gave, put together again."""
+    """Put the dict that an env gave together again."""
     found = {}
     for key, inner in entry.inner.items():
         for tag, mask in inner.columns.items():
@@ -87,12 +89,12 @@ def _dict_at(entry: _Entry, index: tuple[int, ...]) -> dict[Any, Any]:
 
 
 def _own(value: Any) -> Any:
-    """Without a view that would hold on to a whole result."""
+    """Return `value` without a view that would hold on to a whole result."""
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _gathered(found: list[tuple[tuple[int, ...], Any]], rows: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers in a dtype that holds all of them if their shapes agree, and otherwise objects."""
+    """Return a column and its mask: numbers in a dtype that holds all if their shapes agree, and otherwise objects."""
     shapes = {value.shape if is_numbers(value) else None for _, value in found}
     mask = np.zeros(rows, bool)
     column: np.ndarray
@@ -110,7 +112,7 @@ def is_numbers(value: Any) -> bool:
 
 
 def join_infos(shown: Sequence[Mapping[Any, Any]], lengths: Sequence[int]) -> dict[Any, Any]:
-    """What `present_infos` gave for several stretches of rows, as if those had been one."""
+    """Join what `present_infos` gave for several stretches of rows, as if those had been one."""
     total, start = sum(lengths), 0
     joined: dict[InfoPath, np.ndarray] = {}
     wanted: list[InfoPath] = []
@@ -126,7 +128,7 @@ def join_infos(shown: Sequence[Mapping[Any, Any]], lengths: Sequence[int]) -> di
 def _taken_apart(
     info: Mapping[Any, Any], path: InfoPath, length: int, wanted: list[InfoPath]
 ) -> list[tuple[InfoPath, np.ndarray]]:
-    """The inverse of `present_infos`. Adds the paths of the entries that have only a mask to `wanted`."""
+    """Undo `present_infos`, and add the paths of the entries that have only a mask to `wanted`."""
     columns: list[tuple[InfoPath, np.ndarray]] = []
     masks = {f"_{key}" for key in info}
     for key, value in info.items():

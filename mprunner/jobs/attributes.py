@@ -95,7 +95,7 @@ def _call_envs(
 
 
 class CallRequest(Request[Answers | None, list[Any]]):
-    """Its result has what `function(env, name, *args, **kwargs)` returned for each of `envs`, or for all."""
+    """The parent's half of calling `function(env, name, *args, **kwargs)` for each of `envs`, or for all."""
 
     may_deliver = False
     pace = Pace.STEADY
@@ -124,7 +124,7 @@ class CallRequest(Request[Answers | None, list[Any]]):
             super().__init__({worker: CallEnvs(function, name, data, some) for worker, some in chosen.items()})
 
     def make_room(self, like: Any, ring: Ring) -> None:
-        """Before an order for all envs is run again: if `like` is a small array, have such answers skip the pickle."""
+        """Lease rows for answers like `like`, if that is a small array, so that they skip the pickle from now on."""
         assert isinstance(self.jobs, CallEnvs)
         count = self._collector.config.n_envs
         is_numbers = type(like) is np.ndarray and like.ndim > 0 and like.dtype.kind in "biuf"
@@ -151,7 +151,7 @@ class CallRequest(Request[Answers | None, list[Any]]):
 
 
 def _positions(config: RunnerConfig, envs: Sequence[int]) -> dict[int, list[int]]:
-    """Where in `envs` each worker's envs are."""
+    """Return where in `envs` each worker's envs are."""
     positions: dict[int, list[int]] = {}
     for position, env in enumerate(envs):
         positions.setdefault(config.worker_of(env), []).append(position)
@@ -159,10 +159,12 @@ def _positions(config: RunnerConfig, envs: Sequence[int]) -> dict[int, list[int]
 
 
 class Assign(NamedTuple):
+    """The job that sets attributes of envs."""
+
     assignments: list[Assignment]
 
     def run(self, worker: Worker) -> list[Failure | None]:
-        """What each assignment raised."""
+        """Return what each assignment raised, or None."""
         failures: list[Failure | None] = []
         for assignment in self.assignments:
             try:

@@ -34,6 +34,8 @@ from mprunner.workers.transport import Pace
 
 
 class EpisodeBlock(NamedTuple):
+    """One block, with all that its runner needs to play it."""
+
     number: int
     runner: int
     policies: tuple[PolicyAddress, ...]
@@ -54,12 +56,16 @@ class Played(NamedTuple):
 
 
 class BlocksReply(NamedTuple):
+    """The episodes of the blocks that a job has finished."""
+
     blocks: list[list[Played]]
     failure: Failure | None  # what the block after those raised
     seconds: float
 
 
 class BlocksJob(NamedTuple):
+    """The workers' half of `episodes` and `evaluate`."""
+
     blocks: list[EpisodeBlock]
     max_bytes: int | None  # None to store nothing, and to play whole games
     info_paths: tuple[Key, ...]  # whose last values are wanted, if nothing is stored
@@ -169,7 +175,7 @@ class EpisodeSeries(NamedTuple):
         return -(-self.plan.stop // self.collector.config.width)
 
     def in_plan(self, number: int) -> int:
-        """A block's number among those of its own policy."""
+        """Return a block's number among those of its own policy."""
         return number % self._blocks_each()
 
     def job(self, numbers: Sequence[int], opens_call: bool) -> BlocksJob:
@@ -191,7 +197,7 @@ class EpisodeSeries(NamedTuple):
 
 
 class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
-    """Its result has the episodes of each block that was finished, by the block's number."""
+    """The parent's half of some blocks. Its result has each finished block's episodes, by the block's number."""
 
     pace = Pace.OVERLAPPING
 
@@ -203,7 +209,7 @@ class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
         self._parcels: dict[int, Parcel] = {}  # by episode
 
     def _episodes(self) -> list[tuple[int, int, int, Played]]:
-        """Each episode that was played, after its worker, its block and its own number."""
+        """Return each episode that was played, after its worker, its block and its own number."""
         width = self.series.collector.config.width
         return [
             (worker, number, k, played)

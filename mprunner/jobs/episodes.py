@@ -22,7 +22,7 @@ from mprunner.workers.transport import Jobs
 BLOCKS_AHEAD = 24
 """How far each runner may get beyond the block that the caller is at. A change to the envs lands there."""
 
-_JOB_SECONDS = 0.01  # blocks share a job until it takes this long, so that messages cost little
+_JOB_SECONDS = 0.03  # blocks share a job until it takes this long, so that messages cost little
 _JOB_EPISODES = 64
 _LOOK_SECONDS = 2e-4  # between two looks at the queues, while finished episodes are being handed out
 _JOBS_QUEUED = 2  # for each worker
@@ -30,6 +30,8 @@ _BYTES_AHEAD = 1 << 28  # of the ring, for episodes that wait for an earlier one
 
 
 class _InOrder(Iteration[Episode | Score]):
+    """An iteration that hands out a series of episodes in the order of their numbers."""
+
     def __init__(self, series: EpisodeSeries) -> None:
         super().__init__(series.collector)
         self.series = series
@@ -38,7 +40,7 @@ class _InOrder(Iteration[Episode | Score]):
 
 
 class _Queued(_InOrder):
-    """Each worker has a short queue of jobs, and none waits for another."""
+    """Plays blocks under local inference. Each worker has a short queue of jobs, and none waits for another."""
 
     def __init__(self, series: EpisodeSeries) -> None:
         super().__init__(series)
@@ -101,7 +103,7 @@ class _Queued(_InOrder):
                 self._advance(request)
 
     def _send(self, hurry: bool) -> None:
-        """The horizon moves one block at a time. Without `hurry`, a busy worker's next job waits until it is full."""
+        """Fill the workers' queues. Without `hurry`, a busy worker's next job waits until it is full."""
         queued = collections.Counter(
             w for request in self._requests if request.stage is Stage.RUNNING for w in request.numbers
         )
@@ -116,7 +118,7 @@ class _Queued(_InOrder):
                 queued[worker] += 1
 
     def _advance(self, request: BlocksRequest) -> None:
-        """An error is kept until the caller gets to its block, so that all earlier episodes are handed out."""
+        """Take a request to its next stage. An error waits for its block, so that earlier episodes are handed out."""
         ((worker, numbers),) = request.numbers.items()
         call = request.sent.calls[0]
         if request.stage is not Stage.REPORTED and call.error is not None:
@@ -135,7 +137,7 @@ class _Queued(_InOrder):
                 self._failures[numbers[len(reply.blocks)]] = reply.failure.rebuild(self.collector.pool.names[worker])
 
     def _may_deliver(self, request: BlocksRequest, awaited: int | None) -> bool:
-        """Whether an order's episodes may take their room in the ring now. Until then their worker holds them."""
+        """Tell whether a request's episodes may take their room in the ring now. Until then their worker holds them."""
         if request.stage is not Stage.REPORTED or awaited is None:
             return False
         sizes = self._sizes(request)
@@ -153,7 +155,7 @@ class _Queued(_InOrder):
     def _adjust_job_size(self, request: BlocksRequest, reply: BlocksReply) -> None:
         count, config = len(reply.blocks), self.collector.config
         limits = (
-            2 * self._blocks_per_job,
+            4 * self._blocks_per_job,
             _JOB_SECONDS * count / reply.seconds,
             _JOB_EPISODES / config.width,
             BLOCKS_AHEAD * len(config.shares[0]) / (_JOBS_QUEUED + 1),
@@ -183,13 +185,13 @@ class _Wave(BlocksRequest):
         collector.central.begin_call()
 
     def again(self, lost: list[int]) -> Jobs[Worker, BlocksReply]:
-        """The runners share the policy's noise, so all of them start over."""
+        """Start all runners over, since they share the policy's noise."""
         self._reseed()
         return self.jobs
 
 
 class _InWaves(_InOrder):
-    """Central inference. Nothing runs while the caller has control."""
+    """Plays blocks under central inference, where nothing runs while the caller has control."""
 
     def results(self) -> Iterator[Episode | Score]:
         collector, n_runners = self.collector, self.collector.config.n_runners
@@ -214,7 +216,7 @@ def episodes(collector: Collector, policy: Any, plan: Plan) -> Iteration[Any]:
 
 
 def play(series: EpisodeSeries) -> Iteration[Any]:
-    """Gives `Episode`s, or without `store` the `Score`s of whole games. Central inference takes one policy."""
+    """Return an iteration of `Episode`s, or without `store` of `Score`s. Central inference takes one policy."""
     collector = series.collector
     collector.give_up_episodes()
     collector.counts.calls += len(series.policies)
@@ -222,7 +224,7 @@ def play(series: EpisodeSeries) -> Iteration[Any]:
 
 
 class FindRemembering(NamedTuple):
-    """Looks at the types of the envs' wrappers, and touches nothing."""
+    """The job that looks for a wrapper which remembers earlier episodes. It goes by types, and touches nothing."""
 
     whole_games: bool  # which a monitor makes possible in spite of lives
 
@@ -246,7 +248,7 @@ def plan_for(collector: Collector, call: str, n: int, seed: seeds.Seed, options:
 
 
 def warn_if_known_to_remember(collector: Collector, call: str) -> bool:
-    """Returns whether it has warned."""
+    """Warn of a wrapper that remembers earlier episodes, and tell whether there is one."""
     collector.end_iteration()
     layer = next(filter(None, collector.ask(FindRemembering(call == "evaluate")).values()), None)
     if layer is not None:

@@ -25,6 +25,8 @@ _MOST_FROZEN_BYTES = 1 << 26
 
 
 class FindCuts(NamedTuple):
+    """The job that names the settings by which a native env reports single lives or clipped rewards."""
+
     def run(self, worker: Worker) -> list[str]:
         return episode_stats.score_settings(worker.runners[0].group.envs[0])
 
@@ -59,7 +61,7 @@ def _freeze_some(collector: Collector, waiting: collections.deque[Any]) -> list[
 
 
 def with_deterministic(policies: dict[Any, Any], value: bool) -> dict[Any, Any]:
-    """Warns once for all those that cannot be made deterministic."""
+    """Return the policies with `deterministic=value`, and warn once of all that do not take it."""
     changed, lacking = {}, []
     for name, policy in policies.items():
         changed[name], takes_it = with_keyword(policy, "deterministic", value)

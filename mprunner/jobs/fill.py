@@ -45,21 +45,25 @@ class Reservation(Protocol[N]):
     def sink(self) -> Sink[N]: ...
 
     def commit(self, notes: list[N]) -> np.ndarray:
-        """Returns the places of the rows."""
+        """Make the rows count, and return their indices."""
 
 
 @functools.singledispatch
 def reserve(buffer: object, collector: Collector, steps: int) -> AbstractContextManager[Reservation[Any]]:
-    """Room in `buffer` for `steps` steps of every env. `ReplayBuffer`, from a higher layer, registers here."""
+    """Reserve room in `buffer` for `steps` steps of every env. `ReplayBuffer`, from a higher layer, registers here."""
     raise TypeError(f"buffer: expected a mprunner.replay.ReplayBuffer, found {buffer!r:.80}")
 
 
 class FillReply(NamedTuple, Generic[N]):
+    """What one runner has to show after a `fill`."""
+
     episodes: bytes  # `Trajectory.episodes`
     notes: list[N]
 
 
 class FillJob(NamedTuple, Generic[N]):
+    """The workers' half of `fill`."""
+
     policies: tuple[PolicyAddress, ...]
     steps: int
     sink: Sink[N]

@@ -13,6 +13,8 @@ from mprunner.serialize.pickling import ByValue
 
 
 class ResetAll(NamedTuple):
+    """The job that resets all of a worker's envs."""
+
     seeds: list[int] | None  # for this worker's envs. They start its runners' random streams over too
     options: Any
 
@@ -27,6 +29,8 @@ class ResetAll(NamedTuple):
 
 
 class ResetOne(NamedTuple):
+    """The job that resets one env."""
+
     env: int
     seed: int | None
     options: Any
@@ -38,6 +42,8 @@ class ResetOne(NamedTuple):
 
 
 class ResetRequest(Request[None, None]):
+    """The parent's half of resetting all envs."""
+
     effect = Effect.RESTARTS
 
     def __init__(self, collector: Collector, env_seeds: list[int] | None, options: ByValue | None) -> None:
@@ -79,7 +85,7 @@ def _reset_one(collector: Collector, env: int, seed: Any, options: ByValue | Non
 
 
 def renew(collector: Collector) -> None:
-    """Call this before going on from where the envs are. If their episodes are out of date, it starts new ones.
+    """Start new episodes if the envs' are out of date. Call this before going on from where the envs are.
 
     Those have new seeds, because the envs' own generators stand wherever a failure has left them.
     """

@@ -20,7 +20,7 @@ from mprunner.core.snapshots import Policies
 from mprunner.core.trajectory import Trajectory, episode_stats
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
-from mprunner.policy.state_form import Nesting, States
+from mprunner.policy.hidden import Nesting, States
 from mprunner.results import Rollout
 from mprunner.shm import Columns, Key, ShmHandle, attach
 from mprunner.workers.transport import Pace

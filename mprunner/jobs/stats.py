@@ -13,6 +13,8 @@ PERCENTILES = (50, 75, 90, 95)
 
 
 class Stats(NamedTuple):
+    """The job that reports each env's statistics."""
+
     duration: float
 
     def run(self, worker: Worker) -> list[dict[str, Any]]:
@@ -20,8 +22,10 @@ class Stats(NamedTuple):
 
 
 class Waits(NamedTuple):
+    """The job that reports how long runners have waited for the server."""
+
     def run(self, worker: Worker) -> list[np.ndarray]:
-        """The seconds that each runner has lately waited for the parent's policy."""
+        """Return the seconds that each runner has lately waited for the parent's policy."""
         return [np.array(waits) for waits in worker.waits.values()]
 
 

@@ -46,7 +46,7 @@ class Stream(Iteration[Rollout]):
             self.finish_work_ahead()
 
     def _first_batches(self, policies: Policies) -> contextlib.AbstractContextManager[None]:
-        """Nothing can overlap with these. Under central inference they show whether a copy can act for the rest."""
+        """Return a context for the batches that nothing overlaps. They show whether a copy can act centrally."""
         options = self.collector.session.options
         if policies.central is None or not self._lag or not options.n_workers:
             return contextlib.nullcontext()
@@ -59,7 +59,7 @@ class Stream(Iteration[Rollout]):
         return self._in_flight
 
     def _goes_on_alone(self, request: RolloutRequest) -> bool:
-        """The parent's own policy must not change under a batch, so it cannot act while the caller has control."""
+        """Tell whether a batch can go on while the caller has control, who may change the parent's own policy."""
         if request.central is None:
             return self._lag > 0
         return self._process is not None and self._process.begin(self._policy, request.sent.calls, self._steps)

@@ -29,23 +29,23 @@ class LastSeen:
 
     def __init__(self, collector: Collector) -> None:
         self._pool = collector.pool
-        self._blueprint = collector.config
+        self._config = collector.config
         self._codec = collector.schema.observations
-        self.ended = np.zeros(self._blueprint.n_envs, bool)  # and not reset
+        self.ended = np.zeros(self._config.n_envs, bool)  # and not reset
         restartable = collector.session.options.max_restarts > 0
-        self._obs = self._codec.empty(self._blueprint.n_envs) if restartable else []
+        self._obs = self._codec.empty(self._config.n_envs) if restartable else []
         self._generations = [0] * len(self._pool)
         self._restarts = 0
         self._untold: set[int] = set()
 
     def note_obs(self, envs: Any, leaves: Sequence[Any]) -> None:
-        """`envs` indexes the envs of the rows of `leaves`. They are copied, since the caller may write to them."""
+        """Keep a copy of the observations of `envs`, since the caller may write to them."""
         for column, leaf in zip(self._obs, leaves, strict=False):
             column[envs] = np.fromiter(leaf.copy(), object, len(leaf)) if isinstance(leaf, Ragged) else leaf
 
     def has_untold(self) -> bool:
         if self._restarts != self._pool.restarts:
-            for worker, envs in enumerate(self._blueprint.envs_of_worker):
+            for worker, envs in enumerate(self._config.envs_of_worker):
                 if self._generations[worker] != self._pool.generation(worker):
                     self._untold.update(envs)
                     self._generations[worker] = self._pool.generation(worker)
@@ -53,7 +53,7 @@ class LastSeen:
         return bool(self._untold)
 
     def tell(self, envs: range) -> list[int]:
-        """Those of `envs` that their worker does not know, and which count as known from now on."""
+        """Return those of `envs` whose worker has been restarted since their last step, and clear that mark."""
         untold = sorted(self._untold.intersection(envs)) if self.has_untold() else []
         self._untold.difference_update(untold)
         return untold

@@ -74,7 +74,7 @@ class PolicyActor:
         self._name = name
         self._form: OutputForm | None = None
         self._is_recurrent = False
-        self._calls = 0  # of the policy, since `bind`
+        self._calls_to_graph = 0  # outputs of a known form that must come before `_bind_graph`
 
     def use(self, caller: Caller, starting: Any) -> None:
         """Begin a call of `caller`. The envs in `starting` get its initial state."""
@@ -97,7 +97,8 @@ class PolicyActor:
 
     def bind(self, observed: Observed, decisions: Decisions) -> None:
         self._observed, self._decisions = observed, decisions
-        self._decide, self._calls = self._call_policy, 0
+        self._decide = self._call_policy
+        self._calls_to_graph = 1 if decisions.steps > 1 else 2  # a step that stays alone would not repay the binding
         if self._form is not None:
             self._columns = decisions.lay_out(self._form.extras)
 
@@ -127,11 +128,11 @@ class PolicyActor:
         """Call the policy, store its output in row `t`, and return its new state."""
         caller, observed, form = self._caller, self._observed, self._form
         output = caller(observed.obs, (self.hidden.value(),) if self._is_recurrent else (), observed.inputs)
-        self._calls += 1
         if form is None or not form.store(output, self._columns, t):
             return self._store_in_full(output, t)
         state = None if form.state_key is None else output[form.state_key]
-        if self._calls == 2 and caller.graph is not None:  # one step alone would not repay the setting up
+        self._calls_to_graph -= 1
+        if self._calls_to_graph == 0 and caller.graph is not None:
             self._bind_graph(form.copies(output, self._columns), state)
         return state
 
@@ -160,7 +161,7 @@ class PolicyActor:
             elif not self.sources or _kinds_of(observed.inputs) == kinds:
                 run([*observed.obs, *hidden.values(), *observed.inputs.values()])
             else:  # an info has turned from int to float, say
-                self._decide, self._calls = self._call_policy, 0
+                self._decide, self._calls_to_graph = self._call_policy, 1
                 return self._call_policy(t)
             for column, rows in copies:
                 column[t] = rows

@@ -15,8 +15,8 @@ from mprunner.envs.inputs import INPUTS
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
 from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.hidden import StateForm
 from mprunner.policy.outputs import Decision, OutputReader
-from mprunner.policy.state_form import StateForm
 from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import fit
 from mprunner.spaces.codec import Codec

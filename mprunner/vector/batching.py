@@ -23,7 +23,7 @@ def check_mode(mode: Any) -> None:
 
 
 def observation_spaces(spaces: Sequence[Space[Any]], mode: Any) -> tuple[Space[Any], Space[Any]]:
-    """The batched and the single space, from each env's."""
+    """Return the batched and the single space, from each env's."""
     if mode == "same":
         require_equal(spaces, "observation", ". If only the bounds differ, pass observation_mode='different'")
         return batch_space(spaces[0], len(spaces)), spaces[0]

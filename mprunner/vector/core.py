@@ -123,7 +123,7 @@ class VectorCore:
             self._arrays.release()
 
     def has_answered(self, request: Request[Any, Any], timeout: float) -> bool:
-        """Wait for an order that has been started, up to `timeout` seconds."""
+        """Wait for a request that has been started, up to `timeout` seconds."""
         with self._session:
             return self._collector.wait(request, timeout)
 

@@ -168,7 +168,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
         self._pending = _Pending("step", self._core.start_step(actions))
 
     def step_wait(self, timeout: float | None = None) -> StepTuple:
-        """After `multiprocessing.TimeoutError` the step goes on: wait again, or `reset()` to drop it."""
+        """Return the pending step. After `multiprocessing.TimeoutError` it goes on: wait again, or `reset()`."""
         return self._core.step(_as_tuple, request=self._claim("step", timeout))
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
@@ -219,7 +219,7 @@ class ShmVectorEnv(VectorEnv[Any, Any, np.ndarray]):
             raise ValueError(f"call({name!r}) would change the envs behind the vector env's back; use its own {name}()")
 
     def get_attr(self, name: str, *, wrapper: type | None = None) -> tuple[Any, ...]:
-        """The same as `call(name)`, as in Gymnasium. With `wrapper`, it reads each env's layer of that class."""
+        """Return `call(name)`, as Gymnasium does. With `wrapper`, read each env's layer of that class."""
         if (layer := wrapper_attrs.Layer.checked(wrapper)) is None:
             return self.call(name)
         self._require_idle("get_attr", beside_sent=True)

@@ -27,7 +27,7 @@ def make_vec(
     worker_init: Callable[[int], object] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Like `gymnasium.make_vec`: `kwargs` go to `gymnasium.make`, and `vector_kwargs` to `ShmVectorEnv`.
+    """Make a `ShmVectorEnv` like `gymnasium.make_vec`. `kwargs` go to each env, and `vector_kwargs` to it.
 
     The mode "sync" steps in this process, and "vector_entry_point" gives the env's own vector env.
     """

@@ -104,7 +104,7 @@ class ShmVecEnv(VecEnv):
         self._stepping = self._core.start_step(self._batch(actions) if self._has_nested_actions else actions)
 
     def _batch(self, actions: Any) -> Any:
-        """A list or array has a Dict or Tuple action for each env. A dict or tuple has a batch for each part."""
+        """Return actions as a batch for each part. A list or array has a Dict or Tuple action for each env instead."""
         if not isinstance(actions, list | np.ndarray):
             return actions
         codec = self._core.actions
@@ -155,7 +155,7 @@ class ShmVecEnv(VecEnv):
         return self._core.call(self._chosen(indices), getter, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None, *, wrapper: type | None = None) -> None:
-        """Sets it on the outermost wrapper, as Stable-Baselines3 does, or on the layer of the class `wrapper`."""
+        """Set an attribute on the outermost wrapper, as SB3 does, or on the layer of the class `wrapper`."""
         envs = self._chosen(indices)
         envs = range(self.num_envs) if envs is None else envs
         self._core.assign(setattr, attr_name, envs, [value] * len(envs), Layer.checked(wrapper))
@@ -171,7 +171,7 @@ class ShmVecEnv(VecEnv):
         return self._core.call(self._chosen(indices), lookups.is_wrapped, "", (Layer.checked(wrapper_class),))
 
     def _chosen(self, indices: Indices) -> Sequence[int] | None:
-        """None stands for all envs."""
+        """Return the checked indices, or None for all envs."""
         if indices is None:
             return None
         envs, listed = range(self.num_envs), indices if isinstance(indices, Iterable) else [indices]

@@ -51,7 +51,7 @@ _record_named = lru_cache(maxsize=64)(pickle.loads)
 
 
 def _encode_reply(reply: object) -> bytes:
-    """Most of the time that a small named tuple takes goes into looking up its class, so both sides cache that."""
+    """Pickle a reply. Both sides cache a named tuple's class, as looking it up would take most of the time."""
     if isinstance(reply, tuple) and hasattr(reply, "_fields"):
         return encode_result((_name_of_record(type(reply)), reply[:]))
     return encode_result((None, reply))
@@ -98,11 +98,11 @@ class Replies(Generic[R]):
         self.pool, self.calls = pool, calls
 
     def wait(self, timeout: float) -> bool:
-        """Whether `take` would return or raise at once, after waiting for that up to `timeout` seconds."""
+        """Wait up to `timeout` seconds, and tell whether `take` would return or raise at once."""
         return self.pool.wait(self.calls, len(self.calls), timeout)
 
     def take(self) -> dict[int, R | Lost]:
-        """Each worker's reply. Raises the first error as soon as it is known."""
+        """Return each worker's reply. Raises the first error as soon as it is known."""
         return dict(zip([call.worker for call in self.calls], self.pool.results(self.calls), strict=True))
 
 
