@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from benchmarks.bare import Work
+from benchmarks.cases import Sampling
 from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
 from benchmarks.workloads import Greedy, nudge
@@ -32,7 +33,7 @@ Step = Callable[[int], None]
 
 
 class _Acting(nn.Module):
-    """A `Greedy`, or an `Agent`, which samples discrete actions by Gumbel's trick."""
+    """A `Greedy`, a `Sampling` or an `Agent`. The last two sample discrete actions by Gumbel's trick."""
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
@@ -42,14 +43,20 @@ class _Acting(nn.Module):
         agent = self.agent
         if isinstance(agent, Greedy):
             return (agent(obs),)
+        if isinstance(agent, Sampling):
+            return _sampled(agent.net(obs), noise)
         hidden = obs.float() if agent.torso is None else agent.torso(obs)
         out, value = agent.actor(hidden), agent.critic(hidden)[:, 0]
         if agent.log_std is not None:
             logprob = (-0.5 * noise * noise - agent.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
             return (out + noise * agent.log_std.exp()).clamp(-1, 1), logprob, value
-        logits = out.log_softmax(1)
-        action = (logits + noise).argmax(1, keepdim=True)
-        return action[:, 0], logits.gather(1, action)[:, 0], value
+        return *_sampled(out, noise), value
+
+
+def _sampled(logits: torch.Tensor, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = logits.log_softmax(1)
+    action = (logits + noise).argmax(1, keepdim=True)
+    return action[:, 0], logits.gather(1, action)[:, 0]
 
 
 def _exported(network: nn.Module, example: tuple[torch.Tensor, ...], bakes: bool) -> bytes:

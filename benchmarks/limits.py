@@ -3,7 +3,7 @@
 The limit is the same envs stepped on each core with ready actions, with nothing stored and no process waiting for
 another. `cases.py` has the envs and agents. Agents are accelerated, and get new weights for each call.
 
-- `kinds`: `rollout` of 16 envs x 128 steps, for each case.
+- `kinds`: `rollout` of 16 envs x 128 steps, for each case. The bare array has the floor of `graph_floor.py`.
 - `episodes`: `episodes` and `evaluate` beside `rollout`. They ask for 32 episodes of each env, or 4 at 512 envs. An
   untrained agent's last about 22 steps, so their seeded resets weigh heavily.
 - `calls`: every call for every case, at 2, 16 and 512 envs. `collect` follows a `reset` each time.
@@ -27,9 +27,10 @@ import torch
 from benchmarks import bare
 from benchmarks.bare import Work
 from benchmarks.cases import CASES, Case
+from benchmarks.contenders import Task
 from benchmarks.harness import Table, race
 from benchmarks.selection import chosen
-from benchmarks.workloads import CORES, N_ENVS, nudge
+from benchmarks.workloads import CORES, N_ENVS, Workload, nudge
 from mprunner import MultiEpisodeRunner, accelerate
 from mprunner.replay import ReplayBuffer
 from mprunner.vector import ShmVectorEnv
@@ -78,12 +79,18 @@ def collecting(case: Case, call: str, n_envs: int) -> Iterator[Work]:
 
 
 def kinds(quick: bool) -> Table:
-    table = Table(f"`rollout` of {N_ENVS} envs x {STEPS} steps", ["case", "steps/s", "x the limit"])
+    table = Table(f"`rollout` of {N_ENVS} envs x {STEPS} steps", ["case", "steps/s", "x the limit", "its floor"])
     for case in chosen("workloads", CASES).values():
         starts = {"limit": functools.partial(limit, case, N_ENVS)}
         starts["ours"] = functools.partial(collecting, case, "rollout", N_ENVS)
+        if case is CASES["array"]:
+            from benchmarks import graph_floor  # which loads the exporter, as no other measure must
+
+            task = Task(Workload(case.title, case.make_env, case.make_agent), case.make_agent(), STEPS, TURN)
+            starts["floor"] = functools.partial(graph_floor.rollout, task)
         rates = race(starts, quick, 4)
-        table.rows.append([case.title, f"{rates['ours']:,.0f}", f"{rates['ours'] / rates['limit']:.2f}"])
+        ratios = [f"{rates[name] / rates['limit']:.2f}" if name in rates else "" for name in ("ours", "floor")]
+        table.rows.append([case.title, f"{rates['ours']:,.0f}", *ratios])
     return table
 
 

@@ -35,6 +35,14 @@ def test_a_quick_run_prints_and_writes_tables_and_a_plot(tmp_path):
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_every_call_is_measured_beside_the_limit(tmp_path):
+    finished = command("limits", "--quick", "--out", tmp_path, "--measures", "calls,vector", "--workloads", "mask")
+    assert finished.returncode == 0, finished.stderr
+    calls, vector = json.loads((tmp_path / "limits.json").read_text())
+    assert [float(cell) > 0 for cell in calls["rows"][0][2:]] == [True] * 7
+    assert [row[0] for row in vector["rows"]] == ["`SyncVectorEnv`", "`ShmVectorEnv`", "`ShmVecEnv`"]
+
+
 def test_unknown_names_are_refused_with_the_known_ones(monkeypatch):
     finished = command("thruput")
     assert finished.returncode == 2 and "throughput" in finished.stderr and "found thruput" in finished.stderr

@@ -149,13 +149,12 @@ class HiddenState:
             kept = checkpoint_1.unstacked_state(form.nesting.axes, self.nesting.arrange(self.leaves()))
             self._leaves = list(map(make_leaf, kept, axes))
         if [(leaf.shape, leaf.dtype) for leaf in self._leaves] != kinds:
-            self._leaves, starting = (
-                [make_leaf(array.copy(), axis) for array, axis in zip(fresh, axes, strict=True)],
-                (),
-            )
+            self._leaves = [make_leaf(array.copy(), axis) for array, axis in zip(fresh, axes, strict=True)]
+            starting = ()
         self.nesting = form.nesting
         self._form = form
         self._starts_alike = None
+        self.settle()
         pairs = zip(self._leaves, form.converters, strict=True)
         self._leaves = [make_leaf(as_array(leaf.value), leaf.axis, convert) for leaf, convert in pairs]
         if len(starting):
