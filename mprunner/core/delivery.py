@@ -168,7 +168,9 @@ class Merger:
 def _common_kind(key: Key, kinds: set[tuple[tuple[int, ...], np.dtype[Any]]]) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """Return the shape of a row, and a dtype that holds the values of all `kinds`."""
     shapes, dtypes = zip(*kinds, strict=True)
-    if len(kinds) > 1 and (len(set(shapes)) > 1 or any(dtype.hasobject for dtype in dtypes)):
+    if len(kinds) == 1:  # `result_type` would change the byte order
+        return shapes[0], dtypes[0]
+    if len(set(shapes)) > 1 or any(dtype.hasobject for dtype in dtypes):
         found = ", ".join(sorted(f"{dtype} of shape {shape}" for shape, dtype in kinds))
         raise SpaceMismatch(
             f"{key[0]} {'/'.join(map(str, key[1:]))!r}: expected one shape from all envs, found {found}"

@@ -22,8 +22,8 @@ def advance(
 ) -> None:
     """Fill each runner's trajectory, or stop after the first step `t` for which `is_over(t)`.
 
-    There is one runner, unless they ask a central server. Those move in lock step, so that a worker needs one exchange
-    for each step and lane, however many runners it hosts. `first_step` says where the trajectories lie in their call.
+    There is one runner, unless they ask a central server. Those move in lock step, so that one message to the
+    server asks for all of them. `first_step` says where the trajectories lie in their call.
     """
     turns = [runner.bind(trajectory, mode, first_step) for runner, trajectory in zip(runners, trajectories)]  # noqa: B905
     words, call_id, clock = heartbeat.words, heartbeat.call_id, perf_counter()

@@ -139,7 +139,7 @@ class Runner:
             trajectory.show_last_step(self.group)
         self.rng.activate()  # it may call the envs
         trajectory.observed.inputs = inputs = self.inputs.gather(self.group, trajectory.observed.obs)
-        trajectory.others.add_inputs(t, inputs)
+        trajectory.optional_columns.add_inputs(t, inputs)
 
     def _step_among_others(self, step: Step, t: int) -> None:
         """Step while other runners, or a policy in this very process, use the global random streams in between."""

@@ -12,6 +12,7 @@ from mprunner.core.schema import DONE, FIRST, REWARD, TERMINATED, TRUNCATED, VAL
 from mprunner.envs.adapter import Totals
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.inputs import Observed
+from mprunner.errors import SpaceMismatch
 from mprunner.infos.entries import Picked
 from mprunner.infos.log import InfoLog, LastValues
 from mprunner.policy.outputs import Decisions
@@ -56,6 +57,12 @@ class OptionalColumns:
         for key, rows in inputs.items():
             column = self.inputs.get(key)
             if column is None:
+                for other in self.inputs:
+                    depth = min(len(key), len(other))
+                    if key[:depth] == other[:depth]:
+                        raise SpaceMismatch(
+                            f"the policy's input {key[depth - 1]!r}: expected a dict on all steps or on none"
+                        )
                 column = self.inputs[key] = self.zeros(key, rows.shape[1:], rows.dtype)
             elif rows.dtype is not column.dtype or rows.shape != column.shape[1:]:
                 if rows.shape != column.shape[1:] or (rows.dtype == object) != (column.dtype == object):
@@ -70,8 +77,8 @@ class Trajectory:
         begin ─► (the actor reads `observed` and writes `decisions` ─► the envs record their step) ─► close
 
     An observation is written once, into the next step's row of `obs`. `next_obs` is that column shifted by one, with
-    the true last observations of episodes put back. Values that nobody reads meanwhile, such as rewards and infos, are
-    kept in lists and become columns in `close`. After that, `begin` may be called again.
+    the true last observations of episodes put back. Rewards and stored infos are kept in lists, which is quicker,
+    and become columns in `close`. After that, `begin` may be called again.
     """
 
     add_info: Callable[[int, int, Any], None] | None
@@ -88,10 +95,10 @@ class Trajectory:
         self.action = self._leaves("action", schema.actions)
         self.next_obs = self._leaves("next_obs", schema.observations) if kind in WITH_NEXT_OBS else []
         has_gaps = schema.agents is not None  # a policy is not called while its agents are absent
-        self.others = OptionalColumns(rows, prepared or {}, has_gaps)
-        self.decisions = Decisions(self.action, rows, self.others.for_extra, has_gaps)
+        self.optional_columns = OptionalColumns(rows, prepared or {}, has_gaps)
+        self.decisions = Decisions(self.action, rows, self.optional_columns.for_extra, has_gaps)
         self.info_paths = schema.info_paths  # the entries to store
-        self.last_values: LastValues | None = None  # which is shown the infos, if none are stored
+        self.last_values: LastValues | None = None  # takes the infos in the place of columns
         self._shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
 
     @classmethod
@@ -118,7 +125,7 @@ class Trajectory:
         self.filled = 0
         self.observed = Observed(obs, () if group is None else group.starting, {})
         self.episodes = bytearray()  # those that have ended, for `episode_stats`
-        self._outside = obs
+        self._lasting_obs = obs  # which outlive this stretch
         self._is_done: Sequence[bool] = () if group is None else group.done
         self._reset_infos: Sequence[Picked] = () if group is None else group.reset_infos
         self._origin = first_step, 0 if group is None else group.offset
@@ -137,7 +144,7 @@ class Trajectory:
         """Let go of the private memory that the last stretch took, for a trajectory that is kept for the next."""
         self.optional: Columns = {}  # all of `OptionalColumns`, once closed
         self.decisions.extras = {}
-        self.others.inputs = {}
+        self.optional_columns.inputs = {}
         self.rewards: list[float] = []  # step by step, and env by env
         self.finals: list[tuple[int, Any, list[np.ndarray]]] = []  # a step, some envs, and their last observations
         self.info_log = self.add_info = None
@@ -154,15 +161,15 @@ class Trajectory:
             following[filled - 1] = latest[number]
             for t, envs, final in self.finals:
                 following[t, envs] = final[number]
-        if latest is not self._outside:
-            for column, rows in zip(self._outside, latest, strict=True):
+        if latest is not self._lasting_obs:
+            for column, rows in zip(self._lasting_obs, latest, strict=True):
                 column[...] = rows
-            self.observed.obs = self._outside
+            self.observed.obs = self._lasting_obs
         self.observed.gather = None  # which refers to this trajectory
-        self.optional = self.decisions.extras | self.others.inputs
+        self.optional = self.decisions.extras | self.optional_columns.inputs
         if self.info_log is not None and self._reset_log is not None:
-            self.optional |= self.info_log.columns("info", self.others.zeros)
-            self.optional |= self._reset_log.columns("reset_info", self.others.zeros)
+            self.optional |= self.info_log.columns("info", self.optional_columns.zeros)
+            self.optional |= self._reset_log.columns("reset_info", self.optional_columns.zeros)
 
     def show_last_step(self, group: EnvGroup) -> None:
         """Leave the group the last step's actions and rewards, which this policy or the next may ask for."""
@@ -186,7 +193,7 @@ class Trajectory:
                 column[t - 1] = rows
         self.filled = t = t + 1
         if t == self.steps:
-            following = self._outside
+            following = self._lasting_obs
         elif len(present) == 1:  # a comprehension would cost a twentieth of a quick env's step
             following = [self.obs[0][t]]
         else:

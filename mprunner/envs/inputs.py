@@ -109,15 +109,15 @@ class Inputs:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.needs_last_step = any(source.name.startswith("prev_") for source in sources)
-        self._sources = sources
+        self._sources = [(source, source.key) for source in sources]
         self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
         self._blanks: dict[Key, Any] = {}  # what an idle env gets
 
     def gather(self, envs: Situation, obs: list[np.ndarray]) -> Columns:
         """Return the inputs as columns, which stay as they are at least until the envs step."""
         columns: Columns = {}
-        for source in self._sources:
-            add_columns(columns, source.key, self._batch(source, envs, obs))
+        for source, key in self._sources:
+            add_columns(columns, key, self._batch(source, envs, obs))
         return columns
 
     def _batch(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
@@ -216,7 +216,7 @@ class Inputs:
         rows = [found[at] if at in found else self._blanks[source.key] for at in range(count)]
         try:
             return tree.apply(_stack, *rows)
-        except (KeyError, IndexError, TypeError, ValueError):
+        except (AttributeError, KeyError, IndexError, TypeError, ValueError):
             shapes = sorted({str(tree.apply(np.shape, row)) for row in rows})
             raise SpaceMismatch(f"{source.name}: expected one form from all envs, found {shapes}") from None
 

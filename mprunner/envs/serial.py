@@ -48,7 +48,7 @@ class SerialGroup(EnvGroup):
                 env.max_steps = rules.max_steps
         self._sampled = self.actions.empty(self.width)
         plain = self.observations.plain
-        self._plain = (None, None) if plain is None else (plain.dtype, plain.shape)
+        self._obs_dtype_and_shape = (None, None) if plain is None else (plain.dtype, plain.shape)
 
     @functools.cached_property
     def _samplers(self) -> list[Sampler]:
@@ -77,7 +77,7 @@ class SerialGroup(EnvGroup):
             if self.plays_whole_games:
                 self.trackers[at].give_up_game()
             if keywords or at not in self._reset_early:
-                # Nobody knows yet whether a policy will ask for it.
+                # A later call's policy may ask for this info, and by then the env may have changed it.
                 info = self.reset_env(at, keywords)
                 self.last_infos[at] = entries.numbers_and_text(info) if info else {}
             if self.plays_whole_games and not self.trackers[at].game_is_new:
@@ -113,7 +113,11 @@ class SerialGroup(EnvGroup):
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
         obs = result[0]
-        if type(obs) is np.ndarray and obs.dtype is self._plain[0] and obs.shape == self._plain[1]:
+        if (
+            type(obs) is np.ndarray
+            and obs.dtype is self._obs_dtype_and_shape[0]
+            and obs.shape == self._obs_dtype_and_shape[1]
+        ):
             out[0][at] = obs
         else:
             self.observations.write(out, at, obs)
@@ -173,9 +177,9 @@ class SerialGroup(EnvGroup):
         if recorder.action and len(recorder.action[0]) >= _STEPS_TO_SHORTEN:
             for adapter in env_adapters():
                 steps = adapter.shortened_steps(steps)
-        return self.bind_some(0, self.actions.row_reader(recorder.action), recorder, mode, steps)
+        return self.bind_from(0, self.actions.row_reader(recorder.action), recorder, mode, steps)
 
-    def bind_some(
+    def bind_from(
         self,
         first: int,
         actions: Callable[[int], Iterable[Any]],
@@ -187,7 +191,7 @@ class SerialGroup(EnvGroup):
 
         With autoreset disabled, an env that is done keeps its last observation and earns nothing.
         """
-        steps, ndarray, (dtype, shape) = env_steps or self._steps, np.ndarray, self._plain
+        steps, ndarray, (dtype, shape) = env_steps or self._steps, np.ndarray, self._obs_dtype_and_shape
         done, returns, lengths, starting = self.done, self.returns, self.lengths, self.starting
         last_infos, asked_infos, max_steps = self.last_infos, self.asked_infos, self.rules.max_steps
         begin_step, add_reward, add_info = recorder.begin_step, recorder.rewards.append, recorder.add_info
@@ -240,7 +244,10 @@ class SerialGroup(EnvGroup):
         recorder: Recorder,
         mode: AutoresetMode,
     ) -> None:
-        """Record the end of an episode, and reset the env if `mode` says so. The flags may only look true."""
+        """Record the end of an episode, and reset the env if `mode` says so.
+
+        A flag that is no bool is checked first, and the episode goes on if it turns out to be false.
+        """
         is_too_long, tracker = self.lengths[at] >= self.rules.max_steps, self.trackers[at]
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
@@ -254,7 +261,9 @@ class SerialGroup(EnvGroup):
         if mode is _SAME_STEP:
             recorder.add_final(t, at, obs, out)
             reset_info = self.restart(at, out)
-            recorder.add_reset(t, at, reset_info, tracker.score)  # which only the reset may have settled
+            recorder.add_reset(
+                t, at, reset_info, tracker.score
+            )  # read now, since some monitors count a game at its reset
             self.starting.append(at)
         else:
             self.done[at] = True

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from mprunner.errors import SpaceMismatch
 from mprunner.inference import client
 from mprunner.inference.client import ANSWERS, ASKING, QUESTIONS, STARTING, CentralAddress
+from mprunner.inference.cohorts import Cohort
 from mprunner.inference.process import InferenceProcess
 from mprunner.inference.server import InferenceServer
 from mprunner.policy.adapter import chosen_interaction
-from mprunner.policy.hidden import States
+from mprunner.policy.hidden import States, common_nesting
 from mprunner.policy.rng import borrowing_globals, on_threads, rng_seed, thread_counts
 from mprunner.shm import Catalog
 from mprunner.shm.layout import ALIGNMENT, Specs, aligned
@@ -86,18 +88,22 @@ class Central:
 
     def states(self) -> States | None:
         """Return the hidden state of all envs before the last call's first step, and after its last."""
-        nesting = self.cohorts[0].actor.hidden.nesting
+        nesting = common_nesting(cohort.actor.hidden.nesting for cohort in self.cohorts)
         if nesting is None:
             return None
-        before = zip(*(cohort.initial or [] for cohort in self.cohorts), strict=False)
-        after = zip(*(cohort.actor.hidden.leaves() for cohort in self.cohorts), strict=False)
-        return States(nesting, list(map(self._by_env, before)), list(map(self._by_env, after)))
+        recurrent = [cohort for cohort in self.cohorts if cohort.actor.hidden.nesting is not None]
+        before = zip(*(cohort.initial or [] for cohort in recurrent), strict=False)
+        after = zip(*(cohort.actor.hidden.leaves() for cohort in recurrent), strict=False)
+        initial, final = ([self._by_env(recurrent, leaf) for leaf in leaves] for leaves in (before, after))
+        return States(nesting, initial, final)
 
-    def _by_env(self, by_cohort: Sequence[np.ndarray]) -> np.ndarray:
-        joined = np.empty(
-            (self.division.n_runners * self.division.width, *by_cohort[0].shape[1:]), np.result_type(*by_cohort)
-        )
-        for cohort, rows in zip(self.cohorts, by_cohort, strict=True):
+    def _by_env(self, cohorts: Sequence[Cohort], by_cohort: Sequence[np.ndarray]) -> np.ndarray:
+        """Join one leaf of these cohorts' states. The envs of any other cohort get zeros."""
+        shapes = sorted({rows.shape[1:] for rows in by_cohort})
+        if len(shapes) > 1:
+            raise SpaceMismatch(f"initial_state: expected one shape from all envs, found {shapes}")
+        joined = np.zeros((self.division.n_runners * self.division.width, *shapes[0]), np.result_type(*by_cohort))
+        for cohort, rows in zip(cohorts, by_cohort, strict=True):
             joined[cohort.envs] = rows
         return joined
 

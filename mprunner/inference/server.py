@@ -255,7 +255,8 @@ class InferenceServer:
             decisions = Decisions(self.actions.empty(*rows), rows)
             try:
                 _act(cohort, Observed(question.obs, (), question.inputs), decisions)
-                floats = [column for column in decisions.extras.values() if column.dtype.kind == "f"]
+                extras = decisions.extras  # which a policy may give in any order
+                floats = [extras[key] for key in sorted(extras, key=repr) if extras[key].dtype.kind == "f"]
                 answers += [*decisions.action, *(leaf.copy() for leaf in cohort.actor.hidden.leaves()), *floats]
             finally:
                 cohort.restore(before)

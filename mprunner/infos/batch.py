@@ -72,7 +72,15 @@ class InfoBatch:
             if kinds and any(_clashes(key, value, kinds) for key, value in info.items()):
                 return self._merged_row_by_row()
             add_info(count)(merged, info, row)
-        return merged
+        return self._in_order(merged) if kinds and self.pickles else merged
+
+    def _in_order(self, merged: Info) -> Info:
+        """Return `merged` with its keys in the order in which the rows first give them."""
+        keys: list[Any] = []
+        for row, number in enumerate(self.ids):
+            if number != EMPTY:
+                keys += self.info(row) if number == PICKLED else self.formats[number].keys
+        return {name: merged[name] for key in dict.fromkeys(keys) for name in (key, f"_{key}")}
 
     def _merged_row_by_row(self) -> Info:
         """Merge infos whose values differ in kind. The first env that has a key then decides its column."""

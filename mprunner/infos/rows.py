@@ -132,8 +132,8 @@ class RowWriter:
             return False
         for at, dtype, shape in form.arrays:
             array = values[at]
-            if array.shape != shape or array.dtype != dtype:
-                return False
+            if array.shape != shape or array.dtype != dtype or array.flags.fnc:
+                return False  # a pickle keeps Fortran order, and a row would not
             values[at] = array.tobytes()
         try:
             form.struct.pack_into(self._rows, row * ROW_BYTES, *values)

@@ -80,7 +80,7 @@ class CollectJob(NamedTuple):
     def _history(self, worker: Worker, playout: Playout) -> RunnerHistory:
         steps, trajectory, written = playout.runner.timings.steps, playout.whole, []
         if trajectory is not None and min(steps) == self.steps:
-            prepared = trajectory.others.prepared
+            prepared = trajectory.optional_columns.prepared
             written = [
                 *trajectory.columns,
                 *(key for key, one in trajectory.optional.items() if one is prepared.get(key)),

@@ -20,7 +20,7 @@ from mprunner.core.snapshots import Policies
 from mprunner.core.trajectory import Trajectory, episode_stats
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.jobs.reset import renew
-from mprunner.policy.hidden import Nesting, States
+from mprunner.policy.hidden import Nesting, States, common_nesting
 from mprunner.results import Rollout
 from mprunner.shm import Columns, Key, ShmHandle, attach
 from mprunner.workers.transport import Pace
@@ -107,7 +107,7 @@ class PreparedRollout:
 
     def _reply(self, runner: Runner, trajectory: Trajectory, state: dict[Key, np.ndarray | None]) -> RolloutReply:
         runner.timings.steps = self._steps_of_envs
-        prepared, optional = trajectory.others.prepared, trajectory.optional
+        prepared, optional = trajectory.optional_columns.prepared, trajectory.optional
         if state:
             state |= self._copy_state(runner, STATES[1])
         steps = {key: column for key, column in optional.items() if column is not prepared.get(key)}
@@ -215,10 +215,7 @@ class RolloutRequest(Request[RolloutReplies, Rollout]):
             fields["final_obs"] = schema.observations.view(("obs",), tables["final"], ())
         if self.may_deliver:
             replies = [reply for _, _, reply in self._each_reply()]
-            ended, nesting = (
-                [reply.episodes for reply in replies],
-                next(filter(None, (reply.nesting for reply in replies)), None),
-            )
+            ended, nesting = [reply.episodes for reply in replies], common_nesting(reply.nesting for reply in replies)
         else:
             ended, nesting = list(filter(None, self.replies.values())), None  # type: ignore[arg-type]
         if states := self._states(nesting, columns):

@@ -71,7 +71,7 @@ class PreparedStep:
         )
         self._recorder = recorder = _StepRecorder(job, group, self._span)
         self._copies = _obs_copies(group, self._span, job.obs)
-        self._step = group.bind_some(self._span.start, recorder.actions, recorder, worker.vector_mode)
+        self._step = group.bind_from(self._span.start, recorder.actions, recorder, worker.vector_mode)
 
     def run(self) -> StepAnswer:
         recorder, infos = self._recorder, self._recorder.infos

@@ -98,9 +98,9 @@ class PolicyActor:
     def bind(self, observed: Observed, decisions: Decisions) -> None:
         self._observed, self._decisions = observed, decisions
         self._decide = self._call_policy
-        self._calls_to_graph = 1 if decisions.steps > 1 else 2  # a step that stays alone would not repay the binding
-        if self._form is not None:
-            self._columns = decisions.lay_out(self._form.extras)
+        # `_bind_graph` pays only if more steps follow. Under central inference they all use a single row.
+        self._calls_to_graph = 1 if decisions.steps > 1 else 2
+        self._columns = [] if self._form is None else decisions.lay_out(self._form.extras)
 
     def unbind(self) -> None:
         self._observed = self._decisions = self._columns = self._decide = None  # type: ignore[assignment]
@@ -125,20 +125,23 @@ class PolicyActor:
             raise
 
     def _call_policy(self, t: int) -> Any:
-        """Call the policy, store its output in row `t`, and return its new state."""
-        caller, observed, form = self._caller, self._observed, self._form
+        """Call the policy, store its output in row `t`, and return its new state.
+
+        Another thread may stop the runner, and so `unbind`, while the policy runs. So what is bound is read first.
+        """
+        caller, form = self._caller, self._form
+        observed, decisions, columns = self._observed, self._decisions, self._columns
         output = caller(observed.obs, (self.hidden.value(),) if self._is_recurrent else (), observed.inputs)
-        if form is None or not form.store(output, self._columns, t):
-            return self._store_in_full(output, t)
+        if form is None or not form.store(output, columns, t):
+            return self._store_in_full(output, decisions, t)
         state = None if form.state_key is None else output[form.state_key]
         self._calls_to_graph -= 1
         if self._calls_to_graph == 0 and caller.graph is not None:
-            self._bind_graph(form.copies(output, self._columns), state)
+            self._bind_graph(observed, form.copies(output, columns), state)
         return state
 
-    def _store_in_full(self, output: Any, t: int) -> Any:
+    def _store_in_full(self, output: Any, decisions: Decisions, t: int) -> Any:
         """Check and store an output whose form is new. On step 0 that fixes the form to expect."""
-        decisions = self._decisions
         decision = self._caller.read(output, decisions.n_envs)
         decisions.store(t, decision)
         if t == 0:
@@ -146,9 +149,9 @@ class PolicyActor:
             self._columns = [*decisions.action, *decisions.extras.values()]
         return decision.state
 
-    def _bind_graph(self, copies: list[tuple[np.ndarray, np.ndarray]] | None, state: Any) -> None:
+    def _bind_graph(self, observed: Observed, copies: list[tuple[np.ndarray, np.ndarray]] | None, state: Any) -> None:
         """Skip the nesting and the checks from now on, since a graph's answer always lies in the same arrays."""
-        graph, observed, hidden = self._caller.graph, self._observed, self.hidden
+        graph, hidden = self._caller.graph, self.hidden
         assert graph is not None
         run = graph.repeat([*observed.obs, *hidden.values(), *observed.inputs.values()])
         if run is None or copies is None:

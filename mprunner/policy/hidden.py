@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,17 @@ class States(NamedTuple):
     nesting: Nesting
     initial: list[np.ndarray]
     final: list[np.ndarray]
+
+
+def common_nesting(nestings: Iterable[Nesting | None]) -> Nesting | None:
+    """Return the nesting that all runners' states share. A runner whose policy has no state gives None."""
+    found = {repr(nesting.axes): nesting for nesting in nestings if nesting is not None}  # `==` ignores a dict's order
+    if len(found) > 1:
+        raise SpaceMismatch(
+            "initial_state: a rollout has one state for all envs, so expected the same nesting from all policies, "
+            f"found these, with each leaf's batch axis: {' and '.join(found)}"
+        )
+    return next(iter(found.values()), None)
 
 
 def split(axes: Any, state: Any) -> list[Any]:

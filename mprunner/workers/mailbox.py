@@ -352,12 +352,20 @@ class WorkerMailbox:
 
     def send(self, message: bytes) -> None:
         """Answer the parent. An empty message is the quickest."""
+        self.write(message)
+        self.post()
+
+    def write(self, message: bytes) -> None:
+        """Do the first half of `send`, which may fail for lack of memory."""
         if os.getpid() != self._pid:
             raise Cancelled  # user code forked, and its child came back here
         if message:
             self._memory.write(self._worker, message)
         self._memory.words[self._line + _REPLY] = len(message) + 1
         self._heartbeat.words[BEATS] += 1
+
+    def post(self) -> None:
+        """Wake the parent for what has been written. It may go on before this returns."""
         self._done.post()
         if self._bell is not None:
             self._bell.post()

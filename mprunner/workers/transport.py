@@ -73,9 +73,12 @@ class Serve(NamedTuple):
 
     def run(self, service: Service) -> None:
         known: dict[int, Callable[[], Any]] = {}
+        has_reply = False
         with contextlib.closing(WorkerMailbox(self.address, self.worker, service.heartbeat)) as mailbox:
             while True:
                 try:
+                    if has_reply:
+                        mailbox.post()
                     note = mailbox.receive()
                 except Exception as error:  # from a signal handler. No call is there to report it
                     raise SystemExit(1) from error
@@ -84,11 +87,12 @@ class Serve(NamedTuple):
                     known[note] = job.prepare(service) if hasattr(job, "prepare") else partial(service.run, job)
                 result = known[note]()
                 if result is None:
-                    mailbox.send(b"")
+                    mailbox.write(b"")
                 elif type(result) is bytes and result and result[0] != _PICKLE:
-                    mailbox.send(result)
+                    mailbox.write(result)
                 else:
-                    mailbox.send(_encode_reply(result))
+                    mailbox.write(_encode_reply(result))
+                has_reply = True
 
 
 class Replies(Generic[R]):

@@ -325,3 +325,15 @@ def test_no_process_is_started_where_none_is_needed(policy, lag, options):
         workers = children()
         check_rollout(next(itertools.islice(runner.stream(policy, 3, lag), 2, None)))
         assert children() == workers
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_extras_in_a_changing_order_do_not_stop_a_stream_from_overlapping(seed):
+    def policy(obs):
+        extras = [("a", obs[:, 0]), ("b", obs[:, 1])]
+        return dict([("action", (obs[:, 2] > 0).astype(int)), *(extras if obs[0, 2] > 0 else extras[::-1])])
+
+    with MultiEpisodeRunner("CartPole-v1", n_runners=1, inference="central", base_seed=seed) as runner:
+        for _, batch in zip(range(8), runner.stream(policy, 40), strict=False):
+            assert np.array_equal(batch.extras["a"], batch.obs[..., 0])

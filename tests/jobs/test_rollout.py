@@ -307,3 +307,13 @@ def test_bad_arguments_say_why_and_leave_no_process(options, error, words):
     with pytest.raises(error, match=words):
         MultiEpisodeRunner(**{"env_id": Counting} | options)
     assert psutil.Process().children() == before
+
+
+def test_an_extra_keeps_its_byte_order():
+    def policy(obs):
+        return {"action": np.zeros(len(obs), int), "seen": obs.astype(">f4")}
+
+    with MultiEpisodeRunner("CartPole-v1", n_runners=2, n_workers=0) as runner:
+        for batch in (runner.rollout(policy, 3), runner.rollout(policy, 3)):
+            assert batch.extras["seen"].dtype == ">f4"
+            assert np.array_equal(batch.extras["seen"], batch.obs)

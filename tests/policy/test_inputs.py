@@ -291,3 +291,27 @@ def test_mistakes_are_named():
     none = lambda: Composite(spaces.Discrete(2), np.zeros(2, np.int8))  # noqa: E731
     with MultiEpisodeRunner(none) as runner, pytest.raises(SpaceMismatch, match="at least one legal action"):
         runner.rollout("legal", 1)
+
+
+class TurnsIntoDict(gym.Wrapper):
+    def __init__(self, turns=True):
+        super().__init__(gym.make("CartPole-v1"))
+        self.turns = turns
+
+    def reset(self, **options):
+        return self.env.reset(**options)[0], {"v": np.ones(2)}
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {"v": {"a": 1} if self.turns else np.ones(2)}
+
+
+@pytest.mark.parametrize("inference", ["local", "central"])
+@pytest.mark.parametrize(("all_turn", "words"), [(True, "a dict on all steps or on none"), (False, "one form")])
+def test_an_input_that_turns_into_a_dict_is_named(inference, all_turn, words):
+    envs = [lambda: TurnsIntoDict(all_turn), TurnsIntoDict]
+    policy = Policy(lambda obs, v: np.zeros(len(obs), int)).with_inputs(v="info.v")
+    with (
+        MultiEpisodeRunner(envs, n_runners=1, envs_per_runner=2, n_workers=0, inference=inference) as runner,
+        pytest.raises(SpaceMismatch, match=rf"info\.v.*{words}"),
+    ):
+        runner.rollout(policy, 3)

@@ -208,7 +208,9 @@ class RemoteEpisodes:
             chunk, extras = running.chunks[-1], {key: column[row : row + 1] for key, column in decision.extras.items()}
             chunk.decisions.store(chunk.filled, Decision(action, extras))
             if inputs:
-                chunk.others.add_inputs(chunk.filled, {key: column[row : row + 1] for key, column in inputs.items()})
+                chunk.optional_columns.add_inputs(
+                    chunk.filled, {key: column[row : row + 1] for key, column in inputs.items()}
+                )
                 running.action = [column[chunk.filled] for column in chunk.action]
 
     def _decide(self, batch: list[_Running], obs: list[np.ndarray], inputs: Columns) -> Decision:
