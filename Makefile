@@ -7,7 +7,7 @@ BIN := .venv/bin
 LONGEST := workers examples top core acceleration policy envs
 FOLDERS := $(sort $(shell find tests -mindepth 2 -name 'test_*.py' | cut -d/ -f2))
 GROUPS := $(addprefix test/,$(LONGEST) $(filter-out $(LONGEST),$(FOLDERS)))
-COVERED ?= $(filter-out test/examples test/top,$(GROUPS))
+COVERED ?= $(filter-out test/examples test/top test/workers,$(GROUPS))
 
 # The fast tier, in two halves that take about as long. It is these files, but for the tests with any of the words below
 # in their names: those need an extra, start interpreters, or take seconds.
@@ -58,7 +58,8 @@ $(GROUPS): test/%: .venv/has-dev
 	$(BIN)/python $(UNDER) -m pytest -q $(if $(filter top,$*),tests/test_*.py,tests/$*)
 
 # A run of its own, since tracing doubles the cost of a worker and upsets tests of timing and of leaks. So a test that
-# fails here does not fail the target. The examples and the files in tests/ itself would add much time and few lines.
+# fails here does not fail the target. The three slowest groups would double the time, so they count only if you
+# name them in COVERED. The report therefore misses the lines that only tests/workers reaches.
 coverage: export MPRUNNER_ROOT := $(CURDIR)
 coverage: .venv/has-dev
 	rm -rf build/coverage && mkdir -p build/coverage
