@@ -192,6 +192,7 @@ def test_a_handlers_exception_keeps_its_type_wherever_it_lands():
         check_rollout(runner.rollout(cycle, 9))
 
 
+@pytest.mark.needs_extras
 def test_and_wherever_it_lands_while_the_parent_calls_a_torch_policy():
     import torch
 
