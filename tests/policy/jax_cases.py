@@ -339,3 +339,12 @@ def test_a_weakly_typed_array_keeps_its_values(runner, weak):
     assert scale.weak_type
     batch = runner.rollout(lambda obs: {"action": [[0.0]], "scale": scale[None], "is_weak": [scale.weak_type]}, 1)
     assert batch.extras["is_weak"].all() and (batch.extras["scale"] == np.asarray(scale)).all()
+
+
+def test_equal_functions_do_not_share_traces_between_dataclasses(runner):
+    """JAX takes two dataclasses with as many fields for equal, and mixes up a few of a hundred in one function."""
+    for number in range(100):
+        kind = dataclasses.make_dataclass(f"Kind{number}", ["weights"], namespace={"shift": number / 100})
+        tree = jax.tree_util.register_dataclass(kind)(jnp.zeros((3, 1)))
+        act = jax.jit(lambda obs, tree: obs @ tree.weights + tree.shift)
+        np.testing.assert_allclose(runner.rollout(Policy(act, tree=tree), 1).action, number / 100, atol=1e-5)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import copyreg
+import dataclasses
 import functools
 import inspect
 import os
@@ -28,6 +29,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
 _SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")  # which decide the results
 _LARGEST_CACHED = 1 << 20  # bytes of an inner part that is kept for other structures too
 _was_forked_too_late = False
+_last_dataclasses: list[str] = []  # of the last policy with any that this process has loaded
 
 
 def _after_fork() -> None:
@@ -64,18 +66,21 @@ class _JaxReducer(Reducer):
         self._static: dict[int, Any] = {}  # the callables of pytrees, by their `id`
         self._numbers: dict[int, int] = {}  # of each object that traces are tied to, by its `id`
         self._constants: list[int] = []  # digests, so that other constants make another structure, which is traced anew
+        self._dataclasses: set[str] = set()  # their names
 
     def preparation(self) -> Callable[[], Any] | None:
         if not self._is_used:
             return None
         settings = {name: jax.config.values[name] for name in _SETTINGS}
-        return functools.partial(_prepare, os.getpid(), settings, self._constants)
+        return functools.partial(_prepare, os.getpid(), settings, self._constants, sorted(self._dataclasses))
 
     def reduce(self, obj: Any, policy: SerializedPolicy) -> Any:
         self._is_used = self._is_used or _belongs_to_jax(obj)
         if arrays.is_array(obj):
             return _reduce_array(obj, policy)
         if isinstance(obj, type):
+            if dataclasses.is_dataclass(obj) and not policy.is_inner:
+                self._dataclasses.add(f"{obj.__module__}.{obj.__qualname__}")
             return nodes.reduce_class(obj, policy.reduce_as_usual(obj))
         if arrays.is_jitted(obj):
             return obj.__qualname__ if pickling.by_reference(obj) else self._reduce_jitted(obj, policy)
@@ -129,10 +134,15 @@ def _belongs_to_jax(obj: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
-def _prepare(pid: int, settings: dict[str, Any], _constants: list[int]) -> None:
+def _prepare(pid: int, settings: dict[str, Any], _constants: list[int], dataclass_names: list[str]) -> None:
     """Make this process ready to load a JAX policy from the process `pid`, which has these settings."""
     if _was_forked_too_late:
         raise TypeError(f"policy: {process.JAX_WOULD_HANG}")
+    if dataclass_names and dataclass_names != _last_dataclasses:
+        # JAX 0.10 now and then gives a dataclass the trace of another with as many fields. So policies with different
+        # dataclasses must not share a jitted function that was two in the parent.
+        _load_part_once.cache_clear()
+        _last_dataclasses[:] = dataclass_names
     if pid != os.getpid():
         # Each worker would otherwise claim most of a GPU's memory. This has no effect once JAX has run.
         for name, value in (settings | {"jax_platforms": "cpu"}).items():
