@@ -47,8 +47,6 @@ class SerialGroup(EnvGroup):
             for env in envs:
                 env.max_steps = rules.max_steps
         self._sampled = self.actions.empty(self.width)
-        plain = self.observations.plain
-        self._obs_dtype_and_shape = (None, None) if plain is None else (plain.dtype, plain.shape)
 
     @functools.cached_property
     def _samplers(self) -> list[Sampler]:
@@ -112,15 +110,7 @@ class SerialGroup(EnvGroup):
             tracker.after_reset()
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise mismatch("reset", "(obs, info)", result)
-        obs = result[0]
-        if (
-            type(obs) is np.ndarray
-            and obs.dtype is self._obs_dtype_and_shape[0]
-            and obs.shape == self._obs_dtype_and_shape[1]
-        ):
-            out[0][at] = obs
-        else:
-            self.observations.write(out, at, obs)
+        self.observations.write(out, at, result[0])
         if self.rules.info_paths:
             self.reset_infos[at] = entries.pick(result[1], self.rules.info_paths)
         self.last_infos[at] = entries.with_copies(result[1], self.asked_infos) if self.asked_infos else result[1]
@@ -191,7 +181,8 @@ class SerialGroup(EnvGroup):
 
         With autoreset disabled, an env that is done keeps its last observation and earns nothing.
         """
-        steps, ndarray, (dtype, shape) = env_steps or self._steps, np.ndarray, self._obs_dtype_and_shape
+        steps, ndarray, plain = env_steps or self._steps, np.ndarray, self.observations.plain
+        dtype, shape = (None, None) if plain is None else (plain.dtype, plain.shape)
         done, returns, lengths, starting = self.done, self.returns, self.lengths, self.starting
         last_infos, asked_infos, max_steps = self.last_infos, self.asked_infos, self.rules.max_steps
         begin_step, add_reward, add_info = recorder.begin_step, recorder.rewards.append, recorder.add_info
@@ -261,9 +252,8 @@ class SerialGroup(EnvGroup):
         if mode is _SAME_STEP:
             recorder.add_final(t, at, obs, out)
             reset_info = self.restart(at, out)
-            recorder.add_reset(
-                t, at, reset_info, tracker.score
-            )  # read now, since some monitors count a game at its reset
+            # The score is read only now, since some monitors count a game at its reset.
+            recorder.add_reset(t, at, reset_info, tracker.score)
             self.starting.append(at)
         else:
             self.done[at] = True

@@ -67,19 +67,19 @@ class InfoBatch:
                 if key not in merged:
                     merged[key], merged["_" + key] = np.zeros(column.shape, column.dtype), np.zeros(count, bool)
                 merged[key][index], merged["_" + key][index] = column[index], True
-        for row in sorted(self.pickles):
-            info = self.info(row)
+        unpickled = {row: self.info(row) for row in sorted(self.pickles)}
+        for row, info in unpickled.items():
             if kinds and any(_clashes(key, value, kinds) for key, value in info.items()):
                 return self._merged_row_by_row()
             add_info(count)(merged, info, row)
-        return self._in_order(merged) if kinds and self.pickles else merged
+        return self._in_order(merged, unpickled) if kinds and unpickled else merged
 
-    def _in_order(self, merged: Info) -> Info:
+    def _in_order(self, merged: Info, unpickled: dict[int, Info]) -> Info:
         """Return `merged` with its keys in the order in which the rows first give them."""
         keys: list[Any] = []
         for row, number in enumerate(self.ids):
             if number != EMPTY:
-                keys += self.info(row) if number == PICKLED else self.formats[number].keys
+                keys += unpickled[row] if number == PICKLED else self.formats[number].keys
         return {name: merged[name] for key in dict.fromkeys(keys) for name in (key, f"_{key}")}
 
     def _merged_row_by_row(self) -> Info:
