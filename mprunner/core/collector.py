@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from mprunner import arguments, installing
+from mprunner import installing
 from mprunner.core.config import RunnerConfig
 from mprunner.core.delivery import Deliver
 from mprunner.core.outbox import Move
@@ -64,7 +64,7 @@ class Description(NamedTuple):
     observations: Codec
     actions: Codec
     spec: bytes | None  # the pickled spec of the runner's first env
-    start: Hashable  # of a native env, as `native_seeds.start_of` gives it
+    start: native_seeds.Start | None  # of a native env
 
 
 class Describe(NamedTuple):
@@ -129,10 +129,8 @@ class Collector:
             for span, other in zip(config.spans, described, strict=True):
                 require_alike(first.observations, other.observations, 0, span.start)
                 require_alike(first.actions, other.actions, 0, span.start)
-        pairs = zip(described, config.spans, strict=True)
-        seeded = {(one.start, config.seeds[span.start]) for one, span in pairs if one.start is not None}
-        if len({start for start, _ in seeded}) < len(seeded):
-            arguments.warn(native_seeds.CLONES)
+        first_seeds = [config.seeds[span.start] for span in config.spans]
+        native_seeds.require_no_clones([one.start for one in described], first_seeds)
         self.schema = Schema(first.observations, first.actions, config.rules.info_paths)
         self.ring = Ring(catalog, max_bytes)
         self.layouts = {kind: ResultLayout(self.schema, kind, config.n_envs) for kind in Kind}

@@ -117,7 +117,8 @@ def test_a_model_that_was_trained_normalised_asks_for_its_statistics(run):
     PPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(64).save("model")
     env.save("stats.pkl")
     line = "eval Pendulum-v1 --episodes 1 --max-steps 5 --policy model.zip"
-    assert "add --vecnormalize FILE" in run(line).err
+    refused = run(line)
+    assert refused.code == 1 and "add --vecnormalize FILE" in refused.err
     assert "VecNormalize" not in run(f"{line} --vecnormalize stats.pkl").err
 
 

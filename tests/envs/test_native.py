@@ -127,10 +127,15 @@ class IgnoringSeeds(gym.vector.VectorWrapper):
         return self.env.reset(seed=1)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda count: pool(count, 1), lambda count: IgnoringSeeds(gym.make_vec("CartPole-v1", count))]
-)
-def test_clones_get_a_warning(make):
+def test_pools_with_one_seed_are_refused():
+    with pytest.raises(ValueError, match=r"start alike.*lambda num_envs, seed"):
+        MultiEpisodeRunner(lambda count: pool(count, 1), envs_per_runner=2, native=True)
+
+
+def test_envs_that_look_like_clones_get_a_warning():
+    def make(count):
+        return IgnoringSeeds(gym.make_vec("CartPole-v1", count))
+
     with pytest.warns(RuntimeWarning, match="start alike.*lambda num_envs, seed"):
         MultiEpisodeRunner(make, envs_per_runner=2, native=True).close()
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from mprunner import arguments, interrupts, tree
+from mprunner import interrupts, tree
 from mprunner.adapters.stable_baselines3.policies import Traits
 from mprunner.policy.calling import Policy, with_traits
 from mprunner.policy.files import PolicyFile, PolicyFileAdapter, is_sb3_archive
@@ -37,8 +37,8 @@ class ModelFiles(PolicyFileAdapter):
         if file.vecnormalize is not None:
             normalizer = _normalizer(Path(file.vecnormalize).expanduser())
         elif data.get("_last_original_obs") is not None and _was_scaled(data):
-            arguments.warn(
-                f"policy: {file.path} was trained under VecNormalize, and gets the env's observations as they are. "
+            raise ValueError(
+                f"policy: {file.path} was trained under VecNormalize, and would misread the env's own observations. "
                 "To normalise them, add --vecnormalize FILE."
             )
         policy = Policy(_network(data, weights["policy"]), vec_normalize=normalizer)
