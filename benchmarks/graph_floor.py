@@ -20,7 +20,6 @@ import torch
 from torch import nn
 
 from benchmarks.bare import Work
-from benchmarks.cases import Sampling
 from benchmarks.contenders import Task
 from benchmarks.floors import Crew, shared
 from benchmarks.workloads import Greedy, nudge
@@ -33,7 +32,7 @@ Step = Callable[[int], None]
 
 
 class _Acting(nn.Module):
-    """A `Greedy`, a `Sampling` or an `Agent`. The last two sample discrete actions by Gumbel's trick."""
+    """A `Greedy` or an `Agent`."""
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
@@ -43,26 +42,25 @@ class _Acting(nn.Module):
         agent = self.agent
         if isinstance(agent, Greedy):
             return (agent(obs),)
-        if isinstance(agent, Sampling):
-            return _sampled(agent.net(obs), noise)
         hidden = obs.float() if agent.torso is None else agent.torso(obs)
         out, value = agent.actor(hidden), agent.critic(hidden)[:, 0]
         if agent.log_std is not None:
             logprob = (-0.5 * noise * noise - agent.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
             return (out + noise * agent.log_std.exp()).clamp(-1, 1), logprob, value
-        return *_sampled(out, noise), value
+        return *sampled(out, noise), value
 
 
-def _sampled(logits: torch.Tensor, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def sampled(logits: torch.Tensor, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return actions, drawn by Gumbel's trick, and their log-probabilities."""
     logits = logits.log_softmax(1)
     action = (logits + noise).argmax(1, keepdim=True)
     return action[:, 0], logits.gather(1, action)[:, 0]
 
 
-def _exported(network: nn.Module, example: tuple[torch.Tensor, ...], bakes: bool) -> bytes:
+def exported(network: nn.Module, example: dict[str, torch.Tensor], bakes: bool) -> bytes:
     """A model whose parameters keep their names. They are external initialisers if it `bakes`, and else inputs."""
     program = torch.onnx.export(
-        network, example, input_names=["obs", "noise"], dynamo=True, optimize=bakes, verbose=False
+        network, tuple(example.values()), input_names=list(example), dynamo=True, optimize=bakes, verbose=False
     )
     assert program is not None
     model, names = program.model_proto, dict(network.named_parameters())
@@ -77,7 +75,7 @@ def _exported(network: nn.Module, example: tuple[torch.Tensor, ...], bakes: bool
     return bytes(model.SerializeToString())
 
 
-def _bound(session: Any, inputs: dict[str, np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
+def bound(session: Any, inputs: dict[str, np.ndarray], outputs: list[np.ndarray]) -> Callable[[], None]:
     binding = session.io_binding()
     for one in session.get_inputs():
         sessions.bind(binding.bind_input, one.name, inputs[one.name])
@@ -87,9 +85,9 @@ def _bound(session: Any, inputs: dict[str, np.ndarray], outputs: list[np.ndarray
 
 
 @torch.no_grad()
-def _compare(network: nn.Module, obs: np.ndarray, noise: np.ndarray, answer: list[np.ndarray]) -> None:
+def compare(network: nn.Module, inputs: list[np.ndarray], answer: list[np.ndarray]) -> None:
     """Only the last output, of which a tie may turn one action."""
-    expected = network(torch.from_numpy(obs), torch.from_numpy(noise))[-1].numpy()
+    expected = network(*map(torch.from_numpy, inputs))[-1].numpy()
     assert np.count_nonzero(np.abs(answer[-1] - expected) > 1e-2) <= 1
 
 
@@ -139,7 +137,8 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
     noise_shape = (task.width, int(env.action_space.n) if is_discrete else env.action_space.shape[0])
     example = torch.from_numpy(np.zeros((task.width, *space.shape), space.dtype)), torch.zeros(noise_shape)
     bakes = any(isinstance(module, nn.Conv2d) for module in network.modules())
-    model, answer = _exported(network, example, bakes), [one.detach().numpy() for one in network(*example)]
+    model = exported(network, {"obs": example[0], "noise": example[1]}, bakes)
+    answer = [one.detach().numpy() for one in network(*example)]
     parameters = {name: tensor.detach().numpy() for name, tensor in network.named_parameters()}
     weights = {name: shared(array.shape, array.dtype) for name, array in parameters.items()}
     columns = [shared(rows + space.shape, space.dtype) for _ in ("obs", "next_obs")]
@@ -159,10 +158,10 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
         for name, parameter in network.named_parameters():
             parameter.data = torch.from_numpy(weights[name])
         lasting = None if bakes else sessions.session_of(model, {})
-        lasting_run = lasting and _bound(lasting, inputs, answer)
+        lasting_run = lasting and bound(lasting, inputs, answer)
 
         def play() -> None:
-            run = lasting_run or _bound(sessions.session_of(model, weights), inputs, answer)
+            run = lasting_run or bound(sessions.session_of(model, weights), inputs, answer)
             noises = draw(size=(task.steps, *noise_shape)) if len(answer) > 1 else None
             terminated[...] = truncated[...] = False
             for t in range(task.steps):
@@ -171,7 +170,7 @@ def rollout(task: Task, native: bool = False) -> Iterator[Work]:
                     noise[...] = noises[t]
                 run()
                 if t == 0:
-                    _compare(network, latest, noise, answer)
+                    compare(network, [latest, noise], answer)
                 for column, array in pairs:
                     column[t] = array
                 step(t)

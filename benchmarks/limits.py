@@ -3,7 +3,7 @@
 The limit is the same envs stepped on each core with ready actions, with nothing stored and no process waiting for
 another. `cases.py` has the envs and agents. Agents are accelerated, and get new weights for each call.
 
-- `kinds`: `rollout` of 16 envs x 128 steps, for each case. The bare array has the floor of `graph_floor.py`.
+- `kinds`: `rollout` of 16 envs x 128 steps, for each case. Five have a floor in `case_floors.py`.
 - `episodes`: `episodes` and `evaluate` beside `rollout`. They ask for 32 episodes of each env, or 4 at 512 envs. An
   untrained agent's last about 22 steps, so their seeded resets weigh heavily.
 - `calls`: every call for every case, at 2, 16 and 512 envs. `collect` follows a `reset` each time.
@@ -27,10 +27,9 @@ import torch
 from benchmarks import bare
 from benchmarks.bare import Work
 from benchmarks.cases import CASES, Case
-from benchmarks.contenders import Task
 from benchmarks.harness import Table, race
 from benchmarks.selection import chosen
-from benchmarks.workloads import CORES, N_ENVS, Workload, nudge
+from benchmarks.workloads import CORES, N_ENVS, nudge
 from mprunner import MultiEpisodeRunner, accelerate
 from mprunner.replay import ReplayBuffer
 from mprunner.vector import ShmVectorEnv
@@ -38,6 +37,7 @@ from mprunner.vector.sb3 import ShmVecEnv
 
 STEPS, TURN = 128, 0.15
 CALLS = ("rollout", "stream", "fill", "collect", "episodes", "evaluate", "central")
+_WITH_FLOORS = ("array", "dict", "infos", "mask", "gru")
 
 
 def limit(case: Case, n_envs: int) -> contextlib.AbstractContextManager[Work]:
@@ -80,16 +80,15 @@ def collecting(case: Case, call: str, n_envs: int) -> Iterator[Work]:
 
 def kinds(quick: bool) -> Table:
     table = Table(f"`rollout` of {N_ENVS} envs x {STEPS} steps", ["case", "steps/s", "x the limit", "its floor"])
-    for case in chosen("workloads", CASES).values():
+    for name, case in chosen("workloads", CASES).items():
         starts = {"limit": functools.partial(limit, case, N_ENVS)}
         starts["ours"] = functools.partial(collecting, case, "rollout", N_ENVS)
-        if case is CASES["array"]:
-            from benchmarks import graph_floor  # which loads the exporter, as no other measure must
+        if name in _WITH_FLOORS:
+            from benchmarks import case_floors  # which loads the exporter, as no other measure must
 
-            task = Task(Workload(case.title, case.make_env, case.make_agent), case.make_agent(), STEPS, TURN)
-            starts["floor"] = functools.partial(graph_floor.rollout, task)
+            starts["floor"] = functools.partial(case_floors.rollout, case, N_ENVS, STEPS)
         rates = race(starts, quick, 4)
-        ratios = [f"{rates[name] / rates['limit']:.2f}" if name in rates else "" for name in ("ours", "floor")]
+        ratios = [f"{rates[one] / rates['limit']:.2f}" if one in rates else "" for one in ("ours", "floor")]
         table.rows.append([case.title, f"{rates['ours']:,.0f}", *ratios])
     return table
 
@@ -107,9 +106,15 @@ def calls(quick: bool) -> Table:
 
 
 def whole_episodes(quick: bool) -> Table:
-    case, own = CASES["array"], ("rollout", "evaluate", "episodes")
-    rates = race({call: functools.partial(collecting, case, call, N_ENVS) for call in own}, quick, 6)
-    rows = [[f"`{call}`", f"{rates[call]:,.0f}", f"{rates[call] / rates['rollout']:.2f}"] for call in own]
+    from benchmarks import case_floors
+
+    case = CASES["array"]
+    starts = {
+        f"`{call}`": functools.partial(collecting, case, call, N_ENVS) for call in ("rollout", "evaluate", "episodes")
+    }
+    starts["the floor of `episodes`"] = functools.partial(case_floors.episodes, case, N_ENVS, N_ENVS * 32)
+    rates = race(starts, quick, 6)
+    rows = [[name, f"{rate:,.0f}", f"{rate / rates['`rollout`']:.2f}"] for name, rate in rates.items()]
     return Table(f"Whole episodes of {N_ENVS} envs", ["call", "steps/s", "x `rollout`"], rows)
 
 

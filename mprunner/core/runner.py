@@ -117,7 +117,7 @@ class Runner:
 
     def _prepare_inputs(self, sources: Sequence[Source]) -> None:
         self.inputs = (Inputs if self.schema.agents is None else AgentInputs)(sources)
-        self.group.asked_infos = list({key for source in sources for key in source.outer_info_keys()})
+        self.group.ask_for_infos(list({key for source in sources for key in source.outer_info_keys()}))
         warn_of_gaps(self.group, sources)
 
     def bind(
@@ -134,12 +134,18 @@ class Runner:
         return self.actor.act, step, self.timings
 
     def _gather_inputs(self, trajectory: Trajectory, t: int) -> None:
+        group, observed = self.group, trajectory.observed
         assert self.inputs is not None
         if t and self.inputs.needs_last_step:
-            trajectory.show_last_step(self.group)
+            trajectory.show_last_step(group)
         self.rng.activate()  # it may call the envs
-        trajectory.observed.inputs = inputs = self.inputs.gather(self.group, trajectory.observed.obs)
-        trajectory.optional_columns.add_inputs(t, inputs)
+        observed.inputs = self.inputs.gather(group, observed.obs)
+        trajectory.optional_columns.add_inputs(t, observed.inputs)
+        if group.asked_infos is not None:
+            if t == trajectory.steps - 1:  # the last infos outlast the call, so they are copied whole
+                group.asked_infos.close_columns()
+            elif t == 1:
+                group.asked_infos.open_columns()
 
     def _step_among_others(self, step: Step, t: int) -> None:
         """Step while other runners, or a policy in this very process, use the global random streams in between."""
@@ -159,7 +165,7 @@ class Runner:
         self.local.end()
         self.actor = self.local
         self.inputs = None
-        self.group.asked_infos = []
+        self.group.asked_infos = None
         if self._in_use is not None:
             (replica, columns), self._in_use = self._in_use, None
             replica.finish(columns)

@@ -20,7 +20,7 @@ from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import describe, mismatch
 from mprunner.spaces.codec import Codec
 
-_COPY_WHILE_CACHED = 1 << 14  # bytes in a row of observations, above which `next_obs` is written on every step
+_SMALL_BYTES = 1 << 14  # of one step's observations
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _EPISODE = struct.Struct("qqqd")  # the step on which it ended, its env, its length and its return
 
@@ -76,9 +76,10 @@ class Trajectory:
 
         begin ─► (the actor reads `observed` and writes `decisions` ─► the envs record their step) ─► close
 
-    An observation is written once, into the next step's row of `obs`. `next_obs` is that column shifted by one, with
-    the true last observations of episodes put back. Rewards and stored infos are kept in lists, which is quicker,
-    and become columns in `close`. After that, `begin` may be called again.
+    Small observations go into the envs' own rows, and each step copies those into `obs`. Large ones are written once,
+    into the next step's row of `obs`. `next_obs` is that column shifted by one, with the true last observations of
+    episodes put back. Rewards and stored infos are kept in lists, which is quicker, and become columns in `close`.
+    After that, `begin` may be called again.
     """
 
     add_info: Callable[[int, int, Any], None] | None
@@ -99,7 +100,7 @@ class Trajectory:
         self.decisions = Decisions(self.action, rows, self.optional_columns.for_extra, has_gaps)
         self.info_paths = schema.info_paths  # the entries to store
         self.last_values: LastValues | None = None  # takes the infos in the place of columns
-        self._shifts_each_step = bool(self.next_obs) and sum(c[:1].nbytes for c in self.obs) > _COPY_WHILE_CACHED
+        self._is_small = sum(column[:1].nbytes for column in self.obs) <= _SMALL_BYTES
 
     @classmethod
     def private(cls, schema: Schema, kind: Kind, steps: int, width: int) -> Trajectory:
@@ -133,8 +134,10 @@ class Trajectory:
             self.info_log, self._reset_log = InfoLog(self.info_paths, self.width), InfoLog((), self.width)
         taker = self.last_values or self.info_log
         self.add_info = None if taker is None else taker.add
-        for number, column in enumerate(self.obs):
-            column[0] = obs[number]
+        self._obs_copies = list(zip(self.obs, obs))  # noqa: B905
+        if not self._is_small:
+            for column, rows in self._obs_copies:
+                column[0] = rows
         for flags in (self.terminated, self.truncated, self.done, self.first):
             flags.fill(False)
         if VALID in self.columns:
@@ -156,7 +159,7 @@ class Trajectory:
         if self.rewards:
             self.columns[REWARD].flat[: len(self.rewards)] = self.rewards
         for number, following in enumerate(self.next_obs):
-            if filled > 1 and not self._shifts_each_step:
+            if filled > 1 and self._is_small:
                 following[: filled - 1] = self.obs[number][1:filled]
             following[filled - 1] = latest[number]
             for t, envs, final in self.finals:
@@ -183,25 +186,27 @@ class Trajectory:
 
     def begin_step(self, t: int) -> list[np.ndarray]:
         observed = self.observed
-        present = observed.obs
         for at in observed.starting:  # much quicker than indexing by a list
             self.first[t, at] = True
             if self._reset_log is not None:
                 self._reset_log.add_picked(t, int(at), self._reset_infos[at])
-        if self._shifts_each_step and t:
+        self.filled = t + 1
+        if self._is_small:
+            for column, rows in self._obs_copies:
+                column[t] = rows
+        else:
+            observed.obs = self._rows_after(t, observed.obs)
+        return observed.obs
+
+    def _rows_after(self, t: int, present: list[np.ndarray]) -> list[np.ndarray]:
+        """Return the room for large observations. The `present` ones go into `next_obs` now, while they are cached."""
+        if self.next_obs and t:
             for column, rows in zip(self.next_obs, present, strict=True):
                 column[t - 1] = rows
-        self.filled = t = t + 1
-        if t == self.steps:
-            following = self._lasting_obs
-        elif len(present) == 1:  # a comprehension would cost a twentieth of a quick env's step
-            following = [self.obs[0][t]]
-        else:
-            following = [column[t] for column in self.obs]
+        following = self._lasting_obs if t + 1 == self.steps else [column[t + 1] for column in self.obs]
         if True in self._is_done:  # such an env goes on showing its last observation
             for rows, last in zip(following, present, strict=True):
                 rows[...] = last
-        observed.obs = following
         return following
 
     def add_end(self, t: int, at: int, terminated: bool, truncated: bool) -> None:

@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from mprunner.envs.adapter import Totals
 from mprunner.envs.inputs import Observed
+from mprunner.infos.asked import AskedInfos
 from mprunner.infos.entries import Picked
 from mprunner.infos.log import InfoLog
 from mprunner.shm import Key
@@ -106,7 +107,7 @@ class EnvGroup(abc.ABC):
         self.last_action, self.last_reward = self.actions.zeros(self.width), np.zeros(self.width)
         self.knows_last_step = True  # False from the loading of a checkpoint that lacks those two to the next step
         self.plays_whole_games = False  # whether an episode goes on through the resets that its monitor does not see
-        self.asked_infos: list[str] = []  # the keys that a policy asks for, whose values an env may overwrite
+        self.asked_infos: AskedInfos | None = None  # during a call whose policy asks for some
         # Whoever moves the envs sets this first, and clears it once `obs` is right and the steps are safe.
         # So any failure in between leaves it set, and then all envs must be reset.
         self.needs_reset = False
@@ -147,8 +148,11 @@ class EnvGroup(abc.ABC):
     def forget_methods(self) -> None:  # noqa: B027
         """Drop what is known of where the envs' methods lie. Call this after code of the user's may have moved them."""
 
+    def ask_for_infos(self, keys: list[Any]) -> None:  # noqa: B027
+        """Keep these entries of each info safe from the envs, until `asked_infos` is set to None."""
+
     def may_have_lost(self, key: str) -> bool:
-        """Tell whether one env may have overwritten this entry of another's last info, before `asked_infos` was set."""
+        """Tell whether one env may have overwritten this entry of another's last info, before `ask_for_infos`."""
         return False
 
     def ended(self) -> list[int]:

@@ -112,12 +112,17 @@ class Inputs:
         self._sources = [(source, source.key) for source in sources]
         self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
         self._blanks: dict[Key, Any] = {}  # what an idle env gets
+        self._mask_column: Any = None  # one that each step overwrites, and whose layout has been accepted
 
     def gather(self, envs: Situation, obs: list[np.ndarray]) -> Columns:
         """Return the inputs as columns, which stay as they are at least until the envs step."""
         columns: Columns = {}
         for source, key in self._sources:
-            add_columns(columns, key, self._batch(source, envs, obs))
+            batch = self._batch(source, envs, obs)
+            if type(batch) is np.ndarray:
+                columns[key] = batch
+            else:
+                add_columns(columns, key, batch)
         return columns
 
     def _batch(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
@@ -169,9 +174,16 @@ class Inputs:
         return self._stacked(source, found, len(values), np.zeros_like)
 
     def _masks(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
-        places: list[Callable[[], Any]] = [lambda: envs.info_values(MASK), lambda: _masks_in(envs.observations, obs)]
+        in_infos, idle = envs.info_values(MASK), envs.idle()
+        if in_infos is self._mask_column and not idle and not in_infos.tobytes().strip(b"\0\1"):
+            return in_infos.view(bool)
+        places: list[Callable[[], Any]] = [lambda: in_infos, lambda: _masks_in(envs.observations, obs)]
         places.insert(0 if source.as_in_sb3 else 2, envs.called_masks)
-        return self.first_masks(source, envs, places, envs.actions.space, envs.idle())
+        legal = self.first_masks(source, envs, places, envs.actions.space, idle)
+        is_column = type(in_infos) is np.ndarray and in_infos.itemsize == 1 and not source.as_in_sb3
+        if is_column and _alike_masks(in_infos, envs.actions.space, 0, ()) is not None:
+            self._mask_column = in_infos
+        return legal
 
     def first_masks(
         self, source: Source, envs: Situation, places: list[Callable[[], Any]], space: Any, idle: Sequence[int]

@@ -18,8 +18,10 @@ from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig, Recorder
 from mprunner.envs.inputs import rows_of
 from mprunner.envs.sampling import Sampler
 from mprunner.infos import entries
+from mprunner.infos.asked import AskedInfos
 from mprunner.spaces.casting import as_flag, as_reward, blame, mismatch
 from mprunner.spaces.codec import Codec, copy_of, require_alike
+from mprunner.spaces.rows import MISFITS, RowWriters, full_writers
 
 _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
 _STEPS_TO_SHORTEN = 16  # fewer do not repay a look at the wrappers
@@ -47,6 +49,7 @@ class SerialGroup(EnvGroup):
             for env in envs:
                 env.max_steps = rules.max_steps
         self._sampled = self.actions.empty(self.width)
+        self._obs_writers = RowWriters(self.observations, self.obs)
 
     @functools.cached_property
     def _samplers(self) -> list[Sampler]:
@@ -113,7 +116,7 @@ class SerialGroup(EnvGroup):
         self.observations.write(out, at, result[0])
         if self.rules.info_paths:
             self.reset_infos[at] = entries.pick(result[1], self.rules.info_paths)
-        self.last_infos[at] = entries.with_copies(result[1], self.asked_infos) if self.asked_infos else result[1]
+        self.last_infos[at] = result[1] if self.asked_infos is None else self.asked_infos.keep(at, result[1])
         self.returns[at] = 0.0
         self.lengths[at] = 0
         self.reported[at] = None
@@ -139,6 +142,7 @@ class SerialGroup(EnvGroup):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
+        self._obs_writers = RowWriters(self.observations, self.obs)
         self._reset_early.clear()
         self.last_infos[:] = state["last_infos"]
         self._samplers = list(map(Sampler, self.envs, state["samplers"], state["sampler_positions"]))
@@ -181,19 +185,18 @@ class SerialGroup(EnvGroup):
 
         With autoreset disabled, an env that is done keeps its last observation and earns nothing.
         """
-        steps, ndarray, plain = env_steps or self._steps, np.ndarray, self.observations.plain
-        dtype, shape = (None, None) if plain is None else (plain.dtype, plain.shape)
+        steps, own = env_steps or self._steps, self._obs_writers
         done, returns, lengths, starting = self.done, self.returns, self.lengths, self.starting
-        last_infos, asked_infos, max_steps = self.last_infos, self.asked_infos, self.rules.max_steps
+        last_infos, max_steps = self.last_infos, self.rules.max_steps
         begin_step, add_reward, add_info = recorder.begin_step, recorder.rewards.append, recorder.add_info
-        write_obs, with_copies = self.observations.write, entries.with_copies
+        keep_info = None if self.asked_infos is None else self.asked_infos.keep
 
         def step(t: int) -> None:
             self.needs_reset = True
             out = begin_step(t)
             if starting:
                 starting.clear()
-            rows = out[0] if dtype is not None else None
+            writers = own.each if out is own.columns else full_writers(self.observations, out)
             at, terminated, truncated = first, False, False
             try:
                 for at, action in enumerate(actions(t), first):
@@ -203,16 +206,18 @@ class SerialGroup(EnvGroup):
                             recorder.add_reset(t, at, self.restart(at, out), None)
                         continue
                     obs, reward, terminated, truncated, info = steps[at](action)
-                    if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                        rows[at] = obs  # type: ignore[index]
-                    else:
-                        write_obs(out, at, obs)
+                    try:
+                        writers[at](obs)
+                    except MISFITS:
+                        if out is not own.columns:
+                            raise
+                        own.write_in_full(at, obs)
                     if type(reward) is not float:
                         reward = float(reward) if type(reward) is np.float64 else as_reward(reward)
                     add_reward(reward)
                     returns[at] += reward
                     lengths[at] = length = lengths[at] + 1
-                    last_infos[at] = with_copies(info, asked_infos) if asked_infos else info
+                    last_infos[at] = info if keep_info is None else keep_info(at, info)
                     if add_info is not None and info:
                         add_info(t, at, info)
                     if terminated or truncated or length >= max_steps:
@@ -312,7 +317,12 @@ class SerialGroup(EnvGroup):
     def idle(self) -> Sequence[int]:
         return [at for at, done in enumerate(self.done) if done] if True in self.done else ()
 
-    def info_values(self, key: str) -> list[Any]:
+    def ask_for_infos(self, keys: list[Any]) -> None:
+        self.asked_infos = AskedInfos(keys, self.last_infos) if keys else None
+
+    def info_values(self, key: str) -> Any:
+        if self.asked_infos is not None and key in self.asked_infos.columns:
+            return self.asked_infos.columns[key]
         if "." in key:
             return [entries.entry(info, key) for info in self.last_infos]
         return [info.get(key, ...) if isinstance(info, dict) else ... for info in self.last_infos]

@@ -156,16 +156,18 @@ class PolicyActor:
         run = graph.repeat([*observed.obs, *hidden.values(), *observed.inputs.values()])
         if run is None or copies is None:
             return
-        has_more, kinds = self._is_recurrent or bool(self.sources), _kinds_of(observed.inputs)
+        kinds = _kinds_of(observed.inputs)
 
         def run_graph(t: int) -> Any:
-            if not has_more:
-                run(observed.obs)
-            elif not self.sources or _kinds_of(observed.inputs) == kinds:
-                run([*observed.obs, *hidden.values(), *observed.inputs.values()])
-            else:  # an info has turned from int to float, say
-                self._decide, self._calls_to_graph = self._call_policy, 1
-                return self._call_policy(t)
+            arrays = observed.obs
+            if self._is_recurrent:
+                arrays = arrays + hidden.values()
+            if self.sources:
+                if _kinds_of(observed.inputs) != kinds:  # an info has turned from int to float, say
+                    self._decide, self._calls_to_graph = self._call_policy, 1
+                    return self._call_policy(t)
+                arrays = [*arrays, *observed.inputs.values()]
+            run(arrays)
             for column, rows in copies:
                 column[t] = rows
             return state

@@ -28,7 +28,7 @@ class Nesting(NamedTuple):
     def arrange(self, leaves: list[np.ndarray]) -> Any:
         """Return a contiguous state, as the policy has it, from arrays with the envs first."""
         pairs = zip(leaves, split(self.axes, self.axes), strict=True)
-        moved = (np.moveaxis(leaf, 0, axis) for leaf, axis in pairs)
+        moved = (np.moveaxis(leaf, 0, axis) if axis else leaf for leaf, axis in pairs)
         return join(self.axes, [a.copy() if a.nbytes <= _COPIED_BYTES else np.ascontiguousarray(a) for a in moved])
 
 
@@ -71,6 +71,7 @@ class StateForm:
         if two is None:
             raise SpaceMismatch("initial_state: expected arrays or tensors, found None")
         self._nested = _axes(two, three)
+        self.is_bare = type(self._nested) is int  # one array, and no container
         self._is_flat = type(self._nested) is tuple and all(type(axis) is int for axis in self._nested)
         self.axes: list[int] = self.split(self._nested)
         leaves = self.split(two)
@@ -81,7 +82,7 @@ class StateForm:
     def split(self, state: Any) -> list[Any]:
         if state is None:
             raise SpaceMismatch('policy: it has initial_state, so expected a dict with "action" and "state"')
-        if type(self._nested) is int:
+        if self.is_bare:
             return [state]
         if self._is_flat and type(state) is tuple and len(state) == len(self._nested):
             return list(state)
@@ -93,7 +94,7 @@ class StateForm:
             ) from None
 
     def join(self, leaves: list[Any]) -> Any:
-        if type(self._nested) is int:
+        if self.is_bare:
             return leaves[0]
         return tuple(leaves) if self._is_flat else join(self._nested, leaves)
 
@@ -130,6 +131,7 @@ class HiddenState:
         self.count = count
         self.nesting: Nesting | None = None
         self._leaves: list[StateLeaf] = []
+        self._has_large_leaves = False
         self._starts_alike: bool | None = None  # whether a large state's initial rows are all the same, in this call
 
     def leaves(self) -> list[np.ndarray]:
@@ -169,6 +171,7 @@ class HiddenState:
         self.settle()
         pairs = zip(self._leaves, form.converters, strict=True)
         self._leaves = [make_leaf(as_array(leaf.value), leaf.axis, convert) for leaf, convert in pairs]
+        self._has_large_leaves = any(leaf.is_large for leaf in self._leaves)
         if len(starting):
             for leaf, array in zip(self._leaves, fresh, strict=True):
                 leaf.write(starting, leaf.turned(array)[starting])
@@ -183,6 +186,8 @@ class HiddenState:
 
     def take(self, state: Any) -> None:
         """Go on with the state that the policy has returned."""
+        if self._form.is_bare and state is self._leaves[0].value:  # as a graph's answer is
+            return
         for leaf, new in zip(self._leaves, self._form.split(state)):  # noqa: B905
             leaf.take(new)
 
@@ -192,29 +197,28 @@ class HiddenState:
 
     def start_over(self, caller: Caller, rows: Any) -> None:
         """Give the envs `rows` the policy's initial state."""
-        rows = np.asarray(rows)
-        self.write(rows, self._initial_rows(caller, rows))
+        count = len(rows) if self._starts_alike else self.count
+        values = self._form.split(caller.new_state(count))
+        index = slice(rows[0], rows[0] + 1) if len(rows) == 1 else np.asarray(rows)  # a slice is several times quicker
+        new = []
+        for leaf, value in zip(self._leaves, values):  # noqa: B905
+            array = leaf.rows_of(value)
+            if count == self.count and math.prod(array.shape) != leaf.size:
+                raise SpaceMismatch(f"initial_state: expected shape {leaf.shape} as before, found {describe(array)}")
+            new.append(array)
+        if self._starts_alike is None:  # a large state whose rows start alike is later made only for `rows`
+            is_large = self._has_large_leaves and not any(map(is_on_device, new))
+            self._starts_alike = is_large and all(np.array_equal(array[1:], array[:-1]) for array in new)
+        self.write(index, [array[index] for array in new] if count == self.count else new)
 
     def write(self, rows: Any, new: list[Any]) -> None:
         """Set the state of the envs `rows`, from arrays with those envs first."""
-        addresses = [leaf.address(leaf.value) for leaf in self._leaves if leaf.is_large]
-        for leaf, array in zip(self._leaves, new, strict=True):
-            leaf.write(rows, array, len(set(addresses)) == len(addresses))
-
-    def _initial_rows(self, caller: Caller, rows: Any) -> list[Any]:
-        """Return the initial state of `rows`. A large state whose rows start alike is made only for those."""
-        count = len(rows) if self._starts_alike else self.count
-        pairs = zip(self._form.split(caller.new_state(count)), self._leaves, strict=True)
-        arrays = [leaf.rows_of(value) for value, leaf in pairs]
-        if self._starts_alike:
-            return arrays
-        for array, leaf in zip(arrays, self._leaves, strict=True):
-            if math.prod(array.shape) != math.prod(leaf.shape):
-                raise SpaceMismatch(f"initial_state: expected shape {leaf.shape} as before, found {describe(array)}")
-        if self._starts_alike is None:
-            is_large = any(leaf.is_large for leaf in self._leaves) and not any(map(is_on_device, arrays))
-            self._starts_alike = is_large and all(np.array_equal(array[1:], array[:-1]) for array in arrays)
-        return [array[rows] for array in arrays]
+        are_apart = True
+        if self._has_large_leaves:
+            addresses = [leaf.address(leaf.value) for leaf in self._leaves if leaf.is_large]
+            are_apart = len(set(addresses)) == len(addresses)
+        for leaf, array in zip(self._leaves, new):  # noqa: B905
+            leaf.write(rows, array, are_apart)
 
     def settle(self) -> None:
         """Make the state private, before the policy acts for anyone else."""

@@ -25,7 +25,7 @@ class StateLeaf:
     def __init__(self, value: Any, like: np.ndarray, axis: int, convert: Convert) -> None:
         """`value` is `convert(like)`. That array is contiguous, batched on `axis`, and nobody else's."""
         self.value, self.axis, self.convert = value, axis, convert
-        self.shape, self.dtype = like.shape, like.dtype
+        self.shape, self.size, self.dtype = like.shape, like.size, like.dtype
         self.is_large = like.nbytes >= _LARGE_BYTES
         self._envs_first = (axis, *range(axis), *range(axis + 1, like.ndim))
         self._is_private = True  # whether its memory was allocated here

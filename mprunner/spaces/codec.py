@@ -158,7 +158,7 @@ class Codec:
         self.fixed = not any(isinstance(leaf, VariableLeaf) for leaf in self.leaves)
         self.plain = self.leaves[0] if self.template == 0 and self.fixed else None  # a bare array
         self._nothing = 0, self.empty(0)
-        self._flat_keys = _flat_keys(self.template)
+        self.flat_keys = _flat_keys(self.template)
         self._containers, self._places = _places(self.template, self.leaves)
 
     def _add(self, space: spaces.Space[Any], name: str, depth: int) -> Any:
@@ -201,8 +201,8 @@ class Codec:
         """Return a value or a batch, nested as the space is, from its leaves."""
         if self.template == 0:
             return leaves[0]
-        if self._flat_keys:
-            return dict(zip(self._flat_keys, leaves)) if type(self.template) is dict else tuple(leaves)  # noqa: B905
+        if self.flat_keys:
+            return dict(zip(self.flat_keys, leaves)) if type(self.template) is dict else tuple(leaves)  # noqa: B905
         return tree.refill(self.template, leaves)
 
     def specs(self, prefix: Key, lead: tuple[int, ...]) -> dict[Key, tuple[tuple[int, ...], Any]]:
