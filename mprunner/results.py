@@ -75,7 +75,7 @@ def parts_of(data: object) -> Iterable[Any]:
 
 
 def _first_shape(field: Any) -> tuple[int, ...]:
-    return tuple(tree.leaves(field)[0].shape)
+    return field.shape if type(field) is np.ndarray else tuple(tree.leaves(field)[0].shape)
 
 
 class History(Result, tuple[A, A, A, A, A], Generic[A]):

@@ -21,6 +21,7 @@ from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.runtime import Padded, Program, Runnable
 from mprunner.acceleration.samplers import UNIFORM
 from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer
+from mprunner.policy.adapter import Repeat
 from mprunner.spaces.casting import as_array
 
 _CHECKING_SHARE = 0.01  # of the time spent stepping
@@ -77,15 +78,22 @@ class Accelerator:
         self._run(entry, arrays)
         return entry.runnable.answer
 
-    def repeat(self, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], None] | None:
-        """Return a function for more calls like the last, if the arguments of that were `arrays` in this order.
-
-        The function takes arrays of the same dtypes and shapes, and overwrites the last call's answer. It is right
-        for as long as the weights stay.
-        """
+    def repeat(self, arrays: list[np.ndarray]) -> Repeat | None:
+        """Return the means for more calls like the last, if the arguments of that were `arrays` in this order."""
         if self._last is None or [id(array) for array in arrays] != self._last_arguments:
             return None
-        return functools.partial(self._run, self._last)
+        return Repeat(functools.partial(self._run, self._last), functools.partial(self._take_up_weights, self._last))
+
+    def _take_up_weights(self, entry: _Entry) -> bool:
+        """Bring an entry up to the present weights, and tell whether that needed no recording and no check."""
+        if entry.version != self._loaded.version:
+            self._credit += _CHECKING_SHARE * (self._ended - self._began)
+            self._began = self._ended = perf_counter()
+            if self._credit > 0 or bytes_of(entry.seen) != entry.seen_bytes:
+                return False
+            entry.runnable.refresh(self._loaded.version)
+            entry.version = self._loaded.version
+        return True
 
     def _run(self, entry: _Entry, arrays: list[np.ndarray]) -> None:
         """Run the graph. If torch might have refused these arguments, have it raise its own error."""

@@ -15,12 +15,12 @@ import numpy as np
 
 from mprunner.errors import SpaceMismatch
 from mprunner.shm import Columns, Key, ShmHandle, attach
-from mprunner.shm.layout import layout_for, layout_of
+from mprunner.shm.layout import ALIGNMENT, layout_for, layout_of
 from mprunner.spaces import ragged
 from mprunner.spaces.codec import SIZES
 
 SMALL_BYTES = 1 << 16  # up to here for each job, a longer reply costs less than a second exchange
-_COPIED_BYTES = 1 << 13  # from here on, columns that cross the network are read where they arrive
+_COPIED_BYTES = 1 << 13  # from here on, it pays to avoid a copy
 
 Pieces: TypeAlias = dict[Key, list[np.ndarray]]
 """Each column as arrays that follow one another along the first axis. Variable-size leaves are packed."""
@@ -104,9 +104,7 @@ class Outbox:
             self._held[handle] = packed
             return Manifest(layout.wire, None, loose, handle)
         self.allowance -= layout.nbytes
-        data = bytearray(layout.nbytes)
-        for column, arrays in zip(layout.views(data).values(), packed.values(), strict=True):
-            put(column, ..., arrays)
+        data = _packed(packed)
         is_read_in_place = not self._shares_memory and len(data) >= _COPIED_BYTES
         return Manifest(layout.wire, pickle.PickleBuffer(data) if is_read_in_place else data, loose, 0)
 
@@ -126,6 +124,18 @@ class Outbox:
         """Drop the columns that nobody has asked for, and start a new reply."""
         self._held.clear()
         self.allowance = SMALL_BYTES
+
+
+def _packed(pieces: Pieces) -> bytearray:
+    """Return the columns' bytes as their `Layout` has them."""
+    parts: list[Any] = []
+    for arrays in pieces.values():
+        size = 0
+        for array in arrays:
+            parts.append(array.tobytes() if array.nbytes < _COPIED_BYTES else np.ascontiguousarray(array))
+            size += array.nbytes
+        parts.append(bytes(-size % ALIGNMENT))
+    return bytearray().join(parts)
 
 
 def arrived(manifest: Manifest) -> Columns:

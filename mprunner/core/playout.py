@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,8 +77,7 @@ def play_out(
         length = length if steps is None else min(length, steps - taken)
         runners = [playout.runner for playout in going]
         chunks = [playout.next_chunk(kind, length, max_bytes is not None) for playout in going]
-        is_over = functools.partial(_are_done, runners, chunks, after_step)
-        loop.advance(runners, chunks, AutoresetMode.DISABLED, heartbeat, taken, is_over)
+        loop.advance(runners, chunks, AutoresetMode.DISABLED, heartbeat, taken, _end_test(runners, chunks, after_step))
         taken += max(chunk.filled for chunk in chunks)
         if max_bytes is not None and any(sum(playout.steps()) * row_bytes > max_bytes for playout in going):
             raise RingFull(f"after {taken} steps the episode no longer fits max_bytes; lower max_steps or steps")
@@ -87,14 +85,19 @@ def play_out(
         playout.runner.timings.steps = playout.steps()
 
 
-def _are_done(runners: list[Runner], chunks: list[Trajectory], after_step: AfterStep | None, t: int) -> bool:
-    """Show the runners that took step `t` to `after_step`, and tell whether all envs are done."""
-    if after_step is not None:
-        after_step([runner for runner, chunk in zip(runners, chunks, strict=True) if chunk.filled > t])
-    for runner in runners:  # noqa: SIM110  # a generator would cost more than the search
-        if False in runner.group.done:
-            return False
-    return True
+def _end_test(runners: list[Runner], chunks: list[Trajectory], after_step: AfterStep | None) -> Callable[[int], bool]:
+    """Return a function that shows the runners which took step `t` to `after_step`, and tells whether all are done."""
+    flags = [runner.group.done for runner in runners]
+
+    def are_done(t: int) -> bool:
+        if after_step is not None:
+            after_step([runner for runner, chunk in zip(runners, chunks, strict=True) if chunk.filled > t])
+        for done in flags:  # noqa: SIM110  # a generator would cost more than the search
+            if False in done:
+                return False
+        return True
+
+    return are_done
 
 
 class Chunks:

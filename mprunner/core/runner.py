@@ -129,7 +129,7 @@ class Runner:
             trajectory.observed.gather = functools.partial(self._gather_inputs, trajectory)
         self.actor.bind(trajectory.observed, trajectory.decisions)
         step = self.group.bind(trajectory, mode)
-        if type(self.actor) is CentralActor:
+        if type(self.actor) is CentralActor and self.actor.shares_streams:
             step = functools.partial(self._step_among_others, step)
         return self.actor.act, step, self.timings
 

@@ -59,7 +59,7 @@ class Schema:
     actions: Codec
     info_paths: tuple[Key, ...] = ()
 
-    @property
+    @functools.cached_property
     def fixed(self) -> bool:
         return self.observations.fixed and self.actions.fixed
 
@@ -110,20 +110,23 @@ class Schema:
     def optional_fields(self, columns: Columns, lead: tuple[int, ...], resets: tuple[int, ...]) -> dict[str, Any]:
         """Return the fields that hold extras, inputs and infos. `resets` are the rows of `reset_info`."""
         fields: dict[str, Any] = {"extras": {}, "inputs": {}, "alive": None, "info": {}, "reset_info": {}}
-        optional = {key: column for key, column in columns.items() if key[0] in _OPTIONAL}
-        if optional:
-            fields["extras"] = tree.from_paths(_below("extras", optional))
-            if _below(inputs.INPUTS, optional):
-                fields["inputs"] = self._inputs(optional)
+        below: dict[str, list[tuple[Key, np.ndarray]]] = {}
+        for key, column in columns.items():
+            if key[0] in _OPTIONAL:
+                below.setdefault(key[0], []).append((key[1:], column))
+        if "extras" in below:
+            fields["extras"] = tree.from_paths(below["extras"])
+        if inputs.INPUTS in below:
+            fields["inputs"] = self._inputs(columns)
         if self.info_paths:
             for name, rows in zip(INFOS, (lead, resets), strict=True):
-                fields[name] = present_infos(_below(name, optional), self.info_paths, rows)
+                fields[name] = present_infos(below.get(name, []), self.info_paths, rows)
         return fields
 
     def _inputs(self, columns: Columns) -> dict[Any, Any]:
         if self.agents is None:
             return inputs.nested(columns, (inputs.INPUTS,), self.actions)
-        asking = dict.fromkeys(key[0] for key, _ in _below(inputs.INPUTS, columns))
+        asking = dict.fromkeys(key[1] for key in columns if key[0] == inputs.INPUTS)
         codecs = {agent: Codec(self.action_space[agent], "action") for agent in asking}  # type: ignore[index]
         return {agent: inputs.nested(columns, (inputs.INPUTS, agent), codec) for agent, codec in codecs.items()}
 
@@ -135,10 +138,6 @@ class Schema:
         leaves = zip(self.actions.leaves, self.actions.split(fields["action"]), strict=True)
         fields["action"] = self.actions.join([column[:, None] if leaf.discrete else column for leaf, column in leaves])
         return History(**fields)
-
-
-def _below(name: str, columns: Columns) -> list[tuple[Key, np.ndarray]]:
-    return [(key[1:], column) for key, column in columns.items() if key[0] == name]
 
 
 def is_optional(key: Key) -> bool:

@@ -99,7 +99,7 @@ class Joint(gymnasium.Env[Any, Any]):
     def _take_turn(self, action: Any) -> tuple[Any, ...]:
         """Step a turn-based env. Its attributes are read once each, since each passes through all its wrappers."""
         env = self.env
-        env.step(action[env.agent_selection])
+        env.step(action[self._acting[0] if self._acting else env.agent_selection])
         terminations, truncations = dict(env.terminations), dict(env.truncations)
         result = self._seen(), dict(env.rewards), terminations, truncations, dict(env.infos)
         if any(terminations.values()) or any(truncations.values()):

@@ -45,6 +45,10 @@ class ColumnChannel:
         self._is_known = not others
         return ChannelMessage(self._specs, others)
 
+    def copies_for(self, columns: Columns) -> list[tuple[np.ndarray, np.ndarray]] | None:
+        """Pair the columns of the last `write` with their room, if copying them there would do as a `write`."""
+        return [(room, columns[key]) for key, room in self._shared.items()] if self._is_known else None
+
     def read(self, message: ChannelMessage) -> None:
         """Renew `columns`."""
         self._lay_out(message.specs)

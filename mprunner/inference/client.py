@@ -53,7 +53,7 @@ class CentralAddress(NamedTuple):
 
 def encode(messages: dict[int, ChannelMessage]) -> bytes:
     """Return a mailbox's message for those of some channels, each under the first of its rows."""
-    return pickle.dumps(messages, pickle.HIGHEST_PROTOCOL) if messages else b""
+    return pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
 
 
 class InferenceClient:
@@ -71,6 +71,7 @@ class InferenceClient:
         self.mailboxes = [WorkerMailbox(address.lanes[lane], worker, heartbeat) for lane in self.lanes]
         self.actors: list[list[CentralActor]] = [[] for _ in self.lanes]
         self._own_server = own_servers[address.lanes[0].block[0]] if address.in_callers_process else None
+        self.shares_streams = len(runners) > 1 or address.in_callers_process  # the global ones, between two steps
         self._asked = self._answered = self._total = 0  # exchanges in the present stretch of steps
 
     def begin(self, steps: int) -> None:
@@ -83,9 +84,17 @@ class InferenceClient:
         count = len(self.lanes)
         while self._answered <= exchange:
             while self._asked < self._total and self._asked < self._answered + count:
-                self._ask(*divmod(self._asked, count))
+                messages: dict[int, ChannelMessage] = {}
+                for actor in self.actors[self._asked % count]:
+                    actor.ask(self._asked // count, messages)
+                self.mailboxes[self._asked % count].send(encode(messages) if messages else b"")
                 self._asked += 1
-            self._receive(self._answered % count)
+            position = self._answered % count
+            if self._own_server is not None:
+                self._own_server.answer_own_worker(self.lanes[position])
+            data = self.mailboxes[position].receive()
+            if type(data) is bytes and data:
+                self._read(position, data)
             self._answered += 1
 
     def end(self) -> None:
@@ -94,21 +103,10 @@ class InferenceClient:
         self._total = max(self._asked, -(-self._answered // count) * count)
         self.wait_for(self._total - 1)
 
-    def _ask(self, t: int, position: int) -> None:
-        messages: dict[int, ChannelMessage] = {}
+    def _read(self, position: int, data: bytes) -> None:
+        messages = pickle.loads(data)
         for actor in self.actors[position]:
-            actor.ask(t, messages)
-        self.mailboxes[position].send(encode(messages))
-
-    def _receive(self, position: int) -> None:
-        if self._own_server is not None:
-            self._own_server.answer_own_worker(self.lanes[position])
-        data = self.mailboxes[position].receive()
-        if data:
-            assert isinstance(data, bytes)
-            messages = pickle.loads(data)
-            for actor in self.actors[position]:
-                actor.read(messages)
+            actor.read(messages)
 
     def close(self) -> None:
         """Tell the server that this worker has left."""
@@ -129,7 +127,7 @@ class CentralActor:
         waits: collections.deque[float],
     ) -> None:
         """The actor adds the seconds of each of its waits to `waits`."""
-        self.sources = sources
+        self.sources, self.shares_streams = sources, client.shares_streams
         self.position = client.lanes.index(client.division.lane_of(runner))  # among the worker's lanes
         client.actors[self.position].append(self)
         self._client, self._group, self._waits = client, group, waits

@@ -26,6 +26,8 @@ from mprunner.spaces.casting import describe, mismatch
 from mprunner.spaces.codec import Codec
 from mprunner.workers.mailbox import AnsweringEnd
 
+_NO_MESSAGE = 1  # a mailbox passes a number more quickly than empty bytes
+
 
 class Asked(NamedTuple):
     """What a cohort was last asked."""
@@ -56,21 +58,22 @@ class _CohortRows:
     def begin(self) -> None:
         """Prepare for workers that have just begun their jobs, and so know no channel's layout."""
         self.is_bound = False
-        self._questions: dict[int, ColumnChannel] = {}  # by a runner's first row in this cohort
+        self.questions: dict[int, ColumnChannel] = {}  # by a runner's first row in this cohort
         self._answers = ColumnChannel(self._arrays[ANSWERS][self._rows])
         self._extras: Columns | None = None  # of `decisions`, with their only row in `_outgoing`
         self._outgoing: Columns = {}
+        self._copies: list[tuple[np.ndarray, np.ndarray]] | None = None
 
     def read(self, first: int, width: int, message: ChannelMessage) -> None:
         """Take in the message of the runner whose rows in the lane begin at `first`."""
         start = first - self._rows.start
-        if start not in self._questions:
-            self._questions[start] = ColumnChannel(self._arrays[QUESTIONS][first : first + width])
-        self._questions[start].read(message)
+        if start not in self.questions:
+            self.questions[start] = ColumnChannel(self._arrays[QUESTIONS][first : first + width])
+        self.questions[start].read(message)
 
     def gather(self) -> None:
         """Put the runners' other inputs, and their observations of variable size, into `observed`."""
-        for start, channel in self._questions.items():
+        for start, channel in self.questions.items():
             for key, rows in channel.columns.items():
                 if key[0] == "obs":
                     column = self.observed.obs[key[1]]
@@ -102,7 +105,13 @@ class _CohortRows:
             self._extras, action = self.decisions.extras, enumerate(self.decisions.action)
             self._outgoing = {key: column[0] for key, column in self._extras.items()}
             self._outgoing |= {("action", number): column[0] for number, column in action if column.dtype == object}
-        return self._answers.write(self._outgoing)
+        elif self._copies is not None:
+            for room, column in self._copies:
+                room[...] = column
+            return None
+        message = self._answers.write(self._outgoing)
+        self._copies = self._answers.copies_for(self._outgoing)
+        return message
 
 
 class InferenceServer:
@@ -196,7 +205,7 @@ class InferenceServer:
                     working[:] = [worker for worker in working if received[worker] is not None]
                 if working:
                     is_anyone_working = True
-                    mailbox.broadcast(working, self._answer(cohorts, received.values()))
+                    mailbox.broadcast(working, self._answer(cohorts, received.values()) or _NO_MESSAGE)
 
     def answer_once(self, lane: int) -> None:
         """Answer the question that the only worker has just asked."""
@@ -222,13 +231,14 @@ class InferenceServer:
                     messages[cohort.rows.start] = message
         if answered:
             self.passes.append((perf_counter() - began, answered))
-        return encode(messages)
+        return encode(messages) if messages else b""
 
     def _forward(self, cohort: Cohort, rows: _CohortRows, asking: int) -> None:
         """Have a cohort's actor write its actions into the mailbox."""
         assert cohort.caller is not None
         observed = rows.observed
-        rows.gather()
+        if rows.questions:
+            rows.gather()
         if cohort.caller.initial_state is not None:
             observed.starting = rows.starting.nonzero()[0]
             observed.idle = () if asking == len(rows.asking) else (~rows.asking).nonzero()[0]
@@ -266,23 +276,22 @@ class InferenceServer:
 def _act(cohort: Cohort, observed: Observed, first_into: Decisions | None) -> None:
     """Make one pass with the cohort's random streams. The first pass of a call names the columns to write."""
     cohort.rng.activate()
-    if not cohort.generators:
-        _act_with_streams(cohort, observed, first_into)
+    if first_into is None and not cohort.generators:
+        cohort.actor.act(0)
         return
     with cohort.rng.lent_to(cohort.generators):
-        _act_with_streams(cohort, observed, first_into)
+        if first_into is not None:
+            _begin_call(cohort, observed, first_into)
+        cohort.actor.act(0)
 
 
-def _act_with_streams(cohort: Cohort, observed: Observed, first_into: Decisions | None) -> None:
-    actor = cohort.actor
-    if first_into is not None:
-        assert cohort.caller is not None
-        try:
-            actor.use(cohort.caller, observed.starting)
-        except Exception as error:
-            blame_policy(error, cohort.name)
-            raise
-        if cohort.initial is None:
-            cohort.initial = actor.hidden.saved()[1]
-        actor.bind(observed, first_into)
-    actor.act(0)
+def _begin_call(cohort: Cohort, observed: Observed, decisions: Decisions) -> None:
+    assert cohort.caller is not None
+    try:
+        cohort.actor.use(cohort.caller, observed.starting)
+    except Exception as error:
+        blame_policy(error, cohort.name)
+        raise
+    if cohort.initial is None:
+        cohort.initial = cohort.actor.hidden.saved()[1]
+    cohort.actor.bind(observed, decisions)

@@ -36,7 +36,7 @@ class AskedInfos:
             except MISFITS:
                 pass
             self.close_columns()
-        return entries.with_copies(info, self._keys)
+        return entries.with_copies(info, self._keys) if info else {}
 
     def open_columns(self) -> None:
         """Move the entries into `columns`, if the envs' last ones allow that."""

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from mprunner.core import outbox
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Parcel
-from mprunner.core.outbox import Manifest
 from mprunner.core.playout import Chunks, Playout, play_out
 from mprunner.core.request import Request
 from mprunner.core.runner import Runner
@@ -23,6 +22,7 @@ from mprunner.core.schema import Kind
 from mprunner.core.snapshots import Policies
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.envs import wrappers
+from mprunner.envs.adapter import Totals
 from mprunner.envs.serial import SerialGroup
 from mprunner.infos.log import LastValues
 from mprunner.jobs.plan import Plan
@@ -45,20 +45,19 @@ class EpisodeBlock(NamedTuple):
 
 
 class Played(NamedTuple):
-    """One episode. Its columns are described only if it is stored."""
+    """The wanted episodes of one block. Each list has plain values, which are several times as quick to pickle."""
 
-    steps: int
-    total_reward: float  # a monitor's figure where there is one, like `length`
-    length: int
-    columns: Manifest | None
-    last_values: list[float | None] | None = None  # of the infos that are evaluated
-    is_mixed: bool = False  # whether an unknown monitor has reported on several episodes at once
+    steps: list[int]
+    totals: list[Totals]  # a monitor's figures where there is one
+    columns: list[tuple[Any, ...]]  # the `Manifest` of each, if they are stored
+    last_values: list[list[float | None]] | None = None  # of the infos that are evaluated
+    are_mixed: Sequence[bool] = ()  # whether an unknown monitor has reported on several episodes at once
 
 
 class BlocksReply(NamedTuple):
     """The episodes of the blocks that a job has finished."""
 
-    blocks: list[list[Played]]
+    blocks: list[Played]
     failure: Failure | None  # what the block after those raised
     seconds: float
 
@@ -73,7 +72,7 @@ class BlocksJob(NamedTuple):
     together: bool  # whether the blocks, one for each runner, move in lock step
 
     def run(self, worker: Worker) -> BlocksReply:
-        began, finished = time.perf_counter(), list[list[Played]]()
+        began, finished = time.perf_counter(), list[Played]()
         if self.opens_call:
             worker.begin_call()
         worker.outbox.allowance = outbox.SMALL_BYTES
@@ -87,7 +86,7 @@ class BlocksJob(NamedTuple):
                 return BlocksReply(finished, Failure.of(error), time.perf_counter() - began)
         return BlocksReply(finished, None, time.perf_counter() - began)
 
-    def _run_together(self, worker: Worker, blocks: list[EpisodeBlock]) -> list[list[Played]]:
+    def _run_together(self, worker: Worker, blocks: list[EpisodeBlock]) -> list[Played]:
         runners = [worker.runner(block.runner) for block in blocks]
         try:
             for runner, block in zip(runners, blocks, strict=True):
@@ -99,7 +98,7 @@ class BlocksJob(NamedTuple):
             for runner in runners:
                 runner.group.plays_whole_games = False
 
-    def _play(self, worker: Worker, wanted: dict[int, int], runners: list[Runner]) -> list[list[Played]]:
+    def _play(self, worker: Worker, wanted: dict[int, int], runners: list[Runner]) -> list[Played]:
         playouts = [Playout(runner, wanted[runner.index]) for runner in runners]
         if self.info_paths:
             for playout in playouts:
@@ -127,23 +126,17 @@ def _start(runner: Runner, block: EpisodeBlock) -> None:
         runner.reseed(block.seeds, block.number, block.options)
 
 
-def _scored(playout: Playout) -> list[Played]:
-    group, steps, last = playout.runner.group, playout.runner.timings.steps, playout.last_values
-    return [
-        Played(
-            steps[at], *group.game_totals(at), None, None if last is None else last.values[at], group.mixes_games(at)
-        )
-        for at in range(playout.wanted)
-    ]
+def _scored(playout: Playout) -> Played:
+    group, envs, last = playout.runner.group, range(playout.wanted), playout.last_values
+    steps, totals = playout.runner.timings.steps[: playout.wanted], list(map(group.game_totals, envs))
+    return Played(steps, totals, [], None if last is None else last.values, list(map(group.mixes_games, envs)))
 
 
-def _stored(worker: Worker, playout: Playout) -> list[Played]:
-    group, steps = playout.runner.group, playout.runner.timings.steps
+def _stored(worker: Worker, playout: Playout) -> Played:
+    group, steps = playout.runner.group, playout.runner.timings.steps[: playout.wanted]
     chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), group.episode_ends()
-    return [
-        Played(steps[at], *group.totals(at), worker.outbox.describe(chunks.episode(at, steps[at], last_obs)))
-        for at in range(playout.wanted)
-    ]
+    manifests = [worker.outbox.describe(chunks.episode(at, count, last_obs))[:] for at, count in enumerate(steps)]
+    return Played(steps, list(map(group.totals, range(playout.wanted))), manifests)
 
 
 class Score(NamedTuple):
@@ -206,35 +199,37 @@ class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
         jobs = {w: series.job(some, opens_call) for w, some in numbers.items()}
         super().__init__(jobs, series.policies, series.policies[0])
         self.series, self.numbers = series, numbers
-        self._parcels: dict[int, Parcel] = {}  # by episode
+        self._parcels: dict[int, list[Parcel]] = {}  # by block
 
-    def _episodes(self) -> list[tuple[int, int, int, Played]]:
-        """Return each episode that was played, after its worker, its block and its own number."""
-        width = self.series.collector.config.width
+    def blocks(self) -> list[tuple[int, int, Played]]:
+        """Return each block that was played, after its worker and its number."""
         return [
-            (worker, number, k, played)
+            (worker, number, played)
             for worker, reply in self.replies.items()
-            for number, block in zip(self.numbers[worker], reply.blocks, strict=False)
-            for k, played in enumerate(block, self.series.in_plan(number) * width)
+            for number, played in zip(self.numbers[worker], reply.blocks, strict=False)
         ]
 
     def deliveries(self) -> Sequence[Delivery]:
         """Plan one lease for each episode, so that keeping one keeps no other."""
-        self._parcels = {k: Parcel(worker, one.columns) for worker, _, k, one in self._episodes() if one.columns}
-        return list(self._parcels.values())
+        self._parcels = {
+            number: [Parcel(worker, *manifest) for manifest in played.columns]
+            for worker, number, played in self.blocks()
+        }
+        return [parcel for parcels in self._parcels.values() for parcel in parcels]
 
     def result(self) -> dict[int, list[Episode | Score]]:
-        plan, schema = self.series.plan, self.series.collector.schema
-        blocks: dict[int, list[Episode | Score]] = {}
-        for _, number, k, played in self._episodes():
-            block = blocks.setdefault(number, [])
-            if k < plan.start:
-                continue
-            seed = None if self.series.collector.config.native else plan.seed(k)  # its envs share their seed
-            if not self.series.store:
-                figures = played.total_reward, played.length, played.last_values, played.is_mixed
-                block.append(Score(-1 if seed is None else seed, *figures))
-                continue
-            fields = schema.fields(Kind.EPISODE, self._parcels.pop(k).columns, (played.steps,))
-            block.append(Episode(**fields, seed=seed, options=plan.options_of(k), total_reward=played.total_reward))
-        return blocks
+        return {number: self._results_of(number, played) for _, number, played in self.blocks()}
+
+    def _results_of(self, number: int, played: Played) -> list[Episode | Score]:
+        plan, collector, parcels = self.series.plan, self.series.collector, self._parcels.pop(number, [])
+        first, results = self.series.in_plan(number) * collector.config.width, list[Episode | Score]()
+        for at in range(max(0, plan.start - first), len(played.steps)):
+            seed = None if collector.config.native else plan.seed(first + at)  # its envs share their seed
+            total, length = played.totals[at]
+            if self.series.store:
+                fields = collector.schema.fields(Kind.EPISODE, parcels[at].columns, (played.steps[at],))
+                results.append(Episode(**fields, seed=seed, options=plan.options_of(first + at), total_reward=total))
+            else:
+                last_values = None if played.last_values is None else played.last_values[at]
+                results.append(Score(-1 if seed is None else seed, total, length, last_values, played.are_mixed[at]))
+        return results

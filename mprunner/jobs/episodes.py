@@ -146,11 +146,7 @@ class _Queued(_InOrder):
 
     def _sizes(self, request: BlocksRequest) -> dict[int, int]:
         row_bytes = self.collector.schema.row_bytes(Kind.EPISODE) if self.series.store else 0
-        return {
-            number: row_bytes * sum([played.steps for played in block])
-            for worker, reply in request.replies.items()
-            for number, block in zip(request.numbers[worker], reply.blocks, strict=False)
-        }
+        return {number: row_bytes * sum(played.steps) for _, number, played in request.blocks()}
 
     def _adjust_job_size(self, request: BlocksRequest, reply: BlocksReply) -> None:
         count, config = len(reply.blocks), self.collector.config

@@ -71,7 +71,7 @@ class ResultIterator(Iterator[T]):
     def __next__(self) -> T:
         if self._over:
             raise StopIteration
-        with self._collector.session:
+        with self._collector.session.lock():
             iteration = self._iteration()
             if iteration is None or iteration.remaining is None:
                 raise RuntimeError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from mprunner.envs.agents import MASK
 from mprunner.envs.inputs import INPUTS, Observed, Source, nested
-from mprunner.policy.caller import Caller
+from mprunner.policy.caller import BoundGraph, Caller
 from mprunner.policy.hidden import HiddenState
 from mprunner.policy.hints import blame_policy
 from mprunner.policy.outputs import Decisions, OutputForm
@@ -74,7 +74,7 @@ class PolicyActor:
         self._name = name
         self._form: OutputForm | None = None
         self._is_recurrent = False
-        self._calls_to_graph = 0  # outputs of a known form that must come before `_bind_graph`
+        self._may_bind_graph = False
 
     def use(self, caller: Caller, starting: Any) -> None:
         """Begin a call of `caller`. The envs in `starting` get its initial state."""
@@ -97,10 +97,11 @@ class PolicyActor:
 
     def bind(self, observed: Observed, decisions: Decisions) -> None:
         self._observed, self._decisions = observed, decisions
-        self._decide = self._call_policy
-        # `_bind_graph` pays only if more steps follow. Under central inference they all use a single row.
-        self._calls_to_graph = 1 if decisions.steps > 1 else 2
         self._columns = [] if self._form is None else decisions.lay_out(self._form.extras)
+        self._decide, self._may_bind_graph = self._call_policy, self._caller.graph is not None
+        graph = self._caller.bound_graph
+        if graph is not None and graph.form is self._form and graph.repeat.is_ready():
+            self._decide = self._deciding_by(graph, observed, self._columns)
 
     def unbind(self) -> None:
         self._observed = self._decisions = self._columns = self._decide = None  # type: ignore[assignment]
@@ -135,9 +136,12 @@ class PolicyActor:
         if form is None or not form.store(output, columns, t):
             return self._store_in_full(output, decisions, t)
         state = None if form.state_key is None else output[form.state_key]
-        self._calls_to_graph -= 1
-        if self._calls_to_graph == 0 and caller.graph is not None:
-            self._bind_graph(observed, form.copies(output, columns), state)
+        if self._may_bind_graph:
+            self._may_bind_graph = False
+            repeat = caller.graph.repeat([*observed.obs, *self.hidden.values(), *observed.inputs.values()])
+            if repeat is not None and (answer := form.arrays_in(output)) is not None:
+                caller.bound_graph = BoundGraph(repeat, form, answer, state, _kinds_of(observed.inputs))
+                self._decide = self._deciding_by(caller.bound_graph, observed, columns)
         return state
 
     def _store_in_full(self, output: Any, decisions: Decisions, t: int) -> Any:
@@ -149,14 +153,10 @@ class PolicyActor:
             self._columns = [*decisions.action, *decisions.extras.values()]
         return decision.state
 
-    def _bind_graph(self, observed: Observed, copies: list[tuple[np.ndarray, np.ndarray]] | None, state: Any) -> None:
-        """Skip the nesting and the checks from now on, since a graph's answer always lies in the same arrays."""
-        graph, hidden = self._caller.graph, self.hidden
-        assert graph is not None
-        run = graph.repeat([*observed.obs, *hidden.values(), *observed.inputs.values()])
-        if run is None or copies is None:
-            return
-        kinds = _kinds_of(observed.inputs)
+    def _deciding_by(self, graph: BoundGraph, observed: Observed, columns: list[np.ndarray]) -> Callable[[int], Any]:
+        """Return what takes the place of `_call_policy`."""
+        run, state, kinds, hidden = graph.repeat.run, graph.state, graph.input_kinds, self.hidden
+        copies = [(columns[number], rows) for number, rows in graph.answer]
 
         def run_graph(t: int) -> Any:
             arrays = observed.obs
@@ -164,7 +164,7 @@ class PolicyActor:
                 arrays = arrays + hidden.values()
             if self.sources:
                 if _kinds_of(observed.inputs) != kinds:  # an info has turned from int to float, say
-                    self._decide, self._calls_to_graph = self._call_policy, 1
+                    self._decide, self._may_bind_graph = self._call_policy, True
                     return self._call_policy(t)
                 arrays = [*arrays, *observed.inputs.values()]
             run(arrays)
@@ -172,7 +172,7 @@ class PolicyActor:
                 column[t] = rows
             return state
 
-        self._decide = run_graph
+        return run_graph
 
 
 def _kinds_of(inputs: Columns) -> list[tuple[Any, ...]]:

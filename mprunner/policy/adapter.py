@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -62,6 +62,13 @@ class Converters:
         if "bfloat16" in str(getattr(like, "dtype", "")):
             return functools.partial(np.asarray, dtype=like.dtype)
         return self.state
+
+
+class Repeat(NamedTuple):
+    """Runs an accelerated policy on more arrays like those of one call, and overwrites that call's answer."""
+
+    run: Callable[[list[np.ndarray]], None]
+    is_ready: Callable[[], bool]  # ask this whenever the weights may be new. If it is not, call the policy itself
 
 
 @dataclass

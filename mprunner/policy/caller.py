@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mprunner import tree
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
+from mprunner.policy.adapter import Repeat
 from mprunner.policy.binding import Binding, Setting
 from mprunner.policy.calling import Policy
 from mprunner.policy.outputs import Decision, OutputForm, OutputReader
@@ -17,8 +18,20 @@ from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec, Leaf
 
 
+class BoundGraph(NamedTuple):
+    """An accelerated policy whose answer always lies in the same arrays, and so needs no nesting and no check."""
+
+    repeat: Repeat
+    form: OutputForm
+    answer: list[tuple[int, np.ndarray]]  # as `OutputForm.arrays_in` gives it
+    state: Any
+    input_kinds: list[tuple[Any, ...]]  # for which it is right
+
+
 class Caller:
     """Calls one policy on batches. The policy cannot change the columns that it is called with."""
+
+    bound_graph: BoundGraph | None = None  # which the last actor has left for its next stretch of steps
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> None:
         self.binding = binding = Binding(policy, setting)
@@ -27,7 +40,7 @@ class Caller:
         if Source("prev_action") in self.sources:
             require_fixed(actions)
         self.reader = OutputReader(actions, call.outputs, binding.initial_state is not None, call.pads_actions)
-        self.graph = call.accelerator if call.accelerator is binding.function else None
+        self.graph: Any = call.accelerator if call.accelerator is binding.function else None
         self._function = binding.function
         self._observations, self._actions = observations, actions
         self._to_obs = [_obs_converter(binding, leaf) for leaf in observations.leaves]

@@ -235,14 +235,14 @@ class OutputForm:
             return False
         return self.state_key != "state" or "state" in output
 
-    def copies(self, output: Any, columns: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]] | None:
-        """Return each column with its array in an output that `store` has taken. None if any needs converting."""
+    def arrays_in(self, output: Any) -> list[tuple[int, np.ndarray]] | None:
+        """Return each column's number with its array in an output that `store` has taken. None if any needs a cast."""
         nodes: list[Any] = [(output,)]
         for node, key, _, _ in self._containers:
             nodes.append(nodes[node][key])
         if any(leaf[3] is not np.asarray for leaf in self._leaves):
             return None
-        return [(columns[number], nodes[node][key]) for node, key, *_, number in self._leaves]
+        return [(number, nodes[node][key]) for node, key, *_, number in self._leaves]
 
 
 def _gives(convert: Callable[[Any], np.ndarray], value: Any, wanted: np.ndarray) -> bool:

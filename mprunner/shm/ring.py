@@ -44,14 +44,18 @@ class Slot:
 
     def is_taken(self) -> bool:
         """Tell whether this process or a forked child may still read the slot."""
-        return self.holder() is not None or not all(child.has_gone() for child in self.children)
+        if self.owner is not None and self.owner() is not None:
+            return True
+        return bool(self.children) and not all(child.has_gone() for child in self.children)
 
     def is_held(self) -> bool:
         """Tell whether the user holds the slot.
 
         A forked worker inherits every result that there is, and most likely wants none. So it does not count.
         """
-        return self.holder() is not None or any(not (one.is_worker or one.has_gone()) for one in self.children)
+        if self.owner is not None and self.owner() is not None:
+            return True
+        return bool(self.children) and any(not (one.is_worker or one.has_gone()) for one in self.children)
 
 
 @dataclass(slots=True, eq=False)

@@ -277,8 +277,10 @@ class Codec:
         """Return a private copy of each row as one value, as an env takes it."""
         if self.template == 0:
             return self.leaves[0].rows(columns[0])
-        rows = (leaf.rows(column) for leaf, column in zip(self.leaves, columns, strict=True))
-        return [self.join(row) for row in zip(*rows, strict=True)]
+        rows = zip(*[leaf.rows(column) for leaf, column in zip(self.leaves, columns)])  # noqa: B905
+        if self.flat_keys and type(self.template) is dict:
+            return [dict(zip(self.flat_keys, row)) for row in rows]  # noqa: B905
+        return list(map(self.join, rows))
 
     def row_reader(self, columns: Sequence[np.ndarray]) -> Callable[[int], Iterable[Any]]:
         """Return a function that gives the `rows` of one step of columns `[steps, envs, ...]`."""
