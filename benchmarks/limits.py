@@ -79,7 +79,9 @@ def collecting(case: Case, call: str, n_envs: int) -> Iterator[Work]:
 
 
 def kinds(quick: bool) -> Table:
-    table = Table(f"`rollout` of {N_ENVS} envs x {STEPS} steps", ["case", "steps/s", "x the limit", "its floor"])
+    table = Table(
+        f"`rollout` of {N_ENVS} envs x {STEPS} steps", ["case", "steps/s", "x the limit", "its floor", "x its floor"]
+    )
     for name, case in chosen("workloads", CASES).items():
         starts = {"limit": functools.partial(limit, case, N_ENVS)}
         starts["ours"] = functools.partial(collecting, case, "rollout", N_ENVS)
@@ -87,9 +89,10 @@ def kinds(quick: bool) -> Table:
             from benchmarks import case_floors  # which loads the exporter, as no other measure must
 
             starts["floor"] = functools.partial(case_floors.rollout, case, N_ENVS, STEPS)
-        rates = race(starts, quick, 4)
+        rates = race(starts, quick, 4, rounds=20 if name in _WITH_FLOORS else 6)
         ratios = [f"{rates[one] / rates['limit']:.2f}" if one in rates else "" for one in ("ours", "floor")]
-        table.rows.append([case.title, f"{rates['ours']:,.0f}", *ratios])
+        share = f"{rates['ours'] / rates['floor']:.3f}" if "floor" in rates else ""
+        table.rows.append([case.title, f"{rates['ours']:,.0f}", *ratios, share])
     return table
 
 

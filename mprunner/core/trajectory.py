@@ -31,9 +31,14 @@ class OptionalColumns:
     def __init__(self, rows: tuple[int, int], prepared: Columns, has_gaps: bool) -> None:
         """`prepared` are columns in the result, laid out as the last call's were. Each is used if it fits again."""
         self.prepared = prepared
-        self.inputs: Columns = {}
         self._rows = rows
         self._has_gaps = has_gaps
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the inputs."""
+        self.inputs: Columns = {}
+        self._last_inputs: Columns | None = None
 
     def zeros(self, key: Key, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Return a column for values of this shape and dtype, some of whose rows may stay unwritten."""
@@ -54,6 +59,11 @@ class OptionalColumns:
 
     def add_inputs(self, t: int, inputs: Columns) -> None:
         """Store what the policy is given with the observations of step `t`. An info may turn from int to float."""
+        if inputs is self._last_inputs:
+            for key, rows in inputs.items():
+                self.inputs[key][t] = rows
+            return
+        self._last_inputs = inputs
         for key, rows in inputs.items():
             column = self.inputs.get(key)
             if column is None:
@@ -92,6 +102,9 @@ class Trajectory:
         self.terminated, self.truncated, self.first = columns[TERMINATED], columns[TRUNCATED], columns[FIRST]
         self.done = columns[DONE] if DONE in columns else np.empty_like(self.first)
         self.steps, self.width = rows = self.first.shape
+        # A memoryview sets one item in half the time that numpy takes.
+        self._flags = self.terminated.data, self.truncated.data, self.done.data
+        self._firsts = self.first.data
         self.obs = self._leaves("obs", schema.observations)
         self.action = self._leaves("action", schema.actions)
         self.next_obs = self._leaves("next_obs", schema.observations) if kind in WITH_NEXT_OBS else []
@@ -147,7 +160,7 @@ class Trajectory:
         """Let go of the private memory that the last stretch took, for a trajectory that is kept for the next."""
         self.optional: Columns = {}  # all of `OptionalColumns`, once closed
         self.decisions.extras = {}
-        self.optional_columns.inputs = {}
+        self.optional_columns.forget()
         self.rewards: list[float] = []  # step by step, and env by env
         self.finals: list[tuple[int, Any, list[np.ndarray]]] = []  # a step, some envs, and their last observations
         self.info_log = self.add_info = None
@@ -187,7 +200,7 @@ class Trajectory:
     def begin_step(self, t: int) -> list[np.ndarray]:
         observed = self.observed
         for at in observed.starting:  # much quicker than indexing by a list
-            self.first[t, at] = True
+            self._firsts[t, at] = True
             if self._reset_log is not None:
                 self._reset_log.add_picked(t, int(at), self._reset_infos[at])
         self.filled = t + 1
@@ -210,12 +223,14 @@ class Trajectory:
         return following
 
     def add_end(self, t: int, at: int, terminated: bool, truncated: bool) -> None:
-        self.terminated[t, at] = terminated
-        self.truncated[t, at] = truncated
-        self.done[t, at] = True
+        terminations, truncations, ends = self._flags
+        terminations[t, at], truncations[t, at], ends[t, at] = terminated, truncated, True
 
     def add_final(self, t: int, at: int, obs: Any, columns: list[np.ndarray]) -> None:
-        self.finals.append((t, slice(at, at + 1), [column[at : at + 1].copy() for column in columns]))
+        envs, rows = slice(at, at + 1), []
+        for column in columns:  # a comprehension is a call in Python 3.11
+            rows.append(column[envs].copy())
+        self.finals.append((t, envs, rows))
 
     def add_reset(self, t: int, at: int, info: Any, score: Totals | None) -> None:
         """Report the episode that has ended. The reset's info goes with the next step, perhaps in the next call."""

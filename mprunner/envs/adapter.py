@@ -78,6 +78,13 @@ class Saving(Protocol):
         """Return all instances of classes that the env holds. Only the `reduce` of a simulator may call this."""
 
 
+class Shortcut(NamedTuple):
+    """A way past wrappers that have nothing left to do but to count an episode's steps, and to truncate it."""
+
+    inner: Any  # the env inside them
+    counts: tuple[dict[str, Any], str, str]  # a wrapper's attributes, and the names of its count and of its limit
+
+
 class EnvAdapter(libraries.Adapter):
     """Holds what mprunner knows about one library's envs. Override only what applies to that library.
 
@@ -106,12 +113,12 @@ class EnvAdapter(libraries.Adapter):
         """Tell whether this wrapper never replaces the env inside it. Any other is checked after each reset."""
         return False
 
-    def shortened_steps(self, steps: list[Callable[[Any], Any]]) -> list[Callable[[Any], Any]]:
-        """Return quicker equals of some envs' `step` methods, which skip wrappers that have nothing left to do.
+    def shortcuts(self, steps: list[Callable[[Any], Any]]) -> dict[int, Shortcut]:
+        """Return a way past the outer wrappers for some of these `step` methods, by their places in the list.
 
         They are used for one stretch of steps, during which no code outside the envs touches them.
         """
-        return steps
+        return {}
 
     def monitor(self, layer: Any) -> Monitor | None:
         """Return a `Monitor` if this layer records returns and lengths. Its figures then count before the runner's."""

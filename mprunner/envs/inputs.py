@@ -32,7 +32,7 @@ class Observed:
 
     obs: list[np.ndarray]
     starting: Any  # the indices of the envs that begin an episode
-    inputs: Columns
+    inputs: Columns  # a new dict whenever one of its arrays is replaced
     idle: Any = ()  # the indices of the rows that do not really act, whose hidden state stays as it is
     gather: Callable[[int], None] | None = None  # renews `inputs` for step `t`. The actor calls it first
 
@@ -112,11 +112,18 @@ class Inputs:
         self._sources = [(source, source.key) for source in sources]
         self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
         self._blanks: dict[Key, Any] = {}  # what an idle env gets
-        self._mask_column: Any = None  # one that each step overwrites, and whose layout has been accepted
+        self._in_place: tuple[np.ndarray, Columns] | None = None  # the only input, if the envs overwrite it
 
     def gather(self, envs: Situation, obs: list[np.ndarray]) -> Columns:
-        """Return the inputs as columns, which stay as they are at least until the envs step."""
-        columns: Columns = {}
+        """Return the inputs as columns, which stay as they are at least until the envs step.
+
+        It returns the same dict again only if that has the same arrays.
+        """
+        if self._in_place is not None:
+            masks_given, columns = self._in_place
+            if envs.info_values(MASK) is masks_given and not envs.idle() and not masks_given.tobytes().strip(b"\0\1"):
+                return columns
+        columns = {}
         for source, key in self._sources:
             batch = self._batch(source, envs, obs)
             if type(batch) is np.ndarray:
@@ -174,16 +181,13 @@ class Inputs:
         return self._stacked(source, found, len(values), np.zeros_like)
 
     def _masks(self, source: Source, envs: Situation, obs: list[np.ndarray]) -> Any:
-        in_infos, idle = envs.info_values(MASK), envs.idle()
-        if in_infos is self._mask_column and not idle and not in_infos.tobytes().strip(b"\0\1"):
-            return in_infos.view(bool)
+        in_infos = envs.info_values(MASK)
         places: list[Callable[[], Any]] = [lambda: in_infos, lambda: _masks_in(envs.observations, obs)]
         places.insert(0 if source.as_in_sb3 else 2, envs.called_masks)
-        legal = self.first_masks(source, envs, places, envs.actions.space, idle)
         is_column = type(in_infos) is np.ndarray and in_infos.itemsize == 1 and not source.as_in_sb3
-        if is_column and _alike_masks(in_infos, envs.actions.space, 0, ()) is not None:
-            self._mask_column = in_infos
-        return legal
+        if is_column and len(self._sources) == 1 and _alike_masks(in_infos, envs.actions.space, 0, ()) is not None:
+            self._in_place = in_infos, {source.key: in_infos.view(bool)}
+        return self.first_masks(source, envs, places, envs.actions.space, envs.idle())
 
     def first_masks(
         self, source: Source, envs: Situation, places: list[Callable[[], Any]], space: Any, idle: Sequence[int]

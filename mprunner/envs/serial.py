@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mprunner.envs import compatibility, masks
-from mprunner.envs.adapter import Totals, env_adapters
+from mprunner.envs.adapter import Shortcut, Totals, env_adapters
 from mprunner.envs.agents import agents_in
 from mprunner.envs.episode_stats import EpisodeStatsTracker
 from mprunner.envs.group import BatchRecorder, EnvGroup, EpisodeConfig, Recorder, Step
@@ -28,6 +29,11 @@ _STEPS_TO_SHORTEN = 16  # fewer do not repay a look at the wrappers
 _MOST_STEPS_TO_FINISH = 100_000  # a game that an earlier call has left
 
 
+def _stepper(step: Callable[[Any], Any]) -> tuple[Any, None]:
+    """Return what has the form of a `Shortcut`, and passes no wrapper."""
+    return SimpleNamespace(step=step), None
+
+
 class SerialGroup(EnvGroup):
     """Gymnasium envs that each take one action."""
 
@@ -37,8 +43,8 @@ class SerialGroup(EnvGroup):
         super().__init__(envs, span, rules, envs[0].observation_space, copy_of(envs[0].action_space))
         self.returns, self.lengths = [0.0] * self.width, [0] * self.width
         self._resets = [beating(compatibility.reset_of(env)) for env in envs]
-        self._steps = [beating(env.step) for env in envs]
-        self._own_steps = self._steps.copy()  # the same, except after `cut_short`
+        self._own_steppers = [_stepper(beating(env.step)) for env in envs]
+        self._steppers = self._own_steppers.copy()  # the same, except after `cut_short`
         self._mask_methods: list[Callable[[], Any]] = []  # found on first use
         self._keeps_scores = True
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
@@ -91,7 +97,7 @@ class SerialGroup(EnvGroup):
     def _finish_game(self, at: int, keywords: Mapping[str, Any]) -> None:
         """Play at random until a reset with `keywords` begins a game. An unknown wrapper offers no other way."""
         for _ in range(_MOST_STEPS_TO_FINISH):
-            if any(self._steps[at](self._samplers[at].next_space().sample())[2:4]):
+            if any(self._steppers[at][0].step(self._samplers[at].next_space().sample())[2:4]):
                 if "seed" in keywords:
                     self._samplers[at].seed(keywords["seed"])
                 self.restart(at, self.obs, keywords)
@@ -121,7 +127,7 @@ class SerialGroup(EnvGroup):
         self.lengths[at] = 0
         self.reported[at] = None
         self.done[at] = False
-        self._steps[at] = self._own_steps[at]
+        self._steppers[at] = self._own_steppers[at]
         return result[1]
 
     def restart_unsaved(self, envs: Sequence[int], seeds: Sequence[int]) -> None:
@@ -164,14 +170,15 @@ class SerialGroup(EnvGroup):
         """
         self.observations.write(self.obs, at, obs)
         self.done[at] = ended
-        self._steps[at] = lambda _: (obs, 0.0, False, True, info)
+        self._steppers[at] = _stepper(lambda _: (obs, 0.0, False, True, info))
 
     def bind(self, recorder: BatchRecorder, mode: AutoresetMode) -> Step:
-        steps = self._steps
+        shortcuts: dict[int, Shortcut] = {}
         if recorder.action and len(recorder.action[0]) >= _STEPS_TO_SHORTEN:
-            for adapter in env_adapters():
-                steps = adapter.shortened_steps(steps)
-        return self.bind_from(0, self.actions.row_reader(recorder.action), recorder, mode, steps)
+            for adapter in env_adapters("shortcuts"):
+                shortcuts |= adapter.shortcuts([env.step for env, _ in self._steppers])
+        steppers = [tuple(shortcuts.get(at, own)) for at, own in enumerate(self._steppers)] if shortcuts else None
+        return self.bind_from(0, self.actions.row_reader(recorder.action), recorder, mode, steppers)
 
     def bind_from(
         self,
@@ -179,13 +186,13 @@ class SerialGroup(EnvGroup):
         actions: Callable[[int], Iterable[Any]],
         recorder: Recorder,
         mode: AutoresetMode,
-        env_steps: list[Callable[[Any], Any]] | None = None,
+        steppers: list[Any] | None = None,
     ) -> Step:
         """Return the function that steps the envs from `first` on, as far as `actions(t)` reaches.
 
         With autoreset disabled, an env that is done keeps its last observation and earns nothing.
         """
-        steps, own = env_steps or self._steps, self._obs_writers
+        envs, own = steppers or self._steppers, self._obs_writers
         done, returns, lengths, starting = self.done, self.returns, self.lengths, self.starting
         last_infos, max_steps = self.last_infos, self.rules.max_steps
         begin_step, add_reward, add_info = recorder.begin_step, recorder.rewards.append, recorder.add_info
@@ -205,7 +212,13 @@ class SerialGroup(EnvGroup):
                         if mode is _NEXT_STEP:
                             recorder.add_reset(t, at, self.restart(at, out), None)
                         continue
-                    obs, reward, terminated, truncated, info = steps[at](action)
+                    env, counts = envs[at]
+                    obs, reward, terminated, truncated, info = env.step(action)
+                    if counts is not None:  # of the wrappers that a `Shortcut` has passed
+                        values, count, limit = counts
+                        values[count] = elapsed = values[count] + 1
+                        if elapsed >= values[limit]:
+                            truncated = True
                     try:
                         writers[at](obs)
                     except MISFITS:

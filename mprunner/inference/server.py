@@ -92,8 +92,9 @@ class _CohortRows:
             column = np.full((count, *rows.shape[1:]), "" if rows.dtype == object else MASK in key[1:3], rows.dtype)
         elif rows.shape[1:] != column.shape[1:] or (rows.dtype == object) != (column.dtype == object):
             raise mismatch(f"the policy's input {key[-1]!r}", f"{describe(column[: len(rows)])} from all envs", rows)
-        inputs[key] = column.astype(np.result_type(column, rows), copy=False)
-        return inputs[key]
+        column = column.astype(np.result_type(column, rows), copy=False)
+        self.observed.inputs = inputs | {key: column}
+        return column
 
     def count_asking(self) -> int:
         return self._flags[0].tobytes().count(1)

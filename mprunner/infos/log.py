@@ -68,7 +68,7 @@ _DICT = object()  # in the place of a batch's values, for rows that had a dict
 def _numbers(values: list[Any]) -> np.ndarray | None:
     """Return numbers of one type as an array, or None if some are integers beyond 64 bits."""
     try:
-        return np.array(values, type(values[0]))
+        return np.fromiter(values, type(values[0]), len(values))
     except OverflowError:
         return None
 
@@ -80,7 +80,8 @@ class InfoLog:
         self.paths = paths
         self._n_envs = n_envs
         self._seen: dict[Key, _Values] = collections.defaultdict(_Values)
-        self._outermost = [(path[0], self._seen[path]) for path in paths if len(path) == 1]
+        outermost = [(path[0], self._seen[path]) for path in paths if len(path) == 1]
+        self._outermost = [(key, seen.rows, seen.values) for key, seen in outermost]
         self._nested = [path for path in paths if len(path) > 1]
 
     def add(self, step: int, env: int, info: Any) -> None:
@@ -88,11 +89,11 @@ class InfoLog:
         if not isinstance(info, dict):
             return
         row = step * self._n_envs + env
-        for key, seen in self._outermost:
+        for key, rows, values in self._outermost:
             value = info.get(key, ...)
             if type(value) in NUMBER_TYPES:
-                seen.rows.append(row)
-                seen.values.append(value)
+                rows.append(row)
+                values.append(value)
             elif value is not ...:
                 self.add_picked(step, env, entries.flatten((key,), value, []))
         if self._nested:

@@ -132,7 +132,7 @@ class PolicyActor:
         """
         caller, form = self._caller, self._form
         observed, decisions, columns = self._observed, self._decisions, self._columns
-        output = caller(observed.obs, (self.hidden.value(),) if self._is_recurrent else (), observed.inputs)
+        output = caller.call(observed.obs, (self.hidden.value(),) if self._is_recurrent else (), observed.inputs)
         if form is None or not form.store(output, columns, t):
             return self._store_in_full(output, decisions, t)
         state = None if form.state_key is None else output[form.state_key]
@@ -157,16 +157,19 @@ class PolicyActor:
         """Return what takes the place of `_call_policy`."""
         run, state, kinds, hidden = graph.repeat.run, graph.state, graph.input_kinds, self.hidden
         copies = [(columns[number], rows) for number, rows in graph.answer]
+        checked: Columns | None = None
 
         def run_graph(t: int) -> Any:
+            nonlocal checked
             arrays = observed.obs
             if self._is_recurrent:
                 arrays = arrays + hidden.values()
             if self.sources:
-                if _kinds_of(observed.inputs) != kinds:  # an info has turned from int to float, say
+                inputs = observed.inputs
+                if inputs is not checked and _kinds_of(inputs) != kinds:  # an info has turned from int to float, say
                     self._decide, self._may_bind_graph = self._call_policy, True
                     return self._call_policy(t)
-                arrays = [*arrays, *observed.inputs.values()]
+                arrays, checked = [*arrays, *inputs.values()], inputs
             run(arrays)
             for column, rows in copies:
                 column[t] = rows

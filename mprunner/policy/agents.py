@@ -94,7 +94,7 @@ class AgentsCaller(Caller):
     def form_of(self, output: Any, decision: Decision) -> None:
         return None
 
-    def __call__(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Decision:
+    def call(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Decision:
         """Return the decision of all agents, whose parts have been checked already."""
         count = len(obs[0])
         joint = self._observations.join(obs)
@@ -123,13 +123,13 @@ def _decide(group: _AgentGroup, alive: dict[Any, np.ndarray], obs: Any, inputs: 
     joined, form = {key: np.concatenate(same) for key, same in pieces.items()}, group.form
     group.caller.binding.pad_to(sum(map(len, alive.values())), form.axes if form else [])
     if form is None:
-        return group.caller.read(group.caller(batch, (), joined), len(batch[0]))
+        return group.caller.read(group.caller.call(batch, (), joined), len(batch[0]))
     chosen = ([leaf[rows] for leaf in _envs_first(form, state[agent])] for agent, rows in alive.items())
     leaves = [
         convert(np.moveaxis(np.concatenate(same), 0, axis).copy())
         for convert, axis, *same in zip(form.converters, form.axes, *chosen, strict=True)
     ]
-    return group.caller.read(group.caller(batch, (form.join(leaves),), joined), len(batch[0]))
+    return group.caller.read(group.caller.call(batch, (form.join(leaves),), joined), len(batch[0]))
 
 
 def _spread(group: _AgentGroup, alive: dict[Any, np.ndarray], own: Decision, action: Any, whole: Decision) -> None:

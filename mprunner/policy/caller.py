@@ -61,7 +61,7 @@ class Caller:
         """Return the function that makes an array into a leaf of the state, of which `like` is an initial one."""
         return self.binding.call.converters.for_state(like)
 
-    def __call__(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Any:
+    def call(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Any:
         """Return the policy's output, unchecked. `state` holds a recurrent policy's state, and is otherwise empty."""
         if self._is_bare:
             batch = self._to_obs[0](obs[0])
