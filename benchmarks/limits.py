@@ -89,7 +89,7 @@ def kinds(quick: bool) -> Table:
             from benchmarks import case_floors  # which loads the exporter, as no other measure must
 
             starts["floor"] = functools.partial(case_floors.rollout, case, N_ENVS, STEPS)
-        rates = race(starts, quick, 4, rounds=20 if name in _WITH_FLOORS else 6)
+        rates = race(starts, quick, 8, rounds=16) if name in _WITH_FLOORS else race(starts, quick, 4)
         ratios = [f"{rates[one] / rates['limit']:.2f}" if one in rates else "" for one in ("ours", "floor")]
         share = f"{rates['ours'] / rates['floor']:.3f}" if "floor" in rates else ""
         table.rows.append([case.title, f"{rates['ours']:,.0f}", *ratios, share])
@@ -116,7 +116,7 @@ def whole_episodes(quick: bool) -> Table:
         f"`{call}`": functools.partial(collecting, case, call, N_ENVS) for call in ("rollout", "evaluate", "episodes")
     }
     starts["the floor of `episodes`"] = functools.partial(case_floors.episodes, case, N_ENVS, N_ENVS * 32)
-    rates = race(starts, quick, 6)
+    rates = race(starts, quick, 6, rounds=20)
     rows = [[name, f"{rate:,.0f}", f"{rate / rates['`rollout`']:.2f}"] for name, rate in rates.items()]
     return Table(f"Whole episodes of {N_ENVS} envs", ["call", "steps/s", "x `rollout`"], rows)
 

@@ -37,9 +37,9 @@ class Delivery(Protocol):
 
 
 class Parcel:
-    """The `Delivery` of one `Manifest`'s columns, which stay laid out as they are. It takes the manifest's fields."""
+    """The `Delivery` of one manifest's columns, which stay laid out as they are."""
 
-    def __init__(self, worker: int, *manifest: Any) -> None:
+    def __init__(self, worker: int, manifest: Manifest) -> None:
         self.moves: dict[int, list[Move]] = {}
         self.columns: Columns = {}
         self._worker, self._manifest = worker, manifest

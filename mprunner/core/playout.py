@@ -140,6 +140,32 @@ class Chunks:
             self._pack_variable(pieces, spans, ("obs", "action"))
         return pieces
 
+    def episodes_within(self, nbytes: int) -> int:
+        """Return how many episodes `episodes` may join so that they take at most `nbytes`. It is at least 1."""
+        if len(self._chunks) > 1 or not self._schema.fixed:
+            return 1
+        longest = self._chunks[0].filled
+        return max(1, nbytes // sum(column[:longest, :1].nbytes for column in self._columns[0].values()))
+
+    def episodes(self, first: int, steps: Sequence[int], last_obs: list[np.ndarray] | None = None) -> Pieces:
+        """Return what `episode` gives for the envs from `first` on, end to end. `split_episodes` undoes that."""
+        if len(steps) == 1:
+            return self.episode(first, steps[0], last_obs)
+        envs, longest, lengths = slice(first, first + len(steps)), max(steps), np.array(steps)
+        is_shown = np.arange(longest + 1) <= lengths[:, None]
+        is_taken, pieces = is_shown[:, 1:], Pieces()
+        for key, column in self._columns[0].items():
+            if key[0] == "obs":
+                shown = np.empty((*is_shown.shape, *column.shape[2:]), column.dtype)
+                shown[:, :longest] = column[:longest, envs].swapaxes(0, 1)
+                shown[np.arange(len(steps)), lengths] = (last_obs or self._chunks[0].latest)[key[1]][envs]
+                pieces[key] = [shown[is_shown]]
+            elif key[0] == "reset_info":
+                pieces[key] = [column[0, envs]]
+            elif key != FIRST:
+                pieces[key] = [column[:longest, envs].swapaxes(0, 1)[is_taken]]
+        return pieces
+
     def _spans(self, at: int, steps: int) -> list[tuple[int, tuple[slice, int]]]:
         """Return the number of each chunk that has some of env `at`'s first `steps`, and their index in it."""
         spans = []
@@ -164,3 +190,16 @@ class Chunks:
                     items = [getattr(self._chunks[chunk], name)[number][index] for chunk, index in spans]
                     packed: Columns = leaf.pack((name, number), np.concatenate(items + pieces.pop((name, number), [])))
                     pieces |= {key: [column] for key, column in packed.items()}
+
+
+def split_episodes(columns: Columns, steps: Sequence[int]) -> list[Columns]:
+    """Return views of each of the episodes that `Chunks.episodes` has joined."""
+    if len(steps) == 1:
+        return [columns]
+    episodes, start = [], 0
+    for at, count in enumerate(steps):
+        special = {"obs": slice(start + at, start + at + count + 1), "reset_info": slice(at, at + 1)}
+        rows = slice(start, start + count)
+        episodes.append({key: column[special.get(key[0], rows)] for key, column in columns.items()})
+        start += count
+    return episodes

@@ -89,8 +89,13 @@ class Schema:
         return self._row_bytes[kind]
 
     @functools.cached_property
+    def rows(self) -> dict[Kind, Specs]:
+        """The `specs` of one env's step, for each kind."""
+        return {kind: self.specs(kind, ()) for kind in Kind}
+
+    @functools.cached_property
     def _row_bytes(self) -> dict[Kind, int]:
-        specs = {kind: self.specs(kind, ()).values() for kind in Kind}
+        specs = {kind: self.rows[kind].values() for kind in Kind}
         return {kind: sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs[kind]) for kind in Kind}
 
     def pack(self, obs: list[np.ndarray], action: list[np.ndarray], next_obs: list[np.ndarray]) -> Columns:

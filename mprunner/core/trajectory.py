@@ -118,8 +118,8 @@ class Trajectory:
     @classmethod
     def private(cls, schema: Schema, kind: Kind, steps: int, width: int) -> Trajectory:
         """Make a trajectory in this process's own memory."""
-        specs = schema.specs(kind, (steps, width))
-        return cls(schema, kind, {key: np.empty(shape, dtype) for key, (shape, dtype) in specs.items()})
+        rows = steps, width
+        return cls(schema, kind, {key: np.empty(rows + row, dtype) for key, (row, dtype) in schema.rows[kind].items()})
 
     def _leaves(self, name: str, codec: Codec) -> list[np.ndarray]:
         found = [self.columns.get((name, number)) for number in range(len(codec.leaves))]
@@ -170,7 +170,7 @@ class Trajectory:
         """Complete the filled rows."""
         filled, latest = self.filled, self.observed.obs
         if self.rewards:
-            self.columns[REWARD].flat[: len(self.rewards)] = self.rewards
+            self.columns[REWARD][:filled] = np.fromiter(self.rewards, _FLOAT64).reshape(filled, self.width)
         for number, following in enumerate(self.next_obs):
             if filled > 1 and self._is_small:
                 following[: filled - 1] = self.obs[number][1:filled]

@@ -87,6 +87,7 @@ class Worker:
         self.outbox.clear()
         for runner in self.runners:
             runner.timings.env_seconds = runner.timings.policy_seconds = 0.0
+            runner.group.forget_shortcuts()
 
     def act(
         self, policies: Sequence[PolicyAddress], runners: list[Runner], work: Callable[[list[Runner]], list[R]]

@@ -116,7 +116,7 @@ class EnvAdapter(libraries.Adapter):
     def shortcuts(self, steps: list[Callable[[Any], Any]]) -> dict[int, Shortcut]:
         """Return a way past the outer wrappers for some of these `step` methods, by their places in the list.
 
-        They are used for one stretch of steps, during which no code outside the envs touches them.
+        They are used for one call, during which no code outside the envs touches them.
         """
         return {}
 

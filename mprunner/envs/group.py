@@ -148,6 +148,9 @@ class EnvGroup(abc.ABC):
     def forget_methods(self) -> None:  # noqa: B027
         """Drop what is known of where the envs' methods lie. Call this after code of the user's may have moved them."""
 
+    def forget_shortcuts(self) -> None:  # noqa: B027
+        """Drop what is known of the wrappers that a step may pass. Call this before each collecting call."""
+
     def ask_for_infos(self, keys: list[Any]) -> None:  # noqa: B027
         """Keep these entries of each info safe from the envs, until `asked_infos` is set to None."""
 

@@ -45,6 +45,7 @@ class SerialGroup(EnvGroup):
         self._resets = [beating(compatibility.reset_of(env)) for env in envs]
         self._own_steppers = [_stepper(beating(env.step)) for env in envs]
         self._steppers = self._own_steppers.copy()  # the same, except after `cut_short`
+        self._shortened: list[Any] | None = None
         self._mask_methods: list[Callable[[], Any]] = []  # found on first use
         self._keeps_scores = True
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
@@ -173,12 +174,21 @@ class SerialGroup(EnvGroup):
         self._steppers[at] = _stepper(lambda _: (obs, 0.0, False, True, info))
 
     def bind(self, recorder: BatchRecorder, mode: AutoresetMode) -> Step:
-        shortcuts: dict[int, Shortcut] = {}
-        if recorder.action and len(recorder.action[0]) >= _STEPS_TO_SHORTEN:
-            for adapter in env_adapters("shortcuts"):
-                shortcuts |= adapter.shortcuts([env.step for env, _ in self._steppers])
-        steppers = [tuple(shortcuts.get(at, own)) for at, own in enumerate(self._steppers)] if shortcuts else None
+        is_long = recorder.action and len(recorder.action[0]) >= _STEPS_TO_SHORTEN
+        steppers = self._shortened or (self._find_shortcuts() if is_long else None)
         return self.bind_from(0, self.actions.row_reader(recorder.action), recorder, mode, steppers)
+
+    def _find_shortcuts(self) -> list[Any] | None:
+        """Return what to step in the place of each env. If all have a shortcut, it lasts until `forget_shortcuts`."""
+        shortcuts: dict[int, Shortcut] = {}
+        for adapter in env_adapters("shortcuts"):
+            shortcuts |= adapter.shortcuts([env.step for env, _ in self._steppers])
+        steppers = [tuple(shortcuts.get(at, own)) for at, own in enumerate(self._steppers)] if shortcuts else None
+        self._shortened = steppers if len(shortcuts) == self.width else None
+        return steppers
+
+    def forget_shortcuts(self) -> None:
+        self._shortened = None
 
     def bind_from(
         self,
@@ -353,7 +363,7 @@ class SerialGroup(EnvGroup):
         return found
 
     def forget_methods(self) -> None:
-        self._mask_methods = []
+        self._mask_methods, self._shortened = [], None
 
     def may_have_lost(self, key: str) -> bool:
         holders = [

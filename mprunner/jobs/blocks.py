@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from mprunner.core import outbox
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Parcel
-from mprunner.core.playout import Chunks, Playout, play_out
+from mprunner.core.outbox import Manifest
+from mprunner.core.playout import Chunks, Playout, play_out, split_episodes
 from mprunner.core.request import Request
 from mprunner.core.runner import Runner
 from mprunner.core.schema import Kind
@@ -28,9 +29,11 @@ from mprunner.infos.log import LastValues
 from mprunner.jobs.plan import Plan
 from mprunner.results import Episode
 from mprunner.serialize.pickling import ByValue
-from mprunner.shm import Key
+from mprunner.shm import Columns, Key
 from mprunner.workers.failure import Failure
 from mprunner.workers.transport import Pace
+
+_JOINED_BYTES = 1 << 14  # short episodes share a lease up to this size, since one for each would cost a tenth more
 
 
 class EpisodeBlock(NamedTuple):
@@ -45,11 +48,11 @@ class EpisodeBlock(NamedTuple):
 
 
 class Played(NamedTuple):
-    """The wanted episodes of one block. Each list has plain values, which are several times as quick to pickle."""
+    """The wanted episodes of one block."""
 
     steps: list[int]
     totals: list[Totals]  # a monitor's figures where there is one
-    columns: list[tuple[Any, ...]]  # the `Manifest` of each, if they are stored
+    columns: list[tuple[int, Manifest]]  # if they are stored: of how many episodes at a time, and their columns
     last_values: list[list[float | None]] | None = None  # of the infos that are evaluated
     are_mixed: Sequence[bool] = ()  # whether an unknown monitor has reported on several episodes at once
 
@@ -104,7 +107,7 @@ class BlocksJob(NamedTuple):
             for playout in playouts:
                 playout.last_values = LastValues(self.info_paths, playout.runner.group.width)
         play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.heartbeat)
-        return [_stored(worker, playout) if playout.chunks else _scored(playout) for playout in playouts]
+        return [_scored(one) if self.max_bytes is None else _stored(worker, one, self.max_bytes) for one in playouts]
 
 
 def _start(runner: Runner, block: EpisodeBlock) -> None:
@@ -132,10 +135,13 @@ def _scored(playout: Playout) -> Played:
     return Played(steps, totals, [], None if last is None else last.values, list(map(group.mixes_games, envs)))
 
 
-def _stored(worker: Worker, playout: Playout) -> Played:
+def _stored(worker: Worker, playout: Playout, max_bytes: int) -> Played:
     group, steps = playout.runner.group, playout.runner.timings.steps[: playout.wanted]
     chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), group.episode_ends()
-    manifests = [worker.outbox.describe(chunks.episode(at, count, last_obs))[:] for at, count in enumerate(steps)]
+    count, manifests = chunks.episodes_within(min(_JOINED_BYTES, max_bytes // 1024)), []
+    for first in range(0, len(steps), count):
+        some = steps[first : first + count]
+        manifests.append((len(some), worker.outbox.describe(chunks.episodes(first, some, last_obs))))
     return Played(steps, list(map(group.totals, range(playout.wanted))), manifests)
 
 
@@ -181,8 +187,9 @@ class EpisodeSeries(NamedTuple):
         plan, config = self.plan, self.collector.config
         policies, number = self.policies[number // self._blocks_each()].addresses, self.in_plan(number)
         episodes = range(number * config.width, (number + 1) * config.width)
-        options = [plan.options_of(k) for k in episodes]
-        shipped = options if plan.options is None else ByValue(options, "options")
+        shipped: Any = [None] * config.width
+        if plan.options is not None:
+            shipped = ByValue([plan.options_of(k) for k in episodes], "options")
         wanted = min(config.width, plan.stop - episodes.start)
         return EpisodeBlock(
             number, number % config.n_runners, policies, [plan.seed(k) for k in episodes], shipped, wanted
@@ -210,9 +217,9 @@ class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
         ]
 
     def deliveries(self) -> Sequence[Delivery]:
-        """Plan one lease for each episode, so that keeping one keeps no other."""
+        """Plan a lease for each episode or few short ones, so that keeping one keeps little else."""
         self._parcels = {
-            number: [Parcel(worker, *manifest) for manifest in played.columns]
+            number: [Parcel(worker, manifest) for _, manifest in played.columns]
             for worker, number, played in self.blocks()
         }
         return [parcel for parcels in self._parcels.values() for parcel in parcels]
@@ -221,13 +228,15 @@ class BlocksRequest(Request[BlocksReply, dict[int, list[Episode | Score]]]):
         return {number: self._results_of(number, played) for _, number, played in self.blocks()}
 
     def _results_of(self, number: int, played: Played) -> list[Episode | Score]:
-        plan, collector, parcels = self.series.plan, self.series.collector, self._parcels.pop(number, [])
+        plan, collector, columns = self.series.plan, self.series.collector, list[Columns]()
+        for (count, _), parcel in zip(played.columns, self._parcels.pop(number, []), strict=True):
+            columns += split_episodes(parcel.columns, played.steps[len(columns) : len(columns) + count])
         first, results = self.series.in_plan(number) * collector.config.width, list[Episode | Score]()
         for at in range(max(0, plan.start - first), len(played.steps)):
             seed = None if collector.config.native else plan.seed(first + at)  # its envs share their seed
             total, length = played.totals[at]
             if self.series.store:
-                fields = collector.schema.fields(Kind.EPISODE, parcels[at].columns, (played.steps[at],))
+                fields = collector.schema.fields(Kind.EPISODE, columns[at], (played.steps[at],))
                 results.append(Episode(**fields, seed=seed, options=plan.options_of(first + at), total_reward=total))
             else:
                 last_values = None if played.last_values is None else played.last_values[at]

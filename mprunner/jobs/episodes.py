@@ -22,9 +22,9 @@ from mprunner.workers.transport import Jobs
 BLOCKS_AHEAD = 24
 """How far each runner may get beyond the block that the caller is at. A change to the envs lands there."""
 
-_JOB_SECONDS = 0.03  # blocks share a job until it takes this long, so that messages cost little
+_JOB_SECONDS = 0.05  # blocks share a job until it takes this long, so that messages cost little
 _JOB_EPISODES = 64
-_LOOK_SECONDS = 2e-4  # between two looks at the queues, while finished episodes are being handed out
+_LOOK_SECONDS = 1e-3  # between two looks at the queues, while finished episodes are being handed out
 _JOBS_QUEUED = 2  # for each worker
 _BYTES_AHEAD = 1 << 28  # of the ring, for episodes that wait for an earlier one
 
@@ -151,7 +151,7 @@ class _Queued(_InOrder):
     def _adjust_job_size(self, request: BlocksRequest, reply: BlocksReply) -> None:
         count, config = len(reply.blocks), self.collector.config
         limits = (
-            4 * self._blocks_per_job,
+            8 * self._blocks_per_job,
             _JOB_SECONDS * count / reply.seconds,
             _JOB_EPISODES / config.width,
             BLOCKS_AHEAD * len(config.shares[0]) / (_JOBS_QUEUED + 1),
