@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import isnan
 from time import perf_counter
 from typing import Any
 
@@ -20,6 +21,7 @@ from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.runtime import Padded, Program, Runnable
 from mprunner.acceleration.samplers import UNIFORM
+from mprunner.acceleration.tape import Tape
 from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer
 from mprunner.policy.adapter import Repeat
 from mprunner.spaces.casting import as_array
@@ -40,10 +42,23 @@ class _Entry:
     shapes: Shapes
     graph: Graph
     runnable: Runnable
-    draws: list[Callable[[], Any]]  # each fills one array of noise
+    run: Callable[[list[np.ndarray]], None]  # with new noise
     seen: list[Any]  # the policy's arrays whose values the graph is right for
     seen_bytes: list[bytes]
     version: int  # of the weights
+
+
+class _Steps:
+    """The time of the steps with the present weights."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = self.ended = perf_counter()
+
+    def seconds(self) -> float:
+        return self.ended - self._began
 
 
 class Accelerator:
@@ -59,7 +74,7 @@ class Accelerator:
         self._entries: dict[Shapes, _Entry] = {}
         self._last: _Entry | None = None
         self._last_arguments: list[int] = []  # the `id` of each array
-        self._began = self._ended = perf_counter()  # the steps with the present weights
+        self._steps = _Steps()
         self._credit = 0.0  # seconds that checks may take
 
     def __call__(self, obs: Any, /, *state: Any, **inputs: Any) -> Any:
@@ -75,46 +90,48 @@ class Accelerator:
             question = _question(obs, state, inputs)
             entry, arrays = self._prepare(shapes, question), question.arrays
         self._last = entry
-        self._run(entry, arrays)
+        entry.run(arrays)
         return entry.runnable.answer
 
     def repeat(self, arrays: list[np.ndarray]) -> Repeat | None:
         """Return the means for more calls like the last, if the arguments of that were `arrays` in this order."""
         if self._last is None or [id(array) for array in arrays] != self._last_arguments:
             return None
-        return Repeat(functools.partial(self._run, self._last), functools.partial(self._take_up_weights, self._last))
+        return Repeat(self._last.run, functools.partial(self._take_up_weights, self._last))
 
     def _take_up_weights(self, entry: _Entry) -> bool:
         """Bring an entry up to the present weights, and tell whether that needed no recording and no check."""
         if entry.version != self._loaded.version:
-            self._credit += _CHECKING_SHARE * (self._ended - self._began)
-            self._began = self._ended = perf_counter()
+            self._credit += _CHECKING_SHARE * self._steps.seconds()
+            self._steps.restart()
             if self._credit > 0 or bytes_of(entry.seen) != entry.seen_bytes:
                 return False
             entry.runnable.refresh(self._loaded.version)
             entry.version = self._loaded.version
         return True
 
-    def _run(self, entry: _Entry, arrays: list[np.ndarray]) -> None:
-        """Run the graph. If torch might have refused these arguments, have it raise its own error."""
-        runnable = entry.runnable
-        for draw in entry.draws:
-            draw()
-        try:
-            runnable.run(arrays)
-        except RuntimeError:  # such as an index out of range
-            self._call_in_torch(entry, arrays)
-            raise
-        if (nan_flag := runnable.nan_flag[0]) != nan_flag:
-            self._call_in_torch(entry, arrays)
-        self._ended = perf_counter()
+    def _running(self, shapes: Shapes, runnable: Runnable, tape: Tape) -> Callable[[list[np.ndarray]], None]:
+        """Return what runs the graph. If torch might have refused the arguments, that has it raise its own error."""
+        draws = [self._drawing(one.kind, array) for one, array in zip(tape.noise, runnable.noise, strict=True)]
+        run_graph, nan_flag, steps, tracer = runnable.run, runnable.nan_flag, self._steps, self._tracer
 
-    def _call_in_torch(self, entry: _Entry, arrays: list[np.ndarray]) -> None:
-        self._tracer.call_in_torch(ExampleInputs(entry.shapes, [array.copy() for array in arrays]))
+        def run(arrays: list[np.ndarray]) -> None:
+            for draw in draws:
+                draw()
+            try:
+                run_graph(arrays)
+            except RuntimeError:  # such as an index out of range
+                tracer.call_in_torch(ExampleInputs(shapes, arrays))
+                raise
+            if isnan(nan_flag[0]):
+                tracer.call_in_torch(ExampleInputs(shapes, arrays))
+            steps.ended = perf_counter()
+
+        return run
 
     def _prepare(self, key: Shapes, question: ExampleInputs) -> _Entry:
         """Return the entry for a new form of arguments, or bring one up to new weights."""
-        self._credit += _CHECKING_SHARE * (self._ended - self._began)
+        self._credit += _CHECKING_SHARE * self._steps.seconds()
         entry = self._entries.pop(key, None)
         if entry is None or bytes_of(entry.seen) != entry.seen_bytes:
             with interrupts.held(but_ctrl_c=True):  # recording, exporting and checking all catch exceptions
@@ -130,7 +147,7 @@ class Accelerator:
         if len(self._entries) >= _MOST_SHAPES:
             del self._entries[next(iter(self._entries))]
         self._entries[key] = entry
-        self._began = self._ended = perf_counter()
+        self._steps.restart()
         return entry
 
     def _new_entry(self, question: ExampleInputs) -> _Entry:
@@ -139,8 +156,8 @@ class Accelerator:
         self._credit = began - perf_counter()
         seen = self._tracer.seen_by_python(graph.tape)
         runnable = self._padded(graph, question) or self._program(graph, question, seen)
-        draws = [self._drawing(one.kind, array) for one, array in zip(graph.tape.noise, runnable.noise, strict=True)]
-        return _Entry(question.shapes, graph, runnable, draws, seen, bytes_of(seen), self._loaded.version)
+        run = self._running(question.shapes, runnable, graph.tape)
+        return _Entry(question.shapes, graph, runnable, run, seen, bytes_of(seen), self._loaded.version)
 
     def _drawing(self, kind: str, array: np.ndarray) -> Callable[[], Any]:
         if self._rng is not None:

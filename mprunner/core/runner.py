@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mprunner.core.schema import Kind, Schema
@@ -15,6 +16,7 @@ from mprunner.envs.agent_inputs import AgentInputs
 from mprunner.envs.group import EnvGroup, Step
 from mprunner.envs.inputs import Inputs, Source, warn_of_gaps
 from mprunner.inference.client import CentralActor
+from mprunner.infos.asked import AskedInfos
 from mprunner.infos.log import LastValues
 from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.calling import LEGAL
@@ -146,6 +148,23 @@ class Runner:
                 group.asked_infos.close_columns()
             elif t == 1:
                 group.asked_infos.open_columns()
+            elif self.inputs.masks_in_place is not None and group.asked_infos.columns:
+                observed.gather = self._storing_masks(trajectory, self.inputs.masks_in_place, group.asked_infos)
+
+    def _storing_masks(self, trajectory: Trajectory, masks: np.ndarray, asked: AskedInfos) -> Callable[[int], None]:
+        """Return what takes the place of `_gather_inputs` while the envs write valid masks into the policy's input."""
+        observed = trajectory.observed
+        ((key, rows),) = observed.inputs.items()
+        column, last, done = trajectory.optional_columns.inputs[key], trajectory.steps - 1, self.group.done
+
+        def store(t: int) -> None:
+            if t == last or not asked.columns or True in done or masks.tobytes().strip(b"\0\1"):
+                observed.gather = functools.partial(self._gather_inputs, trajectory)
+                observed.gather(t)
+            else:
+                column[t] = rows
+
+        return store
 
     def _step_among_others(self, step: Step, t: int) -> None:
         """Step while other runners, or a policy in this very process, use the global random streams in between."""

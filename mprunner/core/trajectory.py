@@ -38,7 +38,6 @@ class OptionalColumns:
     def forget(self) -> None:
         """Let go of the inputs."""
         self.inputs: Columns = {}
-        self._last_inputs: Columns | None = None
 
     def zeros(self, key: Key, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Return a column for values of this shape and dtype, some of whose rows may stay unwritten."""
@@ -59,11 +58,6 @@ class OptionalColumns:
 
     def add_inputs(self, t: int, inputs: Columns) -> None:
         """Store what the policy is given with the observations of step `t`. An info may turn from int to float."""
-        if inputs is self._last_inputs:
-            for key, rows in inputs.items():
-                self.inputs[key][t] = rows
-            return
-        self._last_inputs = inputs
         for key, rows in inputs.items():
             column = self.inputs.get(key)
             if column is None:

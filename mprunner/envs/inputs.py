@@ -112,17 +112,11 @@ class Inputs:
         self._sources = [(source, source.key) for source in sources]
         self._earlier_lives: dict[int, int] = {}  # their steps, for the envs that `evaluate` has played on
         self._blanks: dict[Key, Any] = {}  # what an idle env gets
-        self._in_place: tuple[np.ndarray, Columns] | None = None  # the only input, if the envs overwrite it
+        self.masks_in_place: np.ndarray | None = None  # the only input, if it lies where the envs overwrite it
 
     def gather(self, envs: Situation, obs: list[np.ndarray]) -> Columns:
-        """Return the inputs as columns, which stay as they are at least until the envs step.
-
-        It returns the same dict again only if that has the same arrays.
-        """
-        if self._in_place is not None:
-            masks_given, columns = self._in_place
-            if envs.info_values(MASK) is masks_given and not envs.idle() and not masks_given.tobytes().strip(b"\0\1"):
-                return columns
+        """Return the inputs as new columns, which stay as they are at least until the envs step."""
+        self.masks_in_place = None
         columns = {}
         for source, key in self._sources:
             batch = self._batch(source, envs, obs)
@@ -185,8 +179,10 @@ class Inputs:
         places: list[Callable[[], Any]] = [lambda: in_infos, lambda: _masks_in(envs.observations, obs)]
         places.insert(0 if source.as_in_sb3 else 2, envs.called_masks)
         is_column = type(in_infos) is np.ndarray and in_infos.itemsize == 1 and not source.as_in_sb3
-        if is_column and len(self._sources) == 1 and _alike_masks(in_infos, envs.actions.space, 0, ()) is not None:
-            self._in_place = in_infos, {source.key: in_infos.view(bool)}
+        may_stay = is_column and len(self._sources) == 1 and not envs.idle()
+        if may_stay and _alike_masks(in_infos, envs.actions.space, 0, ()) is not None:
+            self.masks_in_place = in_infos
+            return in_infos.view(bool)
         return self.first_masks(source, envs, places, envs.actions.space, envs.idle())
 
     def first_masks(

@@ -26,7 +26,8 @@ _Batch: TypeAlias = tuple[Any, Any]
 class _Values:
     """All that was seen at one path."""
 
-    rows: list[int] = field(default_factory=list)
+    leading: list[Any] = field(default_factory=list)  # the numbers of all rows up to the first that has none
+    rows: list[int] = field(default_factory=list)  # of the other `values`
     values: list[Any] = field(default_factory=list)
     batches: list[_Batch] = field(default_factory=list)  # from a native env
 
@@ -46,11 +47,13 @@ class _Values:
 
     def _own_batches(self) -> list[_Batch]:
         """Stack the single values that have one type, shape and dtype."""
-        kinds = set(map(type, self.values))
-        if len(kinds) == 1 and kinds <= NUMBER_TYPES and (batch := _numbers(self.values)) is not None:
-            return [(self.rows, batch)]
+        values = self.leading + self.values
+        rows: Any = [*range(len(self.leading)), *self.rows] if self.rows else range(len(values))
+        kinds = set(map(type, values))
+        if len(kinds) == 1 and kinds <= NUMBER_TYPES and (batch := _numbers(values)) is not None:
+            return [(rows, batch)]
         alike: dict[Any, _Values] = collections.defaultdict(_Values)
-        for row, value in zip(self.rows, self.values, strict=True):
+        for row, value in zip(rows, values, strict=True):
             if type(value) in NUMBER_TYPES and (array := np.asarray(value)).dtype != object:
                 value = array
             group = alike[(value.shape, value.dtype) if is_numbers(value) else type(value) is dict]
@@ -81,7 +84,7 @@ class InfoLog:
         self._n_envs = n_envs
         self._seen: dict[Key, _Values] = collections.defaultdict(_Values)
         outermost = [(path[0], self._seen[path]) for path in paths if len(path) == 1]
-        self._outermost = [(key, seen.rows, seen.values) for key, seen in outermost]
+        self._outermost = [(key, seen.leading) for key, seen in outermost]
         self._nested = [path for path in paths if len(path) > 1]
 
     def add(self, step: int, env: int, info: Any) -> None:
@@ -89,11 +92,10 @@ class InfoLog:
         if not isinstance(info, dict):
             return
         row = step * self._n_envs + env
-        for key, rows, values in self._outermost:
+        for key, leading in self._outermost:
             value = info.get(key, ...)
-            if type(value) in NUMBER_TYPES:
-                rows.append(row)
-                values.append(value)
+            if type(value) in NUMBER_TYPES and len(leading) == row:
+                leading.append(value)
             elif value is not ...:
                 self.add_picked(step, env, entries.flatten((key,), value, []))
         if self._nested:
@@ -150,7 +152,7 @@ class InfoLog:
     def _index_of(self, rows: Any) -> tuple[Any, tuple[int, ...]]:
         """Return the index of `rows` in a column, and the shape of what it selects."""
         steps, rest = divmod(len(rows), self._n_envs)
-        if type(rows) is list and not rest and rows == list(range(len(rows))):  # as when every info has the entry
+        if type(rows) is range and not rest:  # as when every info has the entry
             return slice(steps), (steps, self._n_envs)
         return np.divmod(rows, self._n_envs), (len(rows),)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from mprunner.policy.state_leaf import Convert, StateLeaf, make_leaf
 from mprunner.spaces.casting import as_array, describe, is_on_device
 
 _COPIED_BYTES = 1 << 16  # up to here a result's state is a copy, so that keeping it does not keep the whole result
+_VALUE = operator.attrgetter("value")
 
 
 class Nesting(NamedTuple):
@@ -132,6 +134,7 @@ class HiddenState:
         self.nesting: Nesting | None = None
         self._leaves: list[StateLeaf] = []
         self._has_large_leaves = False
+        self._is_graphs = False  # whether the policy is accelerated, and so returns arrays that only its graph uses
         self._starts_alike: bool | None = None  # whether a large state's initial rows are all the same, in this call
 
     def leaves(self) -> list[np.ndarray]:
@@ -166,7 +169,7 @@ class HiddenState:
             self._leaves = [make_leaf(array.copy(), axis) for array, axis in zip(fresh, axes, strict=True)]
             starting = ()
         self.nesting = form.nesting
-        self._form = form
+        self._form, self._is_graphs = form, caller.graph is not None
         self._starts_alike = None
         self.settle()
         pairs = zip(self._leaves, form.converters, strict=True)
@@ -178,7 +181,7 @@ class HiddenState:
 
     def values(self) -> list[Any]:
         """Return the leaves as the policy takes them."""
-        return [leaf.value for leaf in self._leaves]
+        return list(map(_VALUE, self._leaves))
 
     def value(self) -> Any:
         """Return the whole state as the policy takes it."""
@@ -213,6 +216,10 @@ class HiddenState:
 
     def write(self, rows: Any, new: list[Any]) -> None:
         """Set the state of the envs `rows`, from arrays with those envs first."""
+        if self._is_graphs:
+            for leaf, array in zip(self._leaves, new):  # noqa: B905
+                leaf.write_in_place(rows, array)
+            return
         are_apart = True
         if self._has_large_leaves:
             addresses = [leaf.address(leaf.value) for leaf in self._leaves if leaf.is_large]
