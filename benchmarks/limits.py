@@ -37,6 +37,7 @@ from mprunner.vector.sb3 import ShmVecEnv
 
 STEPS, TURN = 128, 0.15
 CALLS = ("rollout", "stream", "fill", "collect", "episodes", "evaluate", "central")
+_STREAMED = 8  # batches
 _WITH_FLOORS = ("array", "dict", "infos", "mask", "gru")
 
 
@@ -54,7 +55,6 @@ def collecting(case: Case, call: str, n_envs: int) -> Iterator[Work]:
     layout: dict[str, Any] = {"n_runners": n_runners, "envs_per_runner": n_envs // n_runners}
     layout |= {"info_keys": case.info_keys, "inference": "central" if call == "central" else "local"}
     with MultiEpisodeRunner(case.make_env, **layout) as runner:
-        stream = runner.stream(policy, steps) if call == "stream" else iter(())
         buffer = ReplayBuffer(100_000, runner.observation_space, runner.action_space) if call == "fill" else None
 
         def collect() -> int:
@@ -62,8 +62,16 @@ def collecting(case: Case, call: str, n_envs: int) -> Iterator[Work]:
             runner.collect(policy, steps, store=True)
             return sum(stats["steps"] for stats in runner.get_stats())
 
+        def stream() -> int:
+            """Wait for the batch that is ahead too, or it would be collected in another contender's turn."""
+            batches = runner.stream(policy, steps)
+            for _ in itertools.islice(batches, _STREAMED - 1):
+                nudge(agent)
+            runner.get_stats()
+            return _STREAMED * steps * n_envs
+
         calls: dict[str, Callable[[], float]] = {
-            "stream": lambda: next(stream) and steps * n_envs,
+            "stream": stream,
             "fill": lambda: len(runner.fill(buffer, policy, steps).index),
             "collect": collect,
             "episodes": lambda: sum(map(len, runner.episodes(policy, episodes))),

@@ -29,9 +29,13 @@ from mprunner.errors import ClosedError, EpisodeEnded
 from mprunner.jobs.collect import Renderer
 from mprunner.jobs.reset import renew
 from mprunner.policy.calling import Snapshot, contents_of, is_named
+from mprunner.policy.kept import KeptChanges, Lending
 from mprunner.policy.outputs import Decisions
+from mprunner.policy.own_changes import Changes
+from mprunner.policy.plans import Plans
+from mprunner.policy.publisher import Publisher
+from mprunner.policy.replica import Replicas
 from mprunner.policy.rng import RngState, as_in_a_worker, guard_against_imports, rng_seed
-from mprunner.policy.shipping import Publisher, Replicas
 from mprunner.results import History
 from mprunner.shm import Catalog, Ring
 from mprunner.shm.system import available_memory
@@ -65,6 +69,7 @@ class EpisodeRunner:
         self._runner, self._heartbeat, self._topics = runner, heartbeat, topics
         self._duration = 0.0
         self._publisher: Publisher | None = None
+        self._kept = KeptChanges()
 
     def reset(self) -> None:
         """Start a new episode."""
@@ -76,12 +81,12 @@ class EpisodeRunner:
 
     def act(self, learner: Any) -> Any:
         """Return the action that `learner` gives for the present observation. Nothing steps."""
-        return self._run(self._peek, self._freeze(learner))
+        return self._run(self._peek, self._freeze(learner, keeps=False)[0])
 
     def _peek(self, policy: SnapshotAddress | str) -> Any:
         runner, group, hidden = self._runner, self._runner.group, self._runner.local.hidden
         runner.act_with(policy)
-        before = hidden.saved()
+        before, plans = hidden.saved(), runner.local.saved_plans()
         try:
             inputs = {} if runner.inputs is None else runner.inputs.gather(group, group.obs)
             decisions = Decisions(group.actions.empty(1, group.width), (1, group.width))
@@ -90,6 +95,7 @@ class EpisodeRunner:
             return group.actions.rows([column[0] for column in decisions.action])[0]
         finally:
             hidden.restore(*before)
+            runner.local.plans = Plans.restored(plans)
 
     @overload
     def collect(
@@ -125,7 +131,10 @@ class EpisodeRunner:
             raise TypeError("collect: a native env resets itself; use rollout")
         if self.is_done() and group.envs:
             raise EpisodeEnded("the episode has ended; call reset() first")
-        chunks = self._run(self._play, self._freeze(learner), steps, store, renderer)
+        address, lending = self._freeze(learner, keeps=True)
+        chunks, changes = self._run(self._play, address, steps, store, renderer)
+        if lending is not None and changes is not None:
+            self._kept.keep(lending, {0: changes})
         history = self._history(chunks) if store else None
         self._duration = time.perf_counter() - began
         group.needs_reset = False
@@ -133,13 +142,13 @@ class EpisodeRunner:
 
     def _play(
         self, policy: SnapshotAddress | str, steps: int | None, store: bool, render: Renderer | None
-    ) -> list[Trajectory]:
+    ) -> tuple[list[Trajectory], Changes | None]:
         runner = self._runner
         runner.timings = Timings(runner.timings.steps)
         runner.act_with(policy)
         playout = Playout(runner, runner.group.width)
         play_out([playout], Kind.HISTORY, steps, self._max_bytes if store else None, self._heartbeat, render)
-        return playout.chunks
+        return playout.chunks, runner.end_call(has_succeeded=True)
 
     def _history(self, chunks: list[Trajectory]) -> History:
         """Return the stored rows. Behind `exec_remote` a runner may have several envs, one after another."""
@@ -187,13 +196,20 @@ class EpisodeRunner:
         """
         return results.merge(lambda: EpisodeRunner.init_run_history(observation_space, action_space), sources)
 
-    def _freeze(self, policy: Any) -> SnapshotAddress | str:
+    def _freeze(self, policy: Any, keeps: bool) -> tuple[SnapshotAddress | str, Lending | None]:
+        """Return the address of `policy` as it is now, and what it is lent if its own changes are kept."""
         if is_named(policy):
-            return str(policy)
+            return str(policy), None
+        if isinstance(policy, Snapshot):
+            structure_id, lease, _ = contents_of(policy)
+            return SnapshotAddress(structure_id, lease.columns, None), None
         self._publisher = self._publisher or Publisher(Ring(Catalog()), itertools.count())
-        is_held = isinstance(policy, Snapshot)
-        structure_id, lease, _ = contents_of(policy if is_held else self._publisher.publish(policy))
-        return SnapshotAddress(structure_id, lease.columns, None if is_held else frozenset())
+        self._kept.notice_writes()
+        structure_id, lease, _ = contents_of(self._publisher.publish(policy, self._kept.covered([0]) if keeps else ()))
+        lending = self._kept.lend({0: self._publisher.published()}) if keeps else None
+        return SnapshotAddress(
+            structure_id, lease.columns, frozenset(), keeps, lending and lending.loans.get(0)
+        ), lending
 
     @functools.cached_property
     def _max_bytes(self) -> int:

@@ -5,9 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mprunner import Policy
-from mprunner.policy.shipping import Publisher
-from mprunner.policy.structure import SerializedPolicy
+from mprunner.policy.tracker import Tracker
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -22,16 +20,16 @@ os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" /
 @pytest.fixture(autouse=True)
 def detectors_are_checked(monkeypatch):
     """Whenever a ChangeDetector says that a policy is unchanged, a fresh serialisation must say so too."""
-    is_unchanged = Publisher.is_unchanged
+    is_current = Tracker.is_current
 
-    def checked(publisher, given):
-        if not is_unchanged(publisher, given):
+    def checked(tracker, ignored):
+        if not is_current(tracker, ignored):
             return False
-        policy = given if isinstance(given, Policy) else Policy(given)
-        kept, fresh = publisher._serialized, SerializedPolicy(policy, as_original=publisher._as_original)
-        assert kept.structure == fresh.structure and np.array_equal(kept.weights.read(), fresh.weights.read()), (
-            "the detector missed a change"
-        )
+        if not (ignored or tracker.numbers or tracker._by_attributes):
+            kept, fresh = tracker.original.serialized, tracker._serialize(tracker.original.policy)
+            assert kept.structure == fresh.structure and np.array_equal(kept.weights.read(), fresh.weights.read()), (
+                "the detector missed a change"
+            )
         return True
 
-    monkeypatch.setattr(Publisher, "is_unchanged", checked)
+    monkeypatch.setattr(Tracker, "is_current", checked)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import importlib.util
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,6 @@ from mprunner.acceleration import mirror
 from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
 from mprunner.policy.binding import Binding, Setting, named_outputs
 from mprunner.policy.calling import Policy, StandIn, eager, for_each_part, stand_in
-from mprunner.policy.structure import LoadedPolicy
 from mprunner.spaces import casting
 from mprunner.spaces.casting import as_array, is_tensor
 
@@ -40,20 +41,24 @@ class _AcceleratedAdapter(PolicyAdapter):
         accelerated, original = policy.obj, eager(policy)
         setting = setting._replace(is_traced=True)
         if setting.loaded is not None:
-            return _bind_copy(original, setting.loaded, accelerated, setting, {})
+            kwargs = collections.ChainMap(policy.kwargs, accelerated.policy.kwargs)
+            return _bind_copy(original, kwargs, accelerated, setting, {})
         # The user's own policy is never touched, so the graph is recorded from a copy that follows it.
         followed = mirror.of(accelerated)
         loaded = followed.follow(original)
-        call = _bind_copy(loaded.policy, loaded, accelerated, setting, followed.accelerators)
+        setting = setting._replace(loaded=loaded)
+        call = _bind_copy(loaded.policy, loaded.policy.kwargs, accelerated, setting, followed.accelerators)
         call.is_outdated = lambda: followed.follow(original) is not loaded
         return call
 
 
 def _bind_copy(
-    policy: Policy, loaded: LoadedPolicy, accelerated: Accelerated, setting: Setting, kept: dict[Any, Any]
+    policy: Policy, kwargs: Mapping[str, Any], accelerated: Accelerated, setting: Setting, kept: dict[Any, Any]
 ) -> Call:
-    """Bind a policy that is a part of `loaded`. `kept` has the accelerators that were made for it before."""
-    call = adapter_for(policy).bind(policy, setting)
+    """Bind a policy that is a part of `setting.loaded`, which has its `kwargs`. `kept` has its earlier accelerators."""
+    call, loaded = adapter_for(policy).bind(policy, setting), setting.loaded
+    call.given_kwargs = kwargs
+    assert loaded is not None
     key = setting.interaction, setting.draws_sde_noise
     if key not in kept:
         # These import ONNX Runtime, which only a process that acts needs.
@@ -99,6 +104,10 @@ class Accelerated(StandIn):
     def with_inputs(self, *sources: str, **keywords: str) -> Accelerated:
         """Return a policy that also gets these inputs, as `Policy.with_inputs` does."""
         return Accelerated(self.policy.with_inputs(*sources, **keywords))
+
+    def with_chunks(self, length: int) -> Accelerated:
+        """Return a policy that plans ahead, as `Policy.with_chunks` does."""
+        return Accelerated(self.policy.with_chunks(length))
 
     def __call__(self, obs: Any, /, *state: Any, **inputs: Any) -> Any:
         """Return the policy's answer for a batch, in new arrays, or in tensors if `obs` has those.

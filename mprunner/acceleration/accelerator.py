@@ -18,12 +18,14 @@ from mprunner import interrupts, notices
 from mprunner.acceleration import arguments, verify
 from mprunner.acceleration.arguments import Shapes, bytes_of
 from mprunner.acceleration.graph import Graph
+from mprunner.acceleration.numbers import Conditions
 from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.runtime import Padded, Program, Runnable
 from mprunner.acceleration.samplers import UNIFORM
 from mprunner.acceleration.tape import Tape
 from mprunner.acceleration.tracer import ExampleInputs, PolicyTracer
 from mprunner.policy.adapter import Repeat
+from mprunner.policy.tracker import is_power_of_two
 from mprunner.spaces.casting import as_array
 
 _CHECKING_SHARE = 0.01  # of the time spent stepping
@@ -45,7 +47,8 @@ class _Entry:
     run: Callable[[list[np.ndarray]], None]  # with new noise
     seen: list[Any]  # the policy's arrays whose values the graph is right for
     seen_bytes: list[bytes]
-    version: int  # of the weights
+    version: tuple[int, int]  # of the weights and of the numbers
+    conditions: Conditions | None  # under which other numbers need no new recording
 
 
 class _Steps:
@@ -69,7 +72,8 @@ class Accelerator:
         self.most_rows = 0  # if set, a smaller batch runs in the graph for this many, where that gives the same
         self.state_axes: Sequence[int] = ()  # the batch's axis in each array of the state, for that
         self._tracer = tracer
-        self._loaded = tracer.loaded.weights
+        self._loaded = tracer.loaded
+        self._recordings = 0  # in a row, that new numbers have needed
         self._rng = rng
         self._entries: dict[Shapes, _Entry] = {}
         self._last: _Entry | None = None
@@ -86,7 +90,7 @@ class Accelerator:
             shapes = arguments.split((obs, state, inputs), arrays)
         self._last_arguments = [id(array) for array in arrays]
         entry = self._entries.get(shapes)
-        if entry is None or entry.version != self._loaded.version:
+        if entry is None or entry.version != self._version():
             question = _question(obs, state, inputs)
             entry, arrays = self._prepare(shapes, question), question.arrays
         self._last = entry
@@ -101,13 +105,26 @@ class Accelerator:
 
     def _take_up_weights(self, entry: _Entry) -> bool:
         """Bring an entry up to the present weights, and tell whether that needed no recording and no check."""
-        if entry.version != self._loaded.version:
-            self._credit += _CHECKING_SHARE * self._steps.seconds()
-            self._steps.restart()
-            if self._credit > 0 or bytes_of(entry.seen) != entry.seen_bytes:
+        if entry.version == self._version():
+            return True
+        self._credit += _CHECKING_SHARE * self._steps.seconds()
+        self._steps.restart()
+        return self._credit <= 0 and self._refresh(entry)
+
+    def _version(self) -> tuple[int, int]:
+        return self._loaded.weights.version, self._loaded.numbers_version
+
+    def _refresh(self, entry: _Entry) -> bool:
+        """Give an entry the present weights and numbers. Returns False if those need a new recording."""
+        version = self._version()
+        if entry.seen and bytes_of(entry.seen) != entry.seen_bytes:
+            return False
+        if version[1] != entry.version[1]:
+            if entry.conditions is None or not entry.conditions.hold():
                 return False
-            entry.runnable.refresh(self._loaded.version)
-            entry.version = self._loaded.version
+            self._recordings = 0
+        entry.runnable.refresh(version[0])
+        entry.version = version
         return True
 
     def _running(self, shapes: Shapes, runnable: Runnable, tape: Tape) -> Callable[[list[np.ndarray]], None]:
@@ -133,17 +150,15 @@ class Accelerator:
         """Return the entry for a new form of arguments, or bring one up to new weights."""
         self._credit += _CHECKING_SHARE * self._steps.seconds()
         entry = self._entries.pop(key, None)
-        if entry is None or bytes_of(entry.seen) != entry.seen_bytes:
-            with interrupts.held(but_ctrl_c=True):  # recording, exporting and checking all catch exceptions
+        if entry is None or not self._refresh(entry):
+            self._recordings += entry is not None
+            with interrupts.held(but_ctrl_c=True), _on_cpu():  # recording, exporting and checking all catch exceptions
                 entry = self._new_entry(question)
-        else:
-            entry.runnable.refresh(self._loaded.version)
-            entry.version = self._loaded.version
-            if self._credit > 0:
-                began = perf_counter()
-                with interrupts.held(but_ctrl_c=True):
-                    self._require_same(entry.graph, entry.runnable, question, self._tracer.graph(question))
-                self._credit = began - perf_counter()
+        elif self._credit > 0:
+            began = perf_counter()
+            with interrupts.held(but_ctrl_c=True), _on_cpu():
+                self._require_same(entry.graph, entry.runnable, question, self._tracer.graph(question))
+            self._credit = began - perf_counter()
         if len(self._entries) >= _MOST_SHAPES:
             del self._entries[next(iter(self._entries))]
         self._entries[key] = entry
@@ -154,10 +169,14 @@ class Accelerator:
         began = perf_counter()
         graph = self._tracer.graph(question)
         self._credit = began - perf_counter()
+        padded, conditions = self._padded(graph, question), None
+        # Ever more rarely, should following the numbers not pay.
+        if padded is None and self._loaded.numbers and is_power_of_two(self._recordings or 1):
+            graph, conditions = self._tracer.followed_graph(question, graph)
         seen = self._tracer.seen_by_python(graph.tape)
-        runnable = self._padded(graph, question) or self._program(graph, question, seen)
+        runnable = padded or self._program(graph, question, seen)
         run = self._running(question.shapes, runnable, graph.tape)
-        return _Entry(question.shapes, graph, runnable, run, seen, bytes_of(seen), self._loaded.version)
+        return _Entry(question.shapes, graph, runnable, run, seen, bytes_of(seen), self._version(), conditions)
 
     def _drawing(self, kind: str, array: np.ndarray) -> Callable[[], Any]:
         if self._rng is not None:
@@ -167,8 +186,8 @@ class Accelerator:
         return tensor.uniform_ if kind == UNIFORM else tensor.normal_
 
     def _program(self, graph: Graph, question: ExampleInputs, seen: list[Any]) -> Program:
-        program, name = Program(graph, self._loaded.version), self._tracer.name
-        tried, identity = _tried[name, self._loaded.memory.nbytes], (graph.key, len(graph.setup))
+        program, name = Program(graph, self._loaded.weights.version), self._tracer.name
+        tried, identity = _tried[name, self._loaded.weights.memory.nbytes], (graph.key, len(graph.setup))
         if identity not in tried:
             self._try_out(program, question, seen)
             tried.add(identity)
@@ -183,7 +202,7 @@ class Accelerator:
     def _try_out(self, program: Program, question: ExampleInputs, seen: list[Any]) -> None:
         """Compare a new program with the policy on other observations, weights and noise."""
         graph, rng = program.graph, np.random.default_rng(0)
-        with verify.other_weights(self._loaded.memory, graph.tape, list(map(as_array, seen)), rng):
+        with verify.other_weights(self._loaded.weights.memory, graph.tape, list(map(as_array, seen)), rng):
             program.refresh(_TRYING)
             for seed, boldly in enumerate((False, True, True), 1):
                 other = question._replace(arrays=verify.other_inputs(question.arrays, rng, boldly))
@@ -194,7 +213,7 @@ class Accelerator:
                         raise
                     continue  # the policy does not take these values
                 self._require_same(graph, program, other, later)
-        program.refresh(self._loaded.version)
+        program.refresh(self._loaded.weights.version)
 
     def _require_same(self, graph: Graph, runnable: Runnable, question: ExampleInputs, later: Graph) -> None:
         if later is not graph:
@@ -222,6 +241,11 @@ class Accelerator:
             if verify.rows_are_independent(padded, graph.tape) and not verify.other_results(padded, graph.tape):
                 return padded
         return None
+
+
+def _on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which the user's default device does not hold."""
+    return torch.device("cpu") if torch.get_default_device().type != "cpu" else contextlib.nullcontext()
 
 
 def _question(obs: Any, state: Any, inputs: Any) -> ExampleInputs:

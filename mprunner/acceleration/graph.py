@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mprunner.acceleration.numbers import Followed
 from mprunner.acceleration.refusal import refusal
 from mprunner.acceleration.simplifier import shortened
 from mprunner.acceleration.tape import Operation, Tape, Value, mapped, written_by
@@ -42,6 +43,7 @@ class Graph:
         moving = _moving(tape, needed)
         self.setup = [operation for operation in needed if operation.results not in moving]
         self.steps = [_with_numbers_as_inputs(tape, operation) for operation in needed if operation.results in moving]
+        self.numbers = self._followed_inputs()
         made = {at for operation in self.steps for at in operation.results}
         read = [*(at for operation in self.steps for at in operation.reads), *self.outputs]
         self.inputs = [at for at in dict.fromkeys(read) if at not in made]
@@ -49,6 +51,29 @@ class Graph:
         self.fixed = [at for at in self.inputs if at not in varying]
         self.baked = self._worth_baking()
         self.key = self._digest()
+
+    def _followed_inputs(self) -> dict[int, Followed]:
+        """Return the inputs that follow from the policy's changing numbers. One that is no input must stay as it is."""
+        inputs = {}
+        for operation in self.steps:
+            for position, number in self.tape.formulas.get(operation.results, {}).items():
+                given = operation.args[position]
+                if type(given) is Value and self.tape.tensors[given.number].is_floating_point():
+                    inputs[given.number] = number
+                else:
+                    number.fixed()
+        return inputs
+
+    def present_setup(self) -> list[Operation]:
+        """Return `setup` with the present values of the policy's changing numbers."""
+        if not self.tape.formulas:
+            return self.setup
+        operations = []
+        for operation in self.setup:
+            numbers = self.tape.formulas.get(operation.results, {})
+            args = (numbers[at].formula() if at in numbers else one for at, one in enumerate(operation.args))
+            operations.append(operation._replace(args=tuple(args)))
+        return operations
 
     def _require_no_memory(self) -> None:
         tape = self.tape

@@ -12,9 +12,8 @@ import numpy as np
 
 from mprunner.policy import structure
 from mprunner.policy.calling import Policy, StandIn
-from mprunner.policy.culprits import serialized_or_explained
-from mprunner.policy.structure import LoadedPolicy, SerializedPolicy
-from mprunner.serialize.detector import ChangeDetector, detector_for
+from mprunner.policy.structure import LoadedPolicy
+from mprunner.policy.tracker import Tracker
 
 _mirrors: weakref.WeakKeyDictionary[StandIn, Mirror] = weakref.WeakKeyDictionary()
 
@@ -24,37 +23,27 @@ class Mirror:
 
     def __init__(self) -> None:
         self.accelerators: dict[Any, Any] = {}  # what has been made for the present copy
-        self._original: Policy | None = None
-        self._serialized: SerializedPolicy | None = None
-        self._detector: ChangeDetector | None = None
+        self._tracker = Tracker("to be accelerated", "or pass only the network", by_attributes=True)
+        self._structure = b""
         self._loaded: LoadedPolicy | None = None
-        self._derives = False
 
     def follow(self, policy: Policy) -> LoadedPolicy:
-        """Return a copy of `policy` as it is now. It is the same copy as long as only the weights change."""
-        if policy is not self._original or self._detector is None or not self._detector.unchanged():
-            self._serialize(policy)
-        serialized, loaded = self._serialized, self._loaded
-        assert serialized is not None
-        source = serialized.weights
-        if loaded is not None and not source.has_device_data and source.matches(loaded.weights.values):
-            return loaded
-        weights = source.read()
-        if loaded is not None and loaded.weights.holds(weights):
-            return loaded
-        if loaded is None or self._derives:
-            return self._load(serialized.structure, weights)
-        loaded.weights.renew(weights)
+        """Return a copy of `policy` as it is now. It is the same copy as long as only weights and numbers change."""
+        tracker = self._tracker
+        tracker.update(policy)
+        assert tracker.original is not None
+        serialized, loaded = tracker.original.serialized, self._loaded
+        if serialized.structure is not self._structure and serialized.structure != self._structure:
+            self._loaded = loaded = None
+        self._structure, source = serialized.structure, serialized.weights
+        if loaded is None or source.has_device_data or not source.matches(loaded.weights.values):
+            weights = source.read()
+            if loaded is None or not (loaded.takes_new_weights() or loaded.weights.holds(weights)):
+                loaded = self._load(serialized.structure, weights)
+            elif not loaded.weights.holds(weights):
+                loaded.weights.renew(weights)
+        loaded.amend(tracker.pickled_numbers)
         return loaded
-
-    def _serialize(self, policy: Policy) -> None:
-        self._detector, before = None, self._serialized
-        new = serialized_or_explained(policy, "to be accelerated", "or pass only the network")
-        if before is None or before.structure != new.structure:
-            self._loaded = None
-        elif policy is self._original:
-            self._detector = detector_for(policy, new.weights.arrays, loaded=True, left_out=new.left_out)
-        self._original, self._serialized = policy, new
 
     def _load(self, pickled: bytes, weights: np.ndarray) -> LoadedPolicy:
         import torch
@@ -62,7 +51,8 @@ class Mirror:
         self._loaded, self.accelerators = None, {}
         with torch.inference_mode(False):
             loaded = structure.load(pickled, weights, None)
-        self._derives, self._loaded = loaded.may_derive(), loaded
+        loaded.detector  # noqa: B018
+        self._loaded = loaded
         return loaded
 
 

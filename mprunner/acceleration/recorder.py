@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mprunner import tree
 from mprunner.acceleration import rewrites
+from mprunner.acceleration.numbers import Followed
 from mprunner.acceleration.refusal import Line, Obstacle, present_line
 from mprunner.acceleration.samplers import Samplers
 from mprunner.acceleration.tape import Noise, Operation, Tape, Value, mapped, tensors_in, written_by
@@ -30,6 +31,10 @@ aten = torch.ops.aten
 _READS = "it reads a tensor's value in Python"
 _READERS = (torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 _MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_PASSING_ON = {"lt", "le", "gt", "ge", "add", "sub", "mul", "div", "truediv", "clamp", "clip", "clamp_min", "clamp_max"}
+_PASSING_ON |= {"radd", "rsub", "rmul", "rdiv", "rtruediv", "iadd", "isub", "imul", "itruediv"}
+"""The functions that hand a number to one operation as it is, whatever its value."""
+
 _DTYPES = {torch.float32, torch.float64, torch.float16, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 
@@ -124,6 +129,7 @@ class _Recorder(TorchDispatchMode):
         self._origins: dict[int, int] = {}  # by storage: a bit for each value without an operation that it depends on
         self._varying = 0  # the bits of inputs and noise
         self._unwritten: dict[int, list[int]] = {}  # the held values, by storage
+        self._has_read = False  # whether Python has seen a tensor's values, which a number may have gone into
         self._saved: list[tuple[torch.Tensor, torch.Tensor]] = []
         for tensor in inputs:
             self.tape.arrays.append(tensor.numpy().copy() if tensor.dtype in _DTYPES else self._refuse_dtype(tensor))
@@ -175,6 +181,7 @@ class _Recorder(TorchDispatchMode):
         origins = self._origins_of([self._value(tensor).number for tensor in tensors])
         if origins & self._varying:
             raise Obstacle(reason, self.line())
+        self._has_read |= bool(tensors)
         self.tape.read_in_python |= {at for at in self.tape.held if origins >> at & 1}
 
     def _draw(self, kind: str, shape: Sequence[int], dtype: Any) -> torch.Tensor:
@@ -259,6 +266,23 @@ class _Recorder(TorchDispatchMode):
         ]
         return storage
 
+    def call_with_numbers(self, func: Any, args: Any, kwargs: Any, numbers: list[Followed], name: str) -> Any:
+        """Call a function with the values of the `numbers` among its arguments, and note where each has gone."""
+        tape, first = self.tape, len(self.tape.operations)
+        others = [one for one in (*args, *kwargs.values()) if type(one) in (int, float)]
+        args, kwargs = mapped((args, kwargs), Followed, lambda number: number.formula())
+        result = func(*args, **kwargs)
+        values = others + [number.formula() for number in numbers]
+        for number in numbers:
+            value = number.formula()
+            plain = ((op, at, one) for op in tape.operations[first:] for at, one in enumerate(op.args))
+            uses = [(op, at) for op, at, one in plain if type(one) in (int, float) and one == value]
+            if name.strip("_") in _PASSING_ON and len(uses) == values.count(value) == 1:
+                tape.formulas.setdefault(uses[0][0].results, {})[uses[0][1]] = number
+            else:
+                number.fixed()
+        return result
+
     def undo_writes(self) -> None:
         """Give the tensors that were there before the call their values back."""
         for tensor, before in reversed(self._saved):
@@ -278,6 +302,10 @@ class _Recorder(TorchDispatchMode):
             self.tape.outputs.append(self._value(tensor).number)
             return tensor.detach().numpy().copy() if tensor.dtype in _DTYPES else self._refuse_dtype(tensor)
 
+        if self._has_read:
+            for numbers in self.tape.formulas.values():
+                for number in numbers.values():
+                    number.fixed()
         self.tape.answer = tree.apply_with_lists(as_output, answer)
         self.tape.nan_flag = None if nan_flag is None else self._value(nan_flag).number
         return self.tape
@@ -292,6 +320,16 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
+        numbers: list[Followed] = []
+        mapped((args, kwargs), Followed, numbers.append)
+        if numbers:
+            return recorder.call_with_numbers(
+                functools.partial(self._call, func), args, kwargs, numbers, getattr(func, "__name__", "")
+            )
+        return self._call(func, *args, **kwargs)
+
+    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
         if func is torch.Tensor.numpy and recorder.varies(args[0]):
             return Sealed(_READS, args[0], recorder.line())
         if func is torch.Tensor.numpy or func in _READERS:

@@ -29,7 +29,7 @@ class Runnable(Protocol):
     nan_flag: Any  # its one item is NaN after a run that torch might have refused
 
     def refresh(self, version: int) -> None:
-        """Take up the values of the weights, unless it has for this version."""
+        """Take up the policy's changing numbers, and its weights unless it has those of this version."""
 
     def run(self, inputs: Sequence[np.ndarray]) -> None:
         """Overwrite `answer` with the graph's outputs for `inputs`, which stay unchanged."""
@@ -44,7 +44,7 @@ def leaves_of(answer: Any) -> list[np.ndarray]:
 def fixed_values(graph: Graph) -> dict[int, torch.Tensor]:
     """Return the inputs that are the same on each step, for the weights as they are."""
     tape = graph.tape
-    values = replay(graph.setup, {at: tape.tensors[at] for at in tape.held}, tape.storages)
+    values = replay(graph.present_setup(), {at: tape.tensors[at] for at in tape.held}, tape.storages)
     return {at: values[at] for at in graph.fixed}
 
 
@@ -74,6 +74,8 @@ class Program:
         self._arrays |= {one.value: array for one, array in zip(tape.noise, self.noise, strict=True)}
         self._copied = self._add_fixed(tape)
         self._names = {at: sessions.input_name(number) for number, at in enumerate(graph.inputs)}
+        self._numbers = [(self._arrays[at], number.formula) for at, number in graph.numbers.items()]
+        self._sets_up_numbers = any(operation.results in tape.formulas for operation in graph.setup)
         self._bind()
 
     def _add_fixed(self, tape: Tape) -> list[int]:
@@ -106,7 +108,9 @@ class Program:
         self._large = [(n, at) for n, at in used if self._arrays[at].nbytes >= _READ_IN_PLACE_BYTES]
 
     def refresh(self, version: int) -> None:
-        if version == self._version:
+        for array, formula in self._numbers:
+            array[...] = formula()
+        if version == self._version and not self._sets_up_numbers:
             return
         if self._copied:
             values = fixed_values(self.graph)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from mprunner.acceleration.numbers import Followed
 from mprunner.acceleration.refusal import Line
 
 
@@ -51,6 +52,8 @@ class Tape:
     noise: list[Noise] = field(default_factory=list)
     held: list[int] = field(default_factory=list)  # the values that came from elsewhere: weights and constants
     lasting: set[int] = field(default_factory=set)  # the storages of those that were there before the call
+    formulas: dict[tuple[int, ...], dict[int, Followed]] = field(default_factory=dict)
+    """By an operation's results: the arguments, by position, that follow from the policy's changing numbers."""
     read_in_python: set[int] = field(default_factory=set)  # those of them on which Python's own values depend
     outputs: list[int] = field(default_factory=list)
     nan_flag: int | None = None  # a number that is NaN if torch might have refused a distribution's parameters

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from mprunner.acceleration import arguments, verify
+from mprunner.acceleration import arguments, audit, numbers, verify
 from mprunner.acceleration.arguments import Shapes
 from mprunner.acceleration.graph import Graph
+from mprunner.acceleration.numbers import Conditions
 from mprunner.acceleration.recorder import record
 from mprunner.acceleration.refusal import Line, Obstacle, line_of, line_that_changes, refusal
 from mprunner.acceleration.tape import Tape
-from mprunner.policy import changes
-from mprunner.policy.calling import Policy
+from mprunner.policy.calling import Policy, name_of
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.serialize import generators, walk
 
@@ -37,7 +37,7 @@ class PolicyTracer:
         self, function: Callable[..., Any], casts: Sequence[Callable[[Any], Any]], policy: Policy, loaded: LoadedPolicy
     ) -> None:
         """`function` calls `policy`, a part of `loaded`. `casts` make tensors of observations, state and inputs."""
-        self.loaded, self.name = loaded, changes.name_of(policy)
+        self.loaded, self.name = loaded, name_of(policy)
         self._function = function
         self._casts = casts
         self._policy = policy
@@ -57,19 +57,39 @@ class PolicyTracer:
 
     def call_in_torch(self, question: ExampleInputs) -> None:
         """Call the policy eagerly, for the error that it would raise itself. The random streams stay as they are."""
-        with torch.random.fork_rng(devices=()), torch.no_grad(), contextlib.suppress(Obstacle):
-            self._call(question.shapes, self._tensors(question))
+        with torch.random.fork_rng(devices=()), torch.no_grad(), contextlib.suppress(Obstacle):  # noqa: SIM117
+            with self.loaded.settings.in_place():
+                self._call(question.shapes, self._tensors(question))
 
     def graph(self, question: ExampleInputs, seed: int = 0) -> Graph:
         """Record one call. Raises the `TypeError` of a refusal, or the policy's own error."""
+        with self.loaded.settings.in_place():
+            return self._steady_graph(question, seed)
+
+    def followed_graph(self, question: ExampleInputs, plain: Graph) -> tuple[Graph, Conditions | None]:
+        """Record the call of `plain` again, following the amended numbers. Return `plain` if that fails."""
+        with self.loaded.settings.in_place(), contextlib.suppress(Exception):  # the plain numbers have raised nothing
+            try:
+                with numbers.followed(self.loaded) as conditions:
+                    graph = self._graph(question, 0)
+            finally:
+                for table in self.loaded.detector.changed_tables():  # which may have kept a `Followed`
+                    table.undo()
+            if not verify.other_work(plain, graph):
+                return graph, conditions
+        return plain, None
+
+    def _steady_graph(self, question: ExampleInputs, seed: int) -> Graph:
         detector, before = self.loaded.detector, arguments.bytes_of(self._arrays)
         graph = self._graph(question, seed)
-        if detector is None or not detector.unchanged() or arguments.bytes_of(self._arrays) != before:
+        if not detector.unchanged() or arguments.bytes_of(self._arrays) != before:
             # Writing to itself does no harm if the next call writes the same, and works alike.
             again, changed = self._audited(question, seed)
             lines = verify.other_work(graph, again)
             if changed or lines:
                 self.refuse_as_unsteady(question, next(iter(lines), None))
+            for table in self.loaded.settings.tables.values():
+                table.undo()
         return graph
 
     def _graph(self, question: ExampleInputs, seed: int) -> Graph:
@@ -82,8 +102,8 @@ class PolicyTracer:
 
     def _audited(self, question: ExampleInputs, seed: int) -> tuple[Graph, list[walk.Route]]:
         """Record one call, and also return the places in the policy that it has changed."""
-        before = changes.fingerprints(self._policy)
-        return self._graph(question, seed), changes.differing(before, changes.fingerprints(self._policy))
+        before = audit.fingerprints(self._policy)
+        return self._graph(question, seed), audit.differing(before, audit.fingerprints(self._policy))
 
     def _record(self, question: ExampleInputs, seed: int) -> Tape:
         own = [generator for _, generator in self.loaded.generators]
@@ -104,13 +124,21 @@ class PolicyTracer:
 
     def refuse_as_unsteady(self, question: ExampleInputs, line: Line) -> NoReturn:
         """Refuse a policy whose operations or constants differ from one call to the next."""
+        with self.loaded.settings.in_place():
+            try:
+                self._refuse_as_unsteady(question, line)
+            finally:
+                for table in self.loaded.settings.tables.values():
+                    table.undo()
+
+    def _refuse_as_unsteady(self, question: ExampleInputs, line: Line) -> NoReturn:
         other = question._replace(arrays=verify.other_inputs(question.arrays, np.random.default_rng(1), False))
         _, changed = self._audited(other, 2)
         if not changed:
             raise refusal("it computes with something that changes outside its tensors", line)
         path = changed[0]
         line = (
-            line_that_changes(lambda: changes.fingerprint_at(self._policy, path), lambda: self._record(question, 1))
+            line_that_changes(lambda: audit.fingerprint_at(self._policy, path), lambda: self._record(question, 1))
             or line
         )
         name = walk.name_of(path)

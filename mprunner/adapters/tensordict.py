@@ -1,16 +1,17 @@
-"""What TorchRL's collectors do around a policy: they hand it a TensorDict, and have it explore."""
+"""What TorchRL's collectors do around a policy: they hand it a TensorDict, carry its state, and have it explore."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, probabilistic
 
-from mprunner import notices
 from mprunner.adapters.torch.policies import uncompiled
+from mprunner.envs.inputs import Source
 from mprunner.libraries import loaded_types
 from mprunner.policy.adapter import Call, FrameworkAdapter, Function, PolicyAdapter, adapter_for
 from mprunner.policy.binding import Setting
@@ -18,11 +19,7 @@ from mprunner.policy.calling import DETERMINISTIC, Policy
 from mprunner.serialize.adapter import ObjectAdapter
 
 _EXPLORING, _GREEDY = "random", "deterministic"
-_FORGOTTEN_NOISE = (
-    "policy: OrnsteinUhlenbeckProcessModule keeps its noise in the TensorDict, which is new on every step here, so it "
-    "explores far less than in TorchRL. Use AdditiveGaussianModule, or call the actor from a policy with initial_state "
-    "that hands back the noise and the step count"
-)
+_IS_INIT = "_first"  # the keyword from which "is_init" is made
 
 
 class TensorDictModuleAdapter(PolicyAdapter):
@@ -38,9 +35,14 @@ class TensorDictModuleAdapter(PolicyAdapter):
         if DETERMINISTIC in call.kwargs:
             call.interaction = _GREEDY if call.kwargs.pop(DETERMINISTIC) else _EXPLORING
         if call.outputs is None and call.initial_state is None and "action" in module.out_keys:
-            call.function = functools.partial(_call_on_tensordict, call.function)
-            if _interaction(call, setting) == _EXPLORING and _forgets_its_noise(module):
-                notices.warn_once(_FORGOTTEN_NOISE)
+            _require_no_chunks(module)
+            given = call.keywords.keys() | call.kwargs.keys()
+            carried = {key: make for key, make in _carried_by(module).items() if key not in given}
+            call.function = functools.partial(_call_on_tensordict, call.function, list(carried))
+            if carried:
+                call.initial_state = functools.partial(_initial_state, carried, next(module.parameters(), None))
+            if "is_init" in module.in_keys or _parts(module, "OrnsteinUhlenbeckProcessModule"):
+                call.keywords = call.keywords | ({} if "is_init" in given else {_IS_INIT: Source("first")})
         return call
 
     def signature_of(self, policy: Policy) -> None:
@@ -76,26 +78,66 @@ class Interaction(FrameworkAdapter):
 
 
 class TensorDicts(ObjectAdapter):
-    private_modules = ("tensordict",)
+    def is_derived(self, holder: Any, name: str) -> bool:
+        return isinstance(holder, TensorDictBase) and name in ("_cache", "_last_op", "_lock_parents_weakrefs_")
 
 
 def _interaction(call: Call, setting: Setting) -> str:
     return call.interaction or setting.interaction or _EXPLORING
 
 
-def _forgets_its_noise(module: Any) -> bool:
-    """Tell whether a module has a part whose state TorchRL's collectors carry from one TensorDict to the next."""
-    kinds = loaded_types(("torchrl.modules", "OrnsteinUhlenbeckProcessModule"))
-    return any(isinstance(part, kinds) for part in module.modules())
+def _parts(module: Any, name: str) -> list[Any]:
+    kinds = loaded_types(("torchrl.modules", name))
+    return [part for part in module.modules() if isinstance(part, kinds)]
 
 
-def _call_on_tensordict(module: Any, obs: Any, /, **more: Any) -> Any:
+def _require_no_chunks(module: Any) -> None:
+    if _parts(module, "MultiStepActorWrapper"):
+        raise TypeError("policy: in the place of a MultiStepActorWrapper, pass Policy(actor).with_chunks(n_steps)")
+
+
+def _carried_by(module: Any) -> dict[Any, Callable[[int], Any]]:
+    """Return the entries that TorchRL's collectors carry from step to step, each with what makes its first values."""
+    carried: dict[Any, Callable[[int], Any]] = {}
+    for part in module.modules():
+        if hasattr(type(part), "make_tensordict_primer") and getattr(part, "input_shape", ()) is not None:
+            primer = part.make_tensordict_primer()
+            for key, spec in primer.primers.items(True, True):
+                default = primer.default_value[key] if isinstance(primer.default_value, dict) else primer.default_value
+                carried[key] = functools.partial(
+                    _filled, spec.shape, spec.dtype, spec.rand if primer.random else default
+                )
+    for part in _parts(module, "OrnsteinUhlenbeckProcessModule"):
+        shape = part.spec[part.ou.key].shape[len(part.spec.shape) :]
+        carried[part.ou.noise_key] = functools.partial(_filled, shape, torch.get_default_dtype(), 0)
+        carried[part.ou.steps_key] = functools.partial(_filled, (), torch.long, 0)
+    return carried
+
+
+def _filled(shape: tuple[int, ...], dtype: torch.dtype, value: Any, count: int) -> torch.Tensor:
+    if callable(value):
+        return torch.stack([torch.as_tensor(value(), dtype=dtype).expand(shape) for _ in range(count)])
+    return torch.full((count, *shape), value, dtype=dtype)
+
+
+def _initial_state(carried: dict[Any, Callable[[int], Any]], weight: Any, count: int) -> dict[Any, Any]:
+    return {key: make(count).to("cpu" if weight is None else weight.device) for key, make in carried.items()}
+
+
+def _call_on_tensordict(module: Any, carried: list[Any], obs: Any, state: Any = None, /, **more: Any) -> Any:
+    if _IS_INIT in more:
+        more["is_init"] = more.pop(_IS_INIT)[:, None]
+    more |= state or {}
     wanted = [key for key in module.in_keys if key not in more]
     entries = obs if isinstance(obs, dict) else {wanted[0] if len(wanted) == 1 else "observation": obs}
     given = TensorDict(entries | more).auto_batch_size_(1)
     if missing := [key for key in wanted if key not in given.keys(include_nested=True)]:
         raise TypeError(
             f"policy: the module's in_keys have {missing} beside {list(given.keys())}, which it is given. Ask for "
-            "them with Policy(module).with_inputs, or call it from a policy with initial_state if it is recurrent"
+            "them with Policy(module).with_inputs, or give the part that carries them a make_tensordict_primer"
         )
-    return module(given).select(*module.out_keys, strict=False).to_dict()
+    result = module(given)
+    output = result.select(*module.out_keys, strict=False).to_dict()
+    if carried:
+        output["state"] = {key: result.get(("next", key), result.get(key, more[key])) for key in carried}
+    return output

@@ -15,8 +15,8 @@ from mprunner.envs.agents import agents_in
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
 from mprunner.envs.serial import SerialGroup
+from mprunner.policy.replica import Replicas
 from mprunner.policy.rng import CallersRng, RngState, guard_against_imports, rng_seed
-from mprunner.policy.shipping import Replicas
 from mprunner.spaces.casting import blame
 from mprunner.workers import log_sender
 from mprunner.workers.heartbeat import Heartbeat

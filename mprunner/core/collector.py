@@ -16,7 +16,7 @@ from mprunner.core.outbox import Move
 from mprunner.core.request import Effect, PlainRequest, Report, Request, Stage
 from mprunner.core.schema import Kind, ResultLayout, Schema
 from mprunner.core.snapshots import SnapshotStore
-from mprunner.core.worker import Worker
+from mprunner.core.worker import WithChanges, Worker
 from mprunner.envs import native_seeds, wrappers
 from mprunner.envs.group import EnvGroup
 from mprunner.envs.native import NativeGroup
@@ -87,6 +87,12 @@ def _recipe(config: RunnerConfig, worker: int, generation: int) -> Recipe:
     return functools.partial(Worker, config.setup(worker, generation))
 
 
+def _separate_changes(request: Request[Any, Any]) -> None:
+    for worker, reply in request.replies.items():
+        if type(reply) is WithChanges:
+            request.replies[worker], request.changes[worker] = reply
+
+
 class Collector:
     """Runs requests on a session's workers, which it starts. Use it only inside `with collector.session`."""
 
@@ -138,7 +144,7 @@ class Collector:
             server = InferenceServer(first.observations, first.actions, division, config.shares)
             self.central = Central(self.pool, catalog, server, config.backend == "caller")
             self.central.reseed(config.seeds)
-        self.snapshot_store = SnapshotStore(catalog, self.pool.host, config.n_runners, self.central)
+        self.snapshot_store = SnapshotStore(catalog, self.pool.host, config.shares, self.central)
 
     def ask(self, jobs: Jobs[Worker, R], effect: Effect = _NONE) -> dict[int, R]:
         """Run `jobs`, and return each worker's reply."""
@@ -174,6 +180,8 @@ class Collector:
         try:
             while request.stage is not _DONE:
                 self.advance(request)
+            if request.changes:
+                self._keep_changes(request)
             result = request.result()
             if request.policies is not None:
                 self.duration = time.perf_counter() - request.began
@@ -186,6 +194,11 @@ class Collector:
             if effect is not _NONE:
                 self.abandon()
             raise
+
+    def _keep_changes(self, request: Request[Any, Any]) -> None:
+        assert request.policies is not None
+        reports = {runner: changes for some in request.changes.values() for runner, changes in some.items()}
+        self.snapshot_store.keep(request.policies, reports, request.has_overlapped)
 
     def wait(self, request: Request[Any, Any], timeout: float) -> bool:
         """Wait up to `timeout` seconds for all of a request's jobs, and tell whether they have replied."""
@@ -206,6 +219,8 @@ class Collector:
             if request.central is not None:
                 request.central.serve(request.sent.calls)
             request.replies = request.replies | request.sent.take() if request.replies else request.sent.take()
+            if WithChanges in map(type, request.replies.values()):
+                _separate_changes(request)
             lost = self._lost(request) if self.pool.restarts else None
             following = _REPORTED if request.may_deliver else _DONE
         elif request.stage is _REPORTED:
@@ -215,6 +230,7 @@ class Collector:
             lost = [worker for worker, delivered in request.sent.take().items() if delivered is not True]
             following = _DONE
         if lost:
+            request.changes = {worker: some for worker, some in request.changes.items() if worker not in lost}
             self._send(request, request.again(lost))
         else:
             request.stage = following

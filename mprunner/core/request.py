@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from mprunner.core.delivery import Delivery
 from mprunner.core.snapshots import Policies
 from mprunner.core.worker import Worker
+from mprunner.policy.own_changes import Changes
 from mprunner.workers.transport import Jobs, Pace, Replies
 
 R = TypeVar("R")
@@ -52,6 +53,7 @@ class Request(abc.ABC, Generic[R, T]):
     pace = Pace.OCCASIONAL
     may_deliver = True  # read after the replies. False spares it the stages `REPORTED` and `DELIVERING`
     may_leave_ended = True  # False if no reply is a `Report`
+    has_overlapped = False  # whether the user has had control while it ran
     must_outlast_restart = False  # whether a job is done again if its worker dies after replying
 
     stage: Stage
@@ -64,6 +66,9 @@ class Request(abc.ABC, Generic[R, T]):
     def __init__(self, jobs: Jobs[Worker, R], keep: object = None, policies: Policies | None = None) -> None:
         """`keep` is the shared memory that the jobs use, and `policies` what they act with."""
         self.jobs, self.policies = jobs, policies
+        self.changes: dict[int, dict[int, Changes]] = {}  # by worker and runner
+        if policies is not None and policies.by_worker:  # each is sent only its own runners' loans
+            self.jobs = {w: jobs._replace(policies=own) for w, own in policies.by_worker.items()}  # type: ignore[union-attr]
         self.keep = keep if policies is None else (keep, policies.keep)
         self.central = None if policies is None else policies.central
         if self.central is not None:  # the parent cannot wait at two mailboxes, and central inference has its own

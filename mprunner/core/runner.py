@@ -14,14 +14,15 @@ from mprunner.core.schema import Kind, Schema
 from mprunner.core.trajectory import Trajectory
 from mprunner.envs.agent_inputs import AgentInputs
 from mprunner.envs.group import EnvGroup, Step
-from mprunner.envs.inputs import Inputs, Source, warn_of_gaps
+from mprunner.envs.inputs import Inputs, Source, check_first_step
 from mprunner.inference.client import CentralActor
 from mprunner.infos.asked import AskedInfos
 from mprunner.infos.log import LastValues
 from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.calling import LEGAL
+from mprunner.policy.own_changes import Changes, Loan
+from mprunner.policy.replica import Replica, Replicas
 from mprunner.policy.rng import RngState, rng_seed
-from mprunner.policy.shipping import Replica, Replicas
 from mprunner.shm import Columns, Key, ShmHandle, attach
 
 
@@ -31,6 +32,8 @@ class SnapshotAddress(NamedTuple):
     structure_id: int
     where: ShmHandle | Columns  # its block, or for a worker that shares no memory the block's contents
     others: frozenset[int] | None  # the structures that a worker should keep beside it. None for any
+    keeps: bool = False  # whether what the policy changes in itself is reported
+    loan: Loan | None = None  # what it has changed so far, in the one runner that this address is for
 
 
 @dataclass(slots=True)
@@ -55,7 +58,7 @@ class Runner:
         self.inputs: Inputs | None = None  # if that one wants any
         self.timings = Timings([0] * group.width)
         self._replicas = replicas
-        self._in_use: tuple[Replica, Columns] | None = None  # for the present call
+        self._in_use: Replica | None = None  # for the present call
         self._postponed_seeds: Sequence[int] | None = None
         self._scratch: dict[tuple[Kind, int], Trajectory] = {}  # at most one
 
@@ -97,7 +100,7 @@ class Runner:
         if isinstance(source, SnapshotAddress):
             self._use_snapshot(source)
         else:
-            self.local.hidden.forget()
+            self.local.forget()
             self.actor = self._sampling_actor(source) if isinstance(source, str) else source
         if self.actor.sources:
             self._prepare_inputs(self.actor.sources)
@@ -106,8 +109,11 @@ class Runner:
         group, replica = self.group, self._replicas.find(address.structure_id, address.others)
         columns = attach(address.where) if isinstance(address.where, tuple) else address.where
         loaded = replica.renew(columns, self.rng.left_alone)
+        self._in_use = replica
+        replica.begin(address.keeps)
         caller = replica.caller(group.observations, group.actions)
-        self._in_use = replica, columns
+        if address.loan is not None:
+            replica.take_loan(address.loan)
         self.rng.lend(loaded.generators)
         self.local.use(caller, group.starting)
         self.actor = self.local
@@ -120,7 +126,7 @@ class Runner:
     def _prepare_inputs(self, sources: Sequence[Source]) -> None:
         self.inputs = (Inputs if self.schema.agents is None else AgentInputs)(sources)
         self.group.ask_for_infos(list({key for source in sources for key in source.outer_info_keys()}))
-        warn_of_gaps(self.group, sources)
+        check_first_step(self.group, sources)
 
     def bind(
         self, trajectory: Trajectory, mode: AutoresetMode, first_step: int
@@ -178,16 +184,15 @@ class Runner:
         trajectory.close()
         trajectory.show_last_step(self.group)
 
-    def end_call(self) -> None:
-        """Let go of the call's actor. Call this also after a failure."""
+    def end_call(self, has_succeeded: bool = False) -> Changes | None:
+        """Let go of the call's actor, also after a failure. Return what its policy has changed in itself."""
         self.rng.take_back()
         self.local.end()
         self.actor = self.local
         self.inputs = None
         self.group.asked_infos = None
-        if self._in_use is not None:
-            (replica, columns), self._in_use = self._in_use, None
-            replica.finish(columns)
+        replica, self._in_use = self._in_use, None
+        return None if replica is None else replica.finish(has_succeeded)
 
     def private_trajectory(self, kind: Kind, steps: int) -> Trajectory:
         return Trajectory.private(self.schema, kind, steps, self.group.width)

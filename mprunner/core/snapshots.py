@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,10 @@ from mprunner.core.runner import SnapshotAddress
 from mprunner.core.worker import PolicyAddress
 from mprunner.inference.central import Central
 from mprunner.policy.calling import Snapshot, contents_of, is_named
-from mprunner.policy.shipping import Publisher
+from mprunner.policy.kept import KeptChanges, Lending
+from mprunner.policy.own_changes import Changes
+from mprunner.policy.publisher import Published, Publisher
+from mprunner.policy.tracker import PlaceKey
 from mprunner.shm import Catalog, Ring
 from mprunner.workers.link import Host
 
@@ -26,29 +30,33 @@ class Policies:
     version: int
     keep: object  # the memory behind the addresses, which must last until every worker has finished
     central: Central | None = None  # set if the workers ask the parent
+    sources: dict[int, Published] | Published | None = None  # for each runner or all, if their changes are kept
+    lending: Lending | None = None
+    by_worker: dict[int, tuple[PolicyAddress, ...]] | None = None  # in the place of `addresses`, with the loans
 
 
 class SnapshotStore:
     """Publishes a runner's policies, and remembers the last ones so that an unchanged one is not copied again."""
 
-    def __init__(self, catalog: Catalog, host: Host, n_runners: int, central: Central | None) -> None:
+    def __init__(self, catalog: Catalog, host: Host, shares: list[range], central: Central | None) -> None:
         self._catalog = catalog
         self._host = host
-        self._n_runners = n_runners
+        self._shares, self._n_runners = shares, shares[-1].stop
+        self.kept = KeptChanges()
         self._central = central
         self._ring, self._versions = Ring(catalog), itertools.count()
         self._publishers: dict[int, Publisher] = {}  # by place in a list of policies
         self._broadcasts: dict[int, tuple[Snapshot, Any]] = {}  # likewise, for workers that share no memory
         self._held: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # by the user, who may pass them again
 
-    def publish(self, policy: Any, place: int = 0) -> Snapshot:
+    def publish(self, policy: Any, place: int = 0, ignored: Container[PlaceKey] = ()) -> Snapshot:
         """Return a snapshot of `policy`, which has this place in a list of policies."""
         if isinstance(policy, Snapshot):
             self._held.add(policy)
             return policy
         if place not in self._publishers:
             self._publishers[place] = Publisher(self._ring, self._versions)
-        return self._publishers[place].publish(policy)
+        return self._publishers[place].publish(policy, ignored)
 
     def publish_for_user(self, policy: Any) -> Snapshot:
         """Return a snapshot that the user may pass again, so that workers keep its structure loaded."""
@@ -56,41 +64,89 @@ class SnapshotStore:
         self._held.add(snapshot)
         return snapshot
 
-    def freeze(self, policy: Any) -> Policies:
-        """Address `policy` as it is now. Central inference calls the policy itself, which then must not change."""
+    def freeze(self, policy: Any, keeps: bool = True) -> Policies:
+        """Address `policy` as it is now. Central inference calls the policy itself, which then must not change.
+
+        With `keeps`, each runner goes on with what its copy has changed in itself. Without, it starts from `policy`.
+        """
         if self._central is not None:
             version = self._central.use(policy)
             if is_named(policy):
                 return Policies((policy,), version, None)
             segments = [lane.segment for lane in self._central.lanes]
             return Policies(self._central.addresses(), version, segments, self._central)
-        if not isinstance(policy, (list, tuple)):
-            if is_named(policy):
-                return Policies((policy,), 0, None)
-            return self._address(self.publish(policy), 0, self._held_structures() if self._held else _NO_OTHERS)
-        if len(policy) != self._n_runners:
-            raise ValueError(
-                f"policy: expected one policy or a list of {self._n_runners}, one per runner, found {len(policy)}"
+        has_changes = keeps and bool(self.kept.places or self.kept.restored)
+        if has_changes:
+            self.kept.notice_writes()
+        if isinstance(policy, (list, tuple)):
+            policies = self._freeze_list(policy, keeps)
+        elif is_named(policy):
+            return Policies((policy,), 0, None)
+        else:
+            snapshot = self.publish(policy, 0, self.kept.covered(range(self._n_runners)) if has_changes else ())
+            policies = self._address(
+                snapshot, 0, self._held_structures() if self._held else _NO_OTHERS, keeps and snapshot is not policy
             )
-        places = {id(one): place for place, one in enumerate(policy) if not is_named(one)}
-        snapshots = {key: self.publish(policy[place], place) for key, place in places.items()}
+        if has_changes and policies.sources is not None:
+            self._lend(policies)
+        return policies
+
+    def _freeze_list(self, listed: Sequence[Any], keeps: bool) -> Policies:
+        if len(listed) != self._n_runners:
+            raise ValueError(
+                f"policy: expected one policy or a list of {self._n_runners}, one per runner, found {len(listed)}"
+            )
+        places = {id(one): place for place, one in enumerate(listed) if not is_named(one)}
+        snapshots = {}
+        for key, place in places.items():
+            users = [runner for runner, one in enumerate(listed) if one is listed[place]]
+            snapshots[key] = self.publish(listed[place], place, self.kept.covered(users) if keeps else ())
         others = self._held_structures() | {contents_of(snapshot).structure_id for snapshot in snapshots.values()}
-        distinct = {key: self._address(snapshot, places[key], others) for key, snapshot in snapshots.items()}
-        addresses = tuple(one if is_named(one) else distinct[id(one)].addresses[0] for one in policy)
-        return Policies(addresses, max((frozen.version for frozen in distinct.values()), default=0), distinct)
+        distinct = {
+            key: self._address(snapshot, places[key], others, keeps and id(snapshot) != key)
+            for key, snapshot in snapshots.items()
+        }
+        addresses = tuple(one if is_named(one) else distinct[id(one)].addresses[0] for one in listed)
+        found = {runner: distinct[id(one)].sources for runner, one in enumerate(listed) if not is_named(one)}
+        sources = {runner: source for runner, source in found.items() if isinstance(source, Published)}
+        version = max((frozen.version for frozen in distinct.values()), default=0)
+        return Policies(addresses, version, distinct, None, sources)
 
     def _held_structures(self) -> frozenset[int]:
         return frozenset([contents_of(snapshot).structure_id for snapshot in self._held])
 
-    def _address(self, snapshot: Snapshot, place: int, others: frozenset[int]) -> Policies:
+    def _address(self, snapshot: Snapshot, place: int, others: frozenset[int], keeps: bool) -> Policies:
         structure_id, lease, segment = contents_of(snapshot)
+        source = self._publishers[place].published() if keeps else None
         if self._host.shares_memory:
             self._catalog.add(segment)  # it may come from another runner
-            return Policies((SnapshotAddress(structure_id, lease.block, others),), snapshot.version, snapshot)
-        if place not in self._broadcasts or self._broadcasts[place][0] is not snapshot:
-            self._broadcasts[place] = (snapshot, self._host.broadcast(lease.columns))
-        broadcast = self._broadcasts[place][1]
-        return Policies((SnapshotAddress(structure_id, broadcast, others),), snapshot.version, broadcast)
+            where = lease.block
+        else:
+            if place not in self._broadcasts or self._broadcasts[place][0] is not snapshot:
+                self._broadcasts[place] = (snapshot, self._host.broadcast(lease.columns))
+            where = self._broadcasts[place][1]
+        address = SnapshotAddress(structure_id, where, others, keeps)
+        return Policies((address,), snapshot.version, (snapshot, where), None, source)
+
+    def sources_of(self, policies: Policies) -> dict[int, Published]:
+        """Return what each runner's snapshot was made from, if its changes are kept."""
+        sources = policies.sources or {}
+        return dict.fromkeys(range(self._n_runners), sources) if isinstance(sources, Published) else sources
+
+    def _lend(self, policies: Policies) -> None:
+        policies.lending = self.kept.lend(self.sources_of(policies))
+        if loans := policies.lending.loans:
+            plain: Any = policies.addresses * (self._n_runners // len(policies.addresses))
+            policies.by_worker = {
+                worker: tuple(
+                    one._replace(loan=loans[r]) if r in share and r in loans else one for r, one in enumerate(plain)
+                )
+                for worker, share in enumerate(self._shares)
+            }
+
+    def keep(self, policies: Policies, reports: Mapping[int, Changes], has_overlapped: bool) -> None:
+        """Take in what the runners' copies of `policies` have changed in themselves."""
+        self.kept.keep(policies.lending or Lending(self.sources_of(policies), {}, {}), reports, has_overlapped)
 
     def latest_bytes(self) -> int:
         """Return the size of the snapshots that were published last."""
@@ -98,6 +154,7 @@ class SnapshotStore:
 
     def close(self) -> None:
         """Give up the memory of all snapshots that nobody holds."""
+        self.kept.restore(())
         self._publishers.clear()
         self._broadcasts.clear()
         self._ring.close()

@@ -131,10 +131,9 @@ class Trajectory:
         """
         self.forget()
         self.filled = 0
-        self.observed = Observed(obs, () if group is None else group.starting, {})
+        self.observed = Observed(obs, (), {}) if group is None else Observed(obs, group.starting, {}, (), group.done)
         self.episodes = bytearray()  # those that have ended, for `episode_stats`
         self._lasting_obs = obs  # which outlive this stretch
-        self._is_done: Sequence[bool] = () if group is None else group.done
         self._reset_infos: Sequence[Picked] = () if group is None else group.reset_infos
         self._origin = first_step, 0 if group is None else group.offset
         if self.info_paths:
@@ -211,7 +210,7 @@ class Trajectory:
             for column, rows in zip(self.next_obs, present, strict=True):
                 column[t - 1] = rows
         following = self._lasting_obs if t + 1 == self.steps else [column[t + 1] for column in self.obs]
-        if True in self._is_done:  # such an env goes on showing its last observation
+        if True in self.observed.done:  # such an env goes on showing its last observation
             for rows, last in zip(following, present, strict=True):
                 rows[...] = last
         return following

@@ -5,15 +5,17 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from mprunner.core import outbox
 from mprunner.core.builder import Builder
 from mprunner.core.config import Assignment, WorkerConfig
 from mprunner.core.runner import Runner, SnapshotAddress
 from mprunner.inference.client import LATENCY_SAMPLES, CentralActor, CentralAddress, InferenceClient
+from mprunner.policy.own_changes import Changes
 from mprunner.policy.rng import as_in_a_worker
-from mprunner.serialize import pickling
+from mprunner.serialize import own_modules, pickling
+from mprunner.workers import imports
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.service import Job
 
@@ -21,6 +23,13 @@ R = TypeVar("R")
 
 PolicyAddress: TypeAlias = SnapshotAddress | CentralAddress | str
 """Where a runner gets its actions. A string names a policy that samples."""
+
+
+class WithChanges(NamedTuple):
+    """A job's reply, together with what the policies of some runners have changed in themselves."""
+
+    reply: Any
+    changes: dict[int, Changes]  # by runner
 
 
 class Worker:
@@ -33,6 +42,7 @@ class Worker:
         self.outbox = outbox.Outbox(shares_memory=setup.backend != "ray")
         self.waits = {index: collections.deque[float](maxlen=LATENCY_SAMPLES) for index in setup.spans}
         self.episode_runners: dict[int, object] = {}  # what `exec_remote` calls, by runner, made on first use
+        self._changes: dict[int, Changes] = {}  # of the present job
         # In the user's own process, runners must leave its random streams and its torch threads as they were.
         self._is_guest = setup.backend == "caller" and setup.vector_mode is None
         if self._is_guest:
@@ -41,7 +51,11 @@ class Worker:
             self._build(setup)
 
     def _build(self, setup: WorkerConfig) -> None:
-        with contextlib.ExitStack() as on_error:
+        with contextlib.ExitStack() as on_error, contextlib.ExitStack() as starting:
+            if setup.vector_mode is None:
+                originals = own_modules.Originals()
+                starting.enter_context(originals.starting())
+                starting.enter_context(imports.after_guarded_imports(originals.note_new_modules))
             builder = Builder(setup, self.heartbeat, on_error)
             for index in setup.spans:
                 self.runners.append(builder.runner(index))
@@ -51,7 +65,10 @@ class Worker:
             on_error.pop_all()
 
     def run(self, job: Job[Worker, R]) -> R:
-        return as_in_a_worker(job.run, self) if self._is_guest else job.run(self)
+        self._changes = {}
+        reply = as_in_a_worker(job.run, self) if self._is_guest else job.run(self)
+        changes, self._changes = self._changes, {}
+        return WithChanges(reply, changes) if changes else reply  # type: ignore[return-value]
 
     def stop(self) -> None:
         """Close every env once, also when some of them raise."""
@@ -105,8 +122,11 @@ class Worker:
                 try:
                     runner.act_with(policies[runner.index % len(policies)])  # type: ignore[arg-type]
                     results += work([runner])
-                finally:
+                except BaseException:
                     runner.end_call()
+                    raise
+                if (changes := runner.end_call(has_succeeded=True)) is not None:
+                    self._changes[runner.index] = changes
         for runner in runners:
             runner.group.needs_reset = False
         return results

@@ -34,6 +34,7 @@ class Observed:
     starting: Any  # the indices of the envs that begin an episode
     inputs: Columns  # a new dict whenever one of its arrays is replaced
     idle: Any = ()  # the indices of the rows that do not really act, whose hidden state stays as it is
+    done: Sequence[bool] = ()  # whether each env's episode is over, where that is known. It is shown all the same
     gather: Callable[[int], None] | None = None  # renews `inputs` for step `t`. The actor calls it first
 
 
@@ -42,7 +43,7 @@ class Source(NamedTuple):
 
     name: str  # one of `SOURCES`, or `INFO` and a key
     agent: Any = None
-    as_in_sb3: bool = False  # for a mask: the env's method comes first, and without any mask all is legal
+    as_in_sb3: bool = False  # for a mask: the env's method comes first
 
     @property
     def key(self) -> Key:
@@ -90,17 +91,17 @@ class Situation(Protocol):
         """Return what `action_masks()` gives, with `...` for an env that is idle or has no such method."""
 
 
-def warn_of_gaps(group: Any, sources: Sequence[Source]) -> None:
-    """Warn if an `EnvGroup` lacks some of the inputs that a policy is to get on this call's first step."""
+def check_first_step(group: Any, sources: Sequence[Source]) -> None:
+    """Warn or raise if an `EnvGroup` lacks some of the inputs that a policy is to get on this call's first step."""
     for source in sources:
         if source.name.startswith("prev_") and not group.knows_last_step and len(group.starting) < group.width:
             notices.warn_once(
                 f"a checkpoint of format 1 has no {source.name}, so the policy gets zeros on the first step after it."
             )
         if source.info_key is not None and group.may_have_lost(source.info_key):
-            notices.warn_once(
+            raise ValueError(
                 f"several envs returned one and the same object for info[{source.info_key!r}] while no policy asked "
-                "for it, so on this call's first step they all have its last value. Return a copy from each step."
+                "for it, so only its last value is left. Return a copy from each step, or call reset() first"
             )
 
 
@@ -206,14 +207,11 @@ class Inputs:
                 if given[at] is not ... and given[at] is not None:
                     found[at] = _blaming(envs, at, masks.as_bools, given[at], space)
             lacking = [at for at in lacking if at not in found]
-        if lacking and not source.as_in_sb3:
+        if lacking:
             call = "reset" if lacking[0] in envs.starting else "step"
             raise SpaceMismatch(
                 f"env {envs.numbers()[lacking[0]]}: expected an action mask {_NO_MASK}, found none after its {call}"
-            )
-        if lacking:
-            notices.warn_once(
-                f"the maskable policy found no action mask {_NO_MASK}, so it takes every action as legal."
+                + (". If every action is legal, pass Policy(model, action_masks=None)" if source.as_in_sb3 else "")
             )
         self._blanks.setdefault(source.key, masks.all_legal(space))
         return self._stacked(source, found, count, np.ones_like)

@@ -11,6 +11,7 @@ import numpy as np
 from mprunner.policy.actor import PolicyActor
 from mprunner.policy.caller import Caller
 from mprunner.policy.hidden import Nesting
+from mprunner.policy.plans import Plans
 from mprunner.policy.rng import RngState
 from mprunner.serialize import generators
 
@@ -54,6 +55,7 @@ class CohortState(NamedTuple):
     hidden: list[np.ndarray]
     initial: list[np.ndarray] | None
     streams: tuple[int, dict[Any, Any]]
+    plans: dict[str, Any] | None
 
 
 @dataclass
@@ -72,12 +74,13 @@ class Cohort:
 
     def state(self) -> CohortState:
         hidden = self.actor.hidden
-        return CohortState(hidden.nesting, hidden.saved()[1], self.initial, self.rng.state())
+        return CohortState(hidden.nesting, hidden.saved()[1], self.initial, self.rng.state(), self.actor.saved_plans())
 
     def restore(self, state: CohortState) -> None:
         self.actor.hidden.restore(state.nesting and state.nesting.axes, state.hidden)
         self.actor.hidden.nesting, self.initial = state.nesting, state.initial
         self.rng.restore(state.streams)
+        self.actor.plans = Plans.restored(state.plans)
 
 
 def make_cohorts(division: Division) -> list[Cohort]:

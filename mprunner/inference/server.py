@@ -6,7 +6,7 @@ import collections
 import pickle
 from collections.abc import Iterable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,13 +27,6 @@ from mprunner.spaces.codec import Codec
 from mprunner.workers.mailbox import AnsweringEnd
 
 _NO_MESSAGE = 1  # a mailbox passes a number more quickly than empty bytes
-
-
-class Asked(NamedTuple):
-    """What a cohort was last asked."""
-
-    obs: list[np.ndarray]
-    inputs: Columns
 
 
 class _CohortRows:
@@ -140,7 +133,7 @@ class InferenceServer:
                 raise TypeError('policy: inference="central" calls the policy itself, so pass that and no Snapshot')
             if is_named(one):
                 cohort.caller = None
-                cohort.actor.hidden.forget()
+                cohort.actor.forget()
                 continue
             cohort.caller = make_caller(Policy(one), self.observations, self.actions, setting)
             if id(one) not in found:
@@ -240,38 +233,13 @@ class InferenceServer:
         observed = rows.observed
         if rows.questions:
             rows.gather()
-        if cohort.caller.initial_state is not None:
+        if cohort.caller.initial_state is not None or cohort.caller.chunks:
             observed.starting = rows.starting.nonzero()[0]
             observed.idle = () if asking == len(rows.asking) else (~rows.asking).nonzero()[0]
         _act(cohort, observed, None if rows.is_bound else rows.decisions)
         rows.is_bound = True
         if len(self.cohorts) > 1:
             cohort.actor.hidden.settle()  # the policy serves another cohort next, and may reuse its arrays for that
-
-    def last_questions(self) -> list[Asked]:
-        """Return a copy of what each cohort was last asked."""
-        return [
-            Asked([leaf.copy() for leaf in rows.observed.obs], {k: c.copy() for k, c in rows.observed.inputs.items()})
-            for rows in self._rows
-        ]
-
-    def answer_on_trial(self, questions: list[Asked]) -> list[np.ndarray]:
-        """Return the actions, states and floats that the cohorts would give at the start of a call.
-
-        Nothing moves on. It activates random streams.
-        """
-        answers = []
-        for cohort, question in zip(self.cohorts, questions, strict=True):
-            before, rows = cohort.state(), (1, len(cohort.envs))
-            decisions = Decisions(self.actions.empty(*rows), rows)
-            try:
-                _act(cohort, Observed(question.obs, (), question.inputs), decisions)
-                extras = decisions.extras  # which a policy may give in any order
-                floats = [extras[key] for key in sorted(extras, key=repr) if extras[key].dtype.kind == "f"]
-                answers += [*decisions.action, *(leaf.copy() for leaf in cohort.actor.hidden.leaves()), *floats]
-            finally:
-                cohort.restore(before)
-        return answers
 
 
 def _act(cohort: Cohort, observed: Observed, first_into: Decisions | None) -> None:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from mprunner.inference.cohorts import CohortState, Division
 from mprunner.inference.server import InferenceServer
-from mprunner.policy import changes
-from mprunner.policy.shipping import Replicas
+from mprunner.policy.own_changes import Changes
+from mprunner.policy.replica import Replicas
+from mprunner.policy.structure import LoadedPolicy
 from mprunner.serialize import generators
 from mprunner.shm import ShmHandle, attach
 from mprunner.spaces.codec import Codec
@@ -70,48 +69,58 @@ class InferenceService:
             self.server.open(self._lanes)
 
     @contextlib.contextmanager
-    def acting(
-        self, setup: PolicySetup, states: list[CohortState], must_audit: bool = False
-    ) -> Iterator[list[changes.Audit]]:
-        """Act under the parent's settings and from its states. Yields the audits that are due."""
+    def acting(self, setup: PolicySetup, states: list[CohortState]) -> Iterator[dict[int, CopyReport]]:
+        """Act under the parent's settings and from its states. At the end, what it yields has each copy's report."""
         for name in os.environ.keys() - setup.environment.keys():
             del os.environ[name]
         os.environ.update(setup.environment.items() - os.environ.items())
-        copies = copies_of(setup)
-        distinct, policies, audits = {copy.structure_id: copy for copy in copies}, {}, []
-        for structure_id, copy in distinct.items():
-            replica = self._replicas.find(structure_id, distinct)
-            loaded = replica.renew(attach(copy.block))
-            for (_, generator), state in zip(loaded.generators, copy.generator_states, strict=True):
-                if state is not None:
-                    generators.set_state(generator, state)
-            policies[structure_id] = loaded.policy
-            if must_audit or self._replicas.auditor.is_due(replica.name):
-                audits.append(changes.Audit(loaded.policy, with_streams=True))
-        chosen = [policies[copy.structure_id] for copy in copies]
+        copies = {copy.structure_id: copy for copy in copies_of(setup)}
+        replicas = {structure_id: self._replicas.find(structure_id, copies) for structure_id in copies}
+        loaded = {key: replica.renew(attach(copies[key].block)) for key, replica in replicas.items()}
+        reports: dict[int, CopyReport] = {}
         with contextlib.ExitStack() as stack:
+            for key, replica in replicas.items():
+                stack.callback(replica.finish, False)
+                replica.begin(keeps=True)
+                for (_, generator), state in zip(loaded[key].generators, copies[key].generator_states, strict=True):
+                    if state is not None:
+                        generators.set_state(generator, state)
             for applied in setup.settings:
                 stack.enter_context(applied())
+            chosen = [loaded[copy.structure_id].policy for copy in copies_of(setup)]
             self.server.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
             for cohort, state in zip(self.server.cohorts, states, strict=True):
                 cohort.restore(state)
             self.server.begin_call()
-            yield audits
+            before = {key: _streams_of(one) for key, one in loaded.items()}
+            yield reports
+            for key, replica in reversed(replicas.items()):
+                drawn = [generators.state_if_any(generator) for _, generator in loaded[key].generators]
+                reports[key] = CopyReport(
+                    replica.finish(True), drawn if _streams_of(loaded[key]) != before[key] else None
+                )
+
+
+def _streams_of(loaded: LoadedPolicy) -> list[bytes]:
+    return [generators.state_bytes(generator) for _, generator in loaded.generators]
+
+
+class CopyReport(NamedTuple):
+    """What a copy has done to itself in a batch."""
+
+    changes: Changes | None
+    generator_states: list[Any] | None  # if it has drawn from any of its generators
 
 
 class TrialJob(NamedTuple):
-    """The job that puts the parent's last questions to the copy."""
+    """The job that only loads and binds the copy, to show that it can be."""
 
     setup: PolicySetup
     states: list[CohortState]
-    questions: Any  # one `Asked` for each cohort
-    must_audit: bool
 
-    def run(self, service: InferenceService) -> tuple[list[np.ndarray], list[str]]:
-        """Return the answers, and what the copy has changed in itself."""
-        with service.acting(self.setup, self.states, self.must_audit) as audits:
-            answers = service.server.answer_on_trial(self.questions)
-        return answers, changes.changed_in(audits)
+    def run(self, service: InferenceService) -> None:
+        with service.acting(self.setup, self.states):
+            pass
 
 
 class BatchReply(NamedTuple):
@@ -119,7 +128,7 @@ class BatchReply(NamedTuple):
 
     states: list[CohortState]
     passes: list[tuple[float, int]]
-    changed: list[str]  # what the copy has changed in itself
+    reports: dict[int, CopyReport]  # by structure
 
 
 class BatchJob(NamedTuple):
@@ -134,7 +143,7 @@ class BatchJob(NamedTuple):
         server = service.server
         service.open(self.lanes)
         server.passes.clear()
-        with service.acting(self.setup, self.states) as audits:
+        with service.acting(self.setup, self.states) as reports:
             server.serve(self.workers)
         states = [cohort.state() for cohort in server.cohorts]
-        return BatchReply(states, list(server.passes), changes.changed_in(audits))
+        return BatchReply(states, list(server.passes), reports)

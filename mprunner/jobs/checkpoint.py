@@ -16,11 +16,15 @@ from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
 from mprunner.envs import state, wrapper_attrs
 from mprunner.formats import checkpoint_1
+from mprunner.policy.kept import SavedPolicy
+from mprunner.policy.own_changes import Loan
+from mprunner.policy.plans import Plans
 from mprunner.serialize import pickling
+from mprunner.serialize.bundles import Bundle
 from mprunner.workers.service import Job
 
-FORMAT = 2
-_KEYS = ("format", "shape", "seeds", "counts", "stale", "attributes", "runners", "central")
+FORMAT = 3
+_KEYS = ("format", "shape", "seeds", "counts", "stale", "attributes", "runners", "central", "policies")
 
 
 class SavedRunner(NamedTuple):
@@ -52,6 +56,7 @@ def _save_runner(runner: Runner) -> SavedRunner:
         "envs": envs,
         "group": group.state(),
         "memory": hidden.saved(),
+        "plans": runner.local.saved_plans(),
         "streams": runner.rng.state(),
     }
     return SavedRunner(pickling.dumps(saved), reasons)
@@ -134,6 +139,7 @@ def _prepare(runner: Runner, data: bytes, native: bool, reasons: list[str]) -> C
                 group.on_env(at, commit)
         group.restore(stored)
         hidden.restore(axes, leaves)
+        runner.local.plans = Plans.restored(saved.get("plans"))
         runner.rng.restore(streams)
         return [at for at, commit in enumerate(commits) if not commit]
 
@@ -164,6 +170,7 @@ class LoadRequest(Request[Report[None], None]):
         ]
         cohorts = [] if collector.central is None else collector.central.cohorts
         self._cohorts = list(zip(cohorts, pickling.loads(saved["central"]), strict=True))
+        self._policies = list(map(_read_policy, pickling.loads(saved["policies"]))) if saved["format"] > 2 else []
         runners = dict(zip(range(config.n_runners), saved["runners"], strict=True))
         spare = seeds.again(self._seeds, "loaded", self._counts.calls)
         loads: dict[int, Job[Worker, Report[None]]] = {}
@@ -177,17 +184,35 @@ class LoadRequest(Request[Report[None], None]):
     def result(self) -> None:
         collector, config = self._collector, self._collector.config
         config.seeds, collector.counts = self._seeds, self._counts
+        collector.snapshot_store.kept.restore(self._policies)
         config.assignments = {}
         config.note(self._assignments)
-        for cohort, (axes, leaves, streams) in self._cohorts:
+        for cohort, (axes, leaves, streams, *plans) in self._cohorts:
+            cohort.actor.plans = Plans.restored(plans[0] if plans else None)
             cohort.actor.hidden.restore(axes, leaves)
             cohort.rng.restore(streams)
+
+
+def _plain_policy(policy: SavedPolicy) -> dict[str, Any]:
+    loans = {
+        runner: {"bundles": [bundle[:] for bundle in loan.bundles], "writes": loan.writes}
+        for runner, loan in policy.loans.items()
+    }
+    return {"name": policy.name, "loans": loans, "shown": policy.shown}
+
+
+def _read_policy(saved: dict[str, Any]) -> SavedPolicy:
+    loans = {
+        runner: Loan([Bundle(*bundle) for bundle in loan["bundles"]], loan["writes"])
+        for runner, loan in saved["loans"].items()
+    }
+    return SavedPolicy(saved["name"], loans, saved["shown"])
 
 
 def _digest(saved: Mapping[str, Any]) -> int:
     """Return a checksum of a state, because a damaged pickle may still load."""
     digest = 0
-    for part in _parts([saved[key] for key in _KEYS]):
+    for part in _parts([saved[key] for key in _KEYS if key in saved]):
         digest = zlib.crc32(part, digest)
     return digest
 
@@ -224,7 +249,7 @@ def save(collector: Collector) -> dict[str, Any]:
     if reasons := sorted({reason for runner in runners for reason in runner.reasons}):
         arguments.warn(f"state_dict: {'; '.join(reasons)}. After loading, such envs start a new seeded episode.")
     cohorts = [] if collector.central is None else collector.central.cohorts
-    central = [(*cohort.actor.hidden.saved(), cohort.rng.state()) for cohort in cohorts]
+    central = [(*cohort.actor.hidden.saved(), cohort.rng.state(), cohort.actor.saved_plans()) for cohort in cohorts]
     saved = {
         "format": FORMAT,
         "shape": _shape_of(collector),
@@ -236,17 +261,18 @@ def save(collector: Collector) -> dict[str, Any]:
         ],
         "runners": [runner.data for runner in runners],
         "central": pickling.dumps(central),
+        "policies": pickling.dumps([_plain_policy(one) for one in collector.snapshot_store.kept.saved()]),
     }
     return saved | {"digest": _digest(saved)}
 
 
 def load(collector: Collector, saved: Mapping[str, Any]) -> None:
     """Load what `save` returned. All of it is read and checked before anything changes."""
-    if not isinstance(saved, Mapping) or saved.get("format") not in (1, FORMAT):
+    if not isinstance(saved, Mapping) or saved.get("format") not in (1, 2, FORMAT):
         found = f"format {saved.get('format')!r}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
         if isinstance(saved, Mapping) and "format" not in saved:
             found = f"a dict with the keys {list(saved)!r:.200}. Pass the entry that has the runner's state"
-        raise ValueError(f"state: expected what state_dict() returned, in format 1 or {FORMAT}, found {found}")
+        raise ValueError(f"state: expected what state_dict() returned, in format 1 to {FORMAT}, found {found}")
     with _reading():
         if saved["format"] == 1:
             saved = checkpoint_1.upgrade(saved, _digest)

@@ -208,7 +208,7 @@ class _InWaves(_InOrder):
 
 def episodes(collector: Collector, policy: Any, plan: Plan) -> Iteration[Any]:
     collector.end_iteration()
-    return play(EpisodeSeries(collector, [collector.snapshot_store.freeze(policy)], plan, store=True))
+    return play(EpisodeSeries(collector, [collector.snapshot_store.freeze(policy, keeps=False)], plan, store=True))
 
 
 def play(series: EpisodeSeries) -> Iteration[Any]:

@@ -55,7 +55,7 @@ def evaluate(
 def _freeze_some(collector: Collector, waiting: collections.deque[Any]) -> list[Policies]:
     frozen, nbytes = list[Policies](), 0
     while waiting and len(frozen) < (1 if collector.central else _MOST_FROZEN) and nbytes < _MOST_FROZEN_BYTES:
-        frozen.append(collector.snapshot_store.freeze(waiting.popleft()))
+        frozen.append(collector.snapshot_store.freeze(waiting.popleft(), keeps=False))
         nbytes += collector.snapshot_store.latest_bytes()
     return frozen
 

@@ -71,6 +71,7 @@ def reset(collector: Collector, env: int | None, seed: Any, options: Any) -> Non
     collector.end_iteration()
     if env_seeds is not None:
         config.seeds, collector.counts = env_seeds, Counts()
+        collector.snapshot_store.kept.restore(())
     elif not collector.episodes_are_current:
         env_seeds = _renewed_seeds(collector)
     collector.run(ResetRequest(collector, env_seeds, shipped))

@@ -32,18 +32,32 @@ class Stream(Iteration[Rollout]):
         self._ready: collections.deque[Rollout] = collections.deque()
 
     def results(self) -> Iterator[Rollout]:
-        snapshot_store = self.collector.snapshot_store
-        policies = snapshot_store.freeze(self._policy)
+        store = self.collector.snapshot_store
+        policies = store.freeze(self._policy)
         with self._first_batches(policies):
             for _ in range(self._lag):
                 self._start(policies)
                 self.finish_work_ahead()
+                if store.kept.places:
+                    policies = store.freeze(self._policy)
         while True:
-            if not self._goes_on_alone(self._start(policies)):
+            request = self._start(policies)
+            if self._goes_on_alone(request):
+                request.has_overlapped = True
+                for source in store.sources_of(policies).values():
+                    source.original.watch()
+            else:
                 self.finish_work_ahead()
+            del request, policies  # so that their memory can serve again
             yield self._ready.popleft()
-            policies = snapshot_store.freeze(self._policy)
-            self.finish_work_ahead()
+            policies = self._freeze_and_finish()
+
+    def _freeze_and_finish(self) -> Policies:
+        """Freeze the policy while the workers are still busy, unless that depends on what their copies change."""
+        store = self.collector.snapshot_store
+        early = None if store.kept.places or store.kept.restored else store.freeze(self._policy)
+        self.finish_work_ahead()
+        return store.freeze(self._policy) if early is None or store.kept.places else early
 
     def _first_batches(self, policies: Policies) -> contextlib.AbstractContextManager[None]:
         """Return a context for the batches that nothing overlaps. They show whether a copy can act centrally."""
@@ -62,7 +76,7 @@ class Stream(Iteration[Rollout]):
         """Tell whether a batch can go on while the caller has control, who may change the parent's own policy."""
         if request.central is None:
             return self._lag > 0
-        return self._process is not None and self._process.begin(self._policy, request.sent.calls, self._steps)
+        return self._process is not None and self._process.begin(self._policy, request.sent.calls)
 
     def finish_work_ahead(self) -> None:
         if self._in_flight is not None:

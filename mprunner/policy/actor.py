@@ -13,6 +13,7 @@ from mprunner.policy.caller import BoundGraph, Caller
 from mprunner.policy.hidden import HiddenState
 from mprunner.policy.hints import blame_policy
 from mprunner.policy.outputs import Decisions, OutputForm
+from mprunner.policy.plans import Plans
 from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec
 
@@ -59,7 +60,7 @@ class RandomActor:
 
 
 class PolicyActor:
-    """Calls a policy in this process on batches of `count` envs, whose hidden state it keeps from call to call."""
+    """Calls a policy in this process on batches of `count` envs, and keeps their hidden state and their plans."""
 
     _caller: Caller  # from `use` to `end`
     _observed: Observed  # from `bind` to `unbind`, like the next three
@@ -70,6 +71,7 @@ class PolicyActor:
     def __init__(self, count: int, name: str) -> None:
         """`name` says in the policy's exceptions which envs these are."""
         self.hidden = HiddenState(count)
+        self.plans: Plans | None = None  # while its policy has chunks
         self.sources: tuple[Source, ...] = ()
         self._name = name
         self._form: OutputForm | None = None
@@ -87,6 +89,18 @@ class PolicyActor:
             self.hidden.begin(caller, starting)
         elif self.hidden.nesting is not None:
             self.hidden.forget()
+        if caller.chunks is None:
+            self.plans = None
+        elif self.plans is None or self.plans.length != caller.chunks:
+            self.plans = Plans(self.hidden.count, caller.chunks)
+
+    def forget(self) -> None:
+        """Drop what the last policy has left, since something else acts."""
+        self.hidden.forget()
+        self.plans = None
+
+    def saved_plans(self) -> dict[str, Any] | None:
+        return None if self.plans is None else self.plans.state()
 
     def end(self) -> None:
         """Let go of the call's policy, whose weights may be large."""
@@ -102,6 +116,8 @@ class PolicyActor:
         graph = self._caller.bound_graph
         if graph is not None and graph.form is self._form and graph.repeat.is_ready():
             self._decide = self._deciding_by(graph, observed, self._columns)
+        if self.plans is not None:
+            self._decide = self._follow_plans
 
     def unbind(self) -> None:
         self._observed = self._decisions = self._columns = self._decide = None  # type: ignore[assignment]
@@ -111,7 +127,7 @@ class PolicyActor:
         if observed.gather is not None:
             observed.gather(t)
         try:
-            if not self._is_recurrent:
+            if not self._is_recurrent or self.plans is not None:
                 self._decide(t)
                 return
             hidden = self.hidden
@@ -143,6 +159,30 @@ class PolicyActor:
                 caller.bound_graph = BoundGraph(repeat, form, answer, state, _kinds_of(observed.inputs))
                 self._decide = self._deciding_by(caller.bound_graph, observed, columns)
         return state
+
+    def _follow_plans(self, t: int) -> None:
+        """Ask the policy about the envs that need a plan, and store each env's next action in row `t`."""
+        caller, plans, hidden, observed, decisions = (
+            self._caller,
+            self.plans,
+            self.hidden,
+            self._observed,
+            self._decisions,
+        )
+        assert plans is not None
+        if len(observed.starting):
+            plans.drop(observed.starting)
+            if self._is_recurrent:
+                hidden.start_over(caller, observed.starting)
+        if len(envs := plans.needing_one(observed.idle, observed.done)):
+            caller.binding.pad_to(hidden.count, hidden.axes())
+            obs, inputs = [rows[envs] for rows in observed.obs], {k: rows[envs] for k, rows in observed.inputs.items()}
+            state = (hidden.value_of(envs),) if self._is_recurrent else ()
+            new = caller.read(caller.call(obs, state, inputs), len(envs))
+            plans.take(envs, new)
+            if self._is_recurrent:
+                hidden.take_for(envs, new.state)
+        decisions.store(t, plans.play(observed.idle))
 
     def _store_in_full(self, output: Any, decisions: Decisions, t: int) -> Any:
         """Check and store an output whose form is new. On step 0 that fixes the form to expect."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ import numpy as np
 from mprunner import libraries
 from mprunner.envs.inputs import Source
 from mprunner.policy.learner import BaseLearner
+from mprunner.serialize import walk
 from mprunner.spaces import casting
 
 if TYPE_CHECKING:
@@ -81,6 +83,7 @@ class Call:
     keywords: dict[str, Source]  # the source of each of the inputs
     outputs: tuple[str | None, ...] | None  # the names of the parts of a returned tuple
     initial_state: Callable[[int], Any] | None
+    given_kwargs: Mapping[str, Any]  # the policy's own, in which a number may be amended. `kwargs` has some of them
     converters: Converters = field(default_factory=Converters)
     pads_actions: bool = False  # whether its actions may have an extra axis, `[B, 1, ...]`
     prefers_bare_action: bool = False  # whether an answer that has only an action is, to its user, no dict
@@ -93,7 +96,13 @@ class Call:
 
     def completed(self, setting: Setting) -> Function:
         """Return `function` with its `kwargs`, and with what each library needs around it."""
-        function = functools.partial(self.function, **self.kwargs) if self.kwargs else self.function
+        function = self.function
+        if self.kwargs:
+            # A partial of a partial would copy that one's keywords, in which a number may be amended too.
+            inner = functools.partial(operator.call, function) if type(function) is functools.partial else function
+            function = bound = functools.partial(inner, **self.kwargs)
+            if setting.loaded is not None:
+                setting.loaded.bound_keywords.append((self.given_kwargs, bound.keywords))
         for framework in frameworks():
             function = framework.around(function, self, setting)
         return function
@@ -112,7 +121,7 @@ class PolicyAdapter(libraries.Adapter):
         initial_state = getattr(owner, "initial_state", None)
         keywords = {keyword: Source(name) for keyword, name in policy.inputs.items()}
         initial_state = initial_state if callable(initial_state) else None
-        return Call(function, owner, dict(policy.kwargs), keywords, policy.outputs, initial_state)
+        return Call(function, owner, dict(policy.kwargs), keywords, policy.outputs, initial_state, policy.kwargs)
 
     def take_apart(self, obj: Any) -> tuple[Any, Any] | None:
         """For an object of which only a part acts, return that part and the `Policy.traits` to keep of the rest."""
@@ -151,6 +160,14 @@ class FrameworkAdapter(libraries.Adapter):
 
     def forward_of(self, obj: Any) -> Function | None:
         """If `obj` is one of this library's networks, return the method that a call of it runs."""
+        return None
+
+    def is_method(self, obj: Any) -> bool:
+        """Tell whether `obj` is a method of one of this library's objects that Python does not know as one."""
+        return False
+
+    def on_host(self) -> AbstractContextManager[Any] | None:
+        """Return a context in which this library makes its arrays on the CPU, or None if it does so anyway."""
         return None
 
     def converters_for_act(self, owner: Any) -> Converters | None:
@@ -233,9 +250,22 @@ def target_of(policy: Policy) -> tuple[Any, Any]:
 
 
 def calls_act(policy: Policy) -> bool:
-    """Tell whether `policy` acts through a method `act`. An attribute such as `self.act = ReLU()` is no method."""
+    """Tell whether `policy` acts through a method `act`. An attribute such as `self.act = torch.tanh` is no method."""
     act = getattr(policy.obj, "act", None)
-    return callable(act) and policy.method in (None, "act") and forward_of(act) is None
+    if not callable(act) or policy.method not in (None, "act") or forward_of(act) is not None:
+        return False
+    return policy.method == "act" or _is_method(act, policy.obj)
+
+
+def _is_method(act: Any, obj: Any) -> bool:
+    """Tell whether `obj.act` is a method of any kind, or a compiled or otherwise wrapped method of `obj`."""
+    inner = inspect.unwrap(act.func if type(act) is functools.partial else act, stop=inspect.ismethod)
+    if inspect.ismethod(inner):
+        return inner.__self__ is obj or inner.__name__ == "act"
+    if any(framework.is_method(act) for framework in frameworks()):
+        return True
+    is_attribute = "act" in walk.fields_of(obj) and callable(obj)  # which leaves a better way to call it
+    return not is_attribute and getattr(inner, "__name__", None) == "act"
 
 
 def forward_of(obj: Any) -> Function | None:

@@ -14,7 +14,7 @@ from mprunner.envs.agents import MASK, agents_in, sample
 from mprunner.envs.inputs import INPUTS
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
-from mprunner.policy.calling import Policy, is_named
+from mprunner.policy.calling import Policy, chunks_of, is_named
 from mprunner.policy.hidden import StateForm
 from mprunner.policy.outputs import Decision, OutputReader
 from mprunner.shm import Columns, Key
@@ -25,6 +25,9 @@ from mprunner.spaces.codec import Codec
 def make_caller(policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> Caller:
     agents = agents_in(observations.space)
     if agents is not None:
+        parts = policy.obj.values() if isinstance(policy.obj, dict) else ()
+        if any(chunks_of(one) for one in (policy, *parts) if not is_named(one)):
+            raise TypeError("with_chunks: expected envs with one agent")
         return AgentsCaller(policy, observations, actions, setting, agents)
     if isinstance(policy.obj, dict):
         raise TypeError("policy: a dict of policies is for the agents of a PettingZoo env; a list is by runner")

@@ -12,7 +12,7 @@ from mprunner import tree
 from mprunner.envs.inputs import INPUTS, Source, nested, require_fixed
 from mprunner.policy.adapter import Repeat
 from mprunner.policy.binding import Binding, Setting
-from mprunner.policy.calling import Policy
+from mprunner.policy.calling import Policy, chunks_of
 from mprunner.policy.outputs import Decision, OutputForm, OutputReader
 from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec, Leaf
@@ -31,6 +31,7 @@ class BoundGraph(NamedTuple):
 class Caller:
     """Calls one policy on batches. The policy cannot change the columns that it is called with."""
 
+    chunks: int | None = None  # how many actions of each plan are played, if the policy returns plans
     bound_graph: BoundGraph | None = None  # which the last actor has left for its next stretch of steps
 
     def __init__(self, policy: Policy, observations: Codec, actions: Codec, setting: Setting) -> None:
@@ -39,7 +40,11 @@ class Caller:
         self.sources: tuple[Source, ...] = tuple({source.name: source for source in call.keywords.values()}.values())
         if Source("prev_action") in self.sources:
             require_fixed(actions)
-        self.reader = OutputReader(actions, call.outputs, binding.initial_state is not None, call.pads_actions)
+        self.chunks = chunks_of(policy)
+        if self.chunks and not actions.fixed:
+            raise TypeError("with_chunks: expected actions of a fixed size")
+        is_recurrent = binding.initial_state is not None
+        self.reader = OutputReader(actions, call.outputs, is_recurrent, call.pads_actions, self.chunks)
         self.graph: Any = call.accelerator if call.accelerator is binding.function else None
         self._function = binding.function
         self._observations, self._actions = observations, actions

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from mprunner import libraries
+from mprunner import arguments, libraries
 from mprunner.envs.inputs import INFO, checked_source
 from mprunner.policy.adapter import PolicyAdapter, adapter_for, parameters_of, target_of
 from mprunner.shm import Lease, Segment
@@ -31,6 +31,7 @@ class Policy:
     """
 
     inputs: Mapping[str, str] = types.MappingProxyType({})  # the source of each keyword
+    chunks: int | None = None  # how many actions of each plan are played
     _traits: Any = None
 
     def __init__(
@@ -58,7 +59,10 @@ class Policy:
         if not (isinstance(obj, dict) or callable(target_of(self)[0])):
             expected = 'a callable, an object with act(), "random" or "legal"'
             expected = f"an object with a method {method!r}" if method else expected
-            raise TypeError(f"policy: expected {expected}, found {obj!r:.80}")
+            hint = (
+                '. Its act is no method. If that is the policy, pass Policy(obj, "act")' if hasattr(obj, "act") else ""
+            )
+            raise TypeError(f"policy: expected {expected}, found {obj!r:.80}{hint}")
 
     @property
     def traits(self) -> Any:
@@ -84,6 +88,16 @@ class Policy:
                 raise ValueError(f"with_inputs: the keyword {keyword!r} is taken, so name another for {source!r}")
         _require_parameters(eager(self), [keyword for keyword, _ in pairs])
         return extended
+
+    def with_chunks(self, length: int) -> Policy:
+        """Return a policy that plans ahead: it returns actions `[B, H, ...]`, of which the first `length` are played.
+
+        It is asked only about the envs that need a plan, and a reset drops the rest of one. Its other outputs are
+        stored with each action of their plan, and `extras["plan_step"]` counts those from 0.
+        """
+        planning = copy.copy(self)
+        planning.chunks = arguments.integer("with_chunks", length)
+        return planning
 
     def __repr__(self) -> str:
         return f"Policy({type(self.obj).__name__}, {self.method!r})"
@@ -138,6 +152,12 @@ def eager(policy: Policy) -> Policy:
     return Policy(outer.policy, outputs=policy.outputs, **policy.kwargs).with_inputs(**policy.inputs)
 
 
+def chunks_of(policy: Policy) -> int | None:
+    """Return what `with_chunks` was given, before `accelerate` or after it."""
+    outer = stand_in(policy)
+    return policy.chunks or (None if outer is None else outer.policy.chunks)
+
+
 def is_wholly_accelerated(policy: Policy) -> bool:
     """Tell whether `policy` is accelerated, or for a dict whether all of its parts are."""
     if isinstance(policy.obj, dict) and not callable(policy.obj):
@@ -150,6 +170,16 @@ def with_traits(policy: Policy, traits: Any) -> Policy:
     changed = Policy(policy)
     changed._traits = traits
     return changed
+
+
+def name_of(policy: Policy) -> str:
+    """Return the name of a policy's class or function."""
+    obj = policy.obj
+    while type(obj) is functools.partial:
+        obj = obj.func
+    if type(obj) is dict:
+        return "/".join(sorted({name_of(one) for one in obj.values() if isinstance(one, Policy)}))
+    return obj.__qualname__ if isinstance(obj, types.FunctionType | types.MethodType) else type(obj).__qualname__
 
 
 def is_named(policy: Any) -> bool:

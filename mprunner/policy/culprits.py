@@ -9,7 +9,7 @@ from typing import Any
 from mprunner import interrupts
 from mprunner.policy.calling import Policy, eager
 from mprunner.policy.structure import SerializedPolicy
-from mprunner.serialize import walk
+from mprunner.serialize import settings, walk
 
 _BAGGAGE_BESIDE_PARAMETERS = 1 << 18
 _BAGGAGE_ALONE = 1 << 24  # without a network, arrays may well be the policy itself
@@ -22,7 +22,7 @@ def serialized_or_explained(
 ) -> SerializedPolicy:
     """Take `policy` apart, or raise a `TypeError` that names the part which is in the way."""
     try:
-        return SerializedPolicy(policy, as_original)
+        return SerializedPolicy(policy, as_original, search=settings.Search())
     except Exception as error:
         if interrupts.came_from_handler(error):
             raise
@@ -35,7 +35,7 @@ def serialized_or_explained(
 
 def baggage_warning(policy: Policy, serialized: SerializedPolicy) -> str | None:
     """Return a warning if `policy` carries much beside its networks' parameters."""
-    parameters, baggage = serialized.parameter_bytes, _baggage(serialized)
+    parameters, baggage = serialized.parameter_bytes, serialized.baggage
     if baggage < max(1.5 * parameters, _BAGGAGE_BESIDE_PARAMETERS if parameters else _BAGGAGE_ALONE):
         return None
     culprit = _culprit(eager(policy).obj, lambda part: _baggage_of(part) or 0, 0.3 * baggage)
@@ -46,14 +46,10 @@ def baggage_warning(policy: Policy, serialized: SerializedPolicy) -> str | None:
     )
 
 
-def _baggage(serialized: SerializedPolicy) -> int:
-    return serialized.weights.nbytes + len(serialized.structure) - serialized.parameter_bytes
-
-
 def _baggage_of(obj: Any) -> int | None:
     """Return the bytes other than parameters that `obj` would ship, or None if it cannot be pickled."""
     with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
-        return _baggage(SerializedPolicy(obj))
+        return SerializedPolicy(obj).baggage
     return None
 
 

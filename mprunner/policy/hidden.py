@@ -15,7 +15,7 @@ from mprunner.errors import SpaceMismatch
 from mprunner.formats import checkpoint_1
 from mprunner.policy.caller import Caller
 from mprunner.policy.state_leaf import Convert, StateLeaf, make_leaf
-from mprunner.spaces.casting import as_array, describe, is_on_device
+from mprunner.spaces.casting import as_array, describe, fit, is_on_device
 
 _COPIED_BYTES = 1 << 16  # up to here a result's state is a copy, so that keeping it does not keep the whole result
 _VALUE = operator.attrgetter("value")
@@ -193,6 +193,18 @@ class HiddenState:
             return
         for leaf, new in zip(self._leaves, self._form.split(state)):  # noqa: B905
             leaf.take(new)
+
+    def value_of(self, rows: np.ndarray) -> Any:
+        """Return a copy of the state of the envs `rows`, as the policy takes it."""
+        return self._form.join([leaf.convert(as_array(leaf.value).take(rows, leaf.axis)) for leaf in self._leaves])
+
+    def take_for(self, rows: np.ndarray, state: Any) -> None:
+        """Go on with the state that the policy has returned for the envs `rows`."""
+        new = []
+        for leaf, value in zip(self._leaves, self._form.split(state), strict=True):
+            shape = (*leaf.shape[: leaf.axis], len(rows), *leaf.shape[leaf.axis + 1 :])
+            new.append(leaf.turned(fit(value, shape, leaf.dtype, "the policy's state")))
+        self.write(rows, new)
 
     def rows(self, rows: Any) -> list[Any]:
         """Return a copy of the state of the envs `rows`, as `write` takes it."""

@@ -18,7 +18,7 @@ from mprunner import interrupts, tree
 from mprunner.errors import SpaceMismatch
 from mprunner.policy.binding import named_outputs
 from mprunner.shm import Columns, Key
-from mprunner.spaces.casting import as_array, converter_for, describe, is_tensor
+from mprunner.spaces.casting import as_array, converter_for, describe, is_tensor, mismatch
 from mprunner.spaces.codec import Codec, Leaf
 
 EXTRAS = "extras"
@@ -92,6 +92,7 @@ class OutputReader(NamedTuple):
     names: tuple[str | None, ...] | None  # of the parts of a tuple
     is_recurrent: bool
     pads_actions: bool  # whether they may be `[envs, 1, ...]`
+    chunks: int | None = None  # if set, they are plans `[envs, H, ...]`, of which this many steps are read
 
     def read(self, output: Any, count: int) -> Decision:
         """Check all of what the policy returned for a batch of `count`."""
@@ -124,6 +125,12 @@ class OutputReader(NamedTuple):
 
     def fit(self, leaf: Leaf, count: int, part: Any) -> np.ndarray:
         """Return one leaf of a batch of actions as its column takes it."""
+        if self.chunks:
+            plans = as_array(part)
+            if plans.ndim < 2 or len(plans) != count or plans.shape[1] < self.chunks:
+                raise mismatch("plan", f"actions [{count}, H, ...] with H of at least {self.chunks}", part)
+            rows = plans[:, : self.chunks].reshape(count * self.chunks, *plans.shape[2:])
+            return leaf.fit(rows, len(rows)).reshape(count, self.chunks, *leaf.shape)
         if self.pads_actions and getattr(part, "shape", None) == (count, 1, *leaf.shape):
             part = as_array(part)[:, 0]
         return leaf.fit(part, count)

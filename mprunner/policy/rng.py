@@ -230,8 +230,14 @@ def _import_guard() -> contextlib.AbstractContextManager[None] | None:
 
 
 def as_in_a_worker(function: Callable[..., T], /, *args: Any) -> T:
-    """Do as `borrowing_globals` does, on one thread, since the number of threads can change a last bit."""
-    return on_threads(1, lambda: borrowing_globals(function, *args))
+    """Do as `borrowing_globals` does, on the CPU and on one thread, since their number can change a last bit."""
+    contexts = [context for framework in frameworks() if (context := framework.on_host()) is not None]
+    if not contexts:
+        return on_threads(1, lambda: borrowing_globals(function, *args))
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        return on_threads(1, lambda: borrowing_globals(function, *args))
 
 
 def thread_counts() -> dict[FrameworkAdapter, int]:

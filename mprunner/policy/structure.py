@@ -6,24 +6,27 @@ here, and other libraries' objects by a `PicklingAdapter`.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import io
 import pickle
+import types
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
 
-from mprunner import libraries
+from mprunner import interrupts, libraries
 from mprunner.policy.calling import StandIn
 from mprunner.policy.learner import BaseLearner
 from mprunner.policy.weights import Overlaps, Weights, WeightsCopy
-from mprunner.serialize import garbage, generators, pickling, script_code, walk
+from mprunner.serialize import garbage, generators, pickling, script_code, settings, walk
 from mprunner.serialize.adapter import bytes_of
-from mprunner.serialize.detector import ChangeDetector, detector_for
+from mprunner.serialize.detector import ChangeDetector
+from mprunner.serialize.tables import Table
 
 
 class Reducer:
@@ -64,10 +67,15 @@ class SerializedPolicy(pickling.Pickler):
         obj: the policy.
         as_original: for a copy that acts in the original's place, on its devices, and not in a worker.
         is_inner: for a part that travels within another structure, so that it can outlast a load of that one.
+        search: a new one, to bring the policy's settings along. For an inner part it is that of the whole.
     """
 
-    def __init__(self, obj: Any, as_original: bool = False, is_inner: bool = False) -> None:
+    def __init__(
+        self, obj: Any, as_original: bool = False, is_inner: bool = False, search: settings.Search | None = None
+    ) -> None:
         super().__init__()
+        self.search = search
+        self._staying: dict[int, tuple[Any, ...]] = {}  # how each part of the settings that stays is found there
         self.as_original = as_original
         self.is_inner = is_inner
         self.weights = Weights()
@@ -76,12 +84,28 @@ class SerializedPolicy(pickling.Pickler):
         self.parameter_bytes = 0  # how much of the weights is known to be a network's
         self.keeps_code = False  # whether its functions must keep their code objects and globals from load to load
         self._reducers = list(filter(None, (adapter.reducer(obj) for adapter in libraries.adapters(PicklingAdapter))))
-        body = self.dumps(obj)
+        self.baggage = len(self.dumps(obj)) + self.weights.nbytes - self.parameter_bytes  # its bytes beside those
+        self.own_spans = self.weights.mutable_spans()  # without those of the settings
+        while search is not None and not is_inner and (entries := search.new_entries()):
+            self._note_what_stays(search, entries)
+            self.dumps([entry[:] for entry in entries])
+        body = self.dumps(None)
         preparations = list(filter(None, (reducer.preparation() for reducer in self._reducers)))
         self.structure = pickle.dumps(_Preface(self.weights.overlaps(), preparations, self.keeps_code)) + body
         self.clear_memo()
 
+    def _note_what_stays(self, search: settings.Search, entries: list[settings.Entry]) -> None:
+        for entry in entries:
+            for part, route in settings.staying_parts(entry, _can_travel):
+                self._staying.setdefault(id(part), deferred(_load_own_part, entry.owner, route))
+                self.left_out.append(part)
+                search.add(part if callable(part) else type(part))
+
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._staying:
+            return self._staying[id(obj)]
+        if self.search is not None and (callable(obj) or type(obj) is types.ModuleType):
+            self.search.add(obj)
         reduced = self._reduce_known(obj)
         for reducer in self._reducers:
             if reduced is None:
@@ -118,6 +142,13 @@ class SerializedPolicy(pickling.Pickler):
         flat = whole.reshape(-1, order=order).view(np.uint8)
         start = self.weights.add(whole, whole.nbytes, flat, ("cpu", whole.__array_interface__["data"][0]))
         return deferred(_load_array, start, array.shape, array.dtype, order)
+
+
+def _can_travel(obj: Any) -> bool:
+    with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
+        SerializedPolicy(obj)
+        return True
+    return False
 
 
 def deferred(make: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
@@ -161,6 +192,14 @@ class Leftovers(NamedTuple):
     arrays: list[weakref.ref[Any]]  # none of which should outlast its load
 
 
+class Amended(NamedTuple):
+    """A place in a loaded policy that has been given another number than the structure has."""
+
+    table: Table
+    key: Any
+    original: Any
+
+
 class LoadedPolicy(script_code.Unpickler):
     """A private copy of a policy, as `policy`. Its `arrays` lie in `weights`."""
 
@@ -173,11 +212,18 @@ class LoadedPolicy(script_code.Unpickler):
             prepare()
         self.weights = WeightsCopy(weights, preface.overlaps)
         self.arrays: list[Any] = []
+        self.spans: list[slice] = []  # where each lies in the weights
+        self.numbers: dict[walk.Route, Amended] = {}  # the places that have ever been amended
+        self.numbers_version = 0  # counts the amendments
+        self.bound_keywords: list[tuple[Mapping[str, Any], dict[str, Any]]] = []  # a `Policy`'s, and a copy of some
+        self._pickled_numbers = b""
+        self.left_out: list[Any] = []  # this process's own objects, among the settings
         self.generators: list[generators.Found] = []
         self.constants: dict[int, weakref.ref[Any]] = {}  # arrays of earlier loads that traces hold, by their places
         self._earlier = earlier
         self._lasting: dict[int, Any] = {}
         self.policy: Any = self.load()
+        self.settings = settings.LoadedSettings(settings.Entry(*one) for some in iter(self.load, None) for one in some)
         objects: Any = self.memo.copy().values()
         for adapter in libraries.adapters(PicklingAdapter):
             adapter.after_loading(objects)
@@ -190,6 +236,46 @@ class LoadedPolicy(script_code.Unpickler):
         if (module, name) == (__name__, _placeholder.__name__):
             return lambda make, *args: make(self, *args)
         return super().find_class(module, name)
+
+    def add_array(self, array: Any, start: int, size: int) -> Any:
+        """Note and return an array that has been made from `size` bytes of the weights."""
+        self.arrays.append(array)
+        self.spans.append(slice(start, start + size))
+        return array
+
+    def array_at(self, address: int) -> Any:
+        """Return the largest of `arrays` that has this address in its memory, or None."""
+        if not self.weights.has_address(address):
+            return None
+        sizes = [
+            (span.stop - span.start, at) for at, span in enumerate(self.spans) if self.weights.covers(span, address)
+        ]
+        return self.arrays[max(sizes)[1]] if sizes else None
+
+    def amend(self, pickled: bytes) -> bool:
+        """Give it the `pickled_numbers` of a `Tracker`, in the place of any earlier ones. Tell whether those differ."""
+        if pickled == self._pickled_numbers:
+            return False
+        numbers = pickle.loads(pickled) if pickled else {}
+        for route in numbers.keys() - self.numbers.keys():
+            # What a worker has put into a module for itself is no part of this copy.
+            with contextlib.suppress(LookupError):
+                table = self.detector.table_of(self.detector.find(route[:-1]), route[-1][0])
+                self.numbers[route] = Amended(table, route[-1][1], table.before[route[-1][1]])
+        for route, (table, key, original) in self.numbers.items():
+            self.detector.expect(table, key, value := numbers.get(route, original))
+            if table.way is not walk.Way.SETTING:  # which gets its `before` when it is put in place
+                table.put(table.store, key, value)
+        self.pass_on_keywords()
+        self._pickled_numbers = pickled
+        self.numbers_version += 1
+        return True
+
+    def pass_on_keywords(self) -> None:
+        """Give the functions that have been bound to a `Policy`'s keywords the present values of those."""
+        for source, bound in self.bound_keywords:
+            for name in bound:
+                bound[name] = source[name]
 
     def lasting(self, number: int, make: Callable[[], Any], reuse: Callable[[Any], Any] = id) -> Any:
         """Return the object with this number, which outlasts this load. `reuse` is shown one from an earlier load."""
@@ -208,19 +294,23 @@ class LoadedPolicy(script_code.Unpickler):
         return Leftovers(self._lasting, arrays)
 
     @functools.cached_property
-    def detector(self) -> ChangeDetector | None:
-        """A detector of changes since this was first read, or None if the policy cannot have one."""
-        return detector_for(self.policy, self.arrays, loaded=True)
+    def detector(self) -> ChangeDetector:
+        """A detector of changes since this was first read. Use it only while the settings are in place."""
+        return ChangeDetector(self.policy, self.arrays, True, self.left_out, self.settings.tables)
 
-    def may_derive(self) -> bool:
-        """Tell whether loading may have computed something from the arrays, which new weights would leave stale."""
-        return self.detector is None or self.detector.derives
+    def takes_new_weights(self) -> bool:
+        """Tell whether nothing in it can go stale when its arrays are given new values."""
+        return self.detector.is_complete and not self.detector.derives
 
 
-def _load_array(loaded: LoadedPolicy, start: int, shape: tuple[int, ...], dtype: Any, order: Any) -> np.ndarray:
+def _load_array(loaded: LoadedPolicy, start: int, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
     array = np.ndarray(shape, dtype, *loaded.weights.place_of(start), order=order)
-    loaded.arrays.append(array)
-    return array
+    return loaded.add_array(array, start, array.nbytes)
+
+
+def _load_own_part(loaded: LoadedPolicy, owner: Any, route: walk.Route) -> Any:
+    loaded.left_out.append(settings.own_part(owner, route))
+    return loaded.left_out[-1]
 
 
 def _load_generator(loaded: LoadedPolicy, kind: generators.GeneratorKind, subclass: type | None) -> Any:

@@ -49,6 +49,7 @@ class Weights:
         self._pieces: list[tuple[slice, memoryview]] = []  # where each goes
         self._on_devices: list[tuple[slice, Callable[[np.ndarray], Any]]] = []
         self._extents: list[_Extent] = []
+        self._sources: dict[int, tuple[slice, Any]] = {}  # as `add` took them, by the `id` of each array
 
     def add(
         self, array: Any, size: int, source: np.ndarray | Callable[[np.ndarray], Any], where: tuple[str, int] | None
@@ -61,6 +62,7 @@ class Weights:
         start = self.nbytes
         self.nbytes += aligned(size)
         self.arrays.append(array)
+        self._sources[id(array)] = slice(start, start + size), source
         if isinstance(source, np.ndarray):
             for offset in range(0, size, _PIECE_BYTES):
                 piece = source.data[offset : offset + _PIECE_BYTES]
@@ -96,6 +98,16 @@ class Weights:
                 return False
         return True
 
+    def has_changed(self, array: Any, target: np.ndarray) -> bool:
+        """Tell whether one of `arrays` has other values now than `write` has left in `target`."""
+        if id(array) not in self._sources:
+            return False
+        span, source = self._sources[id(array)]
+        if not isinstance(source, np.ndarray):
+            source(copied := np.empty(span.stop - span.start, np.uint8))
+            return not same_bytes(copied, target[span])
+        return not same_bytes(source, target[span])
+
     def mutable_spans(self) -> list[slice]:
         """Return where the arrays lie that can be written in place, in the order in which they were added."""
         return [slice(extent.start, extent.start + extent.size) for extent in self._extents]
@@ -125,6 +137,8 @@ class WeightsCopy:
         self.values = usable[: len(weights)]
         self.version = 0  # counts the renewals
         self.uploads: list[Callable[[], Any]] = []  # each copies an array from here to its device
+        self.downloads: list[Callable[[], Any]] = []  # and back
+        self._address = self.memory.ctypes.data
         self._shared = usable[aligned(len(weights)) :]
         self._moves = shared.moves
         self.renew(weights)
@@ -133,6 +147,19 @@ class WeightsCopy:
         """Return the buffer and the offset for the array that begins at `start` in the weights."""
         moved = self._moves.get(start)
         return (self.values, start) if moved is None else (self._shared, moved[0])
+
+    def bytes_at(self, span: slice) -> np.ndarray:
+        """Return the memory of the array that has this span in the weights."""
+        memory, offset = self.place_of(span.start)
+        return memory[offset : offset + span.stop - span.start]
+
+    def has_address(self, address: int) -> bool:
+        return 0 <= address - self._address < len(self.memory)
+
+    def covers(self, span: slice, address: int) -> bool:
+        """Tell whether an address lies in the array that has this span."""
+        memory = self.bytes_at(span)
+        return 0 <= address - memory.ctypes.data < len(memory)
 
     def renew(self, weights: np.ndarray) -> None:
         """Give the arrays these values."""

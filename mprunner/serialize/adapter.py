@@ -11,7 +11,7 @@ from mprunner import libraries
 
 
 class ObjectAdapter(libraries.Adapter):
-    """Describes a library's objects to the `ChangeDetector`, and to the audit of a policy that changes itself."""
+    """Describes a library's objects to the `ChangeDetector`, and to what keeps a policy's own changes."""
 
     constants: tuple[type, ...] = ()  # types whose instances never change
     faithful_modules: tuple[str, ...] = ()  # prefixes of modules whose pickling methods only copy attributes
@@ -28,9 +28,44 @@ class ObjectAdapter(libraries.Adapter):
         """Return an array's values in C order, or None if they cannot be read."""
         return None
 
-    def view_of(self, array: Any) -> Any:
-        """Return an array on the same memory, which keeps its layout whatever is done to `array`."""
+    def is_network(self, cls: type) -> bool:
+        """Tell whether a class of one of `private_modules` is a network, which is looked into all the same."""
+        return False
+
+    def is_opaque(self, cls: type) -> bool:
+        """Tell whether a class is written in Python, but keeps its state where no attribute shows it."""
+        return False
+
+    def state_of_opaque(self, obj: Any) -> Any:
+        """Return what differs once an object of such a class has changed."""
+        raise NotImplementedError
+
+    def copy_of(self, array: Any) -> Any:
+        """Return an array's values in new memory."""
         return array
+
+    def overwrite(self, array: Any, values: Any) -> None:
+        """Give an array the values, shape and dtype of another, in place. Only a library with `layout_probes` can."""
+        raise NotImplementedError
+
+    def host_view(self, array: Any) -> np.ndarray:
+        """Return a numpy array on the same memory."""
+        return np.asarray(array)
+
+    def is_shared(self, array: Any) -> bool:
+        """Tell whether the user has put an array into memory that processes share."""
+        return False
+
+    def address_of(self, array: Any) -> int | None:
+        """Return where an array begins in the host's memory, if it could be a view of something there."""
+        return None
+
+    def reduce_array(self, array: Any, base: Any, to_host: bool) -> Any:
+        """Return how to pickle an array that a policy has made, as `__reduce__` would, or None for the usual way.
+
+        `base` is the policy's own array of which it is a view, if any. `to_host` asks for it to arrive on the CPU.
+        """
+        return None
 
     def is_key(self, obj: Any) -> bool:
         """Tell whether `obj` is an array that holds the state of a random stream."""

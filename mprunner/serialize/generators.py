@@ -75,6 +75,11 @@ def _native_base(cls: type) -> type:
     return next(base for base in cls.__mro__ if pickling.is_native(base) or base.__module__.startswith("numpy"))
 
 
+def is_global(obj: Any) -> bool:
+    """Tell whether `obj` is the generator behind the functions of `random` or of `numpy.random`."""
+    return obj is random.random.__self__ or obj is np.random.random.__self__  # type: ignore[attr-defined]
+
+
 def subclass_of(generator: Any, kind: GeneratorKind) -> type | None:
     """Return a generator's class if a copy must have that. `SystemRandom` has no state, so its copy is ordinary."""
     return None if type(generator) in (kind[0], random.SystemRandom) else type(generator)

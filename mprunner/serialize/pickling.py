@@ -1,4 +1,4 @@
-"""Pickling between a parent and its workers: cloudpickle, with six corrections.
+"""Pickling between a parent and its workers: cloudpickle, with seven corrections.
 
 1. Code from a module that a fresh interpreter could not import (a test file under
    `--import-mode=importlib`) travels by value.
@@ -10,6 +10,7 @@
    be the worker's own, which sees the script's globals as they were.
 5. Code keeps the name of its file, for tracebacks and messages.
 6. A pipe's end arrives closed. As the bare number of its descriptor it would write into some other file.
+7. Functions that share a variable of a closure still do.
 """
 
 from __future__ import annotations
@@ -31,7 +32,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from mprunner import interrupts
-from mprunner.serialize import own_modules
 
 CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")  # cloudpickle's
 _NO_FILE = "<dynamic-code>"  # cloudpickle's
@@ -66,14 +66,9 @@ def class_for_policy(tracker_id: str) -> type | None:
     return found if found is not None and found in _home_classes else tracked.get(POLICYS + tracker_id)  # type: ignore[no-any-return]
 
 
-def importable(name: str) -> bool:
-    """Tell whether the code of the loaded module `name` travels as names."""
-    return _can_be_found(name) and not (own_modules.travel_by_value() and own_modules.is_one(name))
-
-
 @functools.cache
-def _can_be_found(name: str) -> bool:
-    """Tell whether a fresh interpreter with this `sys.path` would find a module."""
+def importable(name: str) -> bool:
+    """Tell whether a fresh interpreter with this `sys.path` would find a module. If so, its code travels as names."""
     module = sys.modules.get(name)
     if module is None or name in ("__main__", "__mp_main__"):
         return False
@@ -122,6 +117,7 @@ def is_native(cls: type) -> bool:
 class _KnownCode(NamedTuple):
     reduced: dict[int, tuple[Any, Any]]  # each class or function by its `id`, and how it is pickled
     namespaces: dict[int, Any]  # cloudpickle's, by which the functions of one module share their globals
+    cells: dict[int, Any]  # likewise for the variables of closures
 
 
 _known_code: contextvars.ContextVar[_KnownCode | None] = contextvars.ContextVar("known code", default=None)
@@ -130,7 +126,7 @@ _known_code: contextvars.ContextVar[_KnownCode | None] = contextvars.ContextVar(
 @contextlib.contextmanager
 def code_unchanged() -> Iterator[None]:
     """Take each class or function apart only once for many pickles in a row, since that takes up to a millisecond."""
-    token = _known_code.set(_KnownCode({}, {}))
+    token = _known_code.set(_KnownCode({}, {}, {}))
     try:
         yield
     finally:
@@ -145,17 +141,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._registered: list[types.ModuleType] = []
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self._known = _known_code.get()
+        self._cells: dict[int, Any] = {}  # the empty cell that stands for each, by its `id`
         if self._known is not None:
-            self.globals_ref = self._known.namespaces
+            self.globals_ref, self._cells = self._known.namespaces, self._known.cells
 
     def dumps(self, obj: Any) -> bytes:
-        """Return the pickle of `obj`. A pickler serves only once."""
+        """Return all that has been pickled so far, ending with `obj`."""
         with _registry_lock:
             try:
                 self.dump(obj)
             finally:
-                for module in self._registered:
-                    cloudpickle.unregister_pickle_by_value(module)
+                while self._registered:
+                    cloudpickle.unregister_pickle_by_value(self._registered.pop())
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -172,10 +169,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 _home_classes.add(obj)
         elif isinstance(obj, types.ModuleType):
             self._register(obj.__name__)
-            if own_modules.travel_by_value() and obj.__name__ in cloudpickle.list_registry_pickle_by_value():
-                make, (name, namespace) = self.dispatch_table[types.ModuleType](obj)
-                own_modules.replace_the_unpicklable(name, namespace, _can_be_pickled)
-                return make, (name, {}), namespace  # as its state, since a package and its modules hold each other
         elif type(obj) is types.CodeType:
             make, args = self.dispatch_table[types.CodeType](obj)
             return make, tuple(obj.co_filename if type(arg) is str and arg == _NO_FILE else arg for arg in args)
@@ -186,9 +179,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(obj) is functools.cached_property:  # which has a lock in Python 3.11
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         reduced = super().reducer_override(obj)
-        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented and own_modules.travel_by_value():
-            module, used = obj.__globals__.get("__name__", ""), reduced[2][1]["__globals__"]
-            own_modules.replace_the_unpicklable(module, used, _can_be_pickled)
+        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented and obj.__closure__:
+            make, (*args, blanks), *rest = reduced
+            pairs = zip(obj.__closure__, blanks, strict=True)
+            return make, (*args, tuple(self._cells.setdefault(id(cell), blank) for cell, blank in pairs)), *rest
         return reduced
 
     def _register(self, name: str) -> None:
@@ -197,13 +191,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if sys.modules[name].__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self._registered.append(sys.modules[name])
-
-
-def _can_be_pickled(value: Any) -> bool:
-    with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
-        dumps(value)
-        return True
-    return False
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

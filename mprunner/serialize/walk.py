@@ -13,7 +13,7 @@ import enum
 import functools
 import gc
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,11 +32,13 @@ _BUILTIN_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget",),
 }
-_UNSPOKEN = ("func", "args", "keywords")
+DEFAULTS = ("__defaults__", "__kwdefaults__")
+IN_CELL = "cell_contents"
+_UNSPOKEN = ("func", "args", "keywords", IN_CELL)
 
 
-class Way(enum.Enum):
-    """How an object holds one of its children."""
+class Way(enum.StrEnum):
+    """How an object holds one of its children. Checkpoints store the values."""
 
     FIELD = enum.auto()  # in an instance's dict
     SLOT = enum.auto()
@@ -45,10 +47,15 @@ class Way(enum.Enum):
     ATTRIBUTE = enum.auto()  # one that Python defines, such as `__class__` or a method's `__self__`
     CELL = enum.auto()
     GLOBAL = enum.auto()
+    # Only the routes of a `ChangeDetector` have these:
+    SETTING = enum.auto()  # in a module, class or function that travels by its name
+    ENTRY = enum.auto()  # by its position among the keys and values of a dict
+    MEMBER = enum.auto()  # of a set, whose order differs from process to process, so that nothing is found this way
+    WHOLE = enum.auto()  # all the contents of a container or an array
 
 
-Step: TypeAlias = tuple[Way, Any]
-"""A way, with the name or key of the child."""
+Step: TypeAlias = tuple[str, Any]
+"""A `Way` or its value, with the name or key of the child."""
 
 Route: TypeAlias = tuple[Step, ...]
 """The path from a root to an object."""
@@ -157,11 +164,11 @@ def mapping_behind(view: Any) -> Any:
 
 
 def _children_of_class(cls: type) -> list[tuple[Step, Any]]:
-    own = [((Way.STATIC, name), value) for name, value in vars(cls).items() if not _is_bookkeeping(name)]
+    own = [((Way.STATIC, name), value) for name, value in vars(cls).items() if not is_bookkeeping(name)]
     return [*own, ((Way.ATTRIBUTE, "__bases__"), cls.__bases__)]
 
 
-def _is_bookkeeping(name: str) -> bool:
+def is_bookkeeping(name: str) -> bool:
     """Tell whether Python keeps this entry in a class's dict for itself."""
     known = ("_abc_impl", "__annotations__", "__orig_bases__", "__parameters__", "__slotnames__")
     return name in known or name.startswith("__dataclass")
@@ -173,7 +180,7 @@ def _children_of_function(function: Any) -> list[tuple[Step, Any]]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             found.append(((Way.CELL, name), cell.cell_contents))
-    found += [((Way.ATTRIBUTE, name), getattr(function, name)) for name in ("__defaults__", "__kwdefaults__")]
+    found += [((Way.ATTRIBUTE, name), getattr(function, name)) for name in DEFAULTS]
     return found + [((Way.FIELD, name), value) for name, value in vars(function).items()]
 
 
@@ -183,6 +190,8 @@ class Names(NamedTuple):
     globals: tuple[str, ...]
     attributes: tuple[str, ...]
     assigned_cells: tuple[str, ...]  # the variables of closures that it assigns to
+    strings: tuple[str, ...]  # its constants that could be names
+    imports: tuple[str, ...]  # the modules that it imports, with a dot for each level of a relative import
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,25 +200,37 @@ def names_in(code: types.CodeType) -> Names:
     instructions = list(dis.get_instructions(code))
     own = (
         {one.argval for one in instructions if one.opname.endswith("_GLOBAL")},
-        {one.argval for one in instructions if one.opname.endswith(("_ATTR", "_METHOD"))},
+        {one.argval for one in instructions if one.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))},
         {one.argval for one in instructions if one.opname == "STORE_DEREF"},
+        {const for const in code.co_consts if type(const) is str and const.isidentifier()},
+        _imports_in([one for one in instructions if one.opname != "EXTENDED_ARG"]),
     )
     inner = [names_in(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     return Names(*(tuple(sorted(names.union(*more))) for names, *more in zip(own, *inner, strict=True)))
 
 
-def name_of(path: Route) -> str:
+def _imports_in(instructions: list[dis.Instruction]) -> set[str]:
+    """Return the modules that may be imported. Each import follows the instructions that load its level and names."""
+    found = set()
+    for level, names, one in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if one.opname == "IMPORT_NAME":
+            module = "." * level.argval + one.argval
+            found |= {module, *(f"{module}{'.' * bool(one.argval)}{name}" for name in names.argval or ())}
+    return found
+
+
+def name_of(path: Sequence[Step]) -> str:
     """Spell a path as a user would write it, such as `noise.state[0]`."""
     of_libraries = [name for adapter in object_adapters() for name in adapter.unspoken_names]
     name, is_attribute = "", False
     for index, (way, key) in enumerate(path):
-        holds_attributes = key in of_libraries and all(step[0] is Way.ITEM for step in path[index + 1 : index + 2])
+        holds_attributes = key in of_libraries and all(step[0] == Way.ITEM for step in path[index + 1 : index + 2])
         is_unspoken = holds_attributes or key in _UNSPOKEN
-        if way is Way.ITEM and not is_attribute:
+        if (way == Way.ITEM and not is_attribute) or type(key) is int:
             name += f"[{key!r}]" if name else ""
         elif not is_unspoken and not str(key).startswith("__"):
             name += f".{key}"
-        is_attribute = way is not Way.ITEM and is_unspoken and key != "args"
+        is_attribute = way != Way.ITEM and is_unspoken and key != "args"
     return name.lstrip(".")
 
 
@@ -223,7 +244,7 @@ def get(obj: Any, path: Route) -> Any:
     return obj
 
 
-def _child(obj: Any, way: Way, key: Any) -> Any:
+def _child(obj: Any, way: str, key: Any) -> Any:
     if way is Way.FIELD:
         return fields_of(obj)[key]
     if way is Way.STATIC:

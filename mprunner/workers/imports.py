@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, TypeAlias
 
@@ -23,6 +23,7 @@ class _Watcher:
 
     def __init__(self) -> None:
         self.on_any: Callable[[], None] | None = None
+        self.after_any: Callable[[], None] | None = None
         self.callbacks: dict[str, list[Callable[[Any], None]]] = {}  # by the library that each awaits
         self.guard: Guard = lambda: None
         self._thread = _ThreadState()
@@ -62,6 +63,8 @@ class _Watcher:
                     loader.exec_module(module)
                 finally:
                     self._thread.is_importing = was_importing
+            if self.after_any is not None and not was_importing:
+                self.after_any()
             for callback in self.callbacks.get(name, ()):
                 callback(module)
 
@@ -80,6 +83,16 @@ def on_every_import(callback: Callable[[], None]) -> None:
     """Call `callback` whenever the import of a new module begins."""
     _watcher.on_any = callback
     _install()
+
+
+@contextlib.contextmanager
+def after_guarded_imports(callback: Callable[[], None]) -> Iterator[None]:
+    """Within the block, call `callback` after each import that is guarded."""
+    before, _watcher.after_any = _watcher.after_any, callback
+    try:
+        yield
+    finally:
+        _watcher.after_any = before
 
 
 def when_imported(library: str, callback: Callable[[Any], None]) -> None:

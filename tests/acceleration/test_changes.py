@@ -1,5 +1,7 @@
 """A graph follows its policy, or the call says that it cannot."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -143,3 +145,47 @@ def test_the_policys_own_errors_stay_its_own():
     fast(np.arange(3))
     with pytest.raises(IndexError, match="index out of range"):
         fast(np.arange(3) + 5)
+
+
+class Scheduled(nn.Module):
+    """Uses a number in the way that `how` names."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.net, self.number = how, mlp(5, 3), 0.9
+        self.register_buffer("scale", torch.ones(3))
+
+    def forward(self, obs, gain=1.0):
+        scores = USES[self.how](self.net(obs), self.number, self.scale) * gain
+        return {"action": scores.argmax(1), "scores": scores}
+
+
+USES = {
+    "compared": lambda x, number, _: torch.where(x.sigmoid() < number, x, -x),
+    "worked out": lambda x, number, _: (1 - number) * x / max(0.01, number**2),
+    "bounds": lambda x, number, _: x.clamp(-number / 9, number / 9),
+    "with a buffer": lambda x, number, scale: x + scale * number,
+    "branching": lambda x, number, _: x * number if isinstance(number, float) and number > 0.55 else x * 2.0,
+    "read by C": lambda x, number, _: x * math.exp(number),
+    "read by numpy": lambda x, number, _: x * float(np.exp(number)),
+    "in a new tensor": lambda x, number, _: x + torch.full((3,), number),
+    "read back": lambda x, number, scale: x * (scale * number).sum().item(),
+}
+MOST_RECORDINGS = {"compared": 0, "worked out": 0, "bounds": 0, "with a buffer": 0, "branching": 1}
+
+
+@pytest.mark.parametrize("how", USES)
+@pytest.mark.parametrize("where", ["here", "own loop"])
+def test_a_number_that_keeps_changing_is_followed_without_recording_again_where_it_can_be(how, where, monkeypatch):
+    policy, recordings, new_entry = Scheduled(how), [], accelerator.Accelerator._new_entry
+    monkeypatch.setattr(accelerator.Accelerator, "_new_entry", lambda *args: recordings.append(1) or new_entry(*args))
+    fast, (runner, act) = accelerate(policy), acting(where)
+    with runner:
+        for step in range(9):
+            policy.number, gain = 0.9 - step / 13, 1 + step / 7
+            obs, scores = act(fast) if where == "own loop" else act(Policy(fast, gain=gain))
+            expected = policy(torch.tensor(obs), 1.0 if where == "own loop" else gain)["scores"]
+            torch.testing.assert_close(torch.tensor(scores), expected)
+            if step == 3:
+                recordings.clear()
+    assert len(recordings) <= MOST_RECORDINGS.get(how, 5)

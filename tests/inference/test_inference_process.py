@@ -1,7 +1,6 @@
 """`stream` under central inference: a copy acts while the user learns, and gives the policy's own bits."""
 
 import collections
-import contextlib
 import importlib
 import itertools
 import multiprocessing
@@ -84,15 +83,6 @@ class Locking(torch.nn.Linear):
         return super().forward(obs).argmax(1)
 
 
-class ByProcess(torch.nn.Linear):
-    def __init__(self):
-        super().__init__(4, 3)
-        self.home = os.getpid()
-
-    def forward(self, obs):
-        return np.full(len(obs), int(os.getpid() == self.home))
-
-
 def learn(network):
     """Changes all that a policy may read, with numbers from the user's own streams."""
     SCHEDULE["epsilon"] = random.random()
@@ -132,6 +122,7 @@ CASES = {
     "lag 3": (Sampling, as_it_is, {"lag": 3}),
     "cohorts": (Sampling, as_it_is, {"cohorts": 2}),
     "spawn": (lambda: Exploring(4, 3), as_it_is, {"start_method": "spawn", "n_workers": 1}),
+    "counting": (lambda: Decaying(4, 3), as_it_is, {}),
     "globals": (lambda: Exploring(4, 3), as_it_is, {}),
     "recurrent": (Lstm, as_it_is, {"cohorts": 2, "n_workers": 3}),
     "inputs": (Sampling, wanting_inputs, {}),
@@ -154,10 +145,7 @@ def test_the_copy_follows_autocast():
         assert_same(trained(Sampling, as_it_is, True), trained(Sampling, as_it_is, False))
 
 
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [(OwnGenerator, "'rng'"), (lambda: Decaying(4, 3), "'calls'"), (Locking, "'lock'"), (ByProcess, "same numbers")],
-)
+@pytest.mark.parametrize(("make", "reason"), [(OwnGenerator, "a generator of its own"), (Locking, "'lock'")])
 def test_a_policy_that_no_copy_can_stand_for_acts_itself_after_a_warning(make, reason):
     with pytest.warns(RuntimeWarning, match=f"nothing overlaps.*{reason}") as caught:
         streamed = trained(make, as_it_is, True)
@@ -190,17 +178,8 @@ def importing_late(obs):
 """
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("plain", None),
-        ("by_environment", None),
-        ("held", "space.config.run"),
-        ("logging_later", "space.config.run"),
-        ("importing_late", "same numbers"),
-    ],
-)
-def test_a_schedule_in_the_users_own_package_takes_effect(name, reason, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["plain", "by_environment", "held", "logging_later", "importing_late"])
+def test_a_schedule_in_the_users_own_package_takes_effect(name, tmp_path, monkeypatch):
     (tmp_path / "space").mkdir()
     (tmp_path / "space/config.py").write_text("CHOICE = 0")
     (tmp_path / "space/acting.py").write_text(PROJECT)
@@ -209,8 +188,7 @@ def test_a_schedule_in_the_users_own_package_takes_effect(name, reason, tmp_path
     for module in ("space", "space.config", "space.acting"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     policy, config, choices = getattr(importlib.import_module("space.acting"), name), sys.modules["space.config"], []
-    expecting = pytest.warns(RuntimeWarning, match=reason) if reason else contextlib.nullcontext()
-    with central() as runner, (tmp_path / "log").open("w") as log, expecting:
+    with central() as runner, (tmp_path / "log").open("w") as log:
         config.run = types.SimpleNamespace(choice=0, log=log)
         for batch in itertools.islice(runner.stream(policy, 64), 4):
             choices.append(np.unique(batch.action).item())
@@ -254,15 +232,17 @@ class Refusal(Exception):
     pass
 
 
-def test_a_policy_that_begins_to_change_itself_goes_back_to_the_parent():
+def test_what_the_copy_changes_in_itself_reaches_the_users_policy():
     policy = Switched()
     with central() as runner:
         stream = runner.stream(policy, 4)
         pids = [next(stream).extras["pid"][0, 0] for _ in range(3)]
         policy.does = "count"
-        with pytest.warns(RuntimeWarning, match="nothing overlaps.*'count'"):
-            pids += [batch.extras["pid"][0, 0] for batch in itertools.islice(stream, 6)]
-    assert pids[0] == pids[-1] == os.getpid() != pids[1] and policy.count == 6 * 4
+        pids += [batch.extras["pid"][0, 0] for batch in itertools.islice(stream, 6)]
+        assert policy.count == 5 * 4
+        policy.count = 100  # while a batch that began at 20 is in flight
+        next(stream), next(stream)
+    assert pids[0] == os.getpid() and os.getpid() not in pids[1:] and policy.count == 104
 
 
 @pytest.mark.parametrize(("does", "error"), [("raise", Refusal), ("die", WorkerDied)])

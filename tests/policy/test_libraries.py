@@ -1,11 +1,14 @@
 """Models of Stable-Baselines3, sb3-contrib and TorchRL act as their own libraries' loops make them act."""
 
+import io
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
-from mprunner import MultiEpisodeRunner, Policy
+from mprunner import MultiEpisodeRunner, Policy, accelerate
 from tests.reference import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -53,8 +56,10 @@ def test_a_maskable_model_gets_masks(options):
         assert not runner.rollout(
             Policy(model, action_masks=np.array([[1, 0]] * (4 if options == LAYOUTS[2] else 2))), 9
         ).action.any()
-    with MultiEpisodeRunner("CartPole-v1", **options) as runner, pytest.warns(RuntimeWarning, match="no action mask"):
-        assert 0 < runner.rollout(model, 50).action.mean() < 1
+    with MultiEpisodeRunner("CartPole-v1", **options) as runner:
+        with pytest.raises(ValueError, match=r"expected an action mask.*action_masks=None"):
+            runner.rollout(model, 1)
+        assert 0 < runner.rollout(Policy(model, action_masks=None), 50).action.mean() < 1
 
 
 class Still(gym.Env):
@@ -85,27 +90,72 @@ def test_gsde_draws_noise_for_each_env_on_its_schedule(options, name, period):
     assert_same(model.predict(Still().reset()[0])[0], before)
 
 
-@pytest.mark.parametrize("options", [{}, {"inference": "central"}])
-def test_vecnormalize_gets_one_warning_whose_line_applies_it(options):
-    from stable_baselines3 import PPO
+def normalised_model(name="PPO", frames=1, env="Pendulum-v1", **options):
+    import stable_baselines3
     from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import VecNormalize
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-    envs = VecNormalize(make_vec_env("Pendulum-v1"))
-    model = PPO("MlpPolicy", envs, n_steps=64, n_epochs=1).learn(64)
+    envs = VecNormalize(make_vec_env(env, seed=0), **options)
+    small = {"n_steps": 64, "n_epochs": 1} if name == "PPO" else {"learning_starts": 62, "batch_size": 4}
+    stacked = VecFrameStack(envs, frames) if frames > 1 else envs
+    return getattr(stable_baselines3, name)("MlpPolicy", stacked, seed=0, **small).learn(64), envs
+
+
+def reloaded(model):
+    model.save(file := io.BytesIO())
+    file.seek(0)
+    return type(model).load(file)
+
+
+@pytest.mark.parametrize("options", [{}, {"inference": "central"}])
+@pytest.mark.parametrize("wrap", [Policy, accelerate])
+def test_a_model_acts_with_the_vecnormalize_that_it_holds_or_is_given(options, wrap):
+    model, envs = normalised_model()
+    held = wrap(Policy(model, deterministic=True))
     with MultiEpisodeRunner("Pendulum-v1", **options) as runner:
-        runner.rollout(Policy(model, vec_normalize=False), 1)
-        with pytest.warns(RuntimeWarning, match="VecNormalize") as warned:
-            for _ in range(3):
-                runner.rollout(model, 1)
-        assert (len(warned), warned[0].filename) == (1, __file__)
-        names = {"Policy": Policy, "model": model}
-        exec(str(warned[0].message).splitlines()[1].strip(), names)
         for _ in range(2):
-            batch = runner.rollout(Policy(names["policy"], deterministic=True), 5).flat()
-            expected = model.predict(envs.normalize_obs(batch.obs), deterministic=True)[0]
-            np.testing.assert_allclose(batch.action, expected, atol=1e-6)
+            given = wrap(Policy(reloaded(model), deterministic=True, vec_normalize=pickle.loads(pickle.dumps(envs))))
+            for policy, normalize in [(held, True), (given, True), (Policy(held, vec_normalize=False), False)]:
+                batch = runner.rollout(policy, 5).flat()
+                expected = model.predict(envs.normalize_obs(batch.obs) if normalize else batch.obs, deterministic=True)
+                np.testing.assert_allclose(batch.action, expected[0], atol=1e-6)
             model.learn(64)
+
+
+def test_a_loaded_model_is_refused_only_if_it_provably_lacks_its_statistics():
+    from stable_baselines3 import SAC
+
+    outside, _ = normalised_model("SAC")
+    outside._last_obs[0, 0] = 1.5  # a cosine, as normalising often leaves it
+    plain = SAC("MlpPolicy", "Pendulum-v1", learning_starts=62).learn(64)
+    with MultiEpisodeRunner("Pendulum-v1", 5) as runner:
+        for model in (normalised_model()[0], outside):
+            with pytest.raises(ValueError, match="trained under VecNormalize"):
+                runner.evaluate(reloaded(model), 1)
+        assert runner.evaluate(reloaded(plain), 1).mean < 0
+
+
+@pytest.mark.parametrize("padding", ["zero", "reset"])
+@pytest.mark.parametrize("wrap", [Policy, accelerate])
+def test_under_a_frame_stack_it_acts_as_in_its_own_envs(padding, wrap):
+    model, envs = normalised_model(frames=3, env=short_pendulum)
+    envs.training, stacked, expected = False, model.get_env(), []
+    stacked.seed(1)
+    obs = stacked.reset()
+    for _ in range(16):
+        expected.append(model.predict(obs, deterministic=True)[0])
+        obs = stacked.step(expected[-1])[0]
+
+    def make():
+        return gym.wrappers.FlattenObservation(
+            gym.wrappers.FrameStackObservation(short_pendulum(), 3, padding_type=padding)
+        )
+
+    policy = wrap(Policy(model, deterministic=True))
+    with MultiEpisodeRunner(make, n_runners=1) as runner:
+        np.testing.assert_allclose(runner.rollout(policy, 16).action, expected, atol=1e-6)
+    with MultiEpisodeRunner(short_pendulum) as runner, pytest.raises(ValueError, match="a stack of 3 frames"):
+        runner.rollout(policy, 1)
 
 
 def test_dqn_stays_greedy():
@@ -155,20 +205,48 @@ def test_a_probabilistic_actor_explores_unless_told_otherwise(options):
 def test_a_torchrl_module_gets_its_other_keys_from_inputs_or_says_which_it_lacks():
     from tensordict.nn import TensorDictModule
 
-    module = TensorDictModule(lambda obs, first: first.long(), in_keys=["observation", "is_init"], out_keys=["action"])
+    module = TensorDictModule(lambda obs, first: first.long(), in_keys=["observation", "fresh"], out_keys=["action"])
     with MultiEpisodeRunner("CartPole-v1") as runner:
-        with pytest.raises(TypeError, match=r"in_keys have \['is_init'\]"):
+        with pytest.raises(TypeError, match=r"in_keys have \[.*'fresh'\]"):
             runner.rollout(module, 1)
-        batch = runner.rollout(Policy(module).with_inputs(is_init="first"), 30)
+        batch = runner.rollout(Policy(module).with_inputs(fresh="first"), 30)
     assert_same(batch.action, batch.first.astype(np.int64))
 
 
-def test_noise_that_torchrl_carries_between_steps_gets_a_warning():
-    from tensordict.nn import TensorDictModule, TensorDictSequential
-    from torchrl.data import Bounded
-    from torchrl.modules import OrnsteinUhlenbeckProcessModule
+class AlwaysAlike(gym.Wrapper):
+    def __init__(self):
+        super().__init__(short_pendulum())
 
-    network = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
-    actor = TensorDictSequential(network, OrnsteinUhlenbeckProcessModule(spec=Bounded(-2, 2, (1,))))
-    with MultiEpisodeRunner("Pendulum-v1") as runner, pytest.warns(RuntimeWarning, match="explores far less"):
-        runner.rollout(Policy(actor).with_inputs(is_init="first"), 2)
+    def reset(self, **_):
+        return super().reset(seed=1)
+
+
+def carrying_actor(name):
+    from tensordict.nn import TensorDictModule, TensorDictSequential
+    from torchrl import modules
+    from torchrl.data import Bounded
+
+    if name == "noise":  # which drifts by itself, so that no random stream matters
+        noise = modules.OrnsteinUhlenbeckProcessModule(Bounded(-2, 2, (1,)), mu=5.0, sigma=0.0, safe=False)
+        return TensorDictSequential(TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"]), noise)
+    recurrent = getattr(modules, name)(3, 4, num_layers=2, in_key="observation", out_key="hidden")
+    return TensorDictSequential(recurrent, TensorDictModule(torch.nn.Linear(4, 1), ["hidden"], ["action"]))
+
+
+@pytest.mark.parametrize("options", [{}, {"inference": "central"}])
+@pytest.mark.parametrize("name", ["noise", "LSTMModule", "GRUModule"])
+@pytest.mark.parametrize("wrap", [Policy, accelerate])
+def test_torchrls_modules_carry_what_they_carry_in_torchrl(name, options, wrap):
+    from torchrl.envs import GymWrapper, InitTracker, TransformedEnv
+    from torchrl.envs.utils import ExplorationType, set_exploration_type
+
+    actor, env = carrying_actor(name), TransformedEnv(GymWrapper(AlwaysAlike()), InitTracker())
+    if name != "noise":
+        env.append_transform(actor[0].make_tensordict_primer())
+    with set_exploration_type(ExplorationType.RANDOM), torch.no_grad():
+        expected = env.rollout(7, actor)["action"]
+    policy = wrap(actor)
+    with MultiEpisodeRunner(AlwaysAlike, n_runners=1, **options) as runner:
+        for _ in range(2):
+            found = np.concatenate([runner.rollout(policy, steps).action[:, 0] for steps in (1, 2, 4)])
+            np.testing.assert_allclose(found, expected, atol=1e-5)

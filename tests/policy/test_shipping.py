@@ -1,4 +1,4 @@
-"""A call acts with the policy as it is in the parent, and what it changes while acting goes nowhere."""
+"""A call acts with the policy as it is in the parent."""
 
 import collections
 import itertools
@@ -180,14 +180,13 @@ class Restless(nn.Module):
 
 
 @pytest.mark.parametrize("how", ["attribute", "array", "deque", "data", "batchnorm", "opaque"])
-def test_what_a_policy_changes_ends_with_the_call(runner, how):
+def test_what_a_policy_changes_lasts_in_each_runner(runner, how):
     policy = Restless(how)
-    for _ in range(SETTLE):
-        assert runner.rollout(policy, 3).extras["seen"].T.tolist() == [[1, 2, 3]] * 2
-    assert policy(None)["seen"] == [1]
+    for done in range(0, 3 * SETTLE, 3):
+        assert runner.rollout(policy, 3).extras["seen"].T.tolist() == [[done + 1, done + 2, done + 3]] * 2
+    assert policy(None)["seen"] == [3 * SETTLE + 1]
 
 
-@pytest.mark.filterwarnings("ignore:the policy")
 def test_so_does_what_it_writes_into_large_weights_that_are_often_new(runner):
     policy = Restless("array")
     policy.array = np.zeros(10_000)

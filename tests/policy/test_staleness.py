@@ -1,9 +1,9 @@
-"""What real policies are made of arrives whole and fresh, and what they change in themselves is reported."""
+"""What real policies are made of arrives whole and fresh, and what they change in themselves lasts."""
 
+import copy
 import functools
 import gc
 import random
-import types
 
 import gymnasium as gym
 import numpy as np
@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy
-from mprunner.policy import changes
 from mprunner.policy.structure import LoadedPolicy
+from mprunner.serialize.detector import ChangeDetector
 from tests.envs import Counting
 from tests.reference import assert_same
 
@@ -154,7 +154,7 @@ def test_arrays_and_tensors_that_share_memory_still_do():
             return {"action": [0], "seen": [[*self.weight[2], *self.rest, *self.array]]}
 
     policy = Flat()
-    with MultiEpisodeRunner(Counting, n_workers=1) as runner, pytest.warns(RuntimeWarning, match="changes 'flat'"):
+    with MultiEpisodeRunner(Counting, n_workers=1) as runner:
         for base in range(SETTLE):
             policy.flat.fill_(base)
             expected = base + 2 * np.array([3, 6, 6, 7, 8, 3, 4], np.float32)
@@ -250,25 +250,6 @@ def test_a_compiled_policy_is_compiled_once(form):
         assert runner.call("graphs")[0] - before == 1
 
 
-class Noisy:
-    def __init__(self):
-        self.noise = types.SimpleNamespace(state=np.zeros(1), sigma=0.1)
-
-    def __call__(self, obs):
-        self.noise.state = 0.9 * self.noise.state + np.random.randn(1)
-        return [0]
-
-
-@pytest.mark.parametrize("n_workers", [0, 2])
-@pytest.mark.parametrize("call", ["rollout", "evaluate"])
-def test_a_policy_that_changes_itself_gets_one_warning(n_workers, call):
-    with MultiEpisodeRunner(Counting, n_workers=n_workers) as runner, pytest.warns(RuntimeWarning) as warned:
-        for _ in range(9):
-            getattr(runner, call)(Noisy(), 2)
-    assert (len(warned), warned[0].filename) == (1, __file__)
-    assert "changes 'noise.state' while" in str(warned[0].message) and "def initial_state" in str(warned[0].message)
-
-
 class Sleeper(nn.Module):
     """Changes itself only while its buffer `awake` is set."""
 
@@ -292,23 +273,26 @@ LATE_CHANGES = {
 
 
 @pytest.mark.parametrize("name", LATE_CHANGES)
-def test_a_late_change_is_named_in_the_call_that_makes_it_and_then_undone(name):
+def test_a_late_change_lasts(name):
     policy = Sleeper(LATE_CHANGES[name])
     with MultiEpisodeRunner(Counting, n_runners=1, n_workers=1) as runner:
         for step in range(10):
             policy.layer.bias.data.fill_(step)
             runner.rollout(policy, 1)
         policy.awake.fill_(1)
-        with pytest.warns(RuntimeWarning, match=f"changes '{name}' while"):
-            runner.rollout(policy, 1)
-        assert runner.rollout(policy, 1).extras["seen"].item() == 9
+        plain = copy.deepcopy(policy)
+        for _ in range(3):
+            with torch.no_grad():
+                assert runner.rollout(policy, 1).extras["seen"].item() == plain(None)["seen"][0]
+            assert policy.count == plain.count
+            torch.testing.assert_close(policy.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 def test_a_policy_that_stays_as_it_is_is_not_walked_again(monkeypatch):
     policy, walks = Sleeper(None), []
     with MultiEpisodeRunner(Counting, n_workers=0) as runner:
-        runner.rollout(policy, 1)
-        monkeypatch.setattr(changes, "fingerprints", lambda *_: walks.append(1))
+        runner.rollout(policy, 1), runner.rollout(policy, 1)
+        monkeypatch.setattr(ChangeDetector, "__init__", lambda *_: walks.append(1))
         for step in range(20):
             policy.layer.bias.data.fill_(step // 2)
             assert (runner.rollout(policy, 1).extras["seen"] == step // 2).all()
@@ -331,7 +315,7 @@ def test_snapshots_that_share_a_class_each_keep_their_own_attributes():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_what_a_library_does_for_itself_gets_none():
+def test_what_a_library_does_for_itself_is_not_refused():
     class Network(nn.Module):
         def __init__(self):
             super().__init__()
@@ -350,4 +334,6 @@ def test_what_a_library_does_for_itself_gets_none():
             return self.distribution.sample()
 
     with MultiEpisodeRunner(Counting) as runner:
-        assert runner.rollout(Network(), 2).action.shape == (2, 2)
+        network = Network()
+        for _ in range(3):
+            assert runner.rollout(network, 2).action.shape == (2, 2)

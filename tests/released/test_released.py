@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mprunner.remote
-from mprunner import MultiEpisodeRunner, RewardNorm
+from mprunner import MultiEpisodeRunner, Policy, RewardNorm
 from mprunner.replay import ReplayBuffer
 from tests.released import digests, seeded, stored, surface, zoo
 
@@ -179,8 +179,10 @@ def test_saved_policies_keep_their_inputs(release):
 @each_release_with("policies")
 def test_a_saved_sb3_policy_remembers_how_its_model_was_trained(release):
     policy = torch.load(release.folder / "policies.pt", weights_only=False)["sb3"]
-    with MultiEpisodeRunner(zoo.Still, n_runners=1) as runner, pytest.warns(RuntimeWarning, match="VecNormalize"):
-        actions = runner.rollout(policy, 12).action.ravel()
+    with MultiEpisodeRunner(zoo.Still, n_runners=1) as runner:
+        with pytest.raises(ValueError, match="VecNormalize"):
+            runner.rollout(policy, 1)
+        actions = runner.rollout(Policy(policy, vec_normalize=False), 12).action.ravel()
     assert np.flatnonzero(np.diff(actions)).tolist() == [3, 7]  # new noise every `sde_sample_freq` steps
 
 

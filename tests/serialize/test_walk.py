@@ -49,7 +49,7 @@ def test_the_scan_of_bytecode_covers_inner_functions():
             nonlocal count
             count = agent.step() * SCALE
 
-    assert walk.names_in(outer.__code__) == (("SCALE",), ("step",), ("count",))
+    assert walk.names_in(outer.__code__) == (("SCALE",), ("step",), ("count",), (), ())
 
 
 def test_arrays_overlap_directly_or_through_another():

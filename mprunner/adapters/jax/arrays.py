@@ -47,10 +47,10 @@ def is_typed_key(array: Any) -> bool:
 
 
 def is_key(obj: Any) -> bool:
-    """Tell whether `obj` is what `jax.random.key` or `jax.random.PRNGKey` gives, or a batch of either."""
+    """Tell whether `obj` is what `jax.random.PRNGKey` gives, or any array of what `jax.random.key` gives."""
     if not is_array(obj):
         return False
-    return is_typed_key(obj) or (obj.dtype == np.uint32 and obj.ndim <= 2 and obj.shape[-1:] == (2,))
+    return is_typed_key(obj) or (obj.dtype == np.uint32 and obj.shape == (2,))
 
 
 def is_jitted(obj: Any) -> bool:

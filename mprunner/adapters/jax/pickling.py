@@ -115,7 +115,7 @@ class _JaxReducer(Reducer):
     def _reduce_inner(self, function: Any, policy: SerializedPolicy) -> Any:
         """Reduce a function together with its arrays, which are constants of its trace and so part of the structure."""
         try:
-            inner = SerializedPolicy(function, is_inner=True)
+            inner = SerializedPolicy(function, is_inner=True, search=policy.search)
         except _HoldsItself:
             return None
         if inner.generators:
@@ -159,8 +159,8 @@ def _reduce_array(array: Any, policy: SerializedPolicy) -> Any:
 
 
 def _load_array(loaded: LoadedPolicy, start: int, shape: Any, dtype: Any, key_impl: Any, is_weak: bool) -> Any:
-    loaded.arrays.append(_from_host(np.ndarray(shape, dtype, loaded.weights.values, start), key_impl, is_weak))
-    return loaded.arrays[-1]
+    values = np.ndarray(shape, dtype, *loaded.weights.place_of(start))
+    return loaded.add_array(_from_host(values, key_impl, is_weak), start, 0)  # nothing can be a view of it
 
 
 def _from_host(values: Any, key_impl: Any, is_weak: bool) -> Any:

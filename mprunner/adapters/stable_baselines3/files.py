@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from mprunner import interrupts, tree
+from mprunner import interrupts
+from mprunner.adapters.stable_baselines3.normalizing import Normalizer, was_trained_normalized
 from mprunner.adapters.stable_baselines3.policies import Traits
 from mprunner.policy.calling import Policy, with_traits
 from mprunner.policy.files import PolicyFile, PolicyFileAdapter, is_sb3_archive
@@ -36,7 +36,7 @@ class ModelFiles(PolicyFileAdapter):
         normalizer = None
         if file.vecnormalize is not None:
             normalizer = _normalizer(Path(file.vecnormalize).expanduser())
-        elif data.get("_last_original_obs") is not None and _was_scaled(data):
+        elif was_trained_normalized(data):
             raise ValueError(
                 f"policy: {file.path} was trained under VecNormalize, and would misread the env's own observations. "
                 "To normalise them, add --vecnormalize FILE."
@@ -56,12 +56,6 @@ def _network(data: dict[str, Any], weights: Any) -> Any:
     return network
 
 
-def _was_scaled(data: dict[str, Any]) -> bool:
-    """Tell whether a model saw other observations than its env gave. It saves its last one in both forms."""
-    pairs = zip(tree.leaves(data["_last_original_obs"]), tree.leaves(data["_last_obs"]), strict=False)
-    return not all(np.array_equal(*pair) for pair in pairs)
-
-
 def _normalizer(path: Path) -> Normalizer | None:
     """Read the file of `VecNormalize.save`. Returns None if that left the observations alone."""
     with interrupts.held(but_ctrl_c=True):
@@ -74,20 +68,3 @@ def _normalizer(path: Path) -> Normalizer | None:
             raise ValueError(f"vecnormalize: expected a file from VecNormalize.save, found {path}: {error}") from error
     scales = {key: (one.mean, np.sqrt(one.var + saved["epsilon"])) for key, one in moments.items()}
     return Normalizer(scales, saved["clip_obs"])
-
-
-@dataclass
-class Normalizer:
-    """Normalises observations for the policy alone, so that stored observations and returns stay the env's."""
-
-    scales: dict[str | None, tuple[np.ndarray, np.ndarray]]  # mean and deviation, by key; None for a Box
-    clip: float
-
-    def normalize_obs(self, obs: Any) -> Any:
-        if isinstance(obs, dict):
-            return obs | {key: self._normalize(obs[key], key) for key in self.scales}
-        return self._normalize(obs, None)
-
-    def _normalize(self, obs: np.ndarray, key: str | None) -> Any:
-        mean, deviation = self.scales[key]
-        return np.clip((obs - mean) / deviation, -self.clip, self.clip).astype(np.float32)

@@ -16,25 +16,20 @@ from stable_baselines3.common.distributions import Distribution, StateDependentN
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
-from mprunner import notices, tree
+from mprunner import tree
+from mprunner.adapters.stable_baselines3 import normalizing
 from mprunner.adapters.torch.policies import Tensors, uncompiled
 from mprunner.envs.agents import MASK
 from mprunner.envs.inputs import Source
 from mprunner.libraries import loaded_types
-from mprunner.policy.adapter import Call, Converters, Function, PolicyAdapter, adapter_for, calls_act, target_of
+from mprunner.policy.adapter import Call, Function, PolicyAdapter, adapter_for, calls_act, target_of
 from mprunner.policy.binding import Setting
 from mprunner.policy.calling import DETERMINISTIC, Policy, eager
 from mprunner.policy.structure import PicklingAdapter, Reducer, SerializedPolicy
 from mprunner.serialize.adapter import ObjectAdapter
-from mprunner.spaces.casting import as_array, describe
+from mprunner.spaces.casting import as_array
 
 _MASKS = "action_masks"  # sb3-contrib's keyword
-_NORMALIZE = "vec_normalize"  # ours
-_UNNORMALIZED = (
-    "this model was trained under VecNormalize, and gets the envs' observations as they are. To normalise them, use\n"
-    f"    policy = Policy(model, {_NORMALIZE}=model.get_vec_normalize_env())\n"
-    f"If your envs normalise by themselves, pass {_NORMALIZE}=False."
-)
 _MATRICES = ("exploration_mat", "exploration_matrices")
 _MASKABLE = ("sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy")
 _RECURRENT = ("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy")
@@ -45,6 +40,7 @@ class Traits(NamedTuple):
 
     sde_sample_freq: int = -1
     was_trained_normalized: bool = False
+    normalizer: Any = None  # the `VecNormalize` that it holds
 
 
 class ModelAdapter(PolicyAdapter):
@@ -76,9 +72,10 @@ class ModelAdapter(PolicyAdapter):
             call.function, call.converters = functools.partial(_predict_in_torch, network), Tensors(network)
         if setting.draws_sde_noise and not call.kwargs.get(DETERMINISTIC):
             _add_noise(call, network, traits.sde_sample_freq, setting.is_traced)
-        if _NORMALIZE not in call.kwargs and traits.was_trained_normalized:
-            notices.warn_once(_UNNORMALIZED)
-        _add_normalizer(call, call.kwargs.pop(_NORMALIZE, None))
+        if normalizing.KEYWORD not in call.kwargs and traits.was_trained_normalized and traits.normalizer is None:
+            raise ValueError(normalizing.MISSING)
+        normalizer = call.kwargs.pop(normalizing.KEYWORD, traits.normalizer)
+        normalizing.add_normalizer(call, normalizer, network.observation_space)
         return call
 
     def signature_of(self, policy: Policy) -> Any:
@@ -134,7 +131,9 @@ def _predict_of(policy: Policy) -> Any:
 
 def _traits_of(model: BaseAlgorithm) -> Traits:
     normalizer = model.get_vec_normalize_env()
-    return Traits(model.sde_sample_freq, normalizer is not None and bool(normalizer.norm_obs))
+    if normalizer is None:
+        return Traits(model.sde_sample_freq, normalizing.was_trained_normalized(vars(model)))
+    return Traits(model.sde_sample_freq, bool(normalizer.norm_obs), normalizer if normalizer.norm_obs else None)
 
 
 def _initial_state_of(policy: Any) -> Callable[[int], Any] | None:
@@ -143,18 +142,6 @@ def _initial_state_of(policy: Any) -> Callable[[int], Any] | None:
         return None
     layers, _, size = policy.lstm_hidden_state_shape
     return lambda count: (np.zeros((layers, count, size), np.float32), np.zeros((layers, count, size), np.float32))
-
-
-def _add_normalizer(call: Call, normalizer: Any) -> None:
-    if normalizer is None or normalizer is False:
-        return
-    if not callable(getattr(type(normalizer), "normalize_obs", None)):
-        raise TypeError(f"{_NORMALIZE}: expected a VecNormalize or False, found {describe(normalizer)}")
-    call.preparations.append(lambda inner, converters: functools.partial(_normalized, inner, normalizer, converters))
-
-
-def _normalized(function: Any, normalizer: Any, converters: Converters, obs: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(tree.apply(converters.obs, normalizer.normalize_obs(tree.apply(as_array, obs))), *args, **kwargs)
 
 
 def _add_noise(call: Call, network: Any, period: int, as_arrays: bool) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from mprunner.libraries import loaded_types
 from mprunner.serialize.adapter import ObjectAdapter
 
 _LIBRARIES = ("torch.", "tensordict.", "torchrl.")  # whose modules keep their own books in private attributes
+_IN_NUMPY = {torch.float16, torch.float32, torch.float64, torch.bool, torch.uint8, torch.int32, torch.int64}
 
 
 class TorchObjects(ObjectAdapter):
     constants = (torch.dtype, torch.device, torch.Size)
     faithful_modules = ("torch.nn.modules.", "torch.optim.")
-    private_modules = ("torch._dynamo", "torch.fx", "torch.jit")
+    private_modules = ("torch._dynamo", "torch.fx")
     unspoken_names = ("_modules", "_buffers", "_parameters")
     layout_probes = (torch.Tensor.data_ptr, torch.Tensor.stride, operator.attrgetter("shape", "dtype", "requires_grad"))
 
@@ -31,18 +31,72 @@ class TorchObjects(ObjectAdapter):
         except (RuntimeError, ValueError):  # sparse, or not yet initialised
             return None
 
-    def view_of(self, array: Any) -> Any:
-        return array.detach()
+    def is_network(self, cls: type) -> bool:
+        return issubclass(cls, torch.nn.Module)
 
-    def scratch_types(self) -> tuple[type, ...]:
-        return torch.distributions.Distribution, *loaded_types(("torch.nn.utils.parametrizations", "_SpectralNorm"))
+    def is_opaque(self, cls: type) -> bool:
+        return issubclass(cls, torch.jit.ScriptModule)
+
+    def state_of_opaque(self, obj: Any) -> Any:
+        attributes = torch._C._jit_debug_module_iterators(obj._c)["named_attributes_r"]  # type: ignore[attr-defined]
+        return [(name, _values_in(value)) for name, value in attributes if not isinstance(value, torch._C.ScriptModule)]
+
+    def copy_of(self, array: Any) -> Any:
+        return array.detach().clone()
+
+    def overwrite(self, array: Any, values: Any) -> None:
+        if (array.shape, array.dtype) != (values.shape, values.dtype):
+            array.data = values.to(array.device)
+        elif 0 not in array.stride() or array.is_contiguous():  # an expanded one has changed through its source
+            with torch.inference_mode(array.is_inference()):
+                array.data.copy_(values)
+
+    def host_view(self, array: Any) -> Any:
+        return array.detach().cpu().numpy()
+
+    def is_shared(self, array: Any) -> bool:
+        return bool(array.is_cpu and array.layout == torch.strided and array.is_shared())
+
+    def address_of(self, array: Any) -> int | None:
+        return array.data_ptr() if _is_plain(array) and array.is_cpu else None
+
+    def reduce_array(self, array: Any, base: Any, to_host: bool) -> Any:
+        if to_host and not array.is_cpu:
+            return torch.Tensor.detach, (array.detach().cpu(),)
+        if not _is_plain(array) or not array.is_cpu:
+            return None
+        base = array._base if base is None else base
+        if isinstance(base, torch.Tensor) and base.dtype == array.dtype and base.is_contiguous():
+            start = (array.data_ptr() - base.data_ptr()) // array.element_size()
+            return _view, (base, start, tuple(array.shape), array.stride())
+        # torch's own way takes ten times as long.
+        return (torch.from_numpy, (array.numpy(),)) if array.dtype in _IN_NUMPY and not array.requires_grad else None
 
     def is_derived(self, holder: Any, name: str) -> bool:
         if not issubclass(type(holder), torch.nn.Module):
             return False
-        hooks = vars(holder).get("_forward_pre_hooks", {}).values()
-        by_torch = [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils")]
-        weights = [getattr(hook, "name", None) or getattr(hook, "_tensor_name", "") for hook in by_torch]
-        if name == "training" or (name.startswith("_") and str(type(holder).__module__).startswith(_LIBRARIES)):
-            return name not in ("_modules", "_parameters") and (name != "_buffers" or bool(weights))
-        return name in weights
+        if name.startswith("_"):
+            return str(type(holder).__module__).startswith(_LIBRARIES) and name not in self.unspoken_names
+        for hook in vars(holder).get("_forward_pre_hooks", {}).values():  # such as that of `weight_norm`
+            is_torchs = type(hook).__module__.startswith("torch.nn.utils")
+            if is_torchs and name == (getattr(hook, "name", None) or getattr(hook, "_tensor_name", "")):
+                return True
+        return False
+
+
+def _values_in(attribute: Any) -> Any:
+    if isinstance(attribute, list | tuple | dict):
+        return [_values_in(item) for item in (attribute.items() if isinstance(attribute, dict) else attribute)]
+    if isinstance(attribute, torch.Tensor):
+        return TorchObjects().bytes_of(attribute)
+    return repr(attribute) if isinstance(attribute, int | float | str) else attribute is None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or vars(tensor)
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not is_special
+
+
+def _view(base: torch.Tensor, start: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
+    base = base.detach() if base.requires_grad else base
+    return base.as_strided(shape, stride, int(base.storage_offset()) + start)

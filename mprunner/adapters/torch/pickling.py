@@ -102,11 +102,12 @@ def _load_tensor(loaded: LoadedPolicy, *spec: Any) -> torch.Tensor:
         if device != "cpu":
             flat, on_host = flat.to(device), flat
             loaded.weights.uploads.append(functools.partial(flat.copy_, on_host))
+            loaded.weights.downloads.append(functools.partial(on_host.copy_, flat))
         tensor = flat.as_strided(shape, stride).detach()
     else:
         tensor = torch.empty(shape, dtype=dtype, device=device)
     tensor = torch.nn.Parameter(tensor, has_gradient) if is_parameter else tensor.requires_grad_(has_gradient)
-    loaded.arrays.append(tensor)
+    loaded.add_array(tensor, start, count * tensor.element_size())
     return tensor
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class Tensors(Converters):
         parts = [owner] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
         modules = [part for part in parts if isinstance(part, torch.nn.Module)]
         tensors = (tensor for module in modules for group in (module.parameters, module.buffers) for tensor in group())
-        sample = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        sample = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0, device="cpu"))
         self._device = sample.device
         self._dtype = torch.float32 if all_float32 else sample.dtype
         self._casts_integers = all_float32
@@ -117,6 +118,12 @@ class Torch(FrameworkAdapter):
 
     def forward_of(self, obj: Any) -> Function | None:
         return uncompiled(obj).forward if isinstance(obj, torch.nn.Module) else None
+
+    def is_method(self, obj: Any) -> bool:
+        return isinstance(obj, torch._C.ScriptMethod)
+
+    def on_host(self) -> AbstractContextManager[Any] | None:
+        return torch.device("cpu") if torch._C._len_torch_function_stack() else None
 
     def converters_for_act(self, owner: Any) -> Converters:
         return Tensors(owner, all_float32=True)

@@ -24,7 +24,7 @@ from mprunner.policy.actor import Actor, PolicyActor, RandomActor
 from mprunner.policy.adapter import chosen_interaction
 from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
-from mprunner.policy.calling import LEGAL, Policy, is_named
+from mprunner.policy.calling import LEGAL, Policy, chunks_of, is_named
 from mprunner.policy.outputs import Decision, Decisions
 from mprunner.remote import wire
 from mprunner.remote.carrier import Carrier
@@ -185,6 +185,10 @@ class RemoteEpisodes:
     @functools.cached_property
     def _caller(self) -> Caller:
         assert isinstance(self._policy, Policy)
+        if chunks_of(self._policy):
+            raise TypeError(
+                "with_chunks: a server of remote envs keeps no plans. Pass a policy that returns one action"
+            )
         return Caller(self._policy, self._schema.observations, self._schema.actions, self._setting)
 
     @functools.cached_property

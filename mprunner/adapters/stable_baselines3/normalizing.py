@@ -1,0 +1,146 @@
+"""Gives a model the observations that its `VecNormalize` would, also under a `VecFrameStack`."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from mprunner import tree
+from mprunner.envs.inputs import Source
+from mprunner.policy.adapter import Call, Converters, Function
+from mprunner.policy.structure import PicklingAdapter, Reducer, SerializedPolicy
+from mprunner.spaces.casting import as_array, describe
+
+KEYWORD = "vec_normalize"
+MISSING = (
+    "policy: this model was trained under VecNormalize, and would misread the envs' own observations. Pass its "
+    f"statistics:\n    Policy(model, {KEYWORD}=pickle.load(file))\n"
+    f"If your envs normalise by themselves, or only rewards were normalised, pass {KEYWORD}=False."
+)
+_AGE = "steps_of_stack"  # the keyword for the steps of the episode so far
+_LEFT_OUT = ("venv", "class_attributes", "returns")
+
+_Shapes = dict[str | None, tuple[int, ...]]
+"""Of one frame, by its key. The key of a Box is None."""
+
+
+class Normalizers(PicklingAdapter):
+    """Pickles a `VecNormalize` as its `__getstate__` does, which fails for one that has been loaded without an env."""
+
+    def reducer(self, root: Any) -> Reducer:
+        return _WithoutEnvs()
+
+
+class _WithoutEnvs(Reducer):
+    def reduce(self, obj: Any, policy: SerializedPolicy) -> Any:
+        if not isinstance(obj, VecNormalize) or type(obj).__getstate__ is not VecNormalize.__getstate__:
+            return None
+        policy.left_out += [vars(obj)[name] for name in _LEFT_OUT if name in vars(obj)]
+        state = {name: value for name, value in vars(obj).items() if name not in _LEFT_OUT}
+        return copyreg.__newobj__, (type(obj),), state  # type: ignore[attr-defined]
+
+
+@dataclass
+class Normalizer:
+    """The part of a `VecNormalize` that normalises observations."""
+
+    scales: dict[str | None, tuple[np.ndarray, np.ndarray]]  # mean and deviation, by key; None for a Box
+    clip: float
+
+    def normalize_obs(self, obs: Any) -> Any:
+        if isinstance(obs, dict):
+            return obs | {key: self._normalize(obs[key], key) for key in self.scales}
+        return self._normalize(obs, None)
+
+    def _normalize(self, obs: np.ndarray, key: str | None) -> Any:
+        mean, deviation = self.scales[key]
+        return np.clip((obs - mean) / deviation, -self.clip, self.clip).astype(np.float32)
+
+
+def was_trained_normalized(saved: Mapping[str, Any]) -> bool:
+    """Tell whether a model's attributes prove that it was trained under a `VecNormalize`.
+
+    An on-policy model notes its env's own observation only then. An off-policy one always does, so there only an
+    observation outside the space proves it.
+    """
+    if saved.get("_last_original_obs") is None:
+        return False
+    if "buffer_size" not in saved:
+        return True
+    space, seen = saved["observation_space"], saved.get("_last_obs")
+    pairs = [(space[key], seen[key]) for key in seen] if isinstance(seen, dict) else [(space, seen)]
+    boxes = [(box, obs) for box, obs in pairs if isinstance(box, spaces.Box) and obs is not None]
+    return any(((obs < box.low) | (obs > box.high)).any() for box, obs in boxes)
+
+
+def add_normalizer(call: Call, normalizer: Any, space: Any) -> None:
+    """Have `call` normalise its observations. `space` is the model's."""
+    if normalizer is None or normalizer is False:
+        return
+    if not callable(getattr(type(normalizer), "normalize_obs", None)):
+        raise TypeError(f"{KEYWORD}: expected a VecNormalize or False, found {describe(normalizer)}")
+    shapes = _frame_shapes(normalizer)
+    sizes = [(math.prod((space if key is None else space[key]).shape), math.prod(shapes[key])) for key in shapes]
+    count = max((whole // frame for whole, frame in sizes if frame), default=1)
+    if count > 1:
+        call.keywords = call.keywords | {_AGE: Source("episode_step")}
+    normalize = functools.partial(_normalize_frames, normalizer, shapes, count) if count > 1 else None
+    call.preparations.append(functools.partial(_normalizing, normalizer, normalize))
+
+
+def _frame_shapes(normalizer: Any) -> _Shapes:
+    if isinstance(normalizer, Normalizer):
+        return {key: mean.shape for key, (mean, _) in normalizer.scales.items()}
+    if not isinstance(normalizer, VecNormalize) or not normalizer.norm_obs:
+        return {}
+    moments: Any = normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {None: normalizer.obs_rms}
+    return {key: one.mean.shape for key, one in moments.items()}
+
+
+def _normalizing(normalizer: Any, normalize_frames: Any, function: Function, converters: Converters) -> Function:
+    def call(obs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        obs = tree.apply(as_array, obs)
+        if normalize_frames is None:
+            obs = normalizer.normalize_obs(obs)
+        else:
+            obs = normalize_frames(obs, kwargs.pop(_AGE, None))
+        return function(tree.apply(converters.obs, obs), *args, **kwargs)
+
+    return call
+
+
+def _normalize_frames(normalizer: Any, shapes: _Shapes, count: int, obs: Any, steps: Any) -> Any:
+    """Normalise each frame of a stack. Those from before the episode become zeros, as Stable-Baselines3 pads them."""
+    if steps is None:
+        raise TypeError(f"policy: a model with stacked frames needs each env's steps in its episode, as {_AGE}=")
+    parts = obs if isinstance(obs, dict) else {None: obs}
+    axes = {key: _axis_of_frames(parts[key].shape[1:], shape, count) for key, shape in shapes.items()}
+    frames = {key: np.split(parts[key], count, axis) for key, axis in axes.items()}
+    for number in range(count):
+        raw = {key: some[number] for key, some in frames.items()}
+        done = normalizer.normalize_obs(raw) if isinstance(obs, dict) else {None: normalizer.normalize_obs(raw[None])}
+        for key, some in frames.items():
+            some[number] = done[key]
+            some[number][as_array(steps) < count - 1 - number] = 0
+    joined = {key: np.concatenate(frames[key], axis) for key, axis in axes.items()}
+    return obs | joined if isinstance(obs, dict) else joined[None]
+
+
+def _axis_of_frames(shape: tuple[int, ...], frame: tuple[int, ...], count: int) -> int:
+    """Return the axis of a batch along which its frames lie end to end."""
+    if shape == (*frame[:-1], count * frame[-1]):
+        return -1
+    if shape == (count * frame[0], *frame[1:]):
+        return 1
+    raise ValueError(
+        f"policy: the model was trained on a stack of {count} frames of shape {frame}, so expected those end to end, "
+        f"found the shape {shape}. Wrap the env in FrameStackObservation, and then in FlattenObservation"
+    )

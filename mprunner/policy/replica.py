@@ -1,0 +1,174 @@
+"""`Replica`: a worker's private copy of a policy, which is kept as fresh as the snapshots that a `Publisher` makes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from mprunner.policy import structure
+from mprunner.policy.agents import make_caller
+from mprunner.policy.binding import Setting
+from mprunner.policy.caller import Caller
+from mprunner.policy.calling import is_wholly_accelerated
+from mprunner.policy.own_changes import Changes, Loan, Turn
+from mprunner.policy.publisher import NUMBERS, VERSION, WEIGHTS, header_of
+from mprunner.policy.structure import LoadedPolicy
+from mprunner.serialize.garbage import DroppedMemory
+from mprunner.shm import Columns
+from mprunner.spaces.codec import Codec
+
+_NO_WEIGHTS = np.empty(0, np.uint8)
+
+_untouched: set[int] = set()
+"""The `id` of each replica of this process that no other can have changed since its last call.
+
+Replicas can share a script's classes. So a load, or a new number, empties this set.
+"""
+
+
+class Replica:
+    """One structure, loaded. Runners take turns on it, and none sees what another left behind.
+
+    A runner's call is `renew`, `begin`, its steps, and `finish`.
+    """
+
+    _weights: np.ndarray  # of the snapshot, from `renew` to `finish`
+
+    def __init__(self, dropped: DroppedMemory, as_original: bool) -> None:
+        self.loaded: LoadedPolicy | None = None
+        self.interaction: str | None = None  # as in `Header`
+        self._dropped = dropped
+        self._as_original = as_original
+        self._version = -1  # of the snapshot whose weights and numbers it has
+        self._is_inert = False  # whether it is accelerated, and so known not to change itself
+        self._is_spent = False  # whether only a new load can undo what it may have changed
+        self._is_incomplete = False  # whether it is known to be spent after every call
+        self._is_worth_watching = False  # not so for such a one, or for a structure that is used once
+        self._caller: Caller | None = None
+        self._turn: Turn | None = None
+        self._has_begun = False
+
+    def renew(
+        self, columns: Columns, around_loading: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> LoadedPolicy:
+        """Return the policy exactly as it was frozen. Loading it may run its code, such as a `__setstate__`."""
+        version, length = columns[VERSION].tolist()
+        loaded, self._weights = self.loaded, columns[WEIGHTS]
+        if loaded is None or self._is_spent or not self._refresh(loaded, version):
+            loaded = self._load(columns, around_loading)
+        if (length or loaded.numbers) and loaded.amend(columns[NUMBERS][:length].tobytes()):
+            _untouched.clear()
+        self._version = version
+        _untouched.add(id(self))
+        return loaded
+
+    def _refresh(self, loaded: LoadedPolicy, version: int) -> bool:
+        """Bring the loaded policy's weights up to date. Returns False if only a new load can do that."""
+        if id(self) not in _untouched:
+            with loaded.settings.in_place():
+                for table in loaded.detector.changed_tables():
+                    table.undo()
+                    _untouched.clear()
+        if version == self._version and not self._is_inert:
+            return True
+        if not loaded.takes_new_weights():
+            return loaded.weights.holds(self._weights)
+        if not (self._is_inert and loaded.weights.holds(self._weights)):  # a graph may have to do much for new ones
+            loaded.weights.renew(self._weights)
+        return True
+
+    def _load(self, columns: Columns, around_loading: Callable[[], AbstractContextManager[None]]) -> LoadedPolicy:
+        earlier = None if self.loaded is None else self.loaded.leftovers()
+        self.drop()
+        _untouched.clear()
+        header = header_of(columns)
+        sys.path += [folder for folder in header.path if folder not in sys.path]
+        with around_loading():
+            loaded = structure.load(header.structure, columns[WEIGHTS], earlier)
+        if self._as_original:
+            for stand_in in loaded.stand_ins:
+                stand_in.is_copy = False
+        self.interaction, self._is_inert = header.interaction, is_wholly_accelerated(loaded.policy)
+        if self._is_inert:
+            loaded.detector  # noqa: B018
+        self._is_worth_watching = self._version >= 0 and not self._is_incomplete
+        self.loaded, self._is_spent = loaded, False
+        return loaded
+
+    def begin(self, keeps: bool) -> None:
+        """Let the policy see its settings. `keeps` says that `finish` is to report what it changes in itself."""
+        loaded = self.loaded
+        if loaded is None or self._is_inert:
+            return
+        self._is_spent = self._has_begun = True
+        loaded.settings.enter()
+        if keeps or self._is_worth_watching:
+            self._turn = Turn(loaded, self._weights, keeps, not self._as_original)
+
+    def caller(self, observations: Codec, actions: Codec) -> Caller:
+        """Return the caller of the policy that `begin` has prepared."""
+        if self._caller is None:
+            assert self.loaded is not None
+            setting = Setting(self.interaction, loaded=self.loaded)
+            self._caller = make_caller(self.loaded.policy, observations, actions, setting)
+        return self._caller
+
+    def take_loan(self, loan: Loan) -> None:
+        """Give the policy what it has changed in itself in a runner's earlier calls."""
+        assert self._turn is not None
+        self._turn.take_loan(loan)
+
+    def finish(self, has_succeeded: bool) -> Changes | None:
+        """End a call, and undo what the policy has changed in itself. Return that, if there is any and it is wanted."""
+        loaded, turn, self._turn = self.loaded, self._turn, None
+        self._weights = _NO_WEIGHTS  # or it would keep the parent's memory mapped
+        if not self._has_begun or loaded is None:
+            return None
+        self._has_begun = False
+        try:
+            if turn is None:
+                return None
+            changes = turn.changes() if has_succeeded else None
+            self._is_incomplete = not loaded.detector.is_complete
+            self._is_worth_watching = not self._is_incomplete
+            self._is_spent = not (has_succeeded and turn.undo())
+            return changes
+        finally:
+            if self._is_spent:
+                for table in loaded.settings.tables.values():
+                    table.undo()
+                _untouched.clear()
+            loaded.settings.leave()
+
+    def drop(self) -> None:
+        """Free the policy's memory."""
+        if self.loaded is not None:
+            self._dropped.add(self.loaded.weights.memory)
+        self.loaded = self._caller = None
+        self._dropped.sweep()
+
+
+class Replicas:
+    """A worker's replicas of the structures that it met last."""
+
+    def __init__(self, most: int, as_originals: bool = False) -> None:
+        """`as_originals` is for copies that must act as the user's own objects do under central inference."""
+        self._most = most
+        self._as_originals = as_originals
+        self._dropped = DroppedMemory()
+        self._replicas: dict[int, Replica] = {}
+
+    def find(self, structure_id: int, others: Collection[int] | None) -> Replica:
+        """Return the replica of this structure. `others` are those that may be used again, or None for any."""
+        replicas = self._replicas
+        replica = replicas.pop(structure_id, None)
+        if replica is None:
+            replica = Replica(self._dropped, self._as_originals)
+        for other in list(replicas):
+            if len(replicas) >= self._most or (others is not None and other not in others):
+                replicas.pop(other).drop()
+        replicas[structure_id] = replica
+        return replica
