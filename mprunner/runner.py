@@ -202,14 +202,12 @@ class EpisodeRunner:
             return str(policy), None
         if isinstance(policy, Snapshot):
             structure_id, lease, _ = contents_of(policy)
-            return SnapshotAddress(structure_id, lease.columns, None), None
+            return SnapshotAddress(structure_id, lease.block, None), None
         self._publisher = self._publisher or Publisher(Ring(Catalog()), itertools.count())
         self._kept.notice_writes()
         structure_id, lease, _ = contents_of(self._publisher.publish(policy, self._kept.covered([0]) if keeps else ()))
         lending = self._kept.lend({0: self._publisher.published()}) if keeps else None
-        return SnapshotAddress(
-            structure_id, lease.columns, frozenset(), keeps, lending and lending.loans.get(0)
-        ), lending
+        return SnapshotAddress(structure_id, lease.block, frozenset(), keeps, lending and lending.loans.get(0)), lending
 
     @functools.cached_property
     def _max_bytes(self) -> int:

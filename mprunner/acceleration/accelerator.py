@@ -202,7 +202,7 @@ class Accelerator:
     def _try_out(self, program: Program, question: ExampleInputs, seen: list[Any]) -> None:
         """Compare a new program with the policy on other observations, weights and noise."""
         graph, rng = program.graph, np.random.default_rng(0)
-        with verify.other_weights(self._loaded.weights.memory, graph.tape, list(map(as_array, seen)), rng):
+        with verify.other_weights(self._loaded.weights, graph.tape, list(map(as_array, seen)), rng):
             program.refresh(_TRYING)
             for seed, boldly in enumerate((False, True, True), 1):
                 other = question._replace(arrays=verify.other_inputs(question.arrays, rng, boldly))

@@ -8,12 +8,11 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-import numpy as np
-
 from mprunner.policy import structure
 from mprunner.policy.calling import Policy, StandIn
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.policy.tracker import Tracker
+from mprunner.policy.weights import SharedWeights
 
 _mirrors: weakref.WeakKeyDictionary[StandIn, Mirror] = weakref.WeakKeyDictionary()
 
@@ -25,6 +24,7 @@ class Mirror:
         self.accelerators: dict[Any, Any] = {}  # what has been made for the present copy
         self._tracker = Tracker("to be accelerated", "or pass only the network", by_attributes=True)
         self._structure = b""
+        self._address = 0  # of the copy's weights
         self._loaded: LoadedPolicy | None = None
 
     def follow(self, policy: Policy) -> LoadedPolicy:
@@ -36,23 +36,24 @@ class Mirror:
         if serialized.structure is not self._structure and serialized.structure != self._structure:
             self._loaded = loaded = None
         self._structure, source = serialized.structure, serialized.weights
-        if loaded is None or source.has_device_data or not source.matches(loaded.weights.values):
-            weights = source.read()
-            if loaded is None or not (loaded.takes_new_weights() or loaded.weights.holds(weights)):
-                loaded = self._load(serialized.structure, weights)
-            elif not loaded.weights.holds(weights):
-                loaded.weights.renew(weights)
+        if loaded is None or source.has_device_data or source.update(loaded.weights.values.data, self._address, False):
+            weights = SharedWeights(source.read())
+            if loaded is None or not loaded.weights.is_up_to(weights):
+                if loaded is not None and loaded.takes_new_weights():
+                    loaded.weights.renew(weights)
+                else:
+                    loaded = self._load(serialized.structure, weights)
         loaded.amend(tracker.pickled_numbers)
         return loaded
 
-    def _load(self, pickled: bytes, weights: np.ndarray) -> LoadedPolicy:
+    def _load(self, pickled: bytes, weights: SharedWeights) -> LoadedPolicy:
         import torch
 
         self._loaded, self.accelerators = None, {}
         with torch.inference_mode(False):
             loaded = structure.load(pickled, weights, None)
         loaded.detector  # noqa: B018
-        self._loaded = loaded
+        self._loaded, self._address = loaded, loaded.weights.values.ctypes.data
         return loaded
 
 

@@ -14,6 +14,7 @@ from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.refusal import Line
 from mprunner.acceleration.runtime import Padded, Runnable, fixed_values, leaves_of
 from mprunner.acceleration.tape import Tape, replay, tensors_in
+from mprunner.policy.weights import WeightsCopy
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-4  # the second is a share of an output's median size, if that is over 1
 _SHAKE, _SHAKES = 16, 6  # by this many times a float's precision, in this many pairs of opposite directions
@@ -109,19 +110,16 @@ def other_inputs(arrays: Sequence[np.ndarray], rng: np.random.Generator, boldly:
 
 
 @contextlib.contextmanager
-def other_weights(memory: np.ndarray, tape: Tape, kept: Sequence[np.ndarray], rng: Any) -> Iterator[None]:
-    """Give the tape's floats in `memory` other values of the same signs for a block, apart from those in `kept`."""
-    before = memory.copy()
-    try:
+def other_weights(weights: WeightsCopy, tape: Tape, kept: Sequence[np.ndarray], rng: Any) -> Iterator[None]:
+    """Give the tape's floats in `weights` other values of the same signs for a block, apart from those in `kept`."""
+    with weights.borrowed():
         floats = (tape.tensors[at] for at in tape.held if tape.tensors[at].dtype in (torch.float32, torch.float64))
         for array in (tensor.numpy() for tensor in floats):
             is_kept = 0 in array.strides or any(np.may_share_memory(array, other) for other in kept)
-            if np.may_share_memory(array, memory) and not is_kept:
+            if np.may_share_memory(array, weights.memory) and not is_kept:
                 noise = rng.random(array.shape, np.float32)
                 array[...] = array * (0.5 + noise) if array.any() else noise / 10
         yield
-    finally:
-        memory[...] = before
 
 
 def rows_are_independent(padded: Padded, tape: Tape) -> bool:

@@ -23,7 +23,7 @@ from mprunner.policy.calling import LEGAL
 from mprunner.policy.own_changes import Changes, Loan
 from mprunner.policy.replica import Replica, Replicas
 from mprunner.policy.rng import RngState, rng_seed
-from mprunner.shm import Columns, Key, ShmHandle, attach
+from mprunner.shm import Columns, Key, ShmHandle
 
 
 class SnapshotAddress(NamedTuple):
@@ -107,8 +107,7 @@ class Runner:
 
     def _use_snapshot(self, address: SnapshotAddress) -> None:
         group, replica = self.group, self._replicas.find(address.structure_id, address.others)
-        columns = attach(address.where) if isinstance(address.where, tuple) else address.where
-        loaded = replica.renew(columns, self.rng.left_alone)
+        loaded = replica.renew(address.where, self.rng.left_alone)
         self._in_use = replica
         replica.begin(address.keeps)
         caller = replica.caller(group.observations, group.actions)

@@ -19,7 +19,7 @@ from mprunner.datasets.columns import differing_rows
 from mprunner.jobs.plan import Plan
 from mprunner.multi import MultiEpisodeRunner, collector_of, play_episodes
 from mprunner.policy.calling import Policy, Snapshot, contents_of, is_named
-from mprunner.policy.publisher import WEIGHTS, header_of
+from mprunner.policy.publisher import header_of, read
 from mprunner.policy.structure import SerializedPolicy
 from mprunner.results import Episode
 
@@ -69,7 +69,7 @@ def weights_digest(policy: Any) -> Any:
         return policy
     if isinstance(policy, Snapshot):
         columns = contents_of(policy).lease.columns
-        return _digest_of_arrays(columns[WEIGHTS], header_of(columns).own_spans)
+        return _digest_of_arrays(read(columns)[0].values, header_of(columns).own_spans)
     policy = Policy(policy)
     with interrupts.held(but_ctrl_c=True):
         try:

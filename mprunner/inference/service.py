@@ -15,7 +15,7 @@ from mprunner.policy.own_changes import Changes
 from mprunner.policy.replica import Replicas
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.serialize import generators
-from mprunner.shm import ShmHandle, attach
+from mprunner.shm import ShmHandle
 from mprunner.spaces.codec import Codec
 from mprunner.workers.heartbeat import Heartbeat
 from mprunner.workers.mailbox import BorrowedMailbox, MailboxAddress
@@ -76,7 +76,7 @@ class InferenceService:
         os.environ.update(setup.environment.items() - os.environ.items())
         copies = {copy.structure_id: copy for copy in copies_of(setup)}
         replicas = {structure_id: self._replicas.find(structure_id, copies) for structure_id in copies}
-        loaded = {key: replica.renew(attach(copies[key].block)) for key, replica in replicas.items()}
+        loaded = {key: replica.renew(copies[key].block) for key, replica in replicas.items()}
         reports: dict[int, CopyReport] = {}
         with contextlib.ExitStack() as stack:
             for key, replica in replicas.items():

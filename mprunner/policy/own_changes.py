@@ -18,7 +18,7 @@ import numpy as np
 
 from mprunner import interrupts
 from mprunner.policy.structure import LoadedPolicy, SerializedPolicy
-from mprunner.policy.weights import same_bytes
+from mprunner.policy.weights import SharedWeights, same_bytes
 from mprunner.serialize import bundles, walk
 from mprunner.serialize.adapter import object_adapters
 from mprunner.serialize.bundles import Bundle
@@ -64,7 +64,7 @@ def refuse(route: Route, reason: str) -> NoReturn:
 class Turn:
     """One runner's call on a loaded policy, whose settings are in place."""
 
-    def __init__(self, loaded: LoadedPolicy, weights: np.ndarray, keeps: bool, to_host: bool) -> None:
+    def __init__(self, loaded: LoadedPolicy, weights: SharedWeights, keeps: bool, to_host: bool) -> None:
         """`weights` are the snapshot's. Without `keeps` there are no `changes`. `to_host` is as in `bundles.pack`."""
         self._loaded, self._detector, self._weights = loaded, loaded.detector, weights
         self._keeps, self._to_host = keeps, to_host
@@ -114,7 +114,7 @@ class Turn:
         for download in weights.downloads:
             download()
         self._tables, self._moved = detector.changed_tables(), detector.moved_arrays()
-        self._has_written = not weights.holds(self._weights)
+        self._has_written = not weights.holds(self._weights.values)
         if not self._keeps or not (self._tables or self._moved or self._has_written or self._places or self._opaque):
             return None
         for table in self._tables:
@@ -155,7 +155,7 @@ class Turn:
         if self._has_written:
             pairs = zip(loaded.arrays, loaded.spans, strict=True)
             changed += [
-                one for one, span in pairs if not same_bytes(loaded.weights.bytes_at(span), self._weights[span])
+                one for one, span in pairs if not same_bytes(loaded.weights.bytes_at(span), self._weights.values[span])
             ]
         for array in changed:
             if id(array) in origins:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import sys
@@ -16,12 +17,12 @@ from mprunner.policy import culprits
 from mprunner.policy.adapter import interaction_readers
 from mprunner.policy.calling import Contents, Snapshot
 from mprunner.policy.tracker import MOST_NUMBER_BYTES, Original, PlaceKey, Tracker
-from mprunner.policy.weights import Weights, same_bytes
+from mprunner.policy.weights import SharedWeights, Weights, same_bytes
 from mprunner.serialize.walk import Route
 from mprunner.shm import Columns, Layout, Ring, Segment
 
-HEADER, WEIGHTS, NUMBERS, VERSION = ("header",), ("weights",), ("numbers",), ("version",)
-"""The columns of a snapshot's lease. `VERSION` also has the length of the pickle in `NUMBERS`."""
+HEADER, _WEIGHTS, _NUMBERS, _WORDS = ("header",), ("weights",), ("numbers",), ("words",)
+"""The columns of a snapshot's lease. `read` explains the last."""
 
 
 class Header(NamedTuple):
@@ -38,6 +39,13 @@ def header_of(columns: Columns) -> Header:
     return pickle.loads(np.ascontiguousarray(columns[HEADER]).data)  # type: ignore[no-any-return]
 
 
+def read(columns: Columns, segment_id: int | None = None) -> tuple[SharedWeights, bytes]:
+    """Return a snapshot's weights and the pickle of its numbers. `segment_id` is for one in shared memory."""
+    version, start, size, offset, length = columns[_WORDS].tolist()
+    values, where = columns[_WEIGHTS][start : start + size], None if segment_id is None else (segment_id, offset)
+    return SharedWeights(values, version, where), columns[_NUMBERS][:length].tobytes() if length else b""
+
+
 class Published(NamedTuple):
     """The user's policy as it was when a snapshot was made of it."""
 
@@ -50,7 +58,9 @@ class Publisher:
     """Freezes one policy again and again, doing as little as its changes allow."""
 
     _contents: Contents  # of the last snapshot
-    _columns: Columns  # likewise
+    _columns: Columns  # likewise, as are the next two
+    _weights: np.ndarray
+    _address: int  # of those
 
     def __init__(self, ring: Ring, versions: Iterator[int], as_original: bool = False) -> None:
         """`as_original` is as in `SerializedPolicy`."""
@@ -84,46 +94,52 @@ class Publisher:
             self._begin_structure(tracker.original)
         self._structure, weights = serialized.structure, serialized.weights
         if self._last is not None and not weights.has_device_data:
-            has_weights = weights.matches(self._columns[WEIGHTS])
-            if has_weights and tracker.pickled_numbers == self._numbers:
+            version, held, self._last = self._last.version, weakref.ref(self._last), None
+            self._last = last = held()  # if nothing else refers to the last snapshot, its memory serves again
+            differs = weights.update(self._weights.data, self._address, last is None)
+            if not differs and tracker.pickled_numbers == self._numbers:
+                self._last = last or Snapshot(version, self._contents)
                 return self._last
-            held, self._last = weakref.ref(self._last), None
-            if held() is None:  # nothing else refers to the last snapshot, so its memory serves again
-                if not has_weights:
-                    weights.write(self._columns[WEIGHTS])
-                return self._new_version()
+            if last is None:
+                return self._new_version(differs)
         return self._publish_in_new_memory(weights)
 
     def published(self) -> Published:
         """Return what the last snapshot was made from."""
         assert self._tracker.original is not None
-        return Published(self._tracker.original, self._tracker.numbers, self._columns[WEIGHTS])
+        return Published(self._tracker.original, self._tracker.numbers, self._weights)
 
     def _chosen_interaction(self) -> str | None:
         return next(filter(None, [read() for read in self._interaction_readers]), None)
 
-    def _new_version(self) -> Snapshot:
+    def _new_version(self, has_new_weights: bool) -> Snapshot:
         self._numbers = numbers = self._tracker.pickled_numbers
         if numbers:
-            self._columns[NUMBERS].data[: len(numbers)] = numbers
-        words = self._columns[VERSION].data
-        words[0] = version = next(self._versions)
-        words[1] = len(numbers)
+            self._columns[_NUMBERS].data[: len(numbers)] = numbers
+        words, version = self._columns[_WORDS].data, next(self._versions)
+        words[4] = len(numbers)
+        if has_new_weights:
+            words[0] = version
         self._last = Snapshot(version, self._contents)
         return self._last
 
     def _publish_in_new_memory(self, weights: Weights) -> Snapshot:
         lease = self._ring.lease(self._layout)
-        weights.write(lease.columns[WEIGHTS])
+        room, segment = lease.columns[_WEIGHTS], Segment.find(lease.block[0])
+        offset = lease.block[1] + room.ctypes.data - lease.columns[HEADER].ctypes.data
+        start = -offset % mmap.PAGESIZE if weights.may_be_overlaid else 0
+        values = room[start : start + weights.nbytes]
+        weights.write(values)
         # Weights on a device can be compared only once they have been copied.
-        may_be_same = self._last is not None and self._tracker.pickled_numbers == self._numbers
-        if may_be_same and self._last is not None and same_bytes(lease.columns[WEIGHTS], self._columns[WEIGHTS]):
-            return self._last
+        last = self._last if weights.has_device_data and self._tracker.pickled_numbers == self._numbers else None
+        if last is not None and same_bytes(values, self._weights):
+            return last
         lease.columns[HEADER][:] = self._header
-        self._last = None  # an interrupt must not leave it at odds with the next two
-        self._columns = lease.columns
-        self._contents = Contents(self._structure_id, lease, Segment.find(lease.block[0]))
-        return self._new_version()
+        lease.columns[_WORDS][1:4] = start, weights.nbytes, offset + start
+        self._last = None  # an interrupt must not leave it at odds with the following
+        self._columns, self._weights, self._address = lease.columns, values, values.ctypes.data
+        self._contents = Contents(self._structure_id, lease, segment)
+        return self._new_version(has_new_weights=True)
 
     def _begin_structure(self, original: Original) -> None:
         serialized = original.serialized
@@ -133,9 +149,12 @@ class Publisher:
         self._layout = Layout(
             {
                 HEADER: (self._header.shape, np.uint8),
-                WEIGHTS: ((serialized.weights.nbytes,), np.uint8),
-                NUMBERS: ((MOST_NUMBER_BYTES,), np.uint8),
-                VERSION: ((2,), np.int64),
+                _WEIGHTS: (
+                    (serialized.weights.nbytes + 2 * mmap.PAGESIZE * serialized.weights.may_be_overlaid,),
+                    np.uint8,
+                ),
+                _NUMBERS: ((MOST_NUMBER_BYTES,), np.uint8),
+                _WORDS: ((5,), np.int64),
             }
         )
         self.nbytes = self._layout.nbytes

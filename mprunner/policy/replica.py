@@ -14,13 +14,14 @@ from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
 from mprunner.policy.calling import is_wholly_accelerated
 from mprunner.policy.own_changes import Changes, Loan, Turn
-from mprunner.policy.publisher import NUMBERS, VERSION, WEIGHTS, header_of
+from mprunner.policy.publisher import header_of, read
 from mprunner.policy.structure import LoadedPolicy
+from mprunner.policy.weights import SharedWeights
 from mprunner.serialize.garbage import DroppedMemory
-from mprunner.shm import Columns
+from mprunner.shm import Columns, ShmHandle, attach
 from mprunner.spaces.codec import Codec
 
-_NO_WEIGHTS = np.empty(0, np.uint8)
+_NO_WEIGHTS = SharedWeights(np.empty(0, np.uint8))
 
 _untouched: set[int] = set()
 """The `id` of each replica of this process that no other can have changed since its last call.
@@ -35,14 +36,14 @@ class Replica:
     A runner's call is `renew`, `begin`, its steps, and `finish`.
     """
 
-    _weights: np.ndarray  # of the snapshot, from `renew` to `finish`
+    _weights: SharedWeights  # of the snapshot, from `renew` to `finish`
 
     def __init__(self, dropped: DroppedMemory, as_original: bool) -> None:
         self.loaded: LoadedPolicy | None = None
         self.interaction: str | None = None  # as in `Header`
         self._dropped = dropped
         self._as_original = as_original
-        self._version = -1  # of the snapshot whose weights and numbers it has
+        self._was_loaded = False
         self._is_inert = False  # whether it is accelerated, and so known not to change itself
         self._is_spent = False  # whether only a new load can undo what it may have changed
         self._is_incomplete = False  # whether it is known to be spent after every call
@@ -52,31 +53,31 @@ class Replica:
         self._has_begun = False
 
     def renew(
-        self, columns: Columns, around_loading: Callable[[], AbstractContextManager[None]] = nullcontext
+        self, where: ShmHandle | Columns, around_loading: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> LoadedPolicy:
-        """Return the policy exactly as it was frozen. Loading it may run its code, such as a `__setstate__`."""
-        version, length = columns[VERSION].tolist()
-        loaded, self._weights = self.loaded, columns[WEIGHTS]
-        if loaded is None or self._is_spent or not self._refresh(loaded, version):
+        """Return the policy exactly as it was frozen. Loading it may run its code, such as a `__setstate__`.
+
+        `where` is the snapshot's block, or for a worker that shares no memory the block's contents.
+        """
+        columns, segment_id = (attach(where), where[0]) if isinstance(where, tuple) else (where, None)
+        loaded, (self._weights, numbers) = self.loaded, read(columns, segment_id)
+        if loaded is None or self._is_spent or not self._refresh(loaded):
             loaded = self._load(columns, around_loading)
-        if (length or loaded.numbers) and loaded.amend(columns[NUMBERS][:length].tobytes()):
+        if (numbers or loaded.numbers) and loaded.amend(numbers):
             _untouched.clear()
-        self._version = version
         _untouched.add(id(self))
         return loaded
 
-    def _refresh(self, loaded: LoadedPolicy, version: int) -> bool:
+    def _refresh(self, loaded: LoadedPolicy) -> bool:
         """Bring the loaded policy's weights up to date. Returns False if only a new load can do that."""
         if id(self) not in _untouched:
             with loaded.settings.in_place():
                 for table in loaded.detector.changed_tables():
                     table.undo()
                     _untouched.clear()
-        if version == self._version and not self._is_inert:
-            return True
-        if not loaded.takes_new_weights():
-            return loaded.weights.holds(self._weights)
-        if not (self._is_inert and loaded.weights.holds(self._weights)):  # a graph may have to do much for new ones
+        if not loaded.weights.is_up_to(self._weights):
+            if not loaded.takes_new_weights():
+                return False
             loaded.weights.renew(self._weights)
         return True
 
@@ -87,15 +88,15 @@ class Replica:
         header = header_of(columns)
         sys.path += [folder for folder in header.path if folder not in sys.path]
         with around_loading():
-            loaded = structure.load(header.structure, columns[WEIGHTS], earlier)
+            loaded = structure.load(header.structure, self._weights, earlier)
         if self._as_original:
             for stand_in in loaded.stand_ins:
                 stand_in.is_copy = False
         self.interaction, self._is_inert = header.interaction, is_wholly_accelerated(loaded.policy)
         if self._is_inert:
             loaded.detector  # noqa: B018
-        self._is_worth_watching = self._version >= 0 and not self._is_incomplete
-        self.loaded, self._is_spent = loaded, False
+        self._is_worth_watching = self._was_loaded and not self._is_incomplete
+        self.loaded, self._is_spent, self._was_loaded = loaded, False, True
         return loaded
 
     def begin(self, keeps: bool) -> None:

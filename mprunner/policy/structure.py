@@ -22,7 +22,7 @@ import numpy as np
 from mprunner import interrupts, libraries
 from mprunner.policy.calling import StandIn
 from mprunner.policy.learner import BaseLearner
-from mprunner.policy.weights import Overlaps, Weights, WeightsCopy
+from mprunner.policy.weights import Overlaps, SharedWeights, Weights, copy_of
 from mprunner.serialize import garbage, generators, pickling, script_code, settings, walk
 from mprunner.serialize.adapter import bytes_of
 from mprunner.serialize.detector import ChangeDetector
@@ -58,6 +58,7 @@ class _Preface(NamedTuple):
     overlaps: Overlaps
     preparations: list[Callable[[], Any]]
     keeps_code: bool
+    may_be_overlaid: bool
 
 
 class SerializedPolicy(pickling.Pickler):
@@ -91,7 +92,9 @@ class SerializedPolicy(pickling.Pickler):
             self.dumps([entry[:] for entry in entries])
         body = self.dumps(None)
         preparations = list(filter(None, (reducer.preparation() for reducer in self._reducers)))
-        self.structure = pickle.dumps(_Preface(self.weights.overlaps(), preparations, self.keeps_code)) + body
+        may_be_overlaid = self.weights.may_be_overlaid and not (as_original and self.weights.has_device_data)
+        preface = _Preface(self.weights.overlaps(), preparations, self.keeps_code, may_be_overlaid)
+        self.structure = pickle.dumps(preface) + body
         self.clear_memo()
 
     def _note_what_stays(self, search: settings.Search, entries: list[settings.Entry]) -> None:
@@ -203,14 +206,14 @@ class Amended(NamedTuple):
 class LoadedPolicy(script_code.Unpickler):
     """A private copy of a policy, as `policy`. Its `arrays` lie in `weights`."""
 
-    def __init__(self, structure: bytes, weights: np.ndarray, earlier: dict[int, Any]) -> None:
+    def __init__(self, structure: bytes, weights: SharedWeights, earlier: dict[int, Any]) -> None:
         """`earlier` are the `objects` of `Leftovers`, which are used in the place of new ones."""
         file = io.BytesIO(structure)
         preface: _Preface = pickle.load(file)
         super().__init__(file, preface.keeps_code)
         for prepare in preface.preparations:
             prepare()
-        self.weights = WeightsCopy(weights, preface.overlaps)
+        self.weights = copy_of(weights, preface.overlaps, preface.may_be_overlaid)
         self.arrays: list[Any] = []
         self.spans: list[slice] = []  # where each lies in the weights
         self.numbers: dict[walk.Route, Amended] = {}  # the places that have ever been amended
@@ -319,7 +322,7 @@ def _load_generator(loaded: LoadedPolicy, kind: generators.GeneratorKind, subcla
     return generator
 
 
-def load(structure: bytes, weights: np.ndarray, earlier: Leftovers | None) -> LoadedPolicy:
+def load(structure: bytes, weights: SharedWeights, earlier: Leftovers | None) -> LoadedPolicy:
     """Load a policy. It takes over `earlier`, unless a trace has made a constant of an array that now differs."""
     if earlier is not None:
         loaded = LoadedPolicy(structure, weights, earlier.objects)

@@ -6,18 +6,20 @@ call. `structure` has the rest of the policy.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mprunner.serialize import overlaps
+from mprunner.shm import Segment, overlay
 from mprunner.shm.layout import ALIGNMENT, aligned
 
 _PADDING = memoryview(bytes(ALIGNMENT))
-_PIECE_BYTES = 1 << 16  # so that the copy which `matches` makes of one stays in the cache
-_SMALL_BYTES = 1 << 15  # up to here, a copy into a bytearray costs less than a call through ctypes
+_SMALL_BYTES = 1 << 14  # up to here, a copy into a bytearray costs less than a call through ctypes
+OVERLAID_BYTES = 1 << 22  # from here on, a worker reads the weights where the parent has put them
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -46,7 +48,8 @@ class Weights:
         self.arrays: list[Any] = []
         self.nbytes = 0
         self.has_device_data = False
-        self._pieces: list[tuple[slice, memoryview]] = []  # where each goes
+        self._pieces: list[tuple[slice, memoryview, int]] = []  # where each goes, and a large one's address
+        self._padding: list[tuple[slice, memoryview]] = []
         self._on_devices: list[tuple[slice, Callable[[np.ndarray], Any]]] = []
         self._extents: list[_Extent] = []
         self._sources: dict[int, tuple[slice, Any]] = {}  # as `add` took them, by the `id` of each array
@@ -64,14 +67,12 @@ class Weights:
         self.arrays.append(array)
         self._sources[id(array)] = slice(start, start + size), source
         if isinstance(source, np.ndarray):
-            for offset in range(0, size, _PIECE_BYTES):
-                piece = source.data[offset : offset + _PIECE_BYTES]
-                self._pieces.append((slice(start + offset, start + offset + len(piece)), piece))
+            self._pieces.append((slice(start, start + size), source.data, source.ctypes.data * (size > _SMALL_BYTES)))
         else:
             self._on_devices.append((slice(start, start + size), source))
             self.has_device_data = True
         if size % ALIGNMENT:
-            self._pieces.append((slice(start + size, self.nbytes), _PADDING[size % ALIGNMENT :]))
+            self._padding.append((slice(start + size, self.nbytes), _PADDING[size % ALIGNMENT :]))
         if size and where is not None:
             self._extents.append(_Extent(*where, size, start))
         return start
@@ -79,7 +80,9 @@ class Weights:
     def write(self, target: np.ndarray) -> None:
         """Copy the present values into `target`, which has `nbytes` bytes."""
         memory = target.data
-        for span, piece in self._pieces:
+        for span, piece, _ in self._pieces:
+            memory[span] = piece
+        for span, piece in self._padding:
             memory[span] = piece
         for span, copy_into in self._on_devices:
             copy_into(target[span])
@@ -90,13 +93,28 @@ class Weights:
         self.write(target)
         return target
 
-    def matches(self, target: np.ndarray) -> bool:
-        """Tell whether `write` would leave `target` as it is. Only for weights without `has_device_data`."""
-        memory = target.data
-        for span, piece in self._pieces:  # noqa: SIM110
-            if bytearray(piece) != memory[span]:  # a bytearray compares with memcmp, and a memoryview byte by byte
-                return False
-        return True
+    def update(self, target: memoryview, address: int, may_write: bool) -> bool:
+        """Tell whether any array differs from what `write` has left in `target`, and with `may_write` copy those.
+
+        `address` is that of `target`. This is only for weights without `has_device_data`.
+        """
+        differs = False
+        for span, piece, source in self._pieces:
+            if source:
+                if not _memcmp(source, address + span.start, len(piece)):
+                    continue
+            elif not differs and bytearray(piece) == target[span]:  # two memoryviews would compare byte by byte
+                continue
+            if not may_write:
+                return True
+            target[span], differs = piece, True
+        return differs
+
+    @property
+    def may_be_overlaid(self) -> bool:
+        """Whether a copy's arrays may lie in memory that changes under them. Not so if any claims never to change."""
+        is_mutable = len(self._extents) == sum(span.stop > span.start for span, _ in self._sources.values())
+        return is_mutable and self.nbytes >= OVERLAID_BYTES
 
     def has_changed(self, array: Any, target: np.ndarray) -> bool:
         """Tell whether one of `arrays` has other values now than `write` has left in `target`."""
@@ -128,20 +146,33 @@ class Weights:
         return Overlaps(moves, nbytes)
 
 
+class SharedWeights(NamedTuple):
+    """A snapshot's weights, as a copy takes them."""
+
+    values: np.ndarray
+    version: int | None = None  # which differs whenever the values may, if that is known
+    where: tuple[int, int] | None = None  # the id of their segment and their offset in it, if they lie in one
+
+
 class WeightsCopy:
     """The private memory in which a loaded policy's arrays lie. One memcpy renews them all."""
 
-    def __init__(self, weights: np.ndarray, shared: Overlaps) -> None:
-        self.memory = np.empty(aligned(len(weights)) + shared.nbytes + ALIGNMENT, np.uint8)
+    def __init__(self, weights: SharedWeights, shared: Overlaps) -> None:
+        size = len(weights.values)
+        self.memory = self._allocate(aligned(size) + shared.nbytes)
         usable = self.memory[-self.memory.ctypes.data % ALIGNMENT :]
-        self.values = usable[: len(weights)]
+        self.values = usable[:size]
+        self.given: int | None = None  # the version of the weights that it was last given
         self.version = 0  # counts the renewals
         self.uploads: list[Callable[[], Any]] = []  # each copies an array from here to its device
         self.downloads: list[Callable[[], Any]] = []  # and back
         self._address = self.memory.ctypes.data
-        self._shared = usable[aligned(len(weights)) :]
+        self._shared = usable[aligned(size) :]
         self._moves = shared.moves
         self.renew(weights)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return np.empty(size + ALIGNMENT, np.uint8)
 
     def place_of(self, start: int) -> tuple[np.ndarray, int]:
         """Return the buffer and the offset for the array that begins at `start` in the weights."""
@@ -161,23 +192,74 @@ class WeightsCopy:
         memory = self.bytes_at(span)
         return 0 <= address - memory.ctypes.data < len(memory)
 
-    def renew(self, weights: np.ndarray) -> None:
+    def renew(self, weights: SharedWeights) -> None:
         """Give the arrays these values."""
-        self.values[:] = weights
+        self._take(weights)
+        self.given = weights.version
         self.version += 1
         for start, (target, size) in self._moves.items():
-            self._shared[target : target + size] = weights[start : start + size]
+            self._shared[target : target + size] = weights.values[start : start + size]
         for upload in self.uploads:
             upload()
 
-    def holds(self, weights: np.ndarray) -> bool:
-        """Tell whether `renew` would change nothing on the host."""
-        if not same_bytes(self.values, weights):
+    def _take(self, weights: SharedWeights) -> None:
+        self.values.data[:] = weights.values.data
+
+    def is_up_to(self, weights: SharedWeights) -> bool:
+        """Tell whether arrays that nobody has written to have these values, and have had them since `renew`."""
+        return (self.given is not None and weights.version == self.given) or self.holds(weights.values)
+
+    def holds(self, values: np.ndarray) -> bool:
+        """Tell whether the arrays on the host still have the `values` that they were given."""
+        if not same_bytes(self.values, values):
             return False
         for start, (target, size) in self._moves.items():
-            if not same_bytes(self._shared[target : target + size], weights[start : start + size]):
+            if not same_bytes(self._shared[target : target + size], values[start : start + size]):
                 return False
         return True
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Undo all writes to the arrays in a block."""
+        before = self.memory.copy()
+        try:
+            yield
+        finally:
+            self.memory[...] = before
+
+
+class OverlaidWeights(WeightsCopy):
+    """Large weights, which the arrays read from the snapshot itself. Only a page that is written becomes private."""
+
+    def _allocate(self, size: int) -> np.ndarray:
+        self._overlay = overlay.Overlay(size)
+        return self._overlay.values
+
+    def _take(self, weights: SharedWeights) -> None:
+        assert weights.where is not None
+        self._overlay.show(Segment.find(weights.where[0]), weights.where[1])
+        self._where = weights.where
+
+    def is_up_to(self, weights: SharedWeights) -> bool:
+        if weights.version == self.given and weights.where != self._where:
+            self._take(weights)
+        return weights.version == self.given
+
+    def holds(self, values: np.ndarray) -> bool:
+        return not self._overlay.is_written()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._overlay.forget_writes()
+
+
+def copy_of(weights: SharedWeights, shared: Overlaps, may_be_overlaid: bool) -> WeightsCopy:
+    """Return the memory for a loaded policy's arrays."""
+    is_overlaid = may_be_overlaid and weights.where is not None and not shared.moves and overlay.is_available()
+    return (OverlaidWeights if is_overlaid else WeightsCopy)(weights, shared)
 
 
 def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:

@@ -348,3 +348,22 @@ def test_equal_functions_do_not_share_traces_between_dataclasses(runner):
         tree = jax.tree_util.register_dataclass(kind)(jnp.zeros((3, 1)))
         act = jax.jit(lambda obs, tree: obs @ tree.weights + tree.shift)
         np.testing.assert_allclose(runner.rollout(Policy(act, tree=tree), 1).action, number / 100, atol=1e-5)
+
+
+def test_a_table_of_two_columns_is_no_key(runner):
+    table = jnp.array([[1, 9]] * 3, jnp.uint32)
+    batch = runner.rollout(Policy(lambda obs, table: {"action": [[0.0]], "seen": table[None]}, table=table), 2)
+    assert (batch.extras["seen"] == np.asarray(table)).all()
+
+
+def test_what_a_policy_keeps_in_its_arrays_lasts(runner):
+    class Adding:
+        total = jnp.zeros((1, 1))
+
+        def __call__(self, obs):
+            self.total = jax.jit(jnp.add)(self.total, 0.25)
+            return self.total
+
+    policy = Adding()
+    assert [runner.rollout(policy, 1).action.ravel().tolist() for _ in range(3)] == [[0.25] * 2, [0.5] * 2, [0.75] * 2]
+    assert policy.total.item() == 0.75

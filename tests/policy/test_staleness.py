@@ -3,7 +3,9 @@
 import copy
 import functools
 import gc
+import itertools
 import random
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from mprunner import MultiEpisodeRunner, Policy
+from mprunner import MultiEpisodeRunner, Policy, accelerate
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.serialize.detector import ChangeDetector
 from tests.envs import Counting
@@ -337,3 +339,48 @@ def test_what_a_library_does_for_itself_is_not_refused():
         network = Network()
         for _ in range(3):
             assert runner.rollout(network, 2).action.shape == (2, 2)
+
+
+class Measuring(Counting):
+    def private_bytes(self):
+        return next(int(line.split()[1]) << 10 for line in Path("/proc/self/status").open() if "RssAnon" in line)
+
+
+class Large(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.head, self.writes = nn.Parameter(torch.ones(8 << 20), False), nn.Linear(1, 1), False
+
+    def forward(self, obs):
+        if self.writes:
+            self.frozen[-1] += obs[0, 0]
+        return {"action": obs[:, 0].long() * 0, "seen": obs[:, :1] * 0 + self.frozen[-1] + self.head.bias}
+
+
+@pytest.mark.parametrize("wrap", [Policy, accelerate])
+def test_large_weights_are_not_copied_into_the_workers_and_every_change_to_them_arrives(wrap):
+    network = Large()
+    policy, network.head.bias.data[0] = wrap(network), 0
+    with MultiEpisodeRunner(Measuring, n_workers=1) as runner:
+        runner.rollout(policy, 1)
+        before = runner.call("private_bytes")[0]
+        network.frozen.data = torch.ones(40 << 20)
+        snapshot = runner.publish(policy)
+        for step, batch in enumerate(itertools.islice(runner.stream(policy, 1), 6)):
+            assert (batch.extras["seen"] == 1 + 3 * max(0, step - 1)).all()
+            network.frozen.numpy()[-1] += 1
+            network.head.bias.data += 2
+        for _ in range(3):
+            network.frozen.data[-1] += 1
+            assert (runner.rollout(policy, 1).extras["seen"] == (network.frozen[-1] + network.head.bias).item()).all()
+        assert (runner.rollout(snapshot, 1).extras["seen"] == 1).all()
+        assert runner.call("private_bytes")[0] - before < network.frozen.nbytes / 2
+
+
+def test_what_one_runner_writes_into_large_weights_reaches_no_other():
+    policy = Large()
+    policy.head.bias.data[0] = 0
+    with MultiEpisodeRunner(Counting, n_workers=1) as runner:
+        runner.rollout(policy, 1), runner.rollout(policy, 1)
+        policy.writes = True
+        assert [runner.rollout(policy, 1).extras["seen"].ravel().tolist() for _ in range(2)] == [[2, 3], [3, 5]]

@@ -23,6 +23,7 @@ import numpy as np
 from mprunner.adapters.jax import arrays, nodes, process
 from mprunner.policy.adapter import FrameworkAdapter
 from mprunner.policy.structure import LoadedPolicy, PicklingAdapter, Reducer, SerializedPolicy, deferred
+from mprunner.policy.weights import SharedWeights
 from mprunner.serialize import pickling, walk
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "distrax")
@@ -194,7 +195,7 @@ def _load_inner(loaded: LoadedPolicy, number: int, structure: bytes, weights: by
 
 
 def _load_part(structure: bytes, weights: bytes) -> Any:
-    return LoadedPolicy(structure, np.frombuffer(weights, np.uint8), {}).policy
+    return LoadedPolicy(structure, SharedWeights(np.frombuffer(weights, np.uint8)), {}).policy
 
 
 _load_part_once = functools.lru_cache(maxsize=64)(_load_part)
