@@ -361,7 +361,7 @@ class MultiEpisodeRunner(MultiProcWrapper):
     def state_dict(self) -> dict[str, Any]:
         """Return all that another process needs to go on bit for bit, with any number of workers.
 
-        It holds pickles, so load only states that you trust. The policy is not part of it.
+        It holds pickles, so load only states that you trust. Of a policy it has only what that has changed in itself.
         """
         with self._session:
             return checkpoint.save(self._collector)

@@ -81,13 +81,21 @@ class Program:
     def _add_fixed(self, tape: Tape) -> list[int]:
         """Add the weights, to be read in place. Return the inputs that must be worked out or copied for new ones."""
         in_place = {tape.storages[at] for at in tape.held} - written_by(self.graph.setup)
-        copied = []
+        changing, copied = self._changing_storages(tape), []
         for at, tensor in fixed_values(self.graph).items():
             self._arrays[at] = tensor.numpy()
             if not (tape.storages[at] in in_place and self._arrays[at].flags.c_contiguous):
                 self._arrays[at] = self._arrays[at].copy()
-                copied.append(at)
+                copied += [at] * (tape.storages[at] in changing)
         return copied
+
+    def _changing_storages(self, tape: Tape) -> set[int]:
+        """Return the storages that follow from the policy's weights or numbers, and so are no constants."""
+        changing = set(tape.lasting)
+        for operation in self.graph.setup:
+            if operation.results in tape.formulas or changing.intersection(tape.storages[at] for at in operation.reads):
+                changing.update(operation.writes, (tape.storages[at] for at in operation.results))
+        return changing
 
     def _bind(self) -> None:
         graph, arrays = self.graph, {name: self._arrays[at] for at, name in self._names.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import AbstractContextManager
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -61,6 +61,10 @@ class FillReply(NamedTuple, Generic[N]):
     notes: list[N]
 
 
+FillReplies: TypeAlias = list[FillReply[N]] | bytes | None
+"""A worker's reply. If its runners have no notes, it is just their `episodes` or None, which need no pickle."""
+
+
 class FillJob(NamedTuple, Generic[N]):
     """The workers' half of `fill`."""
 
@@ -68,11 +72,17 @@ class FillJob(NamedTuple, Generic[N]):
     steps: int
     sink: Sink[N]
 
-    def run(self, worker: Worker) -> list[FillReply[N]]:
+    def run(self, worker: Worker) -> FillReplies[N]:
         worker.begin_call()
         for runner in worker.runners:
             runner.reset_ended()
-        return worker.act(self.policies, worker.runners, functools.partial(self._fill, worker))
+        replies = worker.act(self.policies, worker.runners, functools.partial(self._fill, worker))
+        ended = b""
+        for reply in replies:
+            if reply.notes:
+                return replies
+            ended += reply.episodes
+        return ended or None
 
     def _fill(self, worker: Worker, runners: list[Runner]) -> list[FillReply[N]]:
         episodes = [bytearray() for _ in runners]
@@ -91,11 +101,12 @@ class FillJob(NamedTuple, Generic[N]):
         return [FillReply(bytes(ended), noted) for ended, noted in zip(episodes, notes, strict=True)]
 
 
-class FillRequest(Request[list[FillReply[N]], EpisodeStats]):
+class FillRequest(Request[FillReplies[N], EpisodeStats]):
     """The parent's half of `fill`."""
 
     effect = Effect.MOVES
     pace = Pace.STEADY
+    may_deliver = may_leave_ended = False
 
     def __init__(
         self, collector: Collector, policies: Policies, steps: int, buffer: object, reservation: Reservation[N]
@@ -105,9 +116,14 @@ class FillRequest(Request[list[FillReply[N]], EpisodeStats]):
         collector.counts.calls += 1
 
     def result(self) -> EpisodeStats:
-        replies = [reply for some in self.replies.values() for reply in some]
-        index = self._reservation.commit([note for reply in replies for note in reply.notes])
-        returns, lengths, envs, steps = episode_stats(b"".join([reply.episodes for reply in replies]), self._steps)
+        ended = b""
+        notes: list[N] = []
+        for some in filter(None, self.replies.values()):
+            for reply in some if isinstance(some, list) else [FillReply(some, [])]:
+                ended += reply.episodes
+                notes += reply.notes
+        index = self._reservation.commit(notes)
+        returns, lengths, envs, steps = episode_stats(ended, self._steps)
         return EpisodeStats(returns, lengths, envs, steps, index)
 
 

@@ -20,8 +20,8 @@ from mprunner.policy.publisher import Published
 from mprunner.policy.tracker import Original, PlaceKey
 from mprunner.serialize import bundles
 from mprunner.serialize.bundles import Bundle
-from mprunner.serialize.detector import VALUES, ChangeDetector
-from mprunner.serialize.tables import CONTAINERS, KINDS, MISSING, Contents, Globals, Settings
+from mprunner.serialize.detector import ChangeDetector
+from mprunner.serialize.tables import CONTAINERS, KINDS, MISSING, VALUES, Contents, Globals, Settings
 from mprunner.serialize.walk import Route, Way
 from mprunner.spaces import casting
 

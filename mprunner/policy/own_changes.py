@@ -22,7 +22,8 @@ from mprunner.policy.weights import SharedWeights, same_bytes
 from mprunner.serialize import bundles, walk
 from mprunner.serialize.adapter import object_adapters
 from mprunner.serialize.bundles import Bundle
-from mprunner.serialize.detector import POLICY, ChangeDetector
+from mprunner.serialize.detector import ChangeDetector
+from mprunner.serialize.survey import POLICY
 from mprunner.serialize.tables import CONTAINERS, KINDS, MISSING, Contents, Items, Table
 from mprunner.serialize.walk import Route, Way
 

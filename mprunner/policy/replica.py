@@ -60,9 +60,9 @@ class Replica:
         `where` is the snapshot's block, or for a worker that shares no memory the block's contents.
         """
         columns, segment_id = (attach(where), where[0]) if isinstance(where, tuple) else (where, None)
-        loaded, (self._weights, numbers) = self.loaded, read(columns, segment_id)
-        if loaded is None or self._is_spent or not self._refresh(loaded):
-            loaded = self._load(columns, around_loading)
+        self._weights, numbers = read(columns, segment_id)
+        is_usable = self.loaded is not None and not self._is_spent and self._refresh(self.loaded)
+        loaded = self.loaded if is_usable and self.loaded else self._load(columns, around_loading)
         if (numbers or loaded.numbers) and loaded.amend(numbers):
             _untouched.clear()
         _untouched.add(id(self))

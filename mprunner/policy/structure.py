@@ -226,7 +226,8 @@ class LoadedPolicy(script_code.Unpickler):
         self._earlier = earlier
         self._lasting: dict[int, Any] = {}
         self.policy: Any = self.load()
-        self.settings = settings.LoadedSettings(settings.Entry(*one) for some in iter(self.load, None) for one in some)
+        entries = [settings.Entry(*one) for some in iter(self.load, None) for one in some]
+        self.settings = settings.LoadedSettings(entries, self.left_out)
         objects: Any = self.memo.copy().values()
         for adapter in libraries.adapters(PicklingAdapter):
             adapter.after_loading(objects)

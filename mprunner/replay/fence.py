@@ -13,12 +13,17 @@ import time
 import numpy as np
 
 from mprunner.errors import WorkerTimeout
+from mprunner.replay.rows import Place
 
 _PATIENCE = 10.0
 
 
 class Fence:
-    """The ticket that writers must show. It lies in `cell`, one shared integer in the segment whose file is `fd`."""
+    """The ticket that writers must show, and the place that it is for.
+
+    They lie in `cell`, five shared integers in the segment whose file is `fd`. So one `fill` after another sends the
+    same job, which needs no pickle.
+    """
 
     def __init__(self, fd: int, cell: np.ndarray) -> None:
         self._fd, self._cell = fd, cell.data
@@ -26,6 +31,17 @@ class Fence:
     @property
     def ticket(self) -> int:
         return self._cell[0]
+
+    @property
+    def place(self) -> Place:
+        _, start, width, previous, reach = self._cell.tolist()
+        return Place(start, width, None if previous < 0 else previous, reach)
+
+    @place.setter
+    def place(self, place: Place) -> None:
+        cell = self._cell
+        cell[1], cell[2], previous, cell[4] = place
+        cell[3] = -1 if previous is None else previous
 
     def enter(self, ticket: int) -> bool:
         """Take the shared lock, and tell whether `ticket` may write. Call `leave` afterwards in either case."""

@@ -97,8 +97,8 @@ class FillReservation:
             previous = self._fill_marks.previous(collector)
             with store.lock:
                 self._place = store.links.reserve(self._steps, collector.config.n_envs, previous)
-            store.fill_is_open = True
-            self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket, self._place[:])
+            store.fill_is_open, store.fence.place = True, self._place
+            self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket)
             sink = self._writer if collector.pool.host.shares_memory else SendingSink()
             self.sink: Sink[Any] = ExtrasSink(sink, store.extras.names) if store.extras.names else sink
         except BaseException:

@@ -48,7 +48,6 @@ class BufferSink(NamedTuple):
     block: ShmHandle
     stacked: bool
     ticket: int
-    place: tuple[int, int, int | None, int]  # a `Place`, which would double the cost of pickling
 
     @property
     def info_paths(self) -> tuple[Key, ...]:
@@ -56,7 +55,7 @@ class BufferSink(NamedTuple):
 
     def write(self, first_env: int, first_step: int, chunk: Trajectory | SentChunk) -> Breaks | None:
         rows, fence = views(self.block, self.stacked)
-        place, next_obs, valid = Place(*self.place), _next_obs(chunk), chunk.columns[VALID]
+        place, next_obs, valid = fence.place, _next_obs(chunk), chunk.columns[VALID]
         if self.stacked:
             require_shifted(chunk.obs, next_obs, valid, first_env)
         if chunk.steps == 1:

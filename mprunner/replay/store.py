@@ -56,7 +56,7 @@ class Store:
         obs_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in observations.leaves)
         reach = min(capacity, _MOST_REACH, max(_LEAST_REACH, _REACH_BYTES // max(1, obs_bytes)))
         size = capacity + depth * reach
-        layout = Layout(rows.specs(size, observations, actions, stacked) | {_TICKET: ((1,), np.int64)})
+        layout = Layout(rows.specs(size, observations, actions, stacked) | {_TICKET: ((5,), np.int64)})
         needed, available = layout.nbytes + size * (8 * depth + 17 + 9 * (alpha is not None)), system.available_memory()
         if needed > available:  # reserving it anyway would wake the kernel's out-of-memory killer
             raise MemoryError(

@@ -12,8 +12,7 @@ import numpy as np
 
 from mprunner.serialize import pickling, tables, walk
 from mprunner.serialize.adapter import adapter_of_array, bytes_of
-from mprunner.serialize.detector import VALUES
-from mprunner.serialize.tables import MISSING
+from mprunner.serialize.tables import MISSING, VALUES
 from mprunner.serialize.walk import Route, Way
 
 

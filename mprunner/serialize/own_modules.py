@@ -5,23 +5,28 @@ What `worker_init` or an env's constructor keeps in a global, such as a handle, 
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-import operator
+import itertools
+import os
 import sys
-import zlib
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mprunner import libraries
 from mprunner.serialize import walk
-from mprunner.serialize.tables import CONTAINERS, Contents
+from mprunner.serialize.tables import CONTAINERS, MISSING
 
 _MOST_ITEMS = 256  # of a container or an array, that are compared
-_workers_own: dict[int, set[str]] = collections.defaultdict(set)  # by the `id` of a module or class
+
+Touched: TypeAlias = dict[str, list[Any] | None]
+"""By a name in a module or class: the keys that have changed in the dict or object there, or None for all of it."""
+
+_touched: dict[int, tuple[Any, Touched]] = {}  # by the `id` of a module or class, with that
+os.register_at_fork(after_in_child=_touched.clear)
 
 
 @functools.cache
@@ -39,9 +44,15 @@ def is_one(name: Any) -> bool:
     return isinstance(name, str) and name in sys.modules and _is_own(name)
 
 
-def names_of_worker(owner: Any) -> set[str]:
-    """Return the names in a module or class whose values a worker in this process has changed while it started."""
-    return _workers_own.get(id(owner), set())
+def touched_by_worker(owner: Any) -> Touched:
+    """Return what a worker in this process has changed in a module or class while it started."""
+    return _touched[id(owner)][1] if id(owner) in _touched else {}
+
+
+def entries_of(value: Any) -> dict[Any, Any]:
+    """Return the dict in which the keys of `Touched` lie."""
+    is_code = issubclass(type(value), type | types.ModuleType)
+    return value if issubclass(type(value), dict) else {} if is_code else walk.fields_of(value)
 
 
 class Originals:
@@ -49,7 +60,7 @@ class Originals:
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
-        self._held: list[tuple[Any, dict[str, Any]]] = []
+        self._held: list[tuple[Any, dict[str, _Outline]]] = []
 
     def note_new_modules(self) -> None:
         new = sys.modules.keys() - self._seen
@@ -59,7 +70,7 @@ class Originals:
             module = sys.modules[name]
             classes = [one for one in walk.fields_of(module).values() if issubclass(type(one), type)]
             for owner in (module, *(cls for cls in classes if cls.__module__ == name)):
-                self._held.append((owner, {key: _outline(value) for key, value in vars(owner).items()}))
+                self._held.append((owner, {key: _Outline.of(value) for key, value in vars(owner).items()}))
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -68,22 +79,30 @@ class Originals:
         yield
         for owner, before in self._held:
             for key, value in list(vars(owner).items()):
-                if key not in before or not _are_alike(before[key], _outline(value)):
-                    _workers_own[id(owner)].add(key)
+                keys = before[key].changed_keys(_Outline.of(value)) if key in before else None
+                if keys != []:
+                    _touched.setdefault(id(owner), (owner, {}))[1][key] = keys
         self._held = []
 
 
-def _outline(value: Any) -> tuple[Any, list[Any]]:
-    """Return something to compare by value, and some objects to compare by identity: `value` and what it holds."""
-    kind = type(value)
-    if kind is np.ndarray:
-        return zlib.crc32(value.flat[:_MOST_ITEMS].tobytes()), [value]
-    if issubclass(kind, CONTAINERS):
-        contents = Contents.get(value) if len(value) <= _MOST_ITEMS else []
-        return len(value), [value, *(contents.values() if type(contents) is dict else contents)]
-    is_code = issubclass(kind, type | type(sys))
-    return None, [value, *(() if is_code else walk.fields_of(value).values())]
+class _Outline(NamedTuple):
+    """A value, and what it holds directly."""
 
+    value: Any
+    summary: Any  # of contents that have no keys
+    entries: dict[Any, Any]
 
-def _are_alike(one: tuple[Any, list[Any]], other: tuple[Any, list[Any]]) -> bool:
-    return one[0] == other[0] and len(one[1]) == len(other[1]) and all(map(operator.is_, one[1], other[1]))
+    @classmethod
+    def of(cls, value: Any) -> _Outline:
+        if type(value) is np.ndarray:
+            return cls(value, value.flat[:_MOST_ITEMS].tobytes(), {})
+        if issubclass(type(value), CONTAINERS) and (len(value) > _MOST_ITEMS or not isinstance(value, dict)):
+            return cls(value, (len(value), list(map(id, itertools.islice(value, _MOST_ITEMS)))), {})
+        return cls(value, None, dict(entries_of(value)))
+
+    def changed_keys(self, now: _Outline) -> list[Any] | None:
+        """Return the keys whose entries differ, or None if more than that does."""
+        if now.value is not self.value or now.summary != self.summary:
+            return None
+        keys = self.entries | now.entries
+        return [key for key in keys if now.entries.get(key, MISSING) is not self.entries.get(key, MISSING)]

@@ -20,8 +20,7 @@ import numpy as np
 
 from mprunner.serialize import generators, own_modules, pickling, walk
 from mprunner.serialize.adapter import adapter_of_array
-from mprunner.serialize.detector import VALUES
-from mprunner.serialize.tables import MISSING, Globals, Settings, Table, has_plain_keys
+from mprunner.serialize.tables import MISSING, VALUES, Globals, Settings, Table, has_plain_keys
 from mprunner.serialize.walk import Route, Way
 
 _CODE = (type, types.FunctionType, types.ModuleType)
@@ -254,7 +253,9 @@ class _LeftBehind:
 class LoadedSettings:
     """A copy's settings. They are the `before` of `tables`, and lie in their modules from `enter` to `leave`."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[Entry], left_out: list[Any]) -> None:
+        """The worker's own objects that become parts of these settings are added to `left_out`."""
+        self._left_out = left_out
         self.tables: dict[str, Table] = {}
         self._own: list[tuple[Table, str, Any]] = []  # what the process has in the places that are taken over
         self._depth = 0
@@ -262,7 +263,13 @@ class LoadedSettings:
             self._add(entry)
 
     def _add(self, entry: Entry) -> None:
-        name, left = name_of(entry.owner), own_modules.names_of_worker(entry.owner)
+        name, touched = name_of(entry.owner), own_modules.touched_by_worker(entry.owner)
+        left = {key for key, inner in touched.items() if inner is None}
+        for key in (touched.keys() & entry.values.keys()) - left:
+            own = own_modules.entries_of(vars(entry.owner).get(key))
+            parts = {inner: own[inner] for inner in touched[key] or () if inner in own}
+            own_modules.entries_of(entry.values[key]).update(parts)
+            self._left_out += parts.values()
         earlier: Any = self.tables.get(name)
         table = Settings(entry.owner, [*(earlier.names if earlier else ()), *entry.names], left.union(entry.left))
         table.before = (earlier.before if earlier else {}) | {k: v for k, v in entry.values.items() if k not in left}

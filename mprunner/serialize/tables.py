@@ -7,9 +7,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import datetime
+import decimal
 import enum
+import fractions
 import itertools
 import operator
+import pathlib
+import re
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,6 +25,15 @@ import numpy as np
 from mprunner.serialize import walk
 from mprunner.serialize.adapter import adapter_of_array
 from mprunner.serialize.walk import Way
+
+VALUES = frozenset(
+    {bool, int, float, complex, str, bytes, type(None), range, type(...), types.CodeType, np.ufunc}
+    | {pathlib.PosixPath, pathlib.PurePosixPath, types.GetSetDescriptorType, types.MemberDescriptorType}
+    | {types.MethodDescriptorType, types.WrapperDescriptorType, type(NotImplemented), re.Pattern, types.GenericAlias}
+    | {datetime.date, datetime.datetime, datetime.timedelta, decimal.Decimal, fractions.Fraction, types.UnionType}
+    | {kind for kind in np.sctypeDict.values() if kind not in (np.void, np.object_)}
+)
+"""The types whose instances never change."""
 
 CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN_KEYS = frozenset({str, int, bool, float, bytes, type(None)})

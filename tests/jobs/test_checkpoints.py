@@ -76,8 +76,8 @@ def test_another_layout_is_refused_by_name(options, words):
     with MultiEpisodeRunner(Counting) as runner, MultiEpisodeRunner(**{"env_id": Counting} | options) as other:
         with pytest.raises(ValueError, match=words):
             other.load_state_dict(runner.state_dict())
-        with pytest.raises(ValueError, match="format 3"):
-            runner.load_state_dict(runner.state_dict() | {"format": 3})
+        with pytest.raises(ValueError, match="format 4"):
+            runner.load_state_dict(runner.state_dict() | {"format": 4})
 
 
 @pytest.mark.parametrize("place", [{}, {"n_workers": 0}, {"inference": "central"}])

@@ -82,9 +82,10 @@ FILES = {
             def __init__(self):
                 super().__init__(gymnasium.make("FrozenLake-v1"))
                 config.ENVS.append(1)
+                config.ARGS.size = 1
 
         def using_handles(obs):
-            return [config.HANDLE + bool(config.ENVS)]
+            return [config.HANDLE + bool(config.ENVS) - config.ARGS.size * config.ARGS.level]
 
         class Network(torch.nn.Module):
             def forward(self, obs):
@@ -182,6 +183,8 @@ def test_what_a_worker_has_put_there_itself_stays(project, method):
         acting.Registered, worker_init=acting.give_handle, start_method=method, n_workers=1
     ) as runner:
         assert (runner.rollout(acting.using_handles, 2).action == 3).all()
+        project.config.ARGS.level = 2  # beside the worker's own attribute
+        assert (runner.rollout(acting.using_handles, 2).action == 1).all()
     assert project.config.HANDLE is None
 
 
