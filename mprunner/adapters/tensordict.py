@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -120,14 +121,23 @@ def _filled(shape: tuple[int, ...], dtype: torch.dtype, value: Any, count: int) 
     return torch.full((count, *shape), value, dtype=dtype)
 
 
+def _name_in_state(key: Any, position: int) -> Any:
+    """Return a name that a rebuilt module has too. That of a dropout's mask has the module's address in it."""
+    return f"mask_{position}" if re.fullmatch(r"mask_\d+", str(key)) else key
+
+
 def _initial_state(carried: dict[Any, Callable[[int], Any]], weight: Any, count: int) -> dict[Any, Any]:
-    return {key: make(count).to("cpu" if weight is None else weight.device) for key, make in carried.items()}
+    return {
+        _name_in_state(key, at): make(count).to("cpu" if weight is None else weight.device)
+        for at, (key, make) in enumerate(carried.items())
+    }
 
 
 def _call_on_tensordict(module: Any, carried: list[Any], obs: Any, state: Any = None, /, **more: Any) -> Any:
     if _IS_INIT in more:
         more["is_init"] = more.pop(_IS_INIT)[:, None]
-    more |= state or {}
+    names = {key: _name_in_state(key, at) for at, key in enumerate(carried)}
+    more |= {key: state[name] for key, name in names.items()}
     wanted = [key for key in module.in_keys if key not in more]
     entries = obs if isinstance(obs, dict) else {wanted[0] if len(wanted) == 1 else "observation": obs}
     given = TensorDict(entries | more).auto_batch_size_(1)
@@ -139,5 +149,5 @@ def _call_on_tensordict(module: Any, carried: list[Any], obs: Any, state: Any = 
     result = module(given)
     output = result.select(*module.out_keys, strict=False).to_dict()
     if carried:
-        output["state"] = {key: result.get(("next", key), result.get(key, more[key])) for key in carried}
+        output["state"] = {names[key]: result.get(("next", key), result.get(key, more[key])) for key in carried}
     return output

@@ -25,6 +25,8 @@ from mprunner.serialize.tables import CONTAINERS, KINDS, MISSING, VALUES, Conten
 from mprunner.serialize.walk import Route, Way
 from mprunner.spaces import casting
 
+_ONLY_IN_COPY = "only a copy has that, and not your own object. Have its class pickle that attribute as it is"
+
 _Writes = list[tuple[Route, Any]]
 """What the user has written, each after its route below a place. An empty route stands for the whole place."""
 
@@ -292,14 +294,14 @@ def _find(original: Original, route: Route) -> Any:
         pass
     if Way.MEMBER in dict(route):
         own_changes.refuse(route, "only a set holds it. Use a list")
-    own_changes.refuse(route, "only a copy has that, and not your own object. Let its __getstate__ keep it as it is")
+    own_changes.refuse(route, _ONLY_IN_COPY)
 
 
 def _store_of(original: Original, route: Route) -> Any:
     """Return the user's object that has the place at `route`."""
     store, (way, key), detector = _find(original, route[:-1]), route[-1], original.detector
     if not own_changes.can_have(store, way) or id(store) not in detector.origins:
-        _find(original, (*route, route[-1]))
+        own_changes.refuse(route, _ONLY_IN_COPY)
     if way in (Way.GLOBAL, Way.SETTING):
         module = sys.modules.get(store.get("__name__", "")) if way == Way.GLOBAL else store
         tables = [
@@ -324,7 +326,7 @@ def _writes_since(source: Published, place: _Place) -> _Writes:
     keys = list(table.before | now) if place.kind is Contents else [place.key]
     published = {key: source.numbers.get((*route, (table.way, key)), table.before.get(key, MISSING)) for key in keys}
     written = [key for key in keys if now.get(key, MISSING) is not published[key]]
-    if place.kind is Contents and isinstance(store, dict):
+    if place.kind is Contents and isinstance(store, dict) and now:
         return [(((Way.ITEM, key),), now.get(key, MISSING)) for key in written]
     return [((), None)] if written else []
 

@@ -20,11 +20,11 @@ from mprunner import interrupts
 from mprunner.policy.structure import LoadedPolicy, SerializedPolicy
 from mprunner.policy.weights import SharedWeights, same_bytes
 from mprunner.serialize import bundles, walk
-from mprunner.serialize.adapter import object_adapters
+from mprunner.serialize.adapter import adapter_of_array, object_adapters
 from mprunner.serialize.bundles import Bundle
 from mprunner.serialize.detector import ChangeDetector
 from mprunner.serialize.survey import POLICY
-from mprunner.serialize.tables import CONTAINERS, KINDS, MISSING, Contents, Items, Table
+from mprunner.serialize.tables import CONTAINERS, KINDS, MISSING, Contents, Items, Table, has_fields
 from mprunner.serialize.walk import Route, Way
 
 LOOSE = (Way.MEMBER.value, "loose")
@@ -120,7 +120,8 @@ class Turn:
             return None
         for table in self._tables:
             for key in [None] if isinstance(table, Items) else table.changed_keys():
-                self._add(table, key)
+                if isinstance(table, Items) or not _is_as_good(table.before.get(key), table.get(table.store, key)):
+                    self._add(table, key)
         copied = self._add_opaque()
         self._add_arrays(bool(copied))
         if not self._places:
@@ -154,10 +155,12 @@ class Turn:
     def _add_arrays(self, may_lie_in_opaque: bool) -> None:
         loaded, origins, changed = self._loaded, self._detector.origins, list(self._moved)
         if self._has_written:
-            pairs = zip(loaded.arrays, loaded.spans, strict=True)
-            changed += [
-                one for one, span in pairs if not same_bytes(loaded.weights.bytes_at(span), self._weights.values[span])
+            pairs = zip(loaded.arrays, map(loaded.weights.bytes_at, loaded.spans), loaded.spans, strict=True)
+            written = [
+                (one, memory) for one, memory, span in pairs if not same_bytes(memory, self._weights.values[span])
             ]
+            wholes = [memory for one, memory in written if id(one) in origins and one.nbytes == len(memory)]
+            changed += [one for one, memory in written if not any(_is_part_of(memory, whole) for whole in wholes)]
         for array in changed:
             if id(array) in origins:
                 self._add_place(Contents, array, None)
@@ -208,11 +211,22 @@ class Turn:
         return True
 
 
+def _is_as_good(old: Any, new: Any) -> bool:
+    """Tell whether an array that can never change has been replaced by an equal one, as a jitted function does."""
+    adapter = adapter_of_array(old)
+    return adapter is not None and not adapter.layout_probes and not bundles.differences(old, new)
+
+
+def _is_part_of(memory: np.ndarray, whole: np.ndarray) -> bool:
+    """Tell whether an array is a view of a larger one, and so has no contents of its own to keep."""
+    return len(memory) < len(whole) and 0 <= memory.ctypes.data - whole.ctypes.data <= len(whole) - len(memory)
+
+
 def can_have(store: Any, way: str) -> bool:
     """Tell whether an object that a route has led to can have a place of this way."""
     if way == Way.WHOLE:
         return isinstance(store, CONTAINERS) or hasattr(type(store), "__array__")
-    return store is not None and (way != Way.FIELD or bool(type(store).__dictoffset__))
+    return store is not None and (way != Way.FIELD or has_fields(type(store)))
 
 
 def _fingerprint(obj: Any) -> Any:

@@ -26,7 +26,7 @@ from mprunner.policy.weights import Overlaps, SharedWeights, Weights, copy_of
 from mprunner.serialize import garbage, generators, pickling, script_code, settings, walk
 from mprunner.serialize.adapter import bytes_of
 from mprunner.serialize.detector import ChangeDetector
-from mprunner.serialize.tables import Table
+from mprunner.serialize.tables import Cached, Table
 
 
 class Reducer:
@@ -104,11 +104,19 @@ class SerializedPolicy(pickling.Pickler):
                 self.left_out.append(part)
                 search.add(part if callable(part) else type(part))
 
+    def _may_copy(self, function: Any, cached: dict[str, Any]) -> bool:
+        """Tell whether a cached result can travel whole. If not, each process works out its own."""
+        staying = [part for part, _ in settings.staying_parts(settings.Entry(function, [], [], cached), _can_travel)]
+        self.left_out += [cached["result"]] * bool(staying)
+        return not staying
+
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._staying:
             return self._staying[id(obj)]
         if self.search is not None and (callable(obj) or type(obj) is types.ModuleType):
             self.search.add(obj)
+            if Cached.suits(obj) and (known := Cached(obj).before) and self._may_copy(obj, known):
+                return settings.Primed, (), known
         reduced = self._reduce_known(obj)
         for reducer in self._reducers:
             if reduced is None:

@@ -139,7 +139,7 @@ def _add_numbers(
             is_number = type(value) in NUMBER_TYPES and type(before[key]) in NUMBER_TYPES
             route = detector.route_of(table.store)
             if (
-                not (is_number and detector.is_plain and way in KINDS)
+                not (is_number and detector.is_plain and KINDS.get(way) is type(table))
                 or key in _READ_EARLY
                 or Way.MEMBER in dict(route)
             ):

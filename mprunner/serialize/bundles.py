@@ -66,14 +66,17 @@ class _Pickler(pickling.Pickler):
             self.known.append(obj)
         return self._numbers[id(obj)]
 
+    def _known_array_at(self, address: int | None) -> Any:
+        array = None if address is None else self._array_at(address)
+        return array if id(array) in self._ids else None
+
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray:
             return self._reduce_ndarray(obj)
         if issubclass(type(obj), type | types.FunctionType) and str(obj.__module__).startswith(("numpy", __name__)):
             return NotImplemented if pickling.by_reference(obj) else super().reducer_override(obj)
         if (adapter := adapter_of_array(obj)) is not None:
-            address = adapter.address_of(obj)
-            reduced = adapter.reduce_array(obj, None if address is None else self._array_at(address), self._to_host)
+            reduced = adapter.reduce_array(obj, self._known_array_at(adapter.address_of(obj)), self._to_host)
             if reduced is not None:
                 return reduced
         return super().reducer_override(obj)
@@ -81,7 +84,7 @@ class _Pickler(pickling.Pickler):
     def _reduce_ndarray(self, array: np.ndarray) -> Any:
         if array.dtype.kind not in "biufc" or not array.size:
             return NotImplemented
-        base = None if array.base is None else self._array_at(_address(array))
+        base = None if array.base is None else self._known_array_at(_address(array))
         if base is None and type(array.base) is np.ndarray and array.base.flags.c_contiguous:
             base = array.base
         if base is not None:
@@ -114,7 +117,8 @@ def _view(base: Any, start: int, shape: tuple[int, ...], strides: tuple[int, ...
 def differences(old: Any, new: Any) -> list[tuple[Route, Any]]:
     """Return where `new` has other values than `old`, each with its value there, which may be `MISSING`.
 
-    The routes lead only through attributes and through dicts. Anything else is taken whole.
+    The routes lead only through attributes and through dicts that still have some entry as it was. Anything else is
+    taken whole, so a dict that has been cleared is.
     """
     found: list[tuple[Route, Any]] = []
     waiting, seen = collections.deque[tuple[Route, Any, Any]]([((), old, new)]), set()
@@ -126,7 +130,7 @@ def differences(old: Any, new: Any) -> list[tuple[Route, Any]]:
             found += [] if _are_equal(one, other) else [(route, other)]
             continue
         seen.add((id(one), id(other)))
-        before, now = (one, other) if way is Way.ITEM else (vars(one), vars(other))
+        before, now = (one, other) if way is Way.ITEM else map(walk.attributes_of, (one, other))
         for key in {**before, **now}:
             waiting.append(((*route, (way.value, key)), before.get(key, MISSING), now.get(key, MISSING)))
     return found
@@ -134,10 +138,18 @@ def differences(old: Any, new: Any) -> list[tuple[Route, Any]]:
 
 def _way_into(one: Any, other: Any) -> Way | None:
     kind = type(one)
+    if adapter_of_array(one) is not None:
+        return None
     if issubclass(kind, dict):
-        return Way.ITEM if tables.has_plain_keys(one) and tables.has_plain_keys(other) else None
+        is_begun_anew = one and not any(key in other and _may_be_kept(one[key], other[key]) for key in one)
+        return Way.ITEM if tables.has_plain_keys(one) and tables.has_plain_keys(other) and not is_begun_anew else None
     is_plain = kind is types.SimpleNamespace or not any(map(pickling.is_native, kind.__mro__[:-1]))
-    return Way.FIELD if is_plain and kind.__dictoffset__ and not walk.slots_of(kind) else None
+    return Way.FIELD if is_plain and tables.has_fields(kind) else None
+
+
+def _may_be_kept(one: Any, other: Any) -> bool:
+    """Tell whether a dict's entry is as it was, or is something inside which the differences may lie."""
+    return type(one) is type(other) and (type(one) not in VALUES or _are_equal(one, other))
 
 
 def _are_equal(one: Any, other: Any) -> bool:
@@ -147,7 +159,7 @@ def _are_equal(one: Any, other: Any) -> bool:
         return bool(one == other) or repr(one) == repr(other)
     if type(one) in (list, tuple, collections.deque):
         return len(one) == len(other) and not any(map(differences, one, other))
-    if type(one) in (set, frozenset):
+    if type(one) in (set, frozenset) or (issubclass(type(one), dict) and one.keys() != other.keys()):
         return bool(one == other)
     if isinstance(one, np.ndarray) or adapter_of_array(one) is not None:
         return (one.shape, one.dtype, bytes_of(one)) == (other.shape, other.dtype, bytes_of(other))
@@ -163,4 +175,4 @@ def put_below(obj: Any, route: Route, value: Any) -> None:
 
 
 def _has(obj: Any, way: str) -> bool:
-    return isinstance(obj, dict) if way == Way.ITEM else obj is not MISSING and bool(type(obj).__dictoffset__)
+    return isinstance(obj, dict) if way == Way.ITEM else obj is not MISSING and tables.has_fields(type(obj))

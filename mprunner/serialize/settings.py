@@ -250,6 +250,15 @@ class _LeftBehind:
     __call__ = __bool__ = __getitem__ = __setitem__ = __iter__ = __len__ = __enter__ = __exit__ = _refuse
 
 
+class Primed:
+    """Stands for a cached function without parameters, with the result that it has in the user's process."""
+
+    result: Any
+
+    def __call__(self) -> Any:
+        return self.result
+
+
 class LoadedSettings:
     """A copy's settings. They are the `before` of `tables`, and lie in their modules from `enter` to `leave`."""
 

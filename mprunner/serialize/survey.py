@@ -97,7 +97,13 @@ class Survey:
         while self._waiting:
             origin = self._waiting.popleft()
             obj = origin.obj
-            if id(obj) in self.origins or _is_constant(obj):
+            if id(obj) in self.origins:
+                continue
+            if _is_constant(obj):
+                if not self._loaded and tables.Cached.suits(obj):
+                    self.origins[id(obj)] = origin
+                    self._add(table := tables.Cached(obj), origin.is_private)
+                    self.unprobed.append(table)
                 continue
             if not origin.is_private and issubclass(type(obj), self._scratch):
                 origin = origin._replace(is_private=True)
@@ -169,8 +175,10 @@ class Survey:
             self._add(Parts(obj, dict(enumerate(obj))), is_private)
         elif isinstance(obj, functools.partial):
             self._add(Parts(obj, {"func": obj.func, "args": obj.args, "keywords": obj.keywords}), is_private)
-        if type(obj).__dictoffset__:
-            self._add(tables.Fields(obj), is_private)
+        has_slots = hasattr(type(obj), "__slots__") and bool(walk.slots_of(type(obj)))
+        if has_slots or type(obj).__dictoffset__:
+            self._add(table := tables.Fields(obj, has_slots), is_private)
+            self.unprobed += [table] * has_slots  # the collector would not show a value that moves to the next slot
         if slots:
             self._add(Slots(obj, slots), is_private)
 
@@ -192,7 +200,7 @@ class Survey:
                 return None
             if not is_enum:
                 self._check_pickling(cls)
-            own = () if cls in (tuple, frozenset, *CONTAINERS) else ("__class__", *walk.slots_of(cls))
+            own = () if cls in (tuple, frozenset, *CONTAINERS) else ("__class__",)
             self._slots[cls] = own + ("default_factory",) * issubclass(cls, collections.defaultdict)
         return self._slots[cls]
 

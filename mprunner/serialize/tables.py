@@ -11,6 +11,8 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
+import inspect
 import itertools
 import operator
 import pathlib
@@ -22,6 +24,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mprunner import libraries
 from mprunner.serialize import walk
 from mprunner.serialize.adapter import adapter_of_array
 from mprunner.serialize.walk import Way
@@ -36,6 +39,7 @@ VALUES = frozenset(
 """The types whose instances never change."""
 
 CONTAINERS = (dict, list, set, collections.deque)
+_TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _PLAIN_KEYS = frozenset({str, int, bool, float, bytes, type(None)})
 
 
@@ -118,32 +122,66 @@ def _assign(store: Any, key: Any, value: Any) -> None:
 
 
 class Fields(Table):
-    """An instance's own dict."""
+    """An instance's attributes, in its dict or in slots. A copy of a script's class has a dict for its slots."""
 
     way = Way.FIELD
 
+    def __init__(self, store: Any, has_slots: bool = False) -> None:
+        self._has_slots = has_slots
+        super().__init__(store)
+
     def read(self) -> dict[Any, Any]:
-        return dict(walk.fields_of(self.store))
+        return walk.attributes_of(self.store) if self._has_slots else dict(walk.fields_of(self.store))
 
     @staticmethod
     def get(store: Any, key: Any) -> Any:
-        return walk.fields_of(store).get(key, MISSING)
+        return Slots.get(store, key) if _is_slot(store, key) else walk.fields_of(store).get(key, MISSING)
 
     @staticmethod
     def put(store: Any, key: Any, value: Any) -> None:
-        _assign(walk.fields_of(store), key, value)
+        if _is_slot(store, key):
+            Slots.put(store, key, value)
+        else:
+            _assign(walk.fields_of(store), key, value)
 
     def add_probes(self, probes: Probes) -> None:
         probes.add_dict(walk.fields_of(self.store))
 
     def undo(self) -> None:
+        if self._has_slots:
+            super().undo()
+            return
         fields = walk.fields_of(self.store)
         fields.clear()
         fields.update(self.before)
 
 
+def _is_slot(store: Any, key: Any) -> bool:
+    return hasattr(type(store), "__slots__") and key in walk.slots_of(type(store))
+
+
+def has_fields(cls: type) -> bool:
+    return bool(cls.__dictoffset__ or walk.slots_of(cls))
+
+
+class Cached(Table):
+    """The result of a function without parameters under `functools.cache`, once it has one. Nobody can write it."""
+
+    way = Way.FIELD  # as it is in a copy
+
+    def read(self) -> dict[Any, Any]:
+        return {"result": self.store()} if self.store.cache_info().currsize else {}
+
+    @staticmethod
+    def suits(obj: Any) -> bool:
+        """Tell whether `obj` is such a function, as users write one to get at their settings."""
+        code = getattr(obj.__wrapped__, "__code__", None) if type(obj) is functools._lru_cache_wrapper else None
+        has_parameters = code is None or code.co_argcount or code.co_kwonlyargcount or code.co_flags & _TAKES_ANY
+        return not has_parameters and not libraries.is_installed(code.co_filename)  # type: ignore[union-attr]
+
+
 class Slots(Table):
-    """Attributes that lie in an object itself: its slots, its class, a function's defaults or a cell's contents."""
+    """Attributes that lie in an object itself: its class, a function's defaults or a cell's contents."""
 
     way = Way.SLOT
 

@@ -250,3 +250,18 @@ def test_torchrls_modules_carry_what_they_carry_in_torchrl(name, options, wrap):
         for _ in range(2):
             found = np.concatenate([runner.rollout(policy, steps).action[:, 0] for steps in (1, 2, 4)])
             np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_dropouts_mask_resumes_in_an_actor_that_is_built_anew():
+    from tensordict.nn import TensorDictModule, TensorDictSequential
+    from torchrl.modules import ConsistentDropoutModule
+
+    network = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+    actors = [
+        TensorDictSequential(ConsistentDropoutModule(0.5, "observation", input_shape=(3,)), network) for _ in "ab"
+    ]
+    with MultiEpisodeRunner("Pendulum-v1", envs_per_runner=4) as runner:
+        runner.rollout(actors[0], 2)
+        state, expected = runner.state_dict(), runner.rollout(actors[0], 3).action
+        runner.load_state_dict(state)
+        assert_same(runner.rollout(actors[1], 3).action, expected)

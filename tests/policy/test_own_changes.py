@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import gc
 import itertools
 import os
@@ -11,6 +12,7 @@ import threading
 import types
 import weakref
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -172,7 +174,32 @@ class Network(nn.Module):
         return self.norm.running_var + self.total + self.hidden.sum() + self.view
 
 
-KINDS = [Counter, Noise, Lazy, Containers, Buffering, Slotted, Long, Network]
+class Tabular:
+    """Keeps a view of its table, and draws from an iterator over an array."""
+
+    def __init__(self):
+        self.table, self.last, self.rates = np.ones((7, 2)), None, iter(np.linspace(1, 0, 100))
+
+    def __call__(self, obs):
+        if self.last is not None:
+            self.last += obs[0, 0] * next(self.rates)
+        self.last = self.table[int(obs[0, 0])]
+        return [self.table.sum() + self.last[0]]
+
+
+def local_with_slots():
+    @dataclasses.dataclass(slots=True)
+    class Local:
+        steps: float = 0.0
+
+        def __call__(self, obs):
+            self.steps += obs[0, 0]
+            return [self.steps]
+
+    return Local()
+
+
+KINDS = [Tabular, local_with_slots, Counter, Noise, Lazy, Containers, Buffering, Slotted, Long, Network]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -203,6 +230,7 @@ WRITES = {
     "inside what it made": (Lazy, lambda policy: setattr(policy.stats, "scale", policy.stats.scale + 1)),
     "None": (Lazy, lambda policy: setattr(policy, "stats", None)),
     "another key": (Containers, lambda policy: policy.table.update(gain=policy.table["gain"] + 1)),
+    "a cleared dict": (Containers, lambda policy: policy.visits.clear()),
     "a cleared deque": (Containers, lambda policy: policy.history.clear()),
     "a new structure": (Buffering, lambda policy: setattr(policy, "name", getattr(policy, "name", "") + "x")),
     "weights": (Network, train),
@@ -366,7 +394,7 @@ def test_it_is_in_checkpoints(kind, restored):
     new = copy.deepcopy(policy)
     with runner_of() as runner, runner_of(n_workers=1) as resumed:
         runner.rollout(policy, 2), runner.rollout(policy, 1)
-        state, pickled = pickle.loads(pickle.dumps((runner.state_dict(), policy)))
+        state, pickled = pickle.loads(cloudpickle.dumps((runner.state_dict(), policy)))
         expected = runner.rollout(policy, 8).action.tolist()
         resumed.load_state_dict(state)
         resumed.load_state_dict(resumed.state_dict())  # before the policy has been passed

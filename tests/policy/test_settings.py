@@ -19,7 +19,7 @@ FILES = {
     "__init__": "",
     "late": "LEVEL = 0",
     "config": """
-        import argparse, dataclasses, logging, threading
+        import argparse, dataclasses, functools, logging, threading
         import numpy as np
 
         @dataclasses.dataclass
@@ -32,6 +32,10 @@ FILES = {
         LEVEL, NAME, TABLE, ARRAY, OPTIONS = 0, "", {"level": 0}, np.zeros(1), Options()
         ARGS = argparse.Namespace(level=0, lock=threading.Lock())
         UNNAMED, LOG, NOTHING, HANDLE, ENVS, CALLS = [], logging.getLogger("x"), object(), None, [], 0
+
+        @functools.cache
+        def cached():
+            return Options()
 
         def schedule():
             return 0
@@ -63,6 +67,7 @@ FILES = {
                 with config.ARGS.lock:
                     seen = [self.push, self.level, config.LEVEL, len(config.NAME), config.TABLE["level"], late.LEVEL]
                 seen += [config.ARRAY[0], config.ARGS.level, config.schedule(), helper(), with_default()]
+                seen += [config.cached().level]
                 return {"action": [0] * len(obs), "seen": [[float(one) for one in seen]] * len(obs)}
 
             @property
@@ -115,6 +120,7 @@ def changes_of(project):
         lambda: delattr(acting.Agent, "level"),
         lambda: setattr(config, "LEVEL", config.LEVEL + 0.5),
         lambda: setattr(config, "NAME", config.NAME + "x"),
+        lambda: setattr(config.cached(), "level", config.cached().level + 1),
         lambda: config.TABLE.update(level=config.TABLE["level"] + 1),
         lambda: np.add(config.ARRAY, 1, config.ARRAY),
         lambda: setattr(config.ARGS, "level", config.ARGS.level + 1),

@@ -343,7 +343,11 @@ def test_what_a_library_does_for_itself_is_not_refused():
 
 class Measuring(Counting):
     def private_bytes(self):
-        return next(int(line.split()[1]) << 10 for line in Path("/proc/self/status").open() if "RssAnon" in line)
+        return next(
+            int(line.split()[1]) << 10
+            for line in Path("/proc/self/status").read_text().splitlines()
+            if "RssAnon" in line
+        )
 
 
 class Large(nn.Module):

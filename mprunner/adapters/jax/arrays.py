@@ -31,6 +31,9 @@ class JaxObjects(ObjectAdapter):
     def is_key(self, obj: Any) -> bool:
         return is_key(obj)
 
+    def is_derived(self, holder: Any, name: str) -> bool:
+        return name.startswith(("_pytree__", "_object__"))  # the books of Flax's NNX, which its `jit` writes anew
+
 
 def _is_array_type(cls: type) -> bool:
     return str(cls.__module__).startswith("jax") and issubclass(cls, jax.Array)
