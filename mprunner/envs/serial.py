@@ -232,7 +232,7 @@ class SerialGroup(EnvGroup):
                     try:
                         writers[at](obs)
                     except MISFITS:
-                        if out is not own.columns:
+                        if out is not own.columns or not own.is_quick[at]:
                             raise
                         own.write_in_full(at, obs)
                     if type(reward) is not float:

@@ -27,12 +27,14 @@ def vector_views(column: np.ndarray) -> list[memoryview] | None:
 
 
 class RowWriters:
-    """`each[at](value)` writes row `at`. If that raises one of `MISFITS`, call `write_in_full`, which knows why."""
+    """`each[at](value)` writes row `at`. If a quick one raises one of `MISFITS`, call `write_in_full`."""
 
     def __init__(self, codec: Codec, columns: list[np.ndarray]) -> None:
         self.columns = columns
         self._codec = codec
-        self.each = self._vector_writers() or full_writers(codec, columns)
+        quick = self._vector_writers()
+        self.each = quick or full_writers(codec, columns)
+        self.is_quick = [bool(quick)] * len(self.each)  # what any other writer raises is final
 
     def _vector_writers(self) -> list[Callable[[Any], None]]:
         """Return the writers for a space that is a vector, or a Dict or Tuple of vectors. Any other has none."""
@@ -48,7 +50,7 @@ class RowWriters:
 
     def write_in_full(self, at: int, value: Any) -> None:
         """Write a value that needs a cast or is wrong. Env `at` is likely to give more of those, so it stays here."""
-        self.each[at] = functools.partial(self._codec.write, self.columns, at)
+        self.each[at], self.is_quick[at] = functools.partial(self._codec.write, self.columns, at), False
         try:
             self.each[at](value)
         except Exception as error:
