@@ -23,6 +23,7 @@ from mprunner.envs.native import NativeGroup
 from mprunner.inference.central import Central
 from mprunner.inference.cohorts import Division
 from mprunner.inference.server import InferenceServer
+from mprunner.serialize import own_modules
 from mprunner.shm import Ring
 from mprunner.spaces.codec import Codec, require_alike
 from mprunner.workers.service import LOST, Recipe
@@ -118,6 +119,7 @@ class Collector:
             installing.require("ray", "ray")
             ray_host = importlib.import_module("mprunner.workers.ray.host").RayHost
             host = ray_host(ray_options or {}, session.options.timeout, session.options.n_workers)
+        own_modules.loaded()  # once here, and not in every fork
         session.start(Worker.__module__, host)
         try:
             with session as self.pool:

@@ -27,6 +27,8 @@ Touched: TypeAlias = dict[str, list[Any] | None]
 
 _touched: dict[int, tuple[Any, Touched]] = {}  # by the `id` of a module or class, with that
 os.register_at_fork(after_in_child=_touched.clear)
+_looked_at: dict[str, int] = {}  # the `id` of each module
+_found: dict[str, None] = {}
 
 
 @functools.cache
@@ -42,6 +44,23 @@ def _is_own(name: str) -> bool:
 def is_one(name: Any) -> bool:
     """Tell whether a module is loaded and the user's own: neither installed, nor Python's, nor ours."""
     return isinstance(name, str) and name in sys.modules and _is_own(name)
+
+
+def loaded() -> list[str]:
+    """Return the names of the user's modules. A fork that inherits this answer need not touch every module for it."""
+    for name in _newest_names():
+        _looked_at[name] = id(sys.modules.get(name))
+        if is_one(name.partition(".")[0]) and is_one(name):
+            _found[name] = None
+    return [name for name in _found if name in sys.modules]
+
+
+def _newest_names() -> list[str]:
+    while True:
+        with contextlib.suppress(RuntimeError):  # another thread has imported something
+            return list(
+                itertools.takewhile(lambda name: _looked_at.get(name) != id(sys.modules[name]), reversed(sys.modules))
+            )
 
 
 def touched_by_worker(owner: Any) -> Touched:
@@ -63,10 +82,8 @@ class Originals:
         self._held: list[tuple[Any, dict[str, _Outline]]] = []
 
     def note_new_modules(self) -> None:
-        new = sys.modules.keys() - self._seen
-        self._seen |= new
-        packages = set(filter(is_one, {name.partition(".")[0] for name in new}))
-        for name in [name for name in new if name.partition(".")[0] in packages and is_one(name)]:
+        for name in set(loaded()) - self._seen:
+            self._seen.add(name)
             module = sys.modules[name]
             classes = [one for one in walk.fields_of(module).values() if issubclass(type(one), type)]
             for owner in (module, *(cls for cls in classes if cls.__module__ == name)):
