@@ -92,7 +92,7 @@ class ChangeDetector:
         """Have a place count as unchanged while it holds `value`."""
         table.before[key] = value
         if table not in self._moving:
-            self._probes = None
+            self._probes, self._steady = None, [other for other in self._steady if other is not table]
             self._moving.append(table)
 
     def _read_layouts(self) -> list[list[Any]]:
