@@ -22,7 +22,7 @@ from mprunner.replay import ReplayBuffer
 from mprunner.workers.ray import relays
 from mprunner.workers.ray.cluster import NODE_OPTIONS, environment, loopback_only
 from tests.envs import Counting, check_rollout, cycle
-from tests.policy import test_inputs
+from tests.policy import test_inputs, test_own_changes
 from tests.reference import assert_same, fields
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -267,3 +267,14 @@ def test_logs_and_warnings_reach_the_parent_once(cluster, caplog):
         assert sorted(said) == ["took a step (in env 0)"] * 3 + ["took a step (in env 1)"] * 3
         with warnings.catch_warnings(action="error"), pytest.raises(FutureWarning, match="worn"):
             runner.rollout("random", 1)
+
+
+def test_a_policys_own_changes_and_its_settings_reach_other_nodes(cluster, monkeypatch):
+    policy = test_own_changes.Counter()
+    plain = test_own_changes.Plain(policy)
+    with test_own_changes.runner_of(backend="ray") as runner:
+        for steps in (1, 3, 1, 2):
+            assert runner.rollout(policy, steps).action.tolist() == plain.rollout(steps)
+        for level in (2, 3, 4):
+            monkeypatch.setattr(test_own_changes, "RUNNERS", level)
+            assert (runner.rollout(lambda obs: [test_own_changes.RUNNERS], 1).action == level).all()
