@@ -136,7 +136,7 @@ class Slotted:
     __slots__ = ("last", "ticks")
 
     def __init__(self):
-        self.ticks = (itertools.cycle([1, 2, 5]),)
+        self.ticks = (iter([1, 2, 5] * 20),)
 
     def __call__(self, obs):
         before, self.last = getattr(self, "last", -1), obs[0, 0]
