@@ -17,7 +17,7 @@ from mprunner import installing, notices, tree
 from mprunner.acceleration import mirror
 from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
 from mprunner.policy.binding import Binding, Setting, named_outputs
-from mprunner.policy.calling import Policy, StandIn, eager, for_each_part, stand_in
+from mprunner.policy.calling import Policy, StandIn, eager, for_each_part, is_by_agent, stand_in
 from mprunner.spaces import casting
 from mprunner.spaces.casting import as_array, is_tensor
 
@@ -155,7 +155,7 @@ def accelerate(policy: Any) -> Any:
     for module in _NEEDED:
         if importlib.util.find_spec(module) is None:  # only a process that acts needs to load them
             installing.require(module, "onnx")
-    if isinstance(policy, Policy) and isinstance(policy.obj, dict) and not callable(policy.obj):
+    if isinstance(policy, Policy) and is_by_agent(policy.obj):
         policy = policy.obj
     if isinstance(policy, list | tuple | dict) and not callable(policy):
         return for_each_part(policy, accelerate)

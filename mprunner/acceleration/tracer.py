@@ -88,8 +88,7 @@ class PolicyTracer:
             lines = verify.other_work(graph, again)
             if changed or lines:
                 self.refuse_as_unsteady(question, next(iter(lines), None))
-            for table in self.loaded.settings.tables.values():
-                table.undo()
+            self.loaded.settings.undo()
         return graph
 
     def _graph(self, question: ExampleInputs, seed: int) -> Graph:
@@ -128,8 +127,7 @@ class PolicyTracer:
             try:
                 self._refuse_as_unsteady(question, line)
             finally:
-                for table in self.loaded.settings.tables.values():
-                    table.undo()
+                self.loaded.settings.undo()
 
     def _refuse_as_unsteady(self, question: ExampleInputs, line: Line) -> NoReturn:
         other = question._replace(arrays=verify.other_inputs(question.arrays, np.random.default_rng(1), False))

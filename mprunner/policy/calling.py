@@ -45,7 +45,7 @@ class Policy:
         for adapter in libraries.adapters(PolicyAdapter):
             if (parts := adapter.take_apart(obj)) is not None:
                 obj, self._traits = parts
-        if isinstance(obj, dict) and not callable(obj):  # by agent; those that share a policy still do
+        if is_by_agent(obj):  # agents that share a policy still do
             obj = for_each_part(obj, functools.partial(Policy, method=method, outputs=outputs, **kwargs))
             method, outputs, kwargs = None, None, {}
         if outputs is not None and (isinstance(outputs, str) or list(outputs).count("action") != 1):
@@ -79,7 +79,7 @@ class Policy:
         pairs = [(checked_source(source).removeprefix(INFO), source) for source in sources]
         pairs += [(keyword, checked_source(source)) for keyword, source in keywords.items()]
         extended = copy.copy(self)
-        if isinstance(self.obj, dict) and not callable(self.obj):
+        if is_by_agent(self.obj):
             extended.obj = for_each_part(self.obj, lambda part: part.with_inputs(*sources, **keywords))
             return extended
         extended.inputs = dict(self.inputs)
@@ -158,9 +158,14 @@ def chunks_of(policy: Policy) -> int | None:
     return policy.chunks or (None if outer is None else outer.policy.chunks)
 
 
+def is_by_agent(obj: Any) -> bool:
+    """Tell whether `obj` is a dict with a policy for each agent. A dict that can be called is one policy."""
+    return isinstance(obj, dict) and not callable(obj)
+
+
 def is_wholly_accelerated(policy: Policy) -> bool:
     """Tell whether `policy` is accelerated, or for a dict whether all of its parts are."""
-    if isinstance(policy.obj, dict) and not callable(policy.obj):
+    if is_by_agent(policy.obj):
         return all(is_named(one) or is_wholly_accelerated(one) for one in policy.obj.values())
     return stand_in(policy) is not None
 

@@ -139,8 +139,7 @@ class Replica:
             return changes
         finally:
             if self._is_spent:
-                for table in loaded.settings.tables.values():
-                    table.undo()
+                loaded.settings.undo()
                 _untouched.clear()
             loaded.settings.leave()
 

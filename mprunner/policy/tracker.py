@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from mprunner.infos.entries import NUMBER_TYPES
 from mprunner.policy import culprits
-from mprunner.policy.calling import DETERMINISTIC, Policy, for_each_part, is_named, is_wholly_accelerated
+from mprunner.policy.calling import DETERMINISTIC, Policy, for_each_part, is_by_agent, is_named, is_wholly_accelerated
 from mprunner.policy.structure import SerializedPolicy
 from mprunner.serialize.detector import ChangeDetector
 from mprunner.serialize.tables import KINDS, Table
@@ -148,14 +148,10 @@ def _add_numbers(
     return True
 
 
-def _has_parts(policy: Policy) -> bool:
-    return isinstance(policy.obj, dict) and not callable(policy.obj)
-
-
 def _private(policy: Policy) -> Policy:
     own = object.__new__(type(policy))
     vars(own).update(vars(policy), kwargs=dict(policy.kwargs))
-    if _has_parts(own):
+    if is_by_agent(own.obj):
         own.obj = for_each_part(own.obj, _private)
     return own
 

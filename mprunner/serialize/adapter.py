@@ -67,10 +67,6 @@ class ObjectAdapter(libraries.Adapter):
         """
         return None
 
-    def is_key(self, obj: Any) -> bool:
-        """Tell whether `obj` is an array that holds the state of a random stream."""
-        return False
-
     def scratch_types(self) -> tuple[type, ...]:
         """Return the types of the objects that each forward pass writes anew."""
         return ()

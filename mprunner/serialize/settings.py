@@ -175,7 +175,7 @@ def _may_change(defaults: Any) -> bool:
 
 def staying_parts(entry: Entry, can_travel: Callable[[Any], bool]) -> Iterator[tuple[Any, Route]]:
     """Yield the parts of some settings of which each process keeps its own, with the route from their owner."""
-    waiting: list[tuple[Any, Route]] = [(value, ((_way_to(entry, key), key),)) for key, value in entry.values.items()]
+    waiting: list[tuple[Any, Route]] = [(value, ((_way_to(key), key),)) for key, value in entry.values.items()]
     seen = set()
     while waiting:
         part, route = waiting.pop()
@@ -195,7 +195,7 @@ def _has_a_name(code: Any) -> bool:
     return pickling.importable(code.__name__) if isinstance(code, types.ModuleType) else pickling.by_reference(code)
 
 
-def _way_to(entry: Entry, key: str) -> Way:
+def _way_to(key: str) -> Way:
     return Way.ATTRIBUTE if key in walk.DEFAULTS else Way.STATIC
 
 
@@ -294,6 +294,11 @@ class LoadedSettings:
                 if (value := own.get(key, MISSING)) is not before.get(key, MISSING):
                     self._own.append((table, key, value))
                     table.put(table.store, key, before.get(key, MISSING))
+
+    def undo(self) -> None:
+        """Take back what the copy has assigned to its settings. They must be in place."""
+        for table in self.tables.values():
+            table.undo()
 
     def leave(self) -> None:
         """Put back what the process had. What another thread has assigned meanwhile stays."""

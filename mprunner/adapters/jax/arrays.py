@@ -28,9 +28,6 @@ class JaxObjects(ObjectAdapter):
     def bytes_of(self, array: Any) -> bytes | None:
         return None if array.is_deleted() else host_values(array).tobytes()
 
-    def is_key(self, obj: Any) -> bool:
-        return is_key(obj)
-
     def is_derived(self, holder: Any, name: str) -> bool:
         return name.startswith(("_pytree__", "_object__"))  # the books of Flax's NNX, which its `jit` writes anew
 
