@@ -10,7 +10,7 @@ import functools
 import io
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, NamedTuple, get_args
 
 import numpy as np
@@ -24,7 +24,7 @@ from mprunner.workers.system import available_cores
 AUTO: Final = "auto"
 SMALL_BYTES = 1 << 12  # no array up to this size is compressed
 _CHUNK_BYTES = 1 << 18  # what reading one row unpacks
-_CHUNKS_FOR_A_THREAD = 8
+_WORTH_THREADS = 1 << 21  # bytes
 _LEAST_FLOAT_PIXELS = 1024
 
 
@@ -44,21 +44,21 @@ def checked(compression: Any) -> str | None:
     return arguments.choice("compression", compression, get_args(Compression))
 
 
-def applied(arrays: dict[str, Any], compression: str | None, threads: Executor) -> dict[str, Any]:
+def applied(arrays: dict[str, Any], compression: str | None) -> dict[str, Any]:
     """Return nested dicts of arrays, with a `Chunked` in the place of each that is to be compressed."""
     if compression is None:
         return arrays
     found = dict(arrays)
     for name, value in arrays.items():
         if isinstance(value, dict):
-            found[name] = applied(value, compression, threads)
+            found[name] = applied(value, compression)
         elif value.nbytes > SMALL_BYTES and value.dtype.kind != "O" and (compression != AUTO or _are_images(value)):
             count = min(len(value), math.ceil(value.nbytes / _CHUNK_BYTES))
             rows = math.ceil(len(value) / count)
-            is_lzf = compression == "lzf"
-            found[name] = Chunked(
-                value, "lzf" if is_lzf else "gzip", rows, None if is_lzf else _gzip(value, rows, threads)
-            )
+            if compression == "lzf":
+                found[name] = Chunked(value, "lzf", rows, None)
+            else:
+                found[name] = Chunked(value, "gzip", rows, _gzip(value, rows))
     return found
 
 
@@ -107,21 +107,15 @@ def _are_images(array: np.ndarray) -> bool:
     return array.ndim >= 3 and (array.dtype.kind in "biu" or array[0].size >= _LEAST_FLOAT_PIXELS)
 
 
-def _gzip(array: np.ndarray, rows: int, threads: Executor) -> list[bytes]:
+def _gzip(array: np.ndarray, rows: int) -> list[bytes]:
     """Compress an array in chunks of `rows` rows."""
+    chunks = [b""] * math.ceil(len(array) / rows)
 
-    def compress(start: int) -> list[bytes]:
-        chunks = []
-        for at in range(start, min(start + step, len(array)), rows):
-            part = array[at : at + rows]
-            if len(part) < rows:  # HDF5 stores the last chunk whole
-                part = np.concatenate(
-                    [part, np.zeros((rows - len(part), *part.shape[1:]), part.dtype)], dtype=part.dtype
-                )
-            chunks.append(isal_zlib.compress(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, 1))
-        return chunks
+    def compress(at: int) -> None:
+        part = array[at * rows : (at + 1) * rows]
+        if len(part) < rows:  # HDF5 stores the last chunk whole
+            part = np.concatenate([part, np.zeros((rows - len(part), *part.shape[1:]), part.dtype)], dtype=part.dtype)
+        chunks[at] = isal_zlib.compress(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, 1)
 
-    step = rows * _CHUNKS_FOR_A_THREAD
-    if len(array) <= step:
-        return compress(0)
-    return [chunk for chunks in threads.map(compress, range(0, len(array), step)) for chunk in chunks]
+    run([functools.partial(compress, at) for at in range(len(chunks))], on_every_core=array.nbytes > _WORTH_THREADS)
+    return chunks

@@ -85,17 +85,27 @@ def located(place: Place, stored: Any, descriptor: int, header: int) -> Place:
 
 
 def _chunked(place: Place, stored: Any, properties: Any) -> Place:
-    shape, chunk = (place.rows, *place.format.shape), properties.get_chunk()
+    packing, found = chunks_of(stored, properties, (place.rows, *place.format.shape))
+    if packing is Packing.OTHER:
+        return place
+    chunk = properties.get_chunk()
+    nbytes = math.prod(chunk) * place.format.dtype.itemsize
+    chunks = tuple((one.byte_offset, one.size if packing is Packing.GZIP else nbytes) for one in found)
+    return Place(place.path, place.format._replace(packing=packing, tile=chunk[1:]), place.rows, chunk[0], chunks)
+
+
+def chunks_of(stored: Any, properties: Any, shape: tuple[int, ...]) -> tuple[Packing, list[Any]]:
+    """Return the packing of a chunked HDF5 dataset, and h5py's record of each chunk in row-major order.
+
+    The packing is `OTHER`, and the list is empty, if only HDF5 can put the array together from its chunks.
+    """
+    chunk = properties.get_chunk()
     filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
     if filters and (filters != [h5z.FILTER_DEFLATE] or chunk[1:] != shape[1:]):
-        return place
+        return Packing.OTHER, []
     found: list[Any] = []
     stored.chunk_iter(found.append)
-    found.sort(key=lambda one: one.chunk_offset)
     is_whole = len(found) == math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
     if not is_whole or any(one.filter_mask for one in found):
-        return place
-    nbytes = math.prod(chunk) * place.format.dtype.itemsize
-    chunks = tuple((one.byte_offset, one.size if filters else nbytes) for one in found)
-    packed = place.format._replace(packing=Packing.GZIP if filters else Packing.RAW, tile=chunk[1:])
-    return Place(place.path, packed, place.rows, chunk[0], chunks)
+        return Packing.OTHER, []
+    return Packing.GZIP if filters else Packing.RAW, sorted(found, key=lambda one: one.chunk_offset)

@@ -39,6 +39,16 @@ class Backlog:
     nbytes: int = 0  # that the unpacking will give
 
 
+class _Wanted(NamedTuple):
+    """The `rows` of a batch that have one format, for `target[where]`. `facts` has each row's episode's numbers."""
+
+    form: Format
+    facts: np.ndarray
+    rows: np.ndarray
+    target: np.ndarray
+    where: np.ndarray
+
+
 class RowIndex:
     """Keeps four numbers for each episode, and two for each chunk. Episodes are counted in the order of `add`."""
 
@@ -80,11 +90,11 @@ class RowIndex:
             if form.has_whole_rows:
                 found[where] = self._whole_rows(files, form, facts[where], rows[where])
             elif form.packing is Packing.RAW:
-                self._plan_tiles(files, form, facts[where], rows[where], (found, where), backlog)
+                self._plan_tiles(files, _Wanted(form, facts[where], rows[where], found, where), backlog)
             elif form.packing is Packing.CONSTANT:
                 found[where] = self._all_texts[facts[where, 3]]
             elif form.packing is Packing.GZIP:
-                self._plan_unpacking(files, form, facts[where], rows[where], (found, where), backlog)
+                self._plan_unpacking(files, _Wanted(form, facts[where], rows[where], found, where), backlog)
             else:
                 for episode, some in groups(facts[where, 0]):
                     is_jpeg = form.packing is Packing.JPEG
@@ -106,44 +116,30 @@ class RowIndex:
         whole = files.gather(self._addresses(form, facts, rows), form.tile_bytes)
         return whole.view(form.dtype).reshape(len(rows), *form.shape)
 
-    def _plan_tiles(
-        self,
-        files: MappedFiles,
-        form: Format,
-        facts: np.ndarray,
-        rows: np.ndarray,
-        target: tuple[np.ndarray, np.ndarray],
-        backlog: Backlog,
-    ) -> None:
+    def _plan_tiles(self, files: MappedFiles, wanted: _Wanted, backlog: Backlog) -> None:
         """Add jobs that put rows together from tiles. In Minari's files, each of those has a part of several rows."""
+        form, facts, rows, found, where = wanted
 
         def join(some: slice) -> None:
             tiles = files.gather(addresses[some], form.tile_bytes).view(form.dtype)
             found[where[some]] = tiles.take(order, 1, mode="wrap").reshape(-1, *form.shape)
 
-        (found, where), addresses, order = target, self._addresses(form, facts, rows), _order_in_tiles(form)
+        addresses, order = self._addresses(form, facts, rows), _order_in_tiles(form)
         count = max(1, _BYTES_OF_A_JOB // found[:1].nbytes) if len(rows) else 1
         backlog.unpacking += [functools.partial(join, slice(at, at + count)) for at in range(0, len(rows), count)]
         backlog.nbytes += len(rows) * found[:1].nbytes
 
-    def _plan_unpacking(
-        self,
-        files: MappedFiles,
-        form: Format,
-        facts: np.ndarray,
-        rows: np.ndarray,
-        target: tuple[np.ndarray, np.ndarray],
-        backlog: Backlog,
-    ) -> None:
-        """Add a job for each compressed chunk that has any of `rows`. `target` is an array, and their places in it."""
+    def _plan_unpacking(self, files: MappedFiles, wanted: _Wanted, backlog: Backlog) -> None:
+        """Add a job for each compressed chunk that has any of the wanted rows."""
+        form, facts, rows, found, where = wanted
 
         def unpack(data: np.ndarray, some: np.ndarray) -> None:
-            wanted = inside[some].tolist()
-            unpacked = compression.first_rows(data, max(wanted) + 1, form.shape, form.dtype)
-            for at, row in zip(where[some].tolist(), wanted, strict=True):
+            in_chunk = inside[some].tolist()
+            unpacked = compression.first_rows(data, max(in_chunk) + 1, form.shape, form.dtype)
+            for at, row in zip(where[some].tolist(), in_chunk, strict=True):
                 found[at] = unpacked[row]
 
-        (found, where), (band, inside) = target, np.divmod(rows, facts[:, 2])
+        band, inside = np.divmod(rows, facts[:, 2])
         by_chunk = dict(groups(facts[:, 3] + band))
         addresses, sizes = np.frombuffer(self._chunks, np.int64).reshape(-1, 2)[list(by_chunk)].T
         for data, some in zip(files.views(addresses, sizes), by_chunk.values(), strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 from gymnasium import spaces
-from h5py import h5a, h5d, h5l, h5o, h5s, h5z
+from h5py import h5a, h5d, h5l, h5o, h5s
 from minari.dataset.minari_storage import is_image_space
 
 from mprunner import tree
@@ -222,15 +222,12 @@ def _array(stored: Any, rows: slice | None) -> Any:
 
 def _unpack(stored: Any, array: np.ndarray) -> bool:
     """Decompress an array on every core if it is compressed as mprunner does it. Tells whether it was."""
-    layout = stored.get_create_plist()
-    filters = [layout.get_filter(at)[0] for at in range(layout.get_nfilters())]
-    if filters != [h5z.FILTER_DEFLATE] or layout.get_chunk()[1:] != array.shape[1:]:
+    properties = stored.get_create_plist()
+    if not properties.get_nfilters():
         return False
-    starts = range(0, len(array), layout.get_chunk()[0])
-    if stored.get_num_chunks() != len(starts):
+    packing, chunks = places.chunks_of(stored, properties, array.shape)
+    if packing is not Packing.GZIP:
         return False
-    chunks = [stored.read_direct_chunk((start,) + (0,) * (array.ndim - 1)) for start in starts]
-    if any(is_uncompressed for is_uncompressed, _ in chunks):
-        return False
-    compression.unpack([data for _, data in chunks], starts.step, array)
+    packed = [stored.read_direct_chunk(one.chunk_offset)[1] for one in chunks]
+    compression.unpack(packed, properties.get_chunk()[0], array)
     return True

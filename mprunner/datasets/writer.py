@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,7 +17,6 @@ from mprunner import interrupts
 from mprunner.datasets import compression, encoding, hdf5
 from mprunner.datasets.folder import Folder
 from mprunner.results import Episode
-from mprunner.workers.system import available_cores
 
 COMMIT_SECONDS = 2.0
 
@@ -35,7 +33,6 @@ class Writer:
         self._folder = folder
         self._metadata = metadata
         self._method = method
-        self._threads = ThreadPoolExecutor(available_cores(), "mprunner-compression")
         self.episodes: int = metadata["total_episodes"]  # added, whether committed or not
         self.steps: int = metadata["total_steps"]
         self._changed = threading.Condition()
@@ -59,7 +56,7 @@ class Writer:
     def add(self, episode: Episode, more_attributes: dict[str, Any]) -> None:
         """Write an episode into the open shard. This waits while a commit is overdue, and raises if one has failed."""
         arrays, attributes = encoding.encode(episode)
-        arrays = compression.applied(arrays, self._method, self._threads)
+        arrays = compression.applied(arrays, self._method)
         with self._changed:
             while self._error is None and self._shard is not None and time.monotonic() >= self._due:
                 self._changed.wait()
@@ -87,7 +84,6 @@ class Writer:
                 self._committer.join()
             except KeyboardInterrupt as again:
                 interrupt = again
-        self._threads.shutdown(cancel_futures=True)
         if self._shard is not None:  # opened after a commit had failed
             with interrupts.held(but_ctrl_c=True), contextlib.suppress(Exception):
                 self._shard.close()

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from mprunner import Episode, datasets
-from mprunner.datasets import mapping, stored_episode
+from mprunner.datasets import compression, mapping, stored_episode
 from tests.datasets.helpers import ID, NO_SPEC, Sampling
 from tests.reference import assert_same
 
@@ -42,9 +42,9 @@ def made_up(number, steps):
     return Episode(obs, action, reward, last & bool(number % 2), last & (not number % 2), None, None, reward.sum())
 
 
-def written_by_us(compression):
+def written_by_us(method):
     episodes = [made_up(number, steps) for number, steps in enumerate(LENGTHS)]
-    return datasets.from_episodes(Sampling(SPACE, ACTIONS), episodes, ID, compression=compression)
+    return datasets.from_episodes(Sampling(SPACE, ACTIONS), episodes, ID, compression=method)
 
 
 def written_by_minari(**keywords):
@@ -103,6 +103,16 @@ def test_every_layout_gives_the_batches_in_memory(writer):
         assert_same(view.transitions(lazy=True)[chosen], view.transitions()[chosen])
     for length in (1, 5, 70):
         assert_same(dataset.windows(length, lazy=True)[steps[:40]], dataset.windows(length)[steps[:40]])
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_packing_and_unpacking_on_every_core_changes_no_bit(writer, monkeypatch):
+    monkeypatch.setattr(compression, "_WORTH_THREADS", 0)
+    dataset = WRITERS[writer]()
+    expected = dataset.transitions()[:]
+    assert_same(dataset[1].obs["state"], made_up(1, LENGTHS[1]).obs["state"].astype(dataset[1].obs["state"].dtype))
+    monkeypatch.setattr(stored_episode, "_WORTH_THREADS", 0)
+    assert_same(dataset.transitions()[:], expected)
 
 
 @pytest.mark.parametrize("writer", READ_DIRECTLY)
