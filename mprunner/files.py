@@ -16,14 +16,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder to write into", str(path))
     partial = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")
+    with renamed_when_whole(partial, path), partial.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def renamed_when_whole(partial: Path, path: Path) -> Iterator[None]:
+    """Rename the file `partial` to `path` after this block, or remove it if the block fails."""
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def sync(path: Path) -> None:

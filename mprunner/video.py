@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mprunner import installing
+from mprunner import files, installing
 
 FORMATS = {".mp4": "imageio_ffmpeg", ".gif": "PIL"}  # with the module that each needs
 _H264 = ("-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-crf", "15")  # which needs even sides
@@ -60,7 +60,8 @@ def writing(path: Path, fps: float, option: str) -> Iterator[Callable[[Any], Non
         if frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8 or not frame.size:
             raise TypeError(f"{option}: expected uint8 RGB frames from the env, found {frame.dtype}{frame.shape}")
         if not encoders:
-            partial = stack.enter_context(_renamed_when_whole(path))
+            partial = partial_of(path)
+            stack.enter_context(files.renamed_when_whole(partial, path))
             encoding = _gif(partial, fps) if path.suffix.lower() == ".gif" else _mp4(partial, frame.shape, fps, option)
             encoders[frame.shape] = stack.enter_context(encoding)
         if frame.shape not in encoders:
@@ -69,17 +70,6 @@ def writing(path: Path, fps: float, option: str) -> Iterator[Callable[[Any], Non
 
     with contextlib.ExitStack() as stack:
         yield add_frame
-
-
-@contextlib.contextmanager
-def _renamed_when_whole(path: Path) -> Iterator[Path]:
-    partial = partial_of(path)
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 @contextlib.contextmanager
