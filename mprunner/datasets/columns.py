@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mprunner import tree
+from mprunner.results import Episode
 from mprunner.shm.system import available_memory
 from mprunner.spaces.casting import as_array, describe
 from mprunner.spaces.items import items_of
@@ -52,12 +53,22 @@ def put(columns: Any, values: Any, rows: Any) -> Any:
     return tree.apply(put_one, columns, values)
 
 
-def blank_rows(like: Any, *rows: int) -> Any:
-    """Return zeros, or empty text, like `like` but with the axes `rows` in the place of its first."""
-    require_memory(int(np.prod(rows)) * sum(leaf[:1].nbytes for leaf in tree.leaves(like)))
+def end_to_end(episodes: Iterable[Episode], steps: int) -> Iterator[tuple[Episode, slice]]:
+    """Yield each episode with its rows among all `steps`. Raises at the end if the episodes had another number."""
+    stop = 0
+    for episode in episodes:
+        start, stop = stop, stop + len(episode)
+        yield episode, slice(start, stop)
+    if stop != steps:
+        raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {stop}")
+
+
+def blank_rows(like: Any, rows: int) -> Any:
+    """Return zeros, or empty text, like `like` but with this number of `rows`."""
+    require_memory(rows * sum(leaf[:1].nbytes for leaf in tree.leaves(like)))
 
     def blank(leaf: np.ndarray) -> np.ndarray:
-        shape = (*rows, *leaf.shape[1:])
+        shape = (rows, *leaf.shape[1:])
         return np.full(shape, "", object) if leaf.dtype == object else np.zeros(shape, leaf.dtype)
 
     return tree.apply(blank, like)

@@ -18,8 +18,8 @@ from mprunner.datasets.columns import rows_as_array
 from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.dataset import Dataset, attributes_for_copy, load
 from mprunner.datasets.folder import Folder
-from mprunner.datasets.locations import Target, id_of, locate
-from mprunner.datasets.metadata import metadata_for_copy, new_metadata
+from mprunner.datasets.locations import Target, path_and_id
+from mprunner.datasets.metadata import metadata_for, metadata_for_copy
 from mprunner.datasets.writer import Writer
 from mprunner.errors import SpaceMismatch
 from mprunner.results import Episode
@@ -56,16 +56,12 @@ def from_episodes(
         SpaceMismatch: An episode does not fit the spaces of `source`.
         ValueError: There is no episode.
     """
-    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
+    path, dataset_id = path_and_id(dataset_id, root)
     if isinstance(episodes, Episode):
         episodes = [episodes]
     if not isinstance(episodes, Iterable) or isinstance(episodes, str):
         raise TypeError(f"episodes: expected a Dataset or an iterable of Episodes, found {describe(episodes)}")
-    if isinstance(source, Dataset):
-        described, fresh = metadata_for_copy(dataset_id, [source], metadata)
-    else:
-        described = description.EnvDescription.of(source, "source")
-        fresh = new_metadata(dataset_id, described, metadata)
+    described, fresh = metadata_for(dataset_id, source, metadata)
     return write(described, episodes, len(episodes) if isinstance(episodes, Sized) else None, fresh, path, compression)
 
 
@@ -94,7 +90,7 @@ def combine(
         SpaceMismatch: The datasets have different spaces.
         ValueError: `datasets` is empty, or two recordings played the same episodes from the same seeds.
     """
-    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
+    path, dataset_id = path_and_id(dataset_id, root)
     if not isinstance(datasets, Iterable) or isinstance(datasets, str | Dataset):
         raise TypeError(f"datasets: expected a list of datasets or of their ids, found {datasets!r:.80}")
     opened = [one if isinstance(one, Dataset) else load(one, root) for one in datasets]
@@ -131,6 +127,17 @@ def write(
             if not writer.episodes:
                 raise ValueError(if_none)
     return Dataset(folder.path)
+
+
+def episode_of(
+    obs: Any, next_obs: Any, action: Any, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, **more: Any
+) -> Episode:
+    """Return consecutive transitions as an episode without a seed, which is truncated if it has not ended."""
+    obs = tree.apply(lambda seen, following: np.concatenate([seen, following[-1:]]), obs, next_obs)
+    reward = reward[:, 0] if reward.shape[1:] == (1,) else reward
+    truncated = truncated.copy()
+    truncated[-1] |= not terminated[-1]
+    return Episode(obs, action, reward, terminated, truncated, None, None, reward.sum(0), **more)
 
 
 def _storable(episode: Any, at: int, observations: Codec, actions: Codec, agents: tuple[str, ...] | None) -> Episode:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any, SupportsIndex, overload
 import gymnasium
 import minari
 import numpy as np
-from gymnasium import spaces
 from minari.dataset.minari_storage import MinariStorage
 
 from mprunner import arguments, tree
@@ -70,8 +68,7 @@ class Dataset:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            described = MinariStorage.read_raw_metadata(path / "data")
-            _require_spaces(described)
+            _require_spaces(MinariStorage.read_raw_metadata(path / "data"))
             self._minari = minari.MinariDataset(path / "data")
             self.metadata: dict[str, Any] = self._minari.storage.metadata
         except (AssertionError, KeyError, TypeError, ValueError) as error:
@@ -83,9 +80,8 @@ class Dataset:
                 "update mprunner"
             )
         self.id: str = self._minari.id
-        self.observation_space, self.action_space = (
-            _in_order(getattr(self._minari, name), json.loads(described[name])) for name in _SPACES
-        )
+        self.observation_space: gymnasium.Space[Any] = self._minari.observation_space
+        self.action_space: gymnasium.Space[Any] = self._minari.action_space
         self._storage = Storage(path / "data", self._minari.storage, self.observation_space, self.action_space)
         self._numbers = np.arange(self.metadata["total_episodes"])  # of its episodes in the files
         self._steps: int | None = self.metadata["total_steps"]
@@ -321,13 +317,3 @@ def _require_spaces(metadata: dict[str, Any]) -> None:
             f"it has no {missing[0]}, and making its env would run code that it names. If you trust it, open the copy "
             "that minari.combine_datasets([minari.load_dataset(id)], new_id) writes"
         )
-
-
-def _in_order(space: spaces.Space[Any], described: dict[str, Any]) -> spaces.Space[Any]:
-    """Return `space` with the keys of each Dict as they were written. Minari before 0.6 sorts them."""
-    parts = described.get("subspaces")
-    if isinstance(space, spaces.Dict) and parts:
-        return spaces.Dict([(key, _in_order(space[key], part)) for key, part in parts.items()])
-    if isinstance(space, spaces.Tuple) and parts:
-        return spaces.Tuple(map(_in_order, space, parts))
-    return space

@@ -26,12 +26,15 @@ _ONLY_WATCHING = ("stable_baselines3.common.monitor:Monitor",)  # wrappers that 
 
 @dataclasses.dataclass(frozen=True)
 class EnvDescription:
-    """The env that a dataset comes from. `spec` is an `EnvSpec`, or the reason why there is none."""
+    """The env that a dataset comes from.
+
+    `spec` is an `EnvSpec`, or the reason why the env has none, or None where no spec is expected.
+    """
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
-    spec: EnvSpec | str
-    max_steps: int
+    spec: EnvSpec | str | None = None
+    max_steps: int = DEFAULT_MAX_STEPS
     agents: tuple[str, ...] | None = None  # by which both spaces are Dicts
 
     @classmethod
@@ -48,6 +51,8 @@ class EnvDescription:
             agents, spec = None, getattr(env, "spec", None)
         limit = source.max_steps if isinstance(source, MultiEpisodeRunner | EpisodeRunner) else DEFAULT_MAX_STEPS
         spec = spec if isinstance(spec, EnvSpec | str) else "it has none, as gymnasium.make did not make it"
+        if agents is not None:  # Minari can rebuild only Gymnasium's envs
+            spec = None
         return cls(_storable(env.observation_space, "obs"), _storable(env.action_space, "action"), spec, limit, agents)
 
     @classmethod
@@ -55,7 +60,7 @@ class EnvDescription:
         """Describe an env of which only the two spaces are known."""
         if len(pair) != 2 or not all(isinstance(space, spaces.Space) for space in pair):
             raise TypeError(f"{name}: expected (observation_space, action_space), found {pair!r:.80}")
-        return cls(_storable(pair[0], "obs"), _storable(pair[1], "action"), "it is unknown", DEFAULT_MAX_STEPS)
+        return cls(_storable(pair[0], "obs"), _storable(pair[1], "action"))
 
 
 def _spec_of_native(runner: MultiEpisodeRunner) -> EnvSpec | str:
@@ -108,11 +113,11 @@ def _storable(space: spaces.Space[Any], name: str) -> spaces.Space[Any]:
     )
 
 
-def spec_json(described: EnvDescription) -> str:
-    """Return the spec as Minari stores it, with the runner's time limit. Raises if it would not give this env."""
-    if isinstance(described.spec, str):
-        raise ValueError(described.spec)
-    spec = dataclasses.replace(described.spec, entry_point=_importable(described.spec.entry_point))
+def spec_json(spec: EnvSpec | str, max_steps: int) -> str:
+    """Return a spec as Minari stores it, with the runner's time limit. Raises if it would not give this env."""
+    if isinstance(spec, str):
+        raise ValueError(spec)
+    spec = dataclasses.replace(spec, entry_point=_importable(spec.entry_point))
     if callable(spec.vector_entry_point):
         spec.vector_entry_point = None
     spec.additional_wrappers = tuple(one for one in spec.additional_wrappers if one.entry_point not in _ONLY_WATCHING)
@@ -120,12 +125,12 @@ def spec_json(described: EnvDescription) -> str:
         _importable(wrapper.entry_point)
         if wrapper.kwargs is None:
             raise ValueError(f"its wrapper {wrapper.name} does not use gymnasium.utils.RecordConstructorArgs")
-    if described.max_steps != DEFAULT_MAX_STEPS:
+    if max_steps != DEFAULT_MAX_STEPS:
         if spec.additional_wrappers:  # they may skip frames, and the runner counts outside them
-            limit = WrapperSpec("TimeLimit", "gymnasium.wrappers:TimeLimit", {"max_episode_steps": described.max_steps})
+            limit = WrapperSpec("TimeLimit", "gymnasium.wrappers:TimeLimit", {"max_episode_steps": max_steps})
             spec.additional_wrappers += (limit,)
         else:
-            spec.max_episode_steps = min(described.max_steps, spec.max_episode_steps or described.max_steps)
+            spec.max_episode_steps = min(max_steps, spec.max_episode_steps or max_steps)
     text = spec.to_json()
     if EnvSpec.from_json(text) != spec:  # tuples come back as lists, which only some envs take
         gymnasium.make(EnvSpec.from_json(text)).close()

@@ -19,8 +19,8 @@ from mprunner.datasets.columns import differing_rows
 from mprunner.datasets.compression import AUTO
 from mprunner.datasets.dataset import Dataset
 from mprunner.datasets.description import EnvDescription, loose_text
-from mprunner.datasets.locations import Target, id_of, locate
-from mprunner.datasets.metadata import metadata_for_copy, metadata_without_env, new_metadata
+from mprunner.datasets.locations import Target, path_and_id
+from mprunner.datasets.metadata import metadata_for
 from mprunner.datasets.optional import by_path
 from mprunner.results import Episode
 from mprunner.spaces.casting import as_array, describe, fit
@@ -72,17 +72,11 @@ def from_arrays(
         ValueError: An array is missing or has another length, or `max_steps` is needed.
         SpaceMismatch: The observations or actions do not have the shapes of their spaces.
     """
-    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
+    path, dataset_id = path_and_id(dataset_id, root)
     steps = _FlatSteps(arrays, None if max_steps is None else arguments.integer("max_steps", max_steps))
-    if isinstance(source, Dataset):
-        described, fresh = metadata_for_copy(dataset_id, [source], metadata)
-    elif source is None or isinstance(source, tuple | list):
-        given = source or [_space_of(steps.columns[name]) for name in _NEEDED[:2]]
-        described = EnvDescription.of_spaces(given, "source")
-        fresh = metadata_without_env(dataset_id, described, metadata)
-    else:
-        described = EnvDescription.of(source, "source")
-        fresh = new_metadata(dataset_id, described, metadata)
+    if source is None or isinstance(source, tuple | list):
+        source = EnvDescription.of_spaces(source or [_space_of(steps.columns[name]) for name in _NEEDED[:2]], "source")
+    described, fresh = metadata_for(dataset_id, source, metadata)
     if_none = "arrays: expected at least one step whose outcome is known, found none"
     observations, actions = Codec(described.observation_space, "obs"), Codec(described.action_space, "action")
     episodes = (
@@ -149,16 +143,11 @@ class _FlatSteps:
     def episodes(self) -> Iterator[Episode]:
         for start, stop in itertools.pairwise([0, *self.stops]):
             rows = tree.apply(lambda column: _texts(column[start:stop]), self.columns)  # noqa: B023
-            terminated, truncated = self._terminals[start:stop], self._timeouts[start:stop].copy()
-            truncated[-1] |= not terminated[-1]
+            obs, next_obs = rows["observations"], rows.get("next_observations", rows["observations"])
+            terminated, truncated = self._terminals[start:stop], self._timeouts[start:stop]
             reward = np.asarray(rows["rewards"], np.float64)
-            reward = reward[:, 0] if reward.shape[1:] == (1,) else reward
-            last = rows.get("next_observations", rows["observations"])
-            obs = tree.apply(lambda seen, final: np.concatenate([seen, final[-1:]]), rows["observations"], last)
             more = {"extras": rows.get("extras", {}), "inputs": rows.get("inputs", {}), "info": rows["infos"]}
-            episode: Episode = Episode(
-                obs, rows["actions"], reward, terminated, truncated, None, None, reward.sum(0), **more
-            )
+            episode = copies.episode_of(obs, next_obs, rows["actions"], reward, terminated, truncated, **more)
             if "next_observations" in rows:
                 yield episode
             elif terminated[-1]:

@@ -17,7 +17,7 @@ from mprunner.datasets import copies, description
 from mprunner.datasets.columns import differing_rows, rows_as_array
 from mprunner.datasets.compression import AUTO
 from mprunner.datasets.dataset import Dataset
-from mprunner.datasets.locations import Target, id_of, locate
+from mprunner.datasets.locations import Target, path_and_id
 from mprunner.datasets.metadata import new_metadata
 from mprunner.results import Episode, History, rows_of, stamps_of
 from mprunner.results.stamps import Stamp
@@ -62,7 +62,7 @@ def from_histories(
         TypeError: The env has several agents.
         ValueError: The histories have no step.
     """
-    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
+    path, dataset_id = path_and_id(dataset_id, root)
     described = description.EnvDescription.of(runner, "runner")
     if described.agents is not None:
         raise TypeError("from_histories: expected envs with one agent, found a multi-agent env; use record")
@@ -127,16 +127,14 @@ class _Cutter:
 
     def episode(self, rows: History) -> Episode:
         """Return consecutive steps as an episode, which is truncated if it has not ended."""
-        count = len(rows.reward)
-        obs, next_obs = (_columns(self._observations, field, count) for field in (rows.obs, rows.next_obs))
-        seen = self._observations.join([np.concatenate([a, b[-1:]]) for a, b in zip(obs, next_obs, strict=True)])
-        taken = self._actions.join(_columns(self._actions, rows.action, count))
-        reward, terminated, truncated = rows.reward, rows.terminated[:, 0], rows.truncated[:, 0].copy()
-        reward = reward[:, 0] if reward.shape[1] == 1 else reward
-        truncated[-1] |= not terminated[-1]
+        codec, count = self._observations, len(rows.reward)
+        obs, next_obs = (codec.join(_columns(codec, field, count)) for field in (rows.obs, rows.next_obs))
+        action = self._actions.join(_columns(self._actions, rows.action, count))
         more = {"extras": rows.extras, "inputs": rows.inputs, "info": rows.info}
         more["reset_info"] = rows_of(rows, 0, 1).reset_info if rows.first[0, 0] else {}
-        return Episode(seen, taken, reward, terminated, truncated, None, None, reward.sum(0), **more)
+        return copies.episode_of(
+            obs, next_obs, action, rows.reward, rows.terminated[:, 0], rows.truncated[:, 0], **more
+        )
 
 
 def _stretches(stamps: list[Stamp]) -> Iterator[tuple[int, Stamp]]:

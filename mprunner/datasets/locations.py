@@ -32,16 +32,19 @@ def id_or_path(text: str, root: str | None) -> Target:
     return Path(text) if is_folder else text
 
 
-def id_of(target: Target, root: str | os.PathLike[str] | None) -> str:
-    """Return a dataset's id. A folder has the id that is stored there, or else its path within `root` or its name."""
+def path_and_id(target: Target, root: str | os.PathLike[str] | None) -> tuple[Path, str]:
+    """Return a dataset's folder and id.
+
+    A folder has the id that is stored there, or else its path within `root` or its name.
+    """
     path, top = locate(target, root), root_of(root)
     if isinstance(target, str):
-        return target
+        return path, target
     with interrupts.held(but_ctrl_c=True), contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return str(metadata_in(path)["dataset_id"])
+        return path, str(metadata_in(path)["dataset_id"])
     dataset_id = path.relative_to(top).as_posix() if path.is_relative_to(top) else path.name
-    locate(dataset_id, root)
-    return dataset_id
+    locate(dataset_id, root)  # which refuses a name that is no id
+    return path, dataset_id
 
 
 def metadata_in(path: Path) -> dict[str, Any]:

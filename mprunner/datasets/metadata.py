@@ -17,23 +17,44 @@ from mprunner.datasets import encoding
 from mprunner.datasets.dataset import Dataset
 from mprunner.datasets.description import EnvDescription, spec_json
 from mprunner.errors import SpaceMismatch
-from mprunner.runner import DEFAULT_MAX_STEPS
 
 _LISTS = ("author", "author_email", "requirements")  # Minari would take a string letter by letter
 _OF_ONE_DATASET = ("combined_datasets", "env_spec")
 
 
 def new_metadata(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
-    """Return the metadata of an empty dataset. Warns if its env cannot be recovered."""
-    metadata = metadata_without_env(dataset_id, described, given)
-    if described.agents is not None:  # Minari can rebuild only Gymnasium's envs
-        return metadata
-    with interrupts.held(but_ctrl_c=True):
-        try:
-            metadata["env_spec"] = spec_json(described)
-        except Exception as error:  # whatever the env raises when it is rebuilt
-            _warn_of_no_spec(dataset_id, error)
+    """Return the metadata of an empty dataset. Warns if its env should have a spec, and cannot be recovered."""
+    metadata: dict[str, Any] = {
+        "dataset_id": dataset_id,
+        "total_episodes": 0,
+        "total_steps": 0,
+        "dataset_size": 0.0,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "minari_version": minari.__version__,
+        "observation_space": serialize_space(described.observation_space),
+        "action_space": serialize_space(described.action_space),
+        "mprunner": {"format": encoding.FORMAT, "version": __version__, "complete": False, "bytes": 0},
+    }
+    metadata["mprunner"]["key"] = secrets.token_hex(8)  # by which a reader knows that it is still the same dataset
+    if described.agents is not None:
+        metadata["mprunner"]["agents"] = list(described.agents)
+    metadata |= checked_entries(given, [*metadata, "env_spec"])
+    if described.spec is not None:
+        with interrupts.held(but_ctrl_c=True):
+            try:
+                metadata["env_spec"] = spec_json(described.spec, described.max_steps)
+            except Exception as error:  # whatever the env raises when it is rebuilt
+                _warn_of_no_spec(dataset_id, error)
     return metadata
+
+
+def metadata_for(dataset_id: str, source: Any, given: Any) -> tuple[EnvDescription, dict[str, Any]]:
+    """Return the env and the metadata of an empty dataset for the episodes of a dataset, runner, env or description."""
+    if isinstance(source, Dataset):
+        return metadata_for_copy(dataset_id, [source], given)
+    described = source if isinstance(source, EnvDescription) else EnvDescription.of(source, "source")
+    return described, new_metadata(dataset_id, described, given)
 
 
 def metadata_for_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -> tuple[EnvDescription, dict[str, Any]]:
@@ -44,8 +65,8 @@ def metadata_for_copy(dataset_id: str, sources: Sequence[Dataset], given: Any) -
     first = sources[0]
     for other in sources:
         require_same_spaces(first, other.observation_space, other.action_space, f"those of {other.id!r}")
-    described = EnvDescription(first.observation_space, first.action_space, "", DEFAULT_MAX_STEPS, first.agents)
-    metadata = metadata_without_env(dataset_id, described, given)
+    described = EnvDescription(first.observation_space, first.action_space, agents=first.agents)
+    metadata = new_metadata(dataset_id, described, given)
     for key, value in first.metadata.items():
         if key not in (*metadata, *_LISTS, *_OF_ONE_DATASET) and all(one.metadata.get(key) == value for one in sources):
             metadata[key] = value
@@ -79,26 +100,6 @@ def _warn_of_no_spec(dataset_id: str, reason: object) -> None:
         f"dataset {dataset_id!r}: this env cannot be rebuilt from its spec, so recover_environment() will not "
         f"work: {reason}"
     )
-
-
-def metadata_without_env(dataset_id: str, described: EnvDescription, given: Any) -> dict[str, Any]:
-    """Return the metadata of an empty dataset that names no env."""
-    metadata: dict[str, Any] = {
-        "dataset_id": dataset_id,
-        "total_episodes": 0,
-        "total_steps": 0,
-        "dataset_size": 0.0,
-        "data_format": "hdf5",
-        "jpeg_encoding": False,
-        "minari_version": minari.__version__,
-        "observation_space": serialize_space(described.observation_space),
-        "action_space": serialize_space(described.action_space),
-        "mprunner": {"format": encoding.FORMAT, "version": __version__, "complete": False, "bytes": 0},
-    }
-    metadata["mprunner"]["key"] = secrets.token_hex(8)  # by which a reader knows that it is still the same dataset
-    if described.agents is not None:
-        metadata["mprunner"]["agents"] = list(described.agents)
-    return metadata | checked_entries(given, [*metadata, "env_spec"])
 
 
 def checked_entries(given: Any, reserved: list[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from mprunner.datasets.compression import AUTO, checked
 from mprunner.datasets.constants import constants_of, without_moving
 from mprunner.datasets.dataset import Dataset
 from mprunner.datasets.folder import Folder
-from mprunner.datasets.locations import Target, id_of, locate
+from mprunner.datasets.locations import Target, path_and_id
 from mprunner.datasets.metadata import checked_entries, new_metadata, require_same_spaces
 from mprunner.datasets.progress import Bar
 from mprunner.datasets.writer import Writer
@@ -80,7 +80,7 @@ class _Start:
         """Tell whether the last recording is that of an earlier try of this call with `append`."""
         if "first" not in stored.get("mprunner", {}).get("recording", {}):
             return False
-        return not stored["mprunner"]["complete"] or resuming.has_same_settings(stored, self._as_resumed(stored)[1])
+        return not stored["mprunner"]["complete"] or not resuming.changes(stored, self._as_resumed(stored)[1])
 
     def resumed(self, stored: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
         """Go on with the last recording, if it has the same settings."""
@@ -120,8 +120,7 @@ class _Start:
                 f"Append to a copy: datasets.combine([{dataset.id!r}], new_id)"
             )
         require_same_spaces(dataset, described.observation_space, described.action_space, "the runner's")
-        before, now = resuming.env_of(stored), resuming.env_of(self.fresh)
-        changes = resuming.differences(before, {name: value for name, value in now.items() if name.startswith("env")})
+        changes = resuming.differences(resuming.spec_of(stored), resuming.spec_of(self.fresh))
         if changes and stored.get("env_spec"):
             raise ValueError(
                 f"append: {dataset.id!r} has another {', '.join(changes)}. Record under another id, and combine the two"
@@ -194,7 +193,7 @@ def record(
     if not isinstance(runner, MultiEpisodeRunner):
         raise TypeError(f"runner: expected a MultiEpisodeRunner, found {runner!r:.80}")
     goal = _Goal.checked(episodes, steps, seed, options, arguments.integer("repeats", repeats))
-    path, dataset_id = locate(dataset_id, root), id_of(dataset_id, root)
+    path, dataset_id = path_and_id(dataset_id, root)
     collector = collector_of(runner)
     if any(keys[0] == encoding.EXTRAS for keys in collector.config.rules.info_paths):
         raise ValueError(f"info_keys: a dataset keeps the policy's extras as {encoding.EXTRAS!r}; rename that key")

@@ -120,13 +120,8 @@ def n_runners_of(stored: dict[str, Any], n_envs: int) -> int | None:
 
 def require_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> None:
     """Raise a `ValueError` that names each setting in which two datasets' metadata differ."""
-    if changes := _changes(stored, fresh):
-        raise ValueError(f"resume: {stored['dataset_id']!r} was recorded with another {', '.join(changes)}. {_FIX}")
-
-
-def has_same_settings(stored: dict[str, Any], fresh: dict[str, Any]) -> bool:
-    """Tell whether two datasets were recorded with the same settings."""
-    return not _changes(stored, fresh)
+    if found := changes(stored, fresh):
+        raise ValueError(f"resume: {stored['dataset_id']!r} was recorded with another {', '.join(found)}. {_FIX}")
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -138,22 +133,24 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     ]
 
 
-def _changes(stored: dict[str, Any], fresh: dict[str, Any]) -> list[str]:
+def changes(stored: dict[str, Any], fresh: dict[str, Any]) -> list[str]:
     """Describe how two recordings differ. An env spec or a number that the stored one lacks is no difference."""
     before, now = recording_of(stored), recording_of(fresh)
-    env = {name: value for name, value in env_of(fresh).items() if "env_spec" in stored or not name.startswith("env")}
+    env = (spec_of(fresh) if "env_spec" in stored else {}) | _spaces_of(fresh)
     constants = {name: value for name, value in now["constants"].items() if name in before.get("constants", ())}
     usual = {"repeats": 1, "policy_seed": None}  # which are not written down
-    known = usual | before["settings"] | env_of(stored) | before.get("constants", {})
+    known = usual | before["settings"] | spec_of(stored) | _spaces_of(stored) | before.get("constants", {})
     return differences(known, usual | now["settings"] | env | constants)
 
 
-def env_of(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Return the entries of a dataset's metadata that describe its env."""
+def spec_of(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of a dataset's env spec on which its episodes depend."""
     spec = json.loads(metadata.get("env_spec") or "{}")
-    env = {f"env {key}": spec.get(key) for key in ("id", "kwargs", "max_episode_steps", "additional_wrappers")}
-    spaces = {name: metadata[name] for name in ("observation_space", "action_space")}
-    return env | spaces
+    return {f"env {key}": spec.get(key) for key in ("id", "kwargs", "max_episode_steps", "additional_wrappers")}
+
+
+def _spaces_of(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {name: metadata[name] for name in ("observation_space", "action_space")}
 
 
 def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, last: Episode) -> None:
@@ -171,11 +168,9 @@ def require_same_episode(runner: MultiEpisodeRunner, policy: Any, plan: Plan, la
         return episodes[0]
 
     difference = _first_difference(last, rerun := again())
-    if difference is not None and any(
-        _first_difference(last, again(stop)) is None for stop in _earlier_stops(runner, plan)
-    ):
-        return
     if difference is None:
+        return
+    if any(_first_difference(last, again(stop)) is None for stop in _earlier_stops(runner, plan)):
         return
     culprit = "policy" if difference.field == "action" else "env"
     finding = f"episode {plan.start - 1} now has another {difference.field} at step {difference.row}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mprunner import tree
-from mprunner.datasets.columns import Batched, blank_rows, put, require_memory, take
+from mprunner.datasets.columns import Batched, blank_rows, end_to_end, put, require_memory, take
 from mprunner.datasets.optional import OptionalColumns
 from mprunner.formats import old_names
 from mprunner.results import Episode
@@ -33,19 +33,14 @@ class Transitions(Batched):
 
     def __init__(self, episodes: Iterable[Episode], count: int, steps: int) -> None:
         self._obs_rows, self._optional = np.empty(steps, np.int64), OptionalColumns(steps)
-        start = 0
-        for k, episode in enumerate(episodes):
-            fields, stop = {name: getattr(episode, name) for name in _D4RL}, start + len(episode)
+        for k, (episode, rows) in enumerate(end_to_end(episodes, steps)):
+            fields = {name: getattr(episode, name) for name in _D4RL}
             if k == 0:
                 self._obs, self._fields = blank_rows(episode.obs, steps + count), blank_rows(fields, steps)
-            self._obs = put(self._obs, episode.obs, slice(start + k, stop + k + 1))
-            self._fields = put(self._fields, fields, slice(start, stop))
-            optional = {"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}
-            self._optional.put(optional, slice(start, stop))
-            self._obs_rows[start:stop] = np.arange(start + k, stop + k)
-            start = stop
-        if start != steps:
-            raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {start}")
+            self._obs = put(self._obs, episode.obs, slice(rows.start + k, rows.stop + k + 1))
+            self._fields = put(self._fields, fields, rows)
+            self._optional.put({"infos": episode.info, "extras": episode.extras, "inputs": episode.inputs}, rows)
+            self._obs_rows[rows] = np.arange(rows.start + k, rows.stop + k)
         self._optional.mark_absent(self._optional.partial())
         self._extras = self._optional.of_policy()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mprunner import tree
-from mprunner.datasets.columns import Batched, blank_rows, positions, put, take
+from mprunner.datasets.columns import Batched, blank_rows, end_to_end, positions, put, take
 from mprunner.formats import old_names
 from mprunner.results import Episode
 
@@ -44,15 +44,13 @@ class WindowsInMemory(Windows):
 
     def __init__(self, episodes: Iterable[Episode], steps: int, length: int) -> None:
         super().__init__(steps, length)
-        self._ends, start = np.empty(steps, np.int64), 0  # of each step's episode
-        for episode in episodes:
+        self._ends = np.empty(steps, np.int64)  # of each step's episode
+        for episode, rows in end_to_end(episodes, steps):
             fields = _fields(episode)
-            if not start:
+            if not rows.start:
                 self._columns = blank_rows(fields, steps + 1)  # the last row stays blank
-            self._columns = put(self._columns, fields, slice(start, stop := start + len(episode)))
-            self._ends[start:stop], start = stop, stop
-        if start != steps:
-            raise ValueError(f"the dataset is damaged: expected {steps} steps, as its metadata says, found {start}")
+            self._columns = put(self._columns, fields, rows)
+            self._ends[rows] = rows.stop
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         wanted = positions(index, len(self))[..., None]
