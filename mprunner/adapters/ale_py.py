@@ -1,11 +1,15 @@
-"""Saves and scores the Arcade Learning Environment. Its state lacks the last action, which sticky actions repeat."""
+"""Saves and scores the Arcade Learning Environment.
+
+Its state lacks the last action, which sticky actions repeat. In each frame the emulator draws one number for each of
+two players from a Mersenne Twister, and keeps the last action if the number is below the chance of sticking. The
+state has that generator, so it tells for how many frames the last action still matters.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import re
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -18,8 +22,9 @@ from mprunner.envs.meter import override
 from mprunner.envs.state import Unsaveable
 from mprunner.libraries import loaded_types
 
-_CHANCE_OF_MISSING = 1e-12  # that an action sticks for more frames than are played here
-_MOST_FRAMES = 3000
+_WORDS, _SHIFT = 624, 397  # a twister's next words follow from a word, its neighbour and the word this far ahead
+_DRAWS_PER_FRAME = 2
+_PADDLE_BYTES = 8
 _NOOP = 0
 _WHOLE_GAMES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
 
@@ -29,45 +34,72 @@ def _recipe_of(env: Any) -> dict[str, Any]:
     return {name: value for name, value in env._ezpickle_kwargs.items() if name != "render_mode"}
 
 
+def _chance_of_sticking(ale: Any) -> float:
+    """Return the chance that a frame repeats the last action. At 1 no action ever counts, so that is as good as 0."""
+    return ale.getFloat("repeat_action_probability") % 1  # type: ignore[no-any-return]
+
+
+def _twister_in(text: bytes) -> tuple[slice, list[bytes], int]:
+    """Return where a serialized state has the words of its generator, those words, and the position among them.
+
+    The generator is a string after its length, and only the two paddles follow it. Some C++ libraries write no
+    position, which then is the end.
+    """
+    start = text.rindex(b"\0", 0, -_PADDLE_BYTES) + 1
+    numbers = text[start:-_PADDLE_BYTES].split()
+    words = numbers[:_WORDS]
+    position = int(numbers[_WORDS]) if len(numbers) > _WORDS else _WORDS
+    return slice(start, start + len(b" ".join(words))), words, position
+
+
+def _sticky_frames(ale: Any, state: Any) -> int:
+    """Return how many frames after `state` repeat the last action, whichever action is given."""
+    if not (chance := _chance_of_sticking(ale)):
+        return 0
+    _, words, position = _twister_in(state.serialize())
+    twister, frames = random.Random(0), 0
+    twister.setstate((twister.VERSION, (*map(int, words), position), None))
+    while twister.getrandbits(32) / 2**32 < chance:
+        twister.getrandbits(32)  # the other player's
+        frames += 1
+    return frames
+
+
 def _capture(env: Any) -> tuple[Any, int]:
     """Return the emulator's state, and an action that does what the last one does for as long as that sticks.
 
-    Nothing can read the last action. So this plays on a few frames, and then tries which action,
+    Nothing can read the last action. So this plays the frames in which it sticks, and then tries which action,
     if it were the last, would give the same frames. The emulator ends up with that one.
     """
     ale = env.ale
-    state = ale.cloneState(include_rng=True)
-    if not _frames(ale):
-        return state, _NOOP
-    if env.continuous:
+    if env.continuous and _chance_of_sticking(ale):
         raise Unsaveable("AtariEnv cannot tell the strength of a continuous action that sticks")
-    expected = list(_playing_on(ale))
+    state = ale.cloneState(include_rng=True)
+    if not (frames := _sticky_frames(ale, state)):
+        return state, _NOOP
+    expected = list(_playing_on(ale, frames))
     for action in (one.value for one in ale.getLegalActionSet()):
-        _restore(ale, state, action)
-        if all(found == wanted for found, wanted in zip(_playing_on(ale), expected, strict=True)):
-            _restore(ale, state, action)
+        _restore(ale, state, action, frames)
+        if all(found == wanted for found, wanted in zip(_playing_on(ale, frames), expected, strict=True)):
+            ale.restoreState(state)
             return state, action
-    _restore(ale, state, _NOOP)
+    _restore(ale, state, _NOOP, frames)
     raise Unsaveable("AtariEnv's last action, which may stick, is none of the legal ones")
 
 
-def _frames(ale: Any) -> int:
-    """Return after how many frames a new action has all but surely taken over. That is 0 if actions never stick."""
-    chance = ale.getFloat("repeat_action_probability")
-    return min(_MOST_FRAMES, math.ceil(math.log(_CHANCE_OF_MISSING, chance))) if 0 < chance < 1 else 0
-
-
-def _playing_on(ale: Any) -> Iterator[bytes]:
-    for _ in range(_frames(ale)):
+def _playing_on(ale: Any, frames: int) -> Iterator[bytes]:
+    for _ in range(frames):
         ale.act(_NOOP)
         yield ale.cloneState().serialize()
 
 
-def _restore(ale: Any, state: Any, last_action: int) -> None:
-    """Put the emulator into `state`, with `last_action` as the one that may stick."""
-    for _ in range(_frames(ale)):
-        ale.act(last_action)
+def _restore(ale: Any, state: Any, last_action: int, frames: int | None = None) -> None:
+    """Put the emulator into `state`, with `last_action` as the one that sticks for the next `frames`."""
     ale.restoreState(state)
+    if frames := _sticky_frames(ale, state) if frames is None else frames:
+        for _ in range(frames + 1):
+            ale.act(last_action)
+        ale.restoreState(state)
 
 
 def _load_emulator(later: Later, present: Any, recipe: dict[str, Any], state: Any, last_action: int) -> Any:
@@ -83,16 +115,20 @@ def _prepare_quickly(env: Any, saved: tuple[dict[str, Any], Any, int]) -> Callab
     return functools.partial(_restore, env.ale, *saved[1:])
 
 
-def _reseeded(state: Any, seed: int) -> Any:
-    """Return `state` with other words in the generator for sticky actions, which no method can seed in mid-game.
+def _reseeded(ale: Any, seed: int) -> Any:
+    """Return the emulator's state with other words in the generator, which no method can seed in mid-game.
 
-    That generator is the last long run of numbers in the text. Each new word has as many digits as the old one.
+    The draws stay until the next action has taken over, since the last action is known only for those frames. Each
+    new word has as many digits as the old one, so that no length in the state changes.
     """
-    text, rng = state.serialize(), np.random.default_rng(seed)
-    *_, run = re.finditer(rb"(?:\d+ ){624}", text)
-    new = rng.integers(10**9, 2**32, 624).tolist()
-    words = [b"%d" % word if len(old) == 10 else old for old, word in zip(run[0].split(), new, strict=True)]
-    return ALEState(text[: run.start()] + b" ".join(words) + text[run.end() - 1 :])
+    state = ale.cloneState(include_rng=True)
+    span, words, position = _twister_in(text := state.serialize())
+    draws = range(position, position + _DRAWS_PER_FRAME * (_sticky_frames(ale, state) + 1))
+    kept = {(draw + step) % _WORDS for draw in draws for step in (0, 1, _SHIFT)}
+    for at, new in enumerate(np.random.default_rng(seed).integers(2**32, size=_WORDS).tolist()):
+        if at not in kept:
+            words[at] = b"%0*d" % (len(words[at]), new % 10 ** len(words[at]))
+    return ALEState(text[: span.start] + b" ".join(words) + text[span.stop :])
 
 
 class Atari(EnvAdapter):
@@ -118,7 +154,7 @@ class Atari(EnvAdapter):
         return None
 
     def needs_log(self, layer: Any) -> bool:
-        return isinstance(layer, AtariEnv) and layer.continuous and _frames(layer.ale) > 0
+        return isinstance(layer, AtariEnv) and layer.continuous and _chance_of_sticking(layer.ale) > 0
 
     def quick_state(self, layer: Any) -> QuickState | None:
         if type(layer) is not AtariEnv or layer.continuous:
@@ -130,8 +166,8 @@ class Atari(EnvAdapter):
         )
 
     def seed_simulator(self, layer: Any, seed: int) -> None:
-        if isinstance(layer, AtariEnv) and _frames(layer.ale):
-            layer.ale.restoreState(_reseeded(layer.ale.cloneState(include_rng=True), seed))
+        if isinstance(layer, AtariEnv) and _chance_of_sticking(layer.ale):
+            layer.ale.restoreState(_reseeded(layer.ale, seed))
 
     def state_types(self) -> StateTypes:
         return StateTypes(simulators=(ALEInterface,))
