@@ -33,32 +33,36 @@ def shared(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 class Crew:
-    """A process for each core, which repeats what `prepare(core)` returned once for each `run`."""
+    """Processes that repeat what `prepare(number)` returned, once for each `run`. They spin only if each has a core."""
 
-    def __init__(self, prepare: Callable[[int], Callable[[], None]]) -> None:
-        semaphores = [PosixSemaphore(memory) for memory in shared((2 * CORES, SEMAPHORE_BYTES), np.uint8)]
+    def __init__(self, prepare: Callable[[int], Callable[[], None]], count: int = CORES) -> None:
+        semaphores = [PosixSemaphore(memory) for memory in shared((2 * count, SEMAPHORE_BYTES), np.uint8)]
         for semaphore in semaphores:
             semaphore.clear()
-        self._go, self._done, self._spinner = semaphores[:CORES], semaphores[CORES:], Spinner()
+        self._go, self._done = semaphores[:count], semaphores[count:]
+        self._spinner = Spinner() if count <= CORES else None
         context = multiprocessing.get_context("fork")
-        self._processes = [context.Process(target=self._serve, args=(prepare, at), daemon=True) for at in range(CORES)]
+        self._processes = [context.Process(target=self._serve, args=(prepare, at), daemon=True) for at in range(count)]
         for process in self._processes:
             process.start()
 
-    def _serve(self, prepare: Callable[[int], Callable[[], None]], core: int) -> None:
-        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[core]})
+    def _serve(self, prepare: Callable[[int], Callable[[], None]], number: int) -> None:
+        if self._spinner is not None:
+            os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[number]})
         torch.set_num_threads(1)
-        work, parent = prepare(core), os.getppid()
-        while os.getppid() == parent:
-            if self._spinner.spin(self._go[core].poll) or self._go[core].wait(1):
+        work, parent, go, done = prepare(number), os.getppid(), self._go[number], self._done[number]
+        while True:
+            if (self._spinner is not None and self._spinner.spin(go.poll)) or go.wait(1):
                 work()
-                self._done[core].post()
+                done.post()
+            elif os.getppid() != parent:
+                return
 
     def run(self) -> None:
         for go in self._go:
             go.post()
-        for done in self._done:
-            if not (self._spinner.spin(done.poll) or done.wait(60)):
+        for done in reversed(self._done):
+            if not ((self._spinner is not None and self._spinner.spin(done.poll)) or done.wait(60)):
                 raise RuntimeError("a floor's process has failed")
 
     def close(self) -> None:
@@ -164,7 +168,7 @@ class VectorEnv:
     Infos must have the same numbers on every step. `call` takes a method that gives two bools.
     """
 
-    def __init__(self, env_fns: list[Callable[[], Any]], for_sb3: bool) -> None:
+    def __init__(self, env_fns: list[Callable[[], Any]], for_sb3: bool, n_workers: int = CORES) -> None:
         env, count = env_fns[0](), len(env_fns)
         self._env_fns, self._for_sb3, self.single_action_space = env_fns, for_sb3, env.action_space
         env.reset()
@@ -178,12 +182,12 @@ class VectorEnv:
             shared(shape, bool) for shape in ((count,), (count,), (count, 2))
         )
         self._calling = shared((1,), np.uint8).data
-        self._crew = Crew(self._prepare)
+        self._width = count // n_workers
+        self._crew = Crew(self._prepare, n_workers)
         self.close = self._crew.close
 
-    def _prepare(self, core: int) -> Callable[[], None]:
-        width = len(self._env_fns) // CORES
-        own = slice(core * width, (core + 1) * width)
+    def _prepare(self, worker: int) -> Callable[[], None]:
+        own = slice(worker * self._width, (worker + 1) * self._width)
         envs = list(enumerate([make() for make in self._env_fns[own]], own.start))
         for at, env in envs:
             self._obs[at] = env.reset()[0]
@@ -220,8 +224,9 @@ class VectorEnv:
 
         return work
 
-    def reset(self) -> None:
+    def reset(self, seed: int | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         """The processes have done that."""
+        return self._obs.copy(), {}
 
     def call(self, name: str) -> tuple[np.ndarray, ...]:
         self._calling[0] = 1

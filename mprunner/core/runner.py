@@ -78,6 +78,11 @@ class Runner:
         if self._postponed_seeds is not None:
             self.reseed(self._postponed_seeds, self.index, [None] * self.group.width)
 
+    @property
+    def has_been_reset(self) -> bool:
+        """Whether the envs have had their first reset, which `activate` makes up for."""
+        return self._postponed_seeds is None
+
     def reseed(
         self, seeds: Sequence[int], label: int, options: Sequence[Any], only: Sequence[int] | None = None
     ) -> None:

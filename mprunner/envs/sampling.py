@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, spaces
 
 from mprunner import seeds
@@ -40,6 +41,21 @@ class Sampler:
         self._catch_up()
         self._follow(self._env.action_space)
         return self._seed, self._draws
+
+    def row(self) -> tuple[Any, ...]:
+        """Return what `set_row` takes. For a simple space that is plain data, which is far quicker to copy."""
+        position = self.position()
+        is_simple = type(self._bounds) is tuple and type(self.space.np_random.bit_generator) is np.random.PCG64
+        return position, self.space.np_random.bit_generator.state if is_simple else self.space
+
+    def set_row(self, position: tuple[int, int], stream: Any) -> None:
+        """Go on as the sampler of another env would, whose action space this env has by now."""
+        if isinstance(stream, Space):
+            self.space, self._bounds, self._original = stream, _bounds(stream), self._env.action_space
+        else:
+            self._follow(self._env.action_space)
+            self.space.np_random.bit_generator.state = stream
+        (self._seed, self._draws), self._is_seeded = position, True
 
     def seed(self, env_seed: int) -> None:
         """Seed the env's own space. The copy is seeded once it is used, as that costs as much as two quick steps."""

@@ -32,7 +32,7 @@ from mprunner.spaces.rows import MISFITS, RowWriters, full_writers
 _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
 _STEPS_TO_SHORTEN = 16  # fewer do not repay a look at the wrappers
 _MOST_STEPS_TO_FINISH = 100_000  # a game that an earlier call has left
-_BY_ENV = ("done", "returns", "lengths", "reported", "reset_infos", "last_reward")
+_BY_ENV = ("done", "returns", "lengths", "reported", "reset_infos")
 
 
 def _stepper(step: Callable[[Any], Any]) -> tuple[Any, None]:
@@ -257,11 +257,14 @@ class SerialGroup(EnvGroup):
     def row(self, at: int) -> dict[str, Any]:
         """Return the group's records of one env, without the env. They share its arrays, so pickle them at once."""
         return {name: getattr(self, name)[at] for name in _BY_ENV} | {
-            "columns": [column[at : at + 1] for column in (*self.obs, *self.last_action)],
+            "columns": [
+                column[at : at + 1] if column.dtype.hasobject else column[at : at + 1].tobytes()  # is quicker to pickle
+                for column in (*self.obs, *self.last_action, self.last_reward)
+            ],
             "is_starting": at in self.starting,
             "is_reset_early": at in self._reset_early,
             "last_info": entries.numbers_and_text(self.last_infos[at]),
-            "sampler": (self._samplers[at].position(), self._samplers[at].space),
+            "sampler": self._samplers[at].row(),
             "tracker": self.trackers[at].state(),
         }
 
@@ -269,13 +272,14 @@ class SerialGroup(EnvGroup):
         """Give env `at` the records that `row` returned. Call this after the env itself has been loaded."""
         for name in _BY_ENV:
             getattr(self, name)[at] = row[name]
-        for column, value in zip((*self.obs, *self.last_action), row["columns"], strict=True):
-            column[at : at + 1] = value
+        for column, value in zip((*self.obs, *self.last_action, self.last_reward), row["columns"], strict=True):
+            is_bytes = type(value) is bytes
+            column[at : at + 1] = np.ndarray((1, *column.shape[1:]), column.dtype, value) if is_bytes else value
         self.starting[:] = sorted({*self.starting} - {at} | ({at} if row["is_starting"] else set()))
         (self._reset_early.add if row["is_reset_early"] else self._reset_early.discard)(at)
         self.lost.discard(at)
         self.last_infos[at] = row["last_info"]
-        self._samplers[at] = Sampler(self.envs[at], row["sampler"][1], row["sampler"][0])
+        self._samplers[at].set_row(*row["sampler"])
         self.trackers[at].restore(row["tracker"], has_same_layers)
         if self._guards:
             self._guards[at].is_new = False

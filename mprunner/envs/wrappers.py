@@ -5,6 +5,7 @@ A *layer* is one of those wrappers, or the env inside them all.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable
@@ -41,24 +42,28 @@ def layers(env: Any) -> list[Any]:
 
 def holders(env: Any) -> list[Any]:
     """Return the `layers`, followed by any simulator that the env holds as a wrapper holds its env."""
-    found = [env]
-    while (inner := inside(found[-1])) is not None and not any(inner is layer for layer in found):
-        found.append(inner)
-    return found
+    found = {id(env): env}
+    while (env := inside(env)) is not None and id(env) not in found:
+        found[id(env)] = env
+    return list(found.values())
 
 
 def inside(layer: Any) -> Any:
     """Return what `layer` wraps, or None."""
-    name = _name_of_inner(layer)
-    return None if name is None else stored(layer, name)
-
-
-def _name_of_inner(layer: Any) -> str | None:
-    for name in _INNER:
-        is_computed = hasattr(getattr(type(layer), name, None), "__get__")
-        if not is_computed and hasattr(stored(layer, name), "step"):
-            return name
+    for name in _stored_names(type(layer)):
+        if hasattr(inner := stored(layer, name), "step"):
+            return inner
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _stored_names(kind: type) -> list[str]:
+    """Return those of the customary names that this class does not compute, since reading them could do anything."""
+    return [name for name in _INNER if not hasattr(getattr(kind, name, None), "__get__")]
+
+
+def _name_of_inner(layer: Any) -> str:
+    return next(name for name in _stored_names(type(layer)) if stored(layer, name) is inside(layer))
 
 
 def stored(layer: Any, name: str) -> Any:
@@ -95,7 +100,7 @@ def replace_inner(env: Any, new: Any) -> Any:
     chain = layers(env)
     if len(chain) == 1:
         return new
-    setattr(chain[-2], str(_name_of_inner(chain[-2])), new)
+    setattr(chain[-2], _name_of_inner(chain[-2]), new)
     return env
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from mprunner.core.runner import Runner
 from mprunner.core.worker import Worker
 from mprunner.envs import log_calls, wrappers
 from mprunner.envs.serial import SerialGroup
-from mprunner.envs.state import Unsaveable, make_of, quick
+from mprunner.envs.state import Unsaveable, quick
 from mprunner.jobs import checkpoint_envs
 from mprunner.jobs.reset import renew
 from mprunner.policy.actor import PolicyActor
@@ -61,8 +62,10 @@ def _central_place(collector: Collector, env: int) -> tuple[PolicyActor, int]:
     return cohort.actor, cohort.envs.index(env)
 
 
-def _kinds_of(group: SerialGroup) -> list[Any]:
-    return [(column.shape[1:], column.dtype.str) for column in (*group.obs, *group.last_action)]
+def _make_of(group: SerialGroup, layers: list[Any]) -> tuple[list[Any], ...]:
+    """Return what two envs must have in common for one to become a copy of the other."""
+    columns = (*group.obs, *group.last_action, group.last_reward)
+    return [type(layer).__name__ for layer in layers], [(column.shape[1:], column.dtype.str) for column in columns]
 
 
 class GetState(NamedTuple):
@@ -72,11 +75,13 @@ class GetState(NamedTuple):
 
     def run(self, worker: Worker) -> EnvState:
         runner, at = worker.find(self.env)
-        runner.activate()
-        group = runner.group
+        if not runner.has_been_reset:
+            runner.activate()
+        group, layers = runner.group, wrappers.layers(runner.group.envs[at])
         assert isinstance(group, SerialGroup)
         try:
-            saved = group.on_thread(at, _save, worker, runner, at)
+            data = None if at in group.logs else group.on_thread(at, quick.save, layers)
+            saved = _save_in_full(worker, runner, at) if data is None else {"quick": data}
         except Unsaveable as reason:
             raise TypeError(
                 f"get_env_state: env {self.env} cannot be copied: {reason}. "
@@ -85,7 +90,7 @@ class GetState(NamedTuple):
         parts = {
             "format": FORMAT,
             "python": bytecode.PYTHON,
-            "make": (make_of(group.envs[at]), _kinds_of(group)),
+            "make": _make_of(group, layers),
             "env": saved,
             "row": pickling.dumps_reply(group.row(at)),
             "memory": _memory_of(runner.local, at),
@@ -93,11 +98,11 @@ class GetState(NamedTuple):
         return EnvState(group.copy_of_obs(at), *group.totals(at), group.done[at], parts)
 
 
-def _save(worker: Worker, runner: Runner, at: int) -> dict[str, Any]:
-    if at not in runner.group.logs and (data := quick.save(wrappers.layers(runner.group.envs[at]))) is not None:
-        return {"quick": data}
+def _save_in_full(worker: Worker, runner: Runner, at: int) -> dict[str, Any]:
+    runner.activate()
+    save = functools.partial(checkpoint_envs.save, worker, runner, at, restart_episodes=False, alone=True)
     with runner.rng.left_alone():
-        return checkpoint_envs.save(worker, runner, at, restart_episodes=False, alone=True)
+        return runner.group.on_thread(at, save)
 
 
 class SetState(NamedTuple):
@@ -129,13 +134,13 @@ class SetState(NamedTuple):
 
     def _prepare(self, worker: Worker, runner: Runner, at: int) -> Callable[[], None]:
         runner.activate()
-        group, saved = runner.group, self.parts["env"]
+        group, saved, layers = runner.group, self.parts["env"], wrappers.layers(runner.group.envs[at])
         assert isinstance(group, SerialGroup)
-        for own, found in zip((make_of(group.envs[at]), _kinds_of(group)), self.parts["make"], strict=True):
+        for own, found in zip(_make_of(group, layers), self.parts["make"], strict=True):
             if own != found:
                 raise Unsaveable(f"expected that of an env with {own}, as env {group.offset + at} is, found {found}")
         if "quick" in saved:
-            commit = quick.prepare(wrappers.layers(group.envs[at]), saved["quick"])
+            commit = quick.prepare(layers, saved["quick"])
             logged = group.logged(at, commit, log_calls.load_quickly, saved["quick"])
             return lambda: group.on_thread(at, logged)
         with runner.rng.left_alone():

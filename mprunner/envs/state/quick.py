@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
@@ -17,16 +17,9 @@ from gymnasium.envs.registration import EnvSpec
 from mprunner.envs.adapter import QuickState, env_adapters
 
 _GENERATOR = "_np_random"
-_FIXED = (
-    "render_mode",
-    "env",
-    "metadata",
-    "_metadata",
-    "_saved_kwargs",
-    "_ezpickle_args",
-    "_ezpickle_kwargs",
-    "spec",
-    "_cached_spec",
+_FIXED = frozenset(
+    {"render_mode", "env", "metadata", "_metadata", "spec", "_cached_spec", _GENERATOR}
+    | {"_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 )
 _FIXED_TYPES = (gymnasium.Space, EnvSpec, types.FunctionType)
 
@@ -35,18 +28,20 @@ def _plans(layers: list[Any]) -> list[QuickState] | None:
     """Return how each layer is copied, or None if any is not known."""
     adapters, plans = env_adapters("quick_state"), []
     for layer in layers:
-        plan = next(filter(None, (adapter.quick_state(layer) for adapter in adapters)), None)
-        if plan is None or "step" in vars(layer) or "reset" in vars(layer):
+        if "step" in vars(layer) or "reset" in vars(layer):
             return None
-        plans.append(plan)
+        for adapter in adapters:
+            if (plan := adapter.quick_state(layer)) is not None:
+                plans.append(plan)
+                break
+        else:
+            return None
     return plans
 
 
-def _varying(layer: Any, plan: QuickState) -> dict[str, Any]:
-    fixed = (*_FIXED, *plan.fixed, _GENERATOR)
-    return {
-        key: value for key, value in vars(layer).items() if key not in fixed and not isinstance(value, _FIXED_TYPES)
-    }
+def _varying(attributes: Iterable[tuple[str, Any]], plan: QuickState) -> dict[str, Any]:
+    fixed = _FIXED.union(plan.fixed) if plan.fixed else _FIXED
+    return {key: value for key, value in attributes if key not in fixed and not isinstance(value, _FIXED_TYPES)}
 
 
 def save(layers: list[Any]) -> bytes | None:
@@ -58,7 +53,7 @@ def save(layers: list[Any]) -> bytes | None:
         generator = vars(layer).get(_GENERATOR)
         if generator is not None and type(generator.bit_generator) is not np.random.PCG64:
             return None
-        saved.append((_varying(layer, plan), generator and generator.bit_generator.state, plan.save()))
+        saved.append((_varying(vars(layer).items(), plan), generator and generator.bit_generator.state, plan.save()))
     try:
         return pickle.dumps(saved, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError):  # the user has given a layer something else
@@ -76,7 +71,7 @@ def prepare(layers: list[Any], data: bytes) -> Callable[[], None]:
     def commit() -> None:
         for layer, plan, attributes, stream, _ in parts:
             own = vars(layer)
-            for key in _varying(layer, plan).keys() - attributes.keys():
+            for key in _varying([(key, own[key]) for key in own.keys() - attributes.keys() - _FIXED], plan):
                 del own[key]
             own.update(attributes)
             if stream is not None:
