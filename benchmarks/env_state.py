@@ -1,15 +1,20 @@
 """What an env's log adds to a step, and what branching costs, both beside a step of the same env in a rollout.
 
-Everything runs in this process, so that CPU time counts all of it and no message does. For the log, two runners with
-one seed take the same steps in turn, and one of them has had its logs taken away.
+Everything runs in this process, so that CPU time counts all of it and no message does. For the log, three runners with
+one seed take the same steps in turn. One has had its logs taken away, and one has a floor in their place.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import struct
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from benchmarks.harness import Table
 from mprunner import MultiEpisodeRunner
@@ -17,6 +22,7 @@ from mprunner.core.worker import Worker
 from mprunner.multi import collector_of
 
 COPIES = 16
+_OUTCOME = struct.Struct("d??")
 NATIVE = {"native": True, "envs_per_runner": 16}
 
 
@@ -36,12 +42,41 @@ LOGGED: dict[str, dict[str, Any]] = {
 BRANCHED = ("CartPole-v1", "Pendulum-v1", "Hopper-v5", "HalfCheetah-v5", "Humanoid-v5", "ale_py:ALE/Pong-v5")
 
 
-class DropLogs(NamedTuple):
+class FloorLog:
+    """The least that a log must do: it keeps each action, and a checksum of what the env returns.
+
+    It does not watch the global generators or numpy's entropy, has no bound, and takes only arrays and numbers.
+    """
+
+    def __init__(self) -> None:
+        self.actions, self.returned, self.crc = bytearray(), bytearray(), 0
+
+    def stepping(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def logged(action: Any) -> Any:
+            self.actions += action.tobytes()
+            obs, reward, terminated, truncated, _ = result = step(action)
+            if type(reward) is np.ndarray:
+                self.returned += b"".join((obs.tobytes(), reward, terminated, truncated))
+            else:
+                self.returned += obs.tobytes() + _OUTCOME.pack(reward, terminated, truncated)
+            if len(self.returned) > 1 << 16:
+                self.crc = zlib.crc32(self.returned, self.crc)
+                self.returned.clear()
+            return result
+
+        return logged
+
+    def resetting(self, reset: Callable[..., Any]) -> Callable[..., Any]:
+        return reset
+
+
+class ReplaceLog(NamedTuple):
+    log: Any
+
     def run(self, worker: Worker) -> None:
         group = worker.runners[0].group
-        assert group.logs
-        for at in list(group.logs):
-            group.set_log(at, None)
+        assert list(group.logs) == [0]
+        group.set_log(0, self.log)
 
 
 def seconds_of(work: Callable[..., object], *args: Any) -> float:
@@ -52,15 +87,16 @@ def seconds_of(work: Callable[..., object], *args: Any) -> float:
 
 def log_row(name: str, steps: int, rounds: int) -> list[str]:
     make = functools.partial(MultiEpisodeRunner, **LOGGED[name], n_runners=1, n_workers=0)
-    with make() as logged, make() as bare:
-        with collector_of(bare).session:
-            collector_of(bare).ask(DropLogs())
-        seconds = {logged: 0.0, bare: 0.0}
-        for turn in range(rounds):
-            for runner in (logged, bare) if turn % 2 else (bare, logged):
+    with make() as bare, make() as logged, make() as floor:
+        for runner, log in ((bare, None), (floor, FloorLog())):
+            with collector_of(runner).session:
+                collector_of(runner).ask(ReplaceLog(log))
+        seconds = dict.fromkeys((bare, logged, floor), 0.0)
+        for order in itertools.islice(itertools.cycle(itertools.permutations(seconds)), rounds):
+            for runner in order:
                 seconds[runner] += seconds_of(runner.rollout, "random", steps)
-        with_log, without = (total / steps / rounds * 1e6 for total in seconds.values())
-    return [name, f"{without:.1f}", f"{with_log - without:.1f}", f"{with_log / without - 1:.1%}"]
+        without, ours, least = (total / steps / rounds * 1e6 for total in seconds.values())
+    return [name, f"{without:.1f}", f"{ours / without - 1:.1%}", f"{least / without - 1:.1%}", f"{least / ours:.3f}"]
 
 
 def branch_row(name: str, rounds: int) -> list[str]:
@@ -78,10 +114,10 @@ def branch_row(name: str, rounds: int) -> list[str]:
 
 
 def run(quick: bool) -> list[Table]:
-    logs = [log_row(name, *((2, 1) if quick else (256, 60))) for name in LOGGED]
+    logs = [log_row(name, *((2, 1) if quick else (64, 360))) for name in LOGGED]
     branches = [branch_row(name, 1 if quick else 20) for name in BRANCHED]
     return [
-        Table("An env's log", ["env", "step, µs", "log, µs", "share of a step"], logs),
+        Table("An env's log", ["env", "step, µs", "the log's share", "its floor's", "x the floor's speed"], logs),
         Table(
             "Branching, in steps of one env",
             ["env", "step, µs", "`get_env_state`", f"`set_env_state`, for each of {COPIES} copies", "with `seed`"],

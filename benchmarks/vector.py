@@ -22,6 +22,7 @@ import gymnasium as gym
 import torch
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from benchmarks import floors
 from benchmarks.harness import Table, interleaved
 from benchmarks.workloads import N_ENVS, WORKLOADS, action_of
 from mprunner.vector import ShmVectorEnv
@@ -32,6 +33,7 @@ CONTENDERS: dict[str, Callable[[list[Any]], Any]] = {
     "mprunner `ShmVectorEnv`": ShmVectorEnv,
     "mprunner `ShmVecEnv`": ShmVecEnv,
     "mprunner `ShmVectorEnv`, a process for each env": functools.partial(ShmVectorEnv, n_workers=N_ENVS),
+    "the floor of a process for each env": functools.partial(floors.VectorEnv, for_sb3=False, n_workers=N_ENVS),
     "Gymnasium SyncVectorEnv": functools.partial(gym.vector.SyncVectorEnv, copy=False),
     ASYNC: functools.partial(gym.vector.AsyncVectorEnv, copy=False, context="fork"),
     SUBPROC: functools.partial(SubprocVecEnv, start_method="fork"),

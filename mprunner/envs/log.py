@@ -22,12 +22,13 @@ import numpy as np
 
 from mprunner.envs import entropy
 from mprunner.serialize import bytecode, global_streams, pickling
-from mprunner.serialize.global_streams import save_all, save_libraries, save_numpy, save_python
+from mprunner.serialize.global_streams import save_libraries, save_numpy, save_python
 from mprunner.spaces.casting import as_array
 
 MOST_BYTES = 64 << 20  # of one env's log, compressed
 _CHUNK = 1024  # entries that are compressed together
 _SMALL_BYTES = 4096  # of an observation. Of larger ones the digest takes every 2nd to 16th, to stay cheap
+_SAMPLE_BYTES = 4096
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 _last_turn = 0
@@ -66,6 +67,12 @@ def _bytes_of(value: Any) -> bytes:
 
 def _is_numbers(action: Any) -> bool:
     return isinstance(action, np.integer) or (type(action) is np.ndarray and not action.dtype.hasobject)
+
+
+def _compressed(data: bytes) -> bytes:
+    """Return `data` in zlib's format. It is only stored if a sample shrinks little, as sampled floats do."""
+    sample = data[-_SAMPLE_BYTES:]
+    return zlib.compress(data, int(len(data) <= _SAMPLE_BYTES or len(zlib.compress(sample, 1)) < 0.8 * len(sample)))
 
 
 class _Digest:
@@ -110,7 +117,7 @@ class EnvLog:
         entropy.watch()
         self.obstacle: str | None = None  # why it has been given up
         self.takes_turns = True
-        self.watches_libraries = True  # whether a step may draw from other global generators than numpy's and Python's
+        self.watches_libraries = True  # whether the env may draw from other global generators than numpy's and Python's
         self._most_bytes = MOST_BYTES if most_bytes is None else most_bytes
         self._chunks: list[tuple[bytes, int]] = []  # each with the digest at its end
         self._entries: list[Any] = []
@@ -118,6 +125,7 @@ class EnvLog:
         self._count = self._size = 0  # of the chunks' entries and bytes
         self._has_code = False
         self._made_with = made_with
+        self._turn = -1  # the last one that it has taken
 
     def making(self, make: Callable[[], Any]) -> Callable[[], Any]:
         """Return a function that makes the env, and logs that."""
@@ -142,12 +150,16 @@ class EnvLog:
         self._has_code |= bytecode.is_in(data)
         return "call", data
 
+    def _take_turn(self) -> None:
+        """Note that the next entries come after those that other logs have had since this log's last one."""
+        global _last_turn
+        self._turn = _last_turn = _last_turn + 1
+        self._entries.append(("turn", _last_turn))
+
     def _add(self, entry: Any, before: tuple[Any, ...], after: tuple[Any, ...]) -> None:
         """Add an entry, after the states of those generators that have been drawn from."""
-        global _last_turn
-        if self.takes_turns:
-            _last_turn += 1
-            self._entries.append(("turn", _last_turn))
+        if self.takes_turns and self._turn != _last_turn:
+            self._take_turn()
         if before != after:
             drawn = [None if one == other else one for one, other in zip(before, after, strict=True)]
             self._entries.append(("streams", *(list(s) if type(s) is global_streams.Copied else s for s in drawn)))
@@ -157,7 +169,7 @@ class EnvLog:
 
     def _pack(self) -> None:
         if self._entries and self.obstacle is None:
-            data = zlib.compress(pickle.dumps(self._entries, 5), 1)
+            data = _compressed(pickle.dumps(self._entries, 5))
             self._chunks.append((data, self._digest.value()))
             self._count, self._size = self._count + len(self._entries), self._size + len(data)
             if self._size > self._most_bytes:
@@ -200,9 +212,11 @@ class EnvLog:
                 current.source = None
             if read_position() != position:
                 self._add(entry, (*streams, others), (save_numpy(), save_python(), others and save_libraries()))
-            elif others or self.takes_turns or len(entries) >= _CHUNK:
+            elif others or len(entries) >= _CHUNK:
                 self._add(entry, (None, None, others), (None, None, others and save_libraries()))
             else:
+                if self.takes_turns and self._turn != _last_turn:
+                    self._take_turn()
                 entries.append(entry)
             return result
 
@@ -219,7 +233,8 @@ class EnvLog:
 
         def logged(**keywords: Any) -> Any:
             entry = self._entry("reset", (keywords,)) if keywords else ("reset",)
-            return self._logging(digested, entry, may_fail=False)(**keywords)
+            with_libraries = self.watches_libraries or "options" in keywords
+            return self._logging(digested, entry, False, with_libraries)(**keywords)
 
         return logged
 
@@ -234,9 +249,14 @@ class EnvLog:
         """Have a replay call this method of the `Subject` here."""
         self._add(self._entry(method, ()), (), ())
 
-    def _logging(self, run: Callable[..., Any], entry: tuple[Any, ...], may_fail: bool) -> Callable[..., Any]:
+    def _logging(
+        self, run: Callable[..., Any], entry: tuple[Any, ...], may_fail: bool, with_libraries: bool = True
+    ) -> Callable[..., Any]:
+        def streams() -> tuple[Any, ...]:
+            return save_numpy(), save_python(), save_libraries() if with_libraries else None
+
         def logged(*args: Any, **keywords: Any) -> Any:
-            before, added = save_all(), entry
+            before, added = streams(), entry
             entropy.current.source = self._take_entropy
             try:
                 return run(*args, **keywords)
@@ -247,7 +267,7 @@ class EnvLog:
                 raise
             finally:
                 entropy.current.source = None
-                self._add(added, before, save_all())
+                self._add(added, before, streams())
 
         return logged
 
