@@ -102,7 +102,7 @@ class Adder:
         moves = [side.moves(env, one and self.ends[one].waiting) for env, one in enumerate(earlier)]
         self._prepare([finished for finished, _ in moves])
         for own, before, (finished, waiting) in zip(lanes, earlier, moves, strict=True):
-            end = self._take(own, before) or End(self._store.links.span.head, np.zeros(0, bool), stamp)
+            end = self._take(own, before) or End(self._store.links.head, np.zeros(0, bool), stamp)
             if len(finished.reward):
                 end = self._write_all(finished, end, stamp, [])
             self.ends[own] = end._replace(stamp=stamp, waiting=waiting)
@@ -160,7 +160,8 @@ class Adder:
         if gaps:
             follows[gaps] = False
         offsets = place.offsets(0, 0, (length, width))
-        rows.put((place.start + offsets) % rows.size, steps.action, steps.reward, steps.next_obs, steps)
+        slots = (place.start + offsets) % rows.size
+        rows.put(slots, steps.action, steps.reward, steps.next_obs, steps.terminated, steps.truncated, steps.first)
         if steps.extras:
             self._store.extras.put(place, extras.Patch(0, 0, steps.extras))
         links.commit(place, length, place.breaks(offsets, follows, steps.valid, steps.obs), gaps)

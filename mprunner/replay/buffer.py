@@ -470,7 +470,7 @@ def _checked_frame_stack(frame_stack: Any, observations: Codec) -> int:
 def _reserve(buffer: ReplayBuffer, collector: Collector, steps: int) -> FillReservation:
     contents = buffer._contents
     contents.expect_rewards(collector.schema.reward_shape)
-    return FillReservation(contents.store, contents.fill_marks, collector, steps)
+    return FillReservation(contents.store, contents.cursors, collector, steps)
 
 
 @fill.make_adder.register

@@ -16,7 +16,7 @@ from mprunner.replay import files
 from mprunner.replay.adder import Adder, End, Lane
 from mprunner.replay.described import build_columns, build_space, describe_columns, describe_space
 from mprunner.replay.folder import HEADER, Folder
-from mprunner.replay.reservation import FillMarks
+from mprunner.replay.reservation import Cursors
 from mprunner.replay.steps import Steps
 from mprunner.replay.storage import Storage
 from mprunner.replay.store import Store
@@ -42,14 +42,14 @@ class Contents:
         self._use(new_store(storage, tuple(storage.notes.get("reward_shape", ()))))
 
     def _use(self, store: Store) -> None:
-        self.store, self.adder, self.fill_marks = store, Adder(store), FillMarks(store)
+        self.store, self.adder, self.cursors = store, Adder(store), Cursors(store)
 
     def expect_rewards(self, shape: tuple[int, ...]) -> None:
         """Make room for rewards of this shape. The first write decides whether they are numbers or vectors."""
         while shape != (own := (store := self.store).rows.reward.shape[1:]):
             store.require_owner()
             with store.write_lock:
-                if store.links.span.head:
+                if store.links.head:
                     raise SpaceMismatch(f"reward: expected the shape {own} for each step, as before, found {shape}")
                 if store is self.store:
                     self.storage.begin_change()
@@ -64,15 +64,15 @@ class Contents:
         for name, codec in zip(_SPACES, (store.observations, store.actions), strict=True):
             header[name] = describe_space(codec.space, name, arrays)
         header |= _describe_ends(self.adder.ends, arrays)
-        header |= {"span": store.links.span, "fills": self.fill_marks.marks(), "rng": self.rng.bit_generator.state}
+        header |= {"span": store.links.span, "fills": self.cursors.marks(), "rng": self.rng.bit_generator.state}
         return header, arrays
 
     def restore_positions(self, reader: files.Reader) -> None:
         """Go on with the generator, and unless rows have been added since `reader` was written, with each sequence."""
         self.rng.bit_generator.state = reader.header["rng"]
-        if reader.header["span"][1] == self.store.links.span.head:
+        if reader.header["span"][1] == self.store.links.head:
             self.adder.ends.update(_build_ends(reader, self.store))
-            self.fill_marks.restore(reader.header["fills"])
+            self.cursors.restore(reader.header["fills"])
 
     def save(self, path: Path) -> None:
         store, links = self.store, self.store.links
@@ -115,7 +115,7 @@ class Contents:
             if reader.version > 1 or name not in replay_1.LACKING_ARRAYS:
                 reader.read_into(name, array)
         if reader.version == 1:
-            replay_1.complete_arrays(arrays, links.span.tail, links.span.head, store.rows.size)
+            replay_1.complete_arrays(arrays, links.tail, links.head, store.rows.size)
         if store.priorities is not None:
             reader.read_into("priorities", leaves := np.zeros(links.capacity))
             store.priorities.restore(leaves, header["highest"])
@@ -175,7 +175,7 @@ def _arrays(store: Store) -> dict[str, np.ndarray]:
     whole = {f"spare.{at}": column for at, column in enumerate(links.spare.frames)}
     if store.items is not None:
         whole |= {f"items.{number}": page for number, page in store.items.pages.items()}
-    return {name: column[: links.span.head] for name, column in columns.items()} | whole
+    return {name: column[: links.head] for name, column in columns.items()} | whole
 
 
 def _describe_ends(ends: Mapping[Lane, End], arrays: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -32,21 +32,18 @@ class Fence:
     def ticket(self) -> int:
         return self._cell[0]
 
-    @property
-    def place(self) -> Place:
-        _, start, width, previous, reach = self._cell.tolist()
-        return Place(start, width, None if previous < 0 else previous, reach)
-
-    @place.setter
-    def place(self, place: Place) -> None:
+    def open(self, place: Place) -> int:
+        """Name the place of the next write, and return the ticket for it."""
         cell = self._cell
         cell[1], cell[2], previous, cell[4] = place
         cell[3] = -1 if previous is None else previous
+        return cell[0]
 
-    def enter(self, ticket: int) -> bool:
-        """Take the shared lock, and tell whether `ticket` may write. Call `leave` afterwards in either case."""
+    def enter(self, ticket: int) -> Place | None:
+        """Take the shared lock, and return where `ticket` may write, if anywhere. Call `leave` in either case."""
         fcntl.lockf(self._fd, fcntl.LOCK_SH)
-        return self._cell[0] == ticket
+        current, start, width, previous, reach = self._cell.tolist()
+        return Place(start, width, None if previous < 0 else previous, reach) if ticket == current else None
 
     def leave(self) -> None:
         fcntl.lockf(self._fd, fcntl.LOCK_UN)

@@ -10,7 +10,7 @@ of their `obs`. Writers touch only what `reserve` gave them, and nothing of it s
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +18,6 @@ from mprunner.replay.rows import Breaks, Place, Rows
 from mprunner.replay.spares import SpareFrames
 from mprunner.replay.storage import Storage
 from mprunner.spaces.casting import as_array, describe
-
-
-class Span(NamedTuple):
-    """The rows `tail` to `head - 1`, of which `holes` are no transitions.
-
-    It is replaced as a whole, so that a Ctrl-C never leaves half of a change.
-    """
-
-    tail: int
-    head: int
-    holes: int
 
 
 class Links:
@@ -52,11 +41,21 @@ class Links:
             raise ValueError(f"it claims the rows {tail} to {head}")
         start = tail % rows.size
         stretches = self.hole[start : start + head - tail], self.hole[: max(0, start + head - tail - rows.size)]
-        self.span = Span(tail, head, sum(int(np.count_nonzero(stretch)) for stretch in stretches))
+        # The rows `tail` to `head - 1`, and how many of them are holes, which are no transitions.
+        # It is replaced as a whole, so that a Ctrl-C never leaves half of a change.
+        self.span = tail, head, sum(int(np.count_nonzero(stretch)) for stretch in stretches)
+
+    @property
+    def tail(self) -> int:
+        return self.span[0]
+
+    @property
+    def head(self) -> int:
+        return self.span[1]
 
     def move(self, tail: int, head: int, holes: int) -> None:
         """Set the span, in the storage too. Only one end moves at a time, so the storage never has half of a change."""
-        self.span = Span(tail, head, holes)
+        self.span = tail, head, holes
         self._ends[0], self._ends[1] = tail, head
 
     def __len__(self) -> int:
@@ -76,21 +75,36 @@ class Links:
 
     def remembers(self, row: int) -> bool:
         """Tell whether the `next_obs` of `row` is still whole."""
-        return row >= self.span.tail - self.reach
+        tail, _, _ = self.span
+        return row >= tail - self.reach
 
     def commit(self, place: Place, steps: int, breaks: Breaks | None, gaps: Sequence[int] = ()) -> None:
         """Link the rows that were written at `place`, and let them be sampled.
 
         `gaps` are those of them that do not come after the row before, not even as its env's next episode.
         """
+        (start, width, previous, _), (tail, _, holes) = place, self.span
+        before: int | np.ndarray
+        slots: int | np.ndarray
+        if steps * width == 1 and breaks is None and previous is not None:
+            # One step that continues an episode, as a textbook DQN adds them. Arrays would cost ten times as much.
+            before, slots = previous % self.rows.size, start % self.rows.size
+            if self.rows.stacked:
+                self.sources[slots, :-1] = self.sources[before, 1:]
+            self.sources[slots, -1], self.back[slots] = before, start - previous
+            self.after[slots], self.hole[slots] = -1, False
+        else:
+            before, slots = self._link_back(place, steps, breaks, gaps)
+        self.move(tail, start + steps * width, holes + (0 if breaks is None else len(breaks.holes)))
+        self.after[before] = slots  # last, so that no row ever leads past the head
+
+    def _link_back(
+        self, place: Place, steps: int, breaks: Breaks | None, gaps: Sequence[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Link new rows to earlier ones. Returns the slots that are continued, and the slots that continue them."""
         (start, width, previous, _), size, count = place, self.rows.size, steps * place.width
-        if count == 1 and breaks is None and previous is not None:
-            self.back[start % size] = start - previous
-            self._commit_one(start % size, previous % size)
-            return
         slots = np.arange(start, start + count) % size
         before = np.concatenate([(np.arange(width) + (previous or 0)) % size, slots[:-width]])
-        follows = np.ones(count, bool)
         self.after[slots], self.hole[slots] = -1, False
         self.back[slots] = width
         if previous != start - width:
@@ -98,24 +112,12 @@ class Links:
         if gaps:
             self.back[slots[gaps]] = 0
         self._link_frames(slots, before, breaks)
-        if breaks is not None:
-            follows[breaks.starts], follows[breaks.holes] = breaks.follows, False
-            self.hole[slots[breaks.holes]] = True
-        tail, _, holes = self.span
-        self.move(tail, start + count, holes + (0 if breaks is None else len(breaks.holes)))
-        self.after[before[follows]] = slots[follows]  # last, so that no row ever leads past the head
-
-    def _commit_one(self, slot: int, before: int) -> None:
-        """Commit a single step that continues an episode, as a textbook DQN adds them.
-
-        Arrays of indices would cost ten times as much.
-        """
-        if self.rows.stacked:
-            self.sources[slot, :-1] = self.sources[before, 1:]
-        self.sources[slot, -1], self.after[slot], self.hole[slot] = before, -1, False
-        tail, head, holes = self.span
-        self.move(tail, head + 1, holes)
-        self.after[before] = slot
+        if breaks is None:
+            return before, slots
+        follows = np.ones(count, bool)
+        follows[breaks.starts], follows[breaks.holes] = breaks.follows, False
+        self.hole[slots[breaks.holes]] = True
+        return before[follows], slots[follows]
 
     def _link_frames(self, slots: np.ndarray, before: np.ndarray, breaks: Breaks | None) -> None:
         """Note for each new row where the frames of its `obs` lie, and store those that no row holds."""
@@ -131,8 +133,8 @@ class Links:
 
     def _oldest_spare(self) -> int | None:
         """Return the number of the oldest spare frame that a row still uses, if there is one."""
-        first = max(0, self.span.tail - self.reach)
-        sources = self.sources[self.rows.slots(first, self.span.head - first)]
+        first = max(0, self.tail - self.reach)
+        sources = self.sources[self.rows.slots(first, self.head - first)]
         spares = sources[sources < 0]
         return int(~spares.max()) if len(spares) else None
 
@@ -178,7 +180,7 @@ class Links:
             is_linked |= (
                 is_known & (rows.terminated.take(earlier) | rows.truncated.take(earlier)) & ~self.hole.take(earlier)
             )
-        return np.where(is_linked & (before >= self.span.tail), before, -1)
+        return np.where(is_linked & (before >= self.tail), before, -1)
 
     def follow(self, slots: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Go up to `n_step` steps from each slot. Returns the last step's slot, the return, and the discount."""

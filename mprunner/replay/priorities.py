@@ -27,7 +27,7 @@ class Priorities:
         self._links, self._tree = links, SumTree(links.capacity, storage)
         self._highest: Any = storage.array("highest", (1,), np.float64).data
         self._followed = storage.array("followed", (2,), np.int64).data  # the tail and the head that the leaves reflect
-        if self._followed[1] or links.span.head:
+        if self._followed[1] or links.head:
             self._tree.rebuild()
 
     @property
@@ -52,7 +52,7 @@ class Priorities:
     def draw(self, count: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Draw `count` rows, and return their numbers and their importance weights."""
         self.follow_span()
-        least, tail = self._tree.least(), self._links.span.tail
+        least, tail = self._tree.least(), self._links.tail
         if least == math.inf:
             raise ValueError("sample: every priority is 0, so no row can be drawn. Add a small constant to them")
         index, leaves = self._tree.draw(count, rng)
@@ -61,8 +61,8 @@ class Priorities:
     def update(self, numbers: np.ndarray, priorities: np.ndarray) -> None:
         """Set the priorities of the rows with these numbers, unless they have been dropped."""
         self.follow_span()
-        if len(numbers) and numbers.min() < self._links.span.tail:
-            is_kept = numbers >= self._links.span.tail
+        if len(numbers) and numbers.min() < (tail := self._links.tail):
+            is_kept = numbers >= tail
             numbers, priorities = numbers[is_kept], priorities[is_kept]
         if len(numbers):
             leaves = priorities**self.alpha

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mprunner.core.collector import Collector
+from mprunner.core.collector import Collector, Counts
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs.fill import Sink
 from mprunner.replay import extras
@@ -21,7 +22,7 @@ from mprunner.spaces.codec import Codec
 
 
 class Mark(NamedTuple):
-    """Where a runner's last `fill` ended. It is continued only by a runner that is at that very position."""
+    """Where a runner's last `fill` ended, as a file has it. Only a runner at that very position continues it."""
 
     seed: int
     n_envs: int
@@ -29,28 +30,36 @@ class Mark(NamedTuple):
     row: int
     position: Position | None = None  # older files have only the first three to know it by
 
-    @classmethod
-    def of(cls, collector: Collector, row: int) -> Mark:
-        return cls(collector.config.seeds[0], collector.config.n_envs, collector.counts.calls, row, collector.position)
-
     def is_where(self, collector: Collector) -> bool:
         if self.position is None:
-            return self[:3] == Mark.of(collector, 0)[:3]
+            return self[:3] == (collector.config.seeds[0], collector.config.n_envs, collector.counts.calls)
         return self.position == collector.position
 
 
-class FillMarks:
-    """Remembers for each runner where its last `fill` of a buffer ended."""
+@dataclass(slots=True)
+class Cursor:
+    """Where one runner's last `fill` of a buffer ended."""
+
+    counts: Counts  # the runner's. A seeded reset or a loaded state replaces them, which ends this cursor
+    end: tuple[Position | None, int] = None, 0  # the runner's position, and the row of its first env's last step
+
+
+class Cursors:
+    """Keeps a cursor for each runner that fills a buffer."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        # With each mark goes the collector's `counts`, which a seeded reset or a loaded state replaces.
-        self._marks: weakref.WeakKeyDictionary[Collector, tuple[Mark, object]] = weakref.WeakKeyDictionary()
+        self._cursors: weakref.WeakKeyDictionary[Collector, Cursor] = weakref.WeakKeyDictionary()
         self._loaded: list[Mark] = []  # from a file, for runners that `load_state_dict` puts back there
 
     def marks(self) -> list[Mark]:
         """Return the marks that a runner could still go on from, for a file."""
-        current = [mark for collector, (mark, counts) in self._marks.items() if counts is collector.counts]
+        current = []
+        for collector, cursor in self._cursors.items():
+            config, (position, row) = collector.config, cursor.end
+            if position is not None and cursor.counts is collector.counts:
+                _, calls = position
+                current.append(Mark(config.seeds[0], config.n_envs, calls, row, position))
         return [mark for mark in current + self._loaded if self._store.links.remembers(mark.row)]
 
     def restore(self, saved: list[list[Any]]) -> None:
@@ -58,22 +67,20 @@ class FillMarks:
         marks = (Mark(*fields) for fields in saved)
         self._loaded = [mark._replace(position=position_from(mark.position)) for mark in marks]
 
-    def previous(self, collector: Collector) -> int | None:
-        """Return the row that the runner's first env goes on from, if any. Raises if it cannot fill this buffer."""
-        known = self._marks.get(collector)
-        if known is not None and known[1] is collector.counts:
-            return known[0].row if known[0].position == collector.position else None
+    def of(self, collector: Collector) -> Cursor:
+        """Return a runner's cursor. Raises if the runner cannot fill this buffer."""
+        cursor = self._cursors.get(collector)
+        if cursor is not None and cursor.counts is collector.counts:
+            return cursor
         _require_spaces(self._store, collector.schema.observations, collector.schema.actions)
         collector.session.catalog.add(self._store.segment)
+        cursor = self._cursors[collector] = Cursor(collector.counts)
         for mark in self._loaded:
             if mark.is_where(collector):
                 self._loaded.remove(mark)
-                return mark.row
-        return None
-
-    def remember(self, collector: Collector, row: int) -> None:
-        """Note that the last step of the runner's first env is now in `row`."""
-        self._marks[collector] = Mark.of(collector, row), collector.counts
+                cursor.end = collector.position, mark.row
+                break
+        return cursor
 
 
 def _require_spaces(store: Store, observations: Codec, actions: Codec, hint: str = "") -> None:
@@ -107,11 +114,11 @@ def require_room_for_agents(store: Store, collector: Collector, steps: int, agen
 class FillReservation:
     """Holds the slots of one `fill`, as a context. Leaving it without `commit` loses only the rows that made room."""
 
-    def __init__(self, store: Store, fill_marks: FillMarks, collector: Collector, steps: int) -> None:
+    def __init__(self, store: Store, cursors: Cursors, collector: Collector, steps: int) -> None:
         if steps * collector.config.n_envs > store.links.capacity:
             _require_capacity(store, {"steps": steps, "n_envs": collector.config.n_envs})
         self._store = store
-        self._fill_marks = fill_marks
+        self._cursors = cursors
         self._collector = collector
         self._steps = steps
         self._workers_write = collector.pool.host.shares_memory and store.items is None
@@ -122,11 +129,13 @@ class FillReservation:
         store.write_lock.acquire()
         try:
             store.begin_write()
-            previous = self._fill_marks.previous(collector)
+            self._cursor = self._cursors.of(collector)
+            position, row = self._cursor.end
+            previous = row if position == collector.position else None
             with store.lock:
                 self._place = store.links.reserve(self._steps, collector.config.n_envs, previous)
-            store.fill_is_open, store.fence.place = True, self._place
-            self._writer = BufferSink(store.block, store.rows.stacked, store.fence.ticket)
+            store.fill_is_open = True
+            self._writer = BufferSink(store.block, store.rows.stacked, store.fence.open(self._place))
             sink = self._writer if self._workers_write else SendingSink()
             self.sink: Sink[Any] = ExtrasSink(sink, store.extras.names) if store.extras.names else sink
         except BaseException:
@@ -150,7 +159,7 @@ class FillReservation:
         store.fill_is_open, breaks = False, Breaks.joined(notes) if notes else None
         with store.lock:
             store.links.commit(place, self._steps, breaks)
-        self._fill_marks.remember(self._collector, place.start + (self._steps - 1) * place.width)
+        self._cursor.end = self._collector.position, place.start + (self._steps - 1) * place.width
         start, count, capacity = place.start % store.links.capacity, self._steps * place.width, store.links.capacity
         index = np.arange(start, start + count)
         if start + count > capacity:

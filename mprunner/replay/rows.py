@@ -8,7 +8,7 @@ there are none, as at an episode's start, the writer hands `obs` to the parent i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,19 +20,6 @@ from mprunner.spaces.codec import Codec
 TICKET = ("ticket",)
 _REWARD = ("reward",)
 _FLAGS = (("terminated",), ("truncated",), ("first",))
-
-
-class Flags(Protocol):
-    """Anything that has the flags of some steps."""
-
-    @property
-    def terminated(self) -> np.ndarray: ...
-
-    @property
-    def truncated(self) -> np.ndarray: ...
-
-    @property
-    def first(self) -> np.ndarray: ...
 
 
 class Breaks(NamedTuple):
@@ -120,7 +107,9 @@ class Rows:
         action: list[np.ndarray],
         reward: np.ndarray,
         next_obs: list[np.ndarray],
-        flags: Flags,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        first: np.ndarray,
     ) -> None:
         """Store steps that are `[T, N, ...]`. `slots` is `[T, N]`, or `[N]` for one step."""
         for column, leaf in zip(self.frames, next_obs):  # noqa: B905
@@ -128,9 +117,9 @@ class Rows:
         for column, leaf in zip(self.actions, action):  # noqa: B905
             column[slots] = leaf
         self.reward[slots] = reward
-        self.terminated[slots] = flags.terminated
-        self.truncated[slots] = flags.truncated
-        self.first[slots] = flags.first
+        self.terminated[slots] = terminated
+        self.truncated[slots] = truncated
+        self.first[slots] = first
 
 
 def same(ones: Sequence[np.ndarray], others: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray:

@@ -72,7 +72,7 @@ class Runs:
         ends, found = self._far_enough(ends, length), [np.empty((length, 0), np.int64)]
         for start in range(0, len(ends), step := 2 * most):
             rows = self._leading_to(ends[start : start + step], length)
-            found.append(rows[:, np.flatnonzero(rows[0] >= self._links.span.tail)[:most]])
+            found.append(rows[:, np.flatnonzero(rows[0] >= self._links.tail)[:most]])
             if not (most := most - found[-1].shape[1]):
                 break
         return np.hstack(found)

@@ -70,17 +70,18 @@ class BufferSink(NamedTuple):
 
     def write(self, first_env: int, first_step: int, chunk: Trajectory | SentChunk) -> Breaks | None:
         rows, fence = views(self.block, self.stacked)
-        place, next_obs, valid = fence.place, _next_obs(chunk), chunk.columns[VALID]
+        next_obs, valid = _next_obs(chunk), chunk.columns[VALID]
         if self.stacked:
             require_shifted(chunk.obs, next_obs, valid, first_env)
-        if chunk.steps == 1:
-            slots = rows.slots(place.start + first_step * place.width + first_env, chunk.width)
-        else:
-            slots = (place.start + place.offsets(first_step, first_env, valid.shape)) % rows.size
         try:
-            if not fence.enter(self.ticket):
+            if (place := fence.enter(self.ticket)) is None:
                 return None
-            rows.put(slots, chunk.action, chunk.columns[REWARD], next_obs, chunk)
+            if chunk.steps == 1:
+                slots = rows.slots(place.start + first_step * place.width + first_env, chunk.width)
+            else:
+                slots = (place.start + place.offsets(first_step, first_env, valid.shape)) % rows.size
+            reward = chunk.columns[REWARD]
+            rows.put(slots, chunk.action, reward, next_obs, chunk.terminated, chunk.truncated, chunk.first)
         finally:
             fence.leave()
         return _breaks(rows, place, first_env, first_step, chunk)
