@@ -18,7 +18,7 @@ from mprunner.core.collector import Collector
 from mprunner.errors import SpaceMismatch
 from mprunner.jobs import fill
 from mprunner.replay import files
-from mprunner.replay.contents import FOLDER_VERSION, SETTINGS, Contents, settings_in
+from mprunner.replay.contents import FOLDER_VERSION, Contents, settings_in
 from mprunner.replay.extras import checked_names
 from mprunner.replay.folder import HEADER, Folder, identity_of
 from mprunner.replay.priorities import checked_priorities
@@ -26,7 +26,7 @@ from mprunner.replay.reservation import FillReservation, require_room_for_agents
 from mprunner.replay.sample import Sample, Sequences, numbers_of
 from mprunner.replay.steps import reward_shape_of
 from mprunner.replay.storage import Storage
-from mprunner.replay.store import Store
+from mprunner.replay.store import Settings, Store
 from mprunner.results import Episode, History, Rollout, parts_of
 from mprunner.serialize.pickling import ParentOnly
 from mprunner.spaces.codec import Codec, VariableLeaf
@@ -84,21 +84,18 @@ class ReplayBuffer(ParentOnly):
         path: str | os.PathLike[str] | None = None,
     ) -> None:
         capacity = arguments.integer("capacity", capacity)
-        self._n_step, self._gamma = arguments.integer("n_step", n_step), arguments.fraction("gamma", gamma)
+        n_step, gamma = arguments.integer("n_step", n_step), arguments.fraction("gamma", gamma)
         observations = _codec(observation_space, "obs", "observation_space")
-        self._frame_stack = None if frame_stack is None else _checked_frame_stack(frame_stack, observations)
+        frame_stack = None if frame_stack is None else _checked_frame_stack(frame_stack, observations)
         actions = _codec(action_space, "action", "action_space")
         alpha = None if alpha is None else arguments.fraction("alpha", alpha)
-        names = checked_names(extras)
-        values = capacity, self._n_step, self._gamma, self._frame_stack, names, alpha
-        new_store = functools.partial(Store, capacity, observations, actions, self._frame_stack, names, alpha)
-        contents_in = functools.partial(Contents, dict(zip(SETTINGS, values, strict=True)), new_store=new_store)
+        settings = Settings(capacity, n_step, gamma, frame_stack, checked_names(extras), alpha)
         if path is None:
-            self._contents = contents_in(Storage())
+            self._contents = Contents(settings, observations, actions, Storage())
             return
         folder = path if isinstance(path, Folder) else Folder.create(_absolute(path))
         try:
-            self._contents = contents_in(folder)
+            self._contents = Contents(settings, observations, actions, folder)
             if folder.is_new:
                 self._contents.flush()
                 self._close_at_end(folder)
@@ -119,7 +116,7 @@ class ReplayBuffer(ParentOnly):
     @property
     def capacity(self) -> int:
         """The most transitions that the buffer keeps."""
-        return self._store.links.capacity
+        return self._store.settings.capacity
 
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
@@ -134,27 +131,27 @@ class ReplayBuffer(ParentOnly):
     @property
     def n_step(self) -> int:
         """The most steps that a sampled transition spans."""
-        return self._n_step
+        return self._store.settings.n_step
 
     @property
     def gamma(self) -> float:
         """The discount for one step."""
-        return self._gamma
+        return self._store.settings.gamma
 
     @property
     def frame_stack(self) -> int | None:
         """The number of frames in each observation, or None."""
-        return self._frame_stack
+        return self._store.settings.frame_stack
 
     @property
     def extras(self) -> tuple[str, ...]:
         """The names of what else is stored with each transition."""
-        return self._store.extras.names
+        return self._store.settings.extras
 
     @property
     def alpha(self) -> float | None:
         """The exponent of the priorities, or None if the buffer samples uniformly."""
-        return None if self._store.priorities is None else self._store.priorities.alpha
+        return self._store.settings.alpha
 
     @property
     def path(self) -> Path | None:
@@ -236,9 +233,9 @@ class ReplayBuffer(ParentOnly):
             if not len(store.links):
                 raise ValueError("sample: the buffer is empty; call runner.fill(buffer, ...) or buffer.add(...) first")
             if store.priorities is None:
-                return store.transitions(store.links.draw(batch_size, rng), self._n_step, self._gamma)
+                return store.transitions(store.links.draw(batch_size, rng))
             numbers, weight = store.priorities.draw(batch_size, beta, rng)
-            sample = store.transitions(numbers, self._n_step, self._gamma)
+            sample = store.transitions(numbers)
         sample.weight = weight
         return sample
 
@@ -257,7 +254,7 @@ class ReplayBuffer(ParentOnly):
         store = self._store
         with store.locked():
             numbers = np.atleast_1d(store.links.numbers_at(index))
-            return store.transitions(numbers, self._n_step, self._gamma)
+            return store.transitions(numbers)
 
     def update_priorities(self, sample: Sample, priorities: Any) -> None:
         """Give new priorities to the transitions of a sample. Transitions that have since been overwritten are skipped.

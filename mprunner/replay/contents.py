@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ from mprunner.replay.folder import HEADER, Folder
 from mprunner.replay.reservation import Cursors
 from mprunner.replay.steps import Steps
 from mprunner.replay.storage import Storage
-from mprunner.replay.store import Store
+from mprunner.replay.store import Settings, Store
 from mprunner.results.stamps import Stamp, position_from
+from mprunner.spaces.codec import Codec
 
 FOLDER_VERSION = 1
-SETTINGS = ("capacity", "n_step", "gamma", "frame_stack", "extras", "alpha")
 _SPACES = ("observation_space", "action_space")
 
 
@@ -33,13 +33,10 @@ class Contents:
     It stands apart from `ReplayBuffer` so that it can still be flushed once that has been dropped.
     """
 
-    def __init__(
-        self, settings: dict[str, Any], storage: Storage, new_store: Callable[[Storage, tuple[int, ...]], Store]
-    ) -> None:
-        """`settings` has the values of `SETTINGS`. `new_store` takes the storage and the shape of a reward."""
-        self.settings, self.storage, self._new_store = settings, storage, new_store
+    def __init__(self, settings: Settings, observations: Codec, actions: Codec, storage: Storage) -> None:
+        self.storage = storage
         self.rng = np.random.default_rng(0)
-        self._use(new_store(storage, tuple(storage.notes.get("reward_shape", ()))))
+        self._use(Store(settings, observations, actions, storage, tuple(storage.notes.get("reward_shape", ()))))
 
     def _use(self, store: Store) -> None:
         self.store, self.adder, self.cursors = store, Adder(store), Cursors(store)
@@ -53,13 +50,13 @@ class Contents:
                     raise SpaceMismatch(f"reward: expected the shape {own} for each step, as before, found {shape}")
                 if store is self.store:
                     self.storage.begin_change()
-                    other = self._new_store(self.storage, shape)
+                    other = Store(store.settings, store.observations, store.actions, self.storage, shape)
                     self.storage.note("reward_shape", shape)
                     self._use(other)
 
     def _description(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Return the header and the arrays that say all but what is in the rows. The caller holds `write_lock`."""
-        store, header = self.store, dict(self.settings)
+        store, header = self.store, self.store.settings._asdict()
         arrays: dict[str, np.ndarray] = {}
         for name, codec in zip(_SPACES, (store.observations, store.actions), strict=True):
             header[name] = describe_space(codec.space, name, arrays)
@@ -160,7 +157,7 @@ class Contents:
 
 def settings_in(reader: files.Reader) -> dict[str, Any]:
     """Return the arguments for a `ReplayBuffer` like the stored one."""
-    settings = {name: reader.header[name] for name in SETTINGS}
+    settings = {name: reader.header[name] for name in Settings._fields}
     return settings | {name: build_space(reader.header[name], name, reader.array) for name in _SPACES}
 
 

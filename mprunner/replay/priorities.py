@@ -23,7 +23,7 @@ class Priorities:
     """Keeps each row's priority to the power of `alpha`, that of row r in leaf `r % capacity`. Not thread-safe."""
 
     def __init__(self, links: Links, alpha: float, storage: Storage) -> None:
-        self.alpha = alpha
+        self._alpha = alpha
         self._links, self._tree = links, SumTree(links.capacity, storage)
         self._highest: Any = storage.array("highest", (1,), np.float64).data
         self._followed = storage.array("followed", (2,), np.int64).data  # the tail and the head that the leaves reflect
@@ -65,7 +65,7 @@ class Priorities:
             is_kept = numbers >= tail
             numbers, priorities = numbers[is_kept], priorities[is_kept]
         if len(numbers):
-            leaves = priorities**self.alpha
+            leaves = priorities**self._alpha
             self._highest[0] = max(self.highest, float(leaves.max()))
             self._tree.put(numbers % self._links.capacity, leaves)
 

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,17 @@ _REACH_BYTES = 1 << 25
 _LEAST_REACH, _MOST_REACH = 1 << 10, 1 << 16
 
 
+class Settings(NamedTuple):
+    """The checked arguments of a `ReplayBuffer` that a file's header holds under the same names."""
+
+    capacity: int
+    n_step: int
+    gamma: float
+    frame_stack: int | None
+    extras: tuple[str, ...]
+    alpha: float | None
+
+
 def views(block: ShmHandle, stacked: bool) -> tuple[rows.Rows, Fence]:
     """Return this process's views of a buffer, which are cached for as long as it has the segment."""
     segment = Segment.find(block[0])
@@ -47,17 +58,10 @@ class Store:
     """
 
     def __init__(
-        self,
-        capacity: int,
-        observations: Codec,
-        actions: Codec,
-        frame_stack: int | None,
-        extras: tuple[str, ...],
-        alpha: float | None,
-        storage: Storage,
-        reward_shape: tuple[int, ...],
+        self, settings: Settings, observations: Codec, actions: Codec, storage: Storage, reward_shape: tuple[int, ...]
     ) -> None:
-        self.observations, self.actions, self.storage = observations, actions, storage
+        self.settings, self.observations, self.actions, self.storage = settings, observations, actions, storage
+        capacity, frame_stack, alpha = settings.capacity, settings.frame_stack, settings.alpha
         stacked, depth = frame_stack is not None, frame_stack or 1
         obs_bytes = sum(nbytes_of(leaf.shape, leaf.dtype) for leaf in observations.leaves)
         reach = min(capacity, _MOST_REACH, max(_LEAST_REACH, _REACH_BYTES // max(1, obs_bytes)))
@@ -72,7 +76,7 @@ class Store:
         self.block: ShmHandle = (self.segment.id, 0, layout.wire)
         self.rows, self.fence = views(self.block, stacked)
         self.links, self.lock = Links(self.rows, capacity, depth, reach, storage), threading.RLock()
-        self.extras = Extras(extras, size, storage)
+        self.extras = Extras(settings.extras, size, storage)
         self.priorities = None if alpha is None else Priorities(self.links, alpha, storage)
         self.items = None if observations.fixed and actions.fixed else Items(self.links, observations, actions, storage)
         self._obs_of, self._action_of = map(self._batch_maker, (observations, actions))
@@ -97,13 +101,13 @@ class Store:
         self.require_owner()
         return self.lock
 
-    def transitions(self, numbers: np.ndarray, n_step: int, gamma: float) -> Sample:
+    def transitions(self, numbers: np.ndarray) -> Sample:
         """Copy out the transitions that begin at the rows `numbers`. The caller holds `lock`."""
         rows, links, join = self.rows, self.links, self._obs_of
         slots = numbers % rows.size
         if self.storage.outgrows_memory:
             self._prefetch_rows(slots)
-        last, reward, discount = links.follow(slots, n_step, gamma)
+        last, reward, discount = links.follow(slots, self.settings.n_step, self.settings.gamma)
         if self.storage.outgrows_memory:
             self._prefetch_frames(slots, last)
         obs, next_obs, terminated = join(links.obs(slots)), join(links.next_obs(last)), rows.terminated.take(last)
@@ -158,6 +162,8 @@ class Store:
 
     def begin_write(self) -> None:
         """Shut out the workers of a `fill` that never committed, and tidy up. Every writer does this first."""
+        if self.owner is None:  # closed while this writer waited for `write_lock`
+            self.require_owner()
         self.storage.begin_change()
         if self.fill_is_open:
             self.fence.revoke()

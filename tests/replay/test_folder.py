@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -167,6 +168,20 @@ def test_a_death_at_any_line_leaves_each_call_that_had_returned(tmp_path):
         opened.add(batches[1])
         assert assert_whole(opened) >= 12
         shutil.rmtree(copy)
+
+
+def test_a_writer_that_has_waited_for_a_close_is_refused(tmp_path, monkeypatch):
+    with MultiEpisodeRunner(Counting, n_runners=1, n_workers=0) as runner, ThreadPoolExecutor(1) as thread:
+        buffer, batch = buffer_for(runner, 9, path=tmp_path), runner.rollout(cycle, 2)
+        store, checks = buffer._store, []
+        check = store.require_owner
+        monkeypatch.setattr(store, "require_owner", lambda: checks.append(check()))
+        with store.write_lock:
+            added = thread.submit(buffer.add, batch)
+            wait_for(lambda: checks)
+            buffer.close()
+        assert isinstance(added.exception(), ClosedError)
+    assert len(ReplayBuffer.load(tmp_path)) == 0
 
 
 def fill_for_ever(path, returned):
