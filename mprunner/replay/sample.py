@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -144,9 +143,6 @@ class Sequences(Result, Generic[A]):
     if TYPE_CHECKING:
 
         def torch(self, device: Any = None, dtype: Any = None) -> Sequences[Tensor]: ...
-
-    def _map(self, function: Callable[[Any], Any]) -> Self:
-        return dataclasses.replace(self, **{name: tree.apply(function, value) for name, value in vars(self).items()})
 
     def __repr__(self) -> str:
         return f"Sequences({' x '.join(map(str, tree.leaves(self.done)[0].shape))} steps)"

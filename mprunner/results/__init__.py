@@ -16,7 +16,7 @@ import numpy as np
 from mprunner import tree
 from mprunner.formats import old_results
 from mprunner.infos.columns import join_infos
-from mprunner.results.base import A, Result, first_shape
+from mprunner.results.base import A, Result, first_shape, with_mapped
 from mprunner.results.extras import join as join_extras
 from mprunner.results.minibatch import Minibatch, checked_index, shuffled_indices
 from mprunner.results.stamps import PlainStamp, Stamp
@@ -34,7 +34,6 @@ _PER_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "
 _OPTIONAL = ("extras", "inputs", "info", "reset_info", "alive")
 _STORED = ["_next_obs" if name == "next_obs" else name for name in _PER_STEP + _OPTIONAL]
 _STATES = ("initial_state", "final_state")
-_NO_COLUMNS = ("version", "_is_bfloat16", "_stamps", "_agent", *_STATES)
 
 
 @functools.singledispatch
@@ -259,6 +258,7 @@ class Rollout(Result, Generic[A]):
     _turns: Any = None  # in a turn-based game: the arguments of `Turns.of` after the first, by agent
     _agent: Any = None  # whose side this is
 
+    _NOT_MAPPED = ("version", "_is_bfloat16", "_stamps", "_agent", *_STATES)
     __setstate__ = old_results.set_rollout_state
 
     @property
@@ -305,7 +305,7 @@ class Rollout(Result, Generic[A]):
         own["episode_returns"] = (self._returns_by_agent or {}).get(name, self.episode_returns)
         side = dataclasses.replace(self, **own, alive=None, _returns_by_agent=None, _agent=name)
         if (turns := turns_of(side)) is not None:
-            side = side._replace(["reward", "terminated", "truncated", "done"], turns.summed)
+            side = with_mapped(side, ["reward", "terminated", "truncated", "done"], turns.summed)
             side._next_obs, side.info = turns.outcomes((side.next_obs, side.info), len(first_shape(side.done)) == 1)
         return side
 
@@ -314,7 +314,7 @@ class Rollout(Result, Generic[A]):
         shape = first_shape(self.done)
         if len(shape) == 1:
             return self
-        return self._replace(_STORED, lambda array: array.reshape(shape[0] * shape[1], *array.shape[2:]))
+        return with_mapped(self, _STORED, lambda array: array.reshape(shape[0] * shape[1], *array.shape[2:]))
 
     def __getitem__(self, index: Any) -> Minibatch[A]:
         """Return some rows as a `Minibatch`, as in `batch[:32]`, `batch[:, 0]` or `batch[batch.valid]`.
@@ -350,7 +350,7 @@ class Rollout(Result, Generic[A]):
         return map(self.__getitem__, shuffled_indices(self.valid, size, rng, whole_envs))
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        mapped = self._replace([name for name in vars(self) if name not in _NO_COLUMNS], function)
+        mapped = super()._map(function)
         for name in _STATES:
             setattr(mapped, name, tree.apply_with_lists(function, getattr(self, name)))
         return mapped
@@ -374,9 +374,6 @@ class Rollout(Result, Generic[A]):
             for name in _STATES:
                 setattr(tensors, name, tree.apply_with_lists(_narrowed, getattr(tensors, name), self._is_bfloat16))
         return tensors
-
-    def _replace(self, names: list[str], function: Callable[[Any], Any]) -> Self:
-        return dataclasses.replace(self, **{name: tree.apply(function, getattr(self, name)) for name in names})
 
     def __repr__(self) -> str:
         shape = " x ".join(map(str, first_shape(self.done)))
@@ -484,6 +481,7 @@ class Episode(Result, Generic[A]):
     reset_info: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
 
+    _NOT_MAPPED = ("seed", "options", "total_reward")
     __setstate__ = old_results.set_state
 
     if TYPE_CHECKING:
@@ -521,10 +519,6 @@ class Episode(Result, Generic[A]):
         for key, index in rows.items():
             own[key] = tree.apply(operator.itemgetter(index), getattr(self, key).get(name, {}))
         return dataclasses.replace(self, **own, total_reward=float(self.reward[name].sum()), alive=None)
-
-    def _map(self, function: Callable[[Any], Any]) -> Self:
-        names = [name for name in vars(self) if name in _PER_STEP + _OPTIONAL]
-        return dataclasses.replace(self, **{name: tree.apply(function, getattr(self, name)) for name in names})
 
     def __repr__(self) -> str:
         return f"Episode({len(self)} steps, total_reward={numbers_text(self.total_reward)}, seed={self.seed})"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Self
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -15,17 +16,22 @@ from mprunner.spaces.ragged import Ragged
 A = TypeVar("A", default=Any)
 """The type of a result's fields: arrays, and tensors after `.torch()`. A bare `Rollout` has fields of any type."""
 
+R = TypeVar("R", bound="Result")
+
 
 class Result:
     """The base of the results, which gives them `copy` and `torch`."""
 
+    _NOT_MAPPED: ClassVar[tuple[str, ...]] = ()  # the fields that `_map` leaves as they are
+
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        """Return the same result with `function(array)` in place of each array."""
-        raise NotImplementedError
+        """Return the same result with `function(array)` in place of each array. This is for dataclasses."""
+        fields = self.__dataclass_fields__  # type: ignore[attr-defined]
+        return with_mapped(self, [name for name in fields if name not in self._NOT_MAPPED], function)
 
     def copy(self) -> Self:
         """Return a copy in private memory, which does not keep the original's shared memory in use."""
-        return self._map(lambda array: array.clone() if hasattr(array, "clone") else array.copy())
+        return self._map(ragged.copied)
 
     def torch(self, device: Any = None, dtype: Any = None) -> Any:
         """Return the same result with torch tensors in the place of arrays.
@@ -56,6 +62,12 @@ class Result:
             return tensor if device is None else devices.to_device(tensor, device)
 
         return self._map(convert)
+
+
+def with_mapped(result: R, names: Iterable[str], function: Callable[[Any], Any]) -> R:
+    """Return a dataclass like `result`, with `function(array)` in place of each array of the fields `names`."""
+    fields = {name: tree.apply(function, getattr(result, name)) for name in names}
+    return dataclasses.replace(result, **fields)  # type: ignore[type-var]
 
 
 def first_shape(field: Any) -> tuple[int, ...]:

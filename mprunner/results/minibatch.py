@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
-from mprunner import arguments, tree
+from mprunner import arguments
 from mprunner.results.base import A, Result, first_shape
 from mprunner.spaces.casting import as_array
 
@@ -47,6 +45,8 @@ class Minibatch(Result, Generic[A]):
     alive: Any
     index: Index
 
+    _NOT_MAPPED = ("index",)
+
     if TYPE_CHECKING:
 
         def torch(self, device: Any = None, dtype: Any = None) -> Minibatch[Tensor]: ...
@@ -57,10 +57,6 @@ class Minibatch(Result, Generic[A]):
         if self._next_obs is None:
             raise AttributeError("next_obs: the rollout was made with next_obs=False. Read batch.next_obs[part.index]")
         return self._next_obs  # type: ignore[no-any-return]
-
-    def _map(self, function: Callable[[Any], Any]) -> Self:
-        fields = {name: tree.apply(function, value) for name, value in vars(self).items() if name != "index"}
-        return dataclasses.replace(self, **fields)
 
     def __repr__(self) -> str:
         return f"Minibatch({' x '.join(map(str, first_shape(self.done))) or 1} steps)"

@@ -24,7 +24,7 @@ from mprunner.serialize import walk
 from mprunner.shm import Columns, Key
 from mprunner.spaces import forms
 from mprunner.spaces.casting import fit, mismatch
-from mprunner.spaces.ragged import Part, Ragged, Run, parts_of
+from mprunner.spaces.ragged import Form, Part, Ragged, Run, parts_of
 
 MAX_DEPTH = 32
 SIZES = "#"
@@ -107,7 +107,7 @@ class Item:
 class VariableLeaf(Leaf):
     """Text, Sequence, Graph, OneOf or a custom space."""
 
-    form: forms.BaseForm = forms.ObjectForm()  # noqa: RUF009
+    form: Form = forms.ObjectForm()  # noqa: RUF009
     codecs: tuple[Codec, ...] = ()
 
     def store(self, value: Any) -> Item:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from mprunner.serialize import pickling
 from mprunner.spaces.casting import as_array, mismatch
-from mprunner.spaces.ragged import Run
+from mprunner.spaces.ragged import Form, Run
 
 _BYTE = spaces.Box(0, 255, (), np.uint8)
 _LINK = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
@@ -25,22 +25,8 @@ class Elements(list[Any]):
 NOTHING = Elements()
 
 
-class BaseForm:
-    """The base of the forms. Stored pickles of a `Ragged` name these classes and their fields."""
-
-    def divide(self, item: Any, name: str) -> list[Any]:
-        """Return each part of `item`, as `Elements` or as a batch. `name` is for error messages."""
-        raise NotImplementedError
-
-    def build(self, runs: Sequence[Run]) -> Any:
-        raise NotImplementedError
-
-    def arrange(self, parts: list[Any]) -> Any:
-        return parts[0]
-
-
 @dataclass(frozen=True)
-class TextForm(BaseForm):
+class TextForm(Form):
     """A string, stored as its UTF-8 bytes."""
 
     def divide(self, item: Any, name: str) -> list[Any]:
@@ -53,7 +39,7 @@ class TextForm(BaseForm):
 
 
 @dataclass(frozen=True)
-class ObjectForm(BaseForm):
+class ObjectForm(Form):
     """An item of a custom `Space`, stored as the bytes of its pickle. This is the slow path."""
 
     def divide(self, item: Any, name: str) -> list[Any]:
@@ -67,7 +53,7 @@ class ObjectForm(BaseForm):
 
 
 @dataclass(frozen=True)
-class SequenceForm(BaseForm):
+class SequenceForm(Form):
     """A Sequence, stored as its elements."""
 
     stack: bool
@@ -84,7 +70,7 @@ class SequenceForm(BaseForm):
 
 
 @dataclass(frozen=True)
-class GraphForm(BaseForm):
+class GraphForm(Form):
     """A graph, stored as its nodes, edges and links.
 
     A fourth part lists which of those are None, which differs from having no rows.
@@ -113,7 +99,7 @@ class GraphForm(BaseForm):
 
 
 @dataclass(frozen=True)
-class OneOfForm(BaseForm):
+class OneOfForm(Form):
     """A OneOf, stored as a part for each alternative. The chosen part has one element, and the others none."""
 
     count: int
@@ -130,7 +116,7 @@ class OneOfForm(BaseForm):
         return tuple(parts)
 
 
-def form_of(space: spaces.Space[Any]) -> tuple[BaseForm, dict[str, spaces.Space[Any]]]:
+def form_of(space: spaces.Space[Any]) -> tuple[Form, dict[str, spaces.Space[Any]]]:
     """Return the form of a space's items, and each part's space by the name that errors give it."""
     if isinstance(space, spaces.Text) or _holds_strings(space):
         return TextForm(), {"": _BYTE}

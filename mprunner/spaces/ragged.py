@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -33,14 +33,23 @@ class Run:
         return tree.refill(self.template, (leaf[at] for leaf in self.leaves))
 
 
-class Form(Protocol):
-    """The way in which one kind of item is made of parts, each of which is a run of elements."""
+class Form:
+    """The way in which one kind of item is made of parts, each of which is a run of elements.
+
+    Stored pickles of a `Ragged` name the subclasses in `forms`, and their fields.
+    """
+
+    def divide(self, item: Any, name: str) -> list[Any]:
+        """Return each part of `item`, as `forms.Elements` or as a batch. `name` is for error messages."""
+        raise NotImplementedError
 
     def build(self, runs: Sequence[Run]) -> Any:
         """Build an item from its parts."""
+        raise NotImplementedError
 
     def arrange(self, parts: list[Any]) -> Any:
         """Arrange one value for each part as `Ragged.values` and `Ragged.offsets` present them."""
+        return parts[0]
 
 
 @dataclass(frozen=True)
@@ -144,14 +153,7 @@ class Ragged:
 
     def copy(self) -> Ragged:
         """Return the same items in private memory."""
-        return self._map(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf.copy())
-
-    def _map(self, function: Callable[[Any], Any]) -> Ragged:
-        parts = [
-            Part(part.template, [function(leaf) for leaf in part.leaves], part.offsets.copy())
-            for part in self._own_parts()
-        ]
-        return Ragged(self._form, parts, np.arange(self._rows.size).reshape(self.shape))
+        return map_leaves(copied, self)
 
     def _own_parts(self) -> list[Part]:
         return [part.select(self._rows.ravel()) for part in self._parts]
@@ -177,7 +179,16 @@ class Ragged:
 
 def map_leaves(function: Callable[[Any], Any], items: Ragged) -> Ragged:
     """Return the same items with `function(values)` in place of each array of values."""
-    return items._map(function)
+    parts = [
+        Part(part.template, [function(leaf) for leaf in part.leaves], part.offsets.copy())
+        for part in items._own_parts()
+    ]
+    return Ragged(items._form, parts, np.arange(items._rows.size).reshape(items.shape))
+
+
+def copied(values: Any) -> Any:
+    """Return a private copy of an array, a tensor or a `Ragged`."""
+    return values.clone() if hasattr(values, "clone") else values.copy()
 
 
 def parts_of(items: Ragged) -> tuple[Form, list[Part]]:
@@ -185,8 +196,10 @@ def parts_of(items: Ragged) -> tuple[Form, list[Part]]:
     return items._form, items._own_parts()
 
 
-def concatenate(pieces: Sequence[Ragged]) -> Ragged:
-    """Join `Ragged`s along the first axis, as a copy."""
+def join(*pieces: Any) -> Any:
+    """Concatenate arrays, or `Ragged`s, along the first axis."""
+    if not isinstance(pieces[0], Ragged):
+        return np.concatenate(pieces)
     parts = []
     for same in zip(*(piece._own_parts() for piece in pieces), strict=True):
         leaves = [join(*columns) for columns in zip(*(part.leaves for part in same), strict=True)]
@@ -194,11 +207,6 @@ def concatenate(pieces: Sequence[Ragged]) -> Ragged:
         parts.append(Part(same[0].template, leaves, offsets_of(lengths)))
     shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
     return Ragged(pieces[0]._form, parts, np.arange(math.prod(shape)).reshape(shape))
-
-
-def join(*pieces: Any) -> Any:
-    """Concatenate arrays, or `Ragged`s."""
-    return concatenate(pieces) if isinstance(pieces[0], Ragged) else np.concatenate(pieces)
 
 
 def _pad(leaf: Any, mask: np.ndarray, fill: Any) -> Any:

@@ -134,3 +134,12 @@ def test_rows_that_are_no_transitions_are_left_out():
 def test_a_mistake_is_named(batch, use, kind, text):
     with pytest.raises(kind, match=text):
         use(batch)
+
+
+def test_a_rollout_with_an_attribute_of_the_user_still_copies_and_converts():
+    with MultiEpisodeRunner("CartPole-v1", n_runners=1, n_workers=0) as runner:
+        batch = runner.rollout("random", 4)
+    for result in (batch, batch[:2]):
+        result.advantages = np.zeros(4)
+        np.testing.assert_array_equal(result.copy().obs, result.obs)
+        np.testing.assert_array_equal(result.torch().reward, result.reward)
