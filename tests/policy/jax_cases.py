@@ -299,10 +299,108 @@ def test_a_central_key_that_nothing_renews_gets_a_warning():
         runner.rollout(lambda obs: jax.random.randint(key, (len(obs),), 0, 2), 2)
 
 
-def test_a_key_that_is_compiled_in_gets_a_warning(runner):
+def noisy(key, obs):
+    return obs[:, :1] + jax.random.normal(key, (len(obs), 1))
+
+
+def closed_over(function, jit=jax.jit):
     key = jax.random.key(0)
-    with pytest.warns(RuntimeWarning, match="the key 'key' is compiled into a jitted function"):
-        runner.rollout(jax.jit(lambda obs: jax.random.normal(key, (1, 1))), 1)
+    return jit(lambda obs, **kwargs: function(key, obs, **kwargs))
+
+
+def through(act, convert):
+    return lambda obs: convert(act(obs))
+
+
+def with_jitted_method():
+    class Agent:
+        def __init__(self):
+            self.key, self.forward = jax.random.PRNGKey(0), jax.jit(self._forward)
+
+        def _forward(self, obs):
+            return noisy(self.key, obs)
+
+        def __call__(self, obs):
+            return self.forward(obs)
+
+    return Agent()
+
+
+def with_static_self():
+    class Agent:
+        def __init__(self):
+            self.key = jax.random.key(0)
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def act(self, obs):
+            return noisy(self.key, obs)
+
+    return Agent().act
+
+
+SAMPLING = {
+    "bare": lambda: closed_over(noisy),
+    "discrete": lambda: closed_over(lambda key, obs: 1.0 * jax.random.categorical(key, obs)[:, None]),
+    "parameters": lambda: Policy(closed_over(lambda key, obs, w: noisy(key, obs @ w)), w=jnp.ones((3, 1))),
+    "wrapped": lambda: through(closed_over(noisy), lambda action: {"action": np.array(action)}),
+    "equinox": lambda: closed_over(noisy, eqx.filter_jit),
+    "jitted method": with_jitted_method,
+    "static self": with_static_self,
+}
+
+
+@pytest.mark.parametrize("form", SAMPLING)
+def test_sampling_with_a_key_that_is_compiled_in_is_refused(runner, form):
+    policy = SAMPLING[form]()
+    for _ in range(2):
+        with pytest.raises(TypeError, match=r"key' is compiled into .* Policy\(act, params=params, key=key\)"):
+            runner.rollout(policy, 1)
+
+
+def switched(key, obs, greedy):
+    return jnp.where(greedy, obs[:, :1], noisy(key, obs))
+
+
+HARMLESS = {
+    "table": lambda: closed_over(lambda key, obs: jnp.cos(obs @ jax.random.normal(key, (3, 1)))),
+    "one number for all": lambda: closed_over(lambda key, obs: obs[:, :1] + jax.random.normal(key, (1, 1))),
+    "unused": lambda: closed_over(lambda key, obs: obs[:, :1]),
+    "switched off": lambda: functools.partial(closed_over(switched), greedy=True),
+    "dropped": lambda: through(closed_over(lambda key, obs: (obs[:, :1], noisy(key, obs))), lambda both: both[0]),
+}
+
+
+@pytest.mark.parametrize("form", HARMLESS)
+def test_a_compiled_key_that_samples_for_no_env_acts_as_in_a_plain_loop(runner, form):
+    warnings.filterwarnings("ignore", ".*is compiled into")
+    policy = HARMLESS[form]()
+    for _ in range(2):
+        batch = runner.rollout(policy, 2).flat()
+        np.testing.assert_allclose(batch.action, policy(batch.obs), atol=1e-5)
+
+
+@pytest.mark.parametrize(("form", "options"), [(HARMLESS["table"], {}), (SAMPLING["bare"], {"inference": "central"})])
+def test_a_compiled_key_that_is_not_refused_gets_a_warning(form, options):
+    policy, warned = form(), pytest.warns(RuntimeWarning, match="the key 'key' is compiled into a jitted function")
+    with MultiEpisodeRunner(make, n_runners=2, n_workers=0, **options) as runner, warned:
+        batch = runner.rollout(policy, 1)
+    np.testing.assert_allclose(batch.action[0], policy(batch.obs[0]), atol=1e-5)
+
+
+def test_watching_a_jitted_function_leaves_no_trace_in_the_policy():
+    class Agent:
+        def __init__(self):
+            self.parts = functools.partial(jax.jit(noisy)), jax.random.key(0)
+
+        def __call__(self, obs):
+            return self.parts[0](self.parts[1], obs)
+
+    agent = Agent()
+    jitted = agent.parts[0].func
+    with MultiEpisodeRunner(make, n_runners=2, n_workers=0, inference="central", batch=False) as runner:
+        batch = runner.rollout(agent, 3).flat()
+    assert agent.parts[0].func is jitted
+    assert len(np.unique((batch.action - batch.obs[:, :1]).round(4))) == 6
 
 
 def test_a_recurrent_state_is_given_as_jax_has_it(runner):
