@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mprunner import installing, notices, tree
-from mprunner.acceleration import mirror
+from mprunner.acceleration.mirror import Mirror
 from mprunner.policy.adapter import Call, Convert, Converters, Function, PolicyAdapter, adapter_for, chosen_interaction
 from mprunner.policy.binding import Binding, Setting, named_outputs
 from mprunner.policy.calling import Mixture, Policy, StandIn, eager, for_each_part, is_by_agent, is_named, stand_in
@@ -45,7 +45,7 @@ class _AcceleratedAdapter(PolicyAdapter):
             kwargs = collections.ChainMap(policy.kwargs, accelerated.policy.kwargs)
             return _bind_copy(original, kwargs, accelerated, setting, {})
         # The user's own policy is never touched, so the graph is recorded from a copy that follows it.
-        followed = mirror.of(accelerated)
+        followed = _local(accelerated).mirror
         loaded = followed.follow(original)
         setting = setting._replace(loaded=loaded)
         call = _bind_copy(loaded.policy, loaded.policy.kwargs, accelerated, setting, followed.accelerators)
@@ -80,17 +80,22 @@ def _with_names(function: Function, names: tuple[str | None, ...], /, *args: Any
     return named_outputs(function(*args, **kwargs), names)
 
 
-class _OwnLoop:
-    """What a policy keeps between the user's own calls of it. No pickle has it."""
+class _Local:
+    """What a policy keeps in the user's process: its copy, and what the user's own calls need. No pickle has it."""
 
     def __init__(self) -> None:
+        self.mirror = Mirror()
         self.lock = threading.Lock()
         self.topics = notices.Topics()
         self.setting = Setting(draws_sde_noise=False, has_users_arguments=True)
         self.binding: Binding | None = None
 
 
-_own_loops: weakref.WeakKeyDictionary[Accelerated, _OwnLoop] = weakref.WeakKeyDictionary()
+_locals: weakref.WeakKeyDictionary[Accelerated, _Local] = weakref.WeakKeyDictionary()
+
+
+def _local(policy: Accelerated) -> _Local:
+    return _locals.get(policy) or _locals.setdefault(policy, _Local())
 
 
 class Accelerated(StandIn):
@@ -122,8 +127,8 @@ class Accelerated(StandIn):
         Returns:
             The policy's outputs in new arrays, or in tensors if `obs` has tensors.
         """
-        loop = self._own_loop()
-        return loop.topics.call(self._answer, loop, obs, state, inputs)
+        local = _local(self)
+        return local.topics.call(self._answer, local, obs, state, inputs)
 
     def save(self, path: str | os.PathLike[str], obs: Any, /, *state: Any, **inputs: Any) -> None:
         """Write the policy, with its present weights, as one ONNX file that runs without torch or mprunner.
@@ -143,19 +148,16 @@ class Accelerated(StandIn):
                 mode, or an example is missing.
             ValueError: The weights take more than 2 GB.
         """
-        loop = self._own_loop()
-        with loop.lock:
-            binding = Binding(Policy(self), loop.setting._replace(interaction=chosen_interaction(), is_saved=True))
+        local = _local(self)
+        with local.lock:
+            binding = Binding(Policy(self), local.setting._replace(interaction=chosen_interaction(), is_saved=True))
             _require_example(binding, obs, state, inputs)
             binding.call.accelerator.save(path, *_as_arguments(binding, obs, state, inputs))
 
-    def _own_loop(self) -> _OwnLoop:
-        return _own_loops.get(self) or _own_loops.setdefault(self, _OwnLoop())
-
-    def _answer(self, loop: _OwnLoop, obs: Any, state: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+    def _answer(self, local: _Local, obs: Any, state: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
         given = obs if type(obs) is np.ndarray else next(iter(tree.leaves(obs)), None)
-        with loop.lock:
-            binding = self._binding(loop)
+        with local.lock:
+            binding = self._binding(local)
             obs, state, inputs = _as_arguments(binding, obs, state, inputs)
             answer = tree.apply_with_lists(np.ndarray.copy, binding.function(obs, *state, **inputs))
         if binding.call.prefers_bare_action and answer.keys() == {"action"}:
@@ -165,12 +167,12 @@ class Accelerated(StandIn):
             return answer
         return tree.apply_with_lists(functools.partial(adapter.from_numpy, like=given), answer)
 
-    def _binding(self, loop: _OwnLoop) -> Binding:
+    def _binding(self, local: _Local) -> Binding:
         interaction = chosen_interaction()
-        if loop.binding is None or interaction != loop.setting.interaction or loop.binding.call.is_outdated():
-            loop.binding, loop.setting = None, loop.setting._replace(interaction=interaction)
-            loop.binding = Binding(Policy(self), loop.setting)
-        return loop.binding
+        if local.binding is None or interaction != local.setting.interaction or local.binding.call.is_outdated():
+            local.binding, local.setting = None, local.setting._replace(interaction=interaction)
+            local.binding = Binding(Policy(self), local.setting)
+        return local.binding
 
 
 def _require_example(binding: Binding, obs: Any, state: tuple[Any, ...], inputs: dict[str, Any]) -> None:

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from typing import Any
 
 from mprunner.policy import structure
-from mprunner.policy.calling import Policy, StandIn
+from mprunner.policy.calling import Policy
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.policy.tracker import Tracker
 from mprunner.policy.weights import SharedWeights
 
-_mirrors: weakref.WeakKeyDictionary[StandIn, Mirror] = weakref.WeakKeyDictionary()
 _turn = threading.RLock()
 
 
@@ -80,8 +78,3 @@ class Mirror:
         loaded.detector  # noqa: B018
         self._loaded, self._address = loaded, loaded.weights.values.ctypes.data
         return loaded
-
-
-def of(stand_in: StandIn) -> Mirror:
-    """Return the mirror of an accelerated policy, which lasts as long as that does."""
-    return _mirrors.get(stand_in) or _mirrors.setdefault(stand_in, Mirror())

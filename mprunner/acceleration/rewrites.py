@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,20 +14,13 @@ from mprunner.acceleration.lowering.rules import check
 aten = torch.ops.aten
 
 
-def _filled_like(value: Any) -> Callable[..., Any]:
-    """Rewrite `zeros_like` and its kin as constants, since they read only a shape. Uninitialised memory is zero."""
-
-    def rewrite(like: torch.Tensor, *given: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
-        return torch.full(like.shape, given[0] if given else value, dtype=dtype or like.dtype)
-
-    return rewrite
+def _new_full(like: torch.Tensor, size: Any, value: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
+    """Rewrite `new_full` and its kin as constants, since they read only a dtype. Uninitialised memory is zero."""
+    return torch.full(size, value, dtype=dtype or like.dtype)
 
 
-def _new_filled(value: Any) -> Callable[..., Any]:
-    def rewrite(like: torch.Tensor, size: Any, *given: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
-        return torch.full(size, given[0] if given else value, dtype=dtype or like.dtype)
-
-    return rewrite
+def _full_like(like: torch.Tensor, value: Any, **how: Any) -> torch.Tensor:
+    return _new_full(like, like.shape, value, **how)
 
 
 def _empty(size: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
@@ -110,14 +104,14 @@ def _assertion(condition: torch.Tensor, *_: Any, **__: Any) -> None:
 
 
 REWRITES: dict[Any, Callable[..., Any]] = {
-    aten.zeros_like.default: _filled_like(0),
-    aten.ones_like.default: _filled_like(1),
-    aten.empty_like.default: _filled_like(0),
-    aten.full_like.default: _filled_like(None),
-    aten.new_zeros.default: _new_filled(0),
-    aten.new_ones.default: _new_filled(1),
-    aten.new_empty.default: _new_filled(0),
-    aten.new_full.default: _new_filled(None),
+    aten.zeros_like.default: functools.partial(_full_like, value=0),
+    aten.ones_like.default: functools.partial(_full_like, value=1),
+    aten.empty_like.default: functools.partial(_full_like, value=0),
+    aten.full_like.default: _full_like,
+    aten.new_zeros.default: functools.partial(_new_full, value=0),
+    aten.new_ones.default: functools.partial(_new_full, value=1),
+    aten.new_empty.default: functools.partial(_new_full, value=0),
+    aten.new_full.default: _new_full,
     aten.empty.memory_format: _empty,
     aten.index_put_.default: _put_by_mask,
     aten.index_put.default: lambda target, *args: _put_by_mask(target.clone(), *args),

@@ -40,10 +40,6 @@ class PolicySetup(NamedTuple):
     environment: dict[str, str]
 
 
-def copies_of(setup: PolicySetup) -> list[Copy]:
-    return setup.policy if isinstance(setup.policy, list) else [setup.policy]
-
-
 class InferenceService:
     """What the jobs below run on."""
 
@@ -74,7 +70,8 @@ class InferenceService:
         for name in os.environ.keys() - setup.environment.keys():
             del os.environ[name]
         os.environ.update(setup.environment.items() - os.environ.items())
-        copies = {copy.structure_id: copy for copy in copies_of(setup)}
+        listed = setup.policy if isinstance(setup.policy, list) else [setup.policy]
+        copies = {copy.structure_id: copy for copy in listed}
         replicas = {structure_id: self._replicas.find(structure_id, copies) for structure_id in copies}
         loaded = {key: replica.renew(copies[key].block) for key, replica in replicas.items()}
         reports: dict[int, CopyReport] = {}
@@ -87,7 +84,7 @@ class InferenceService:
                         generators.set_state(generator, state)
             for applied in setup.settings:
                 stack.enter_context(applied())
-            chosen = [loaded[copy.structure_id].policy for copy in copies_of(setup)]
+            chosen = [loaded[copy.structure_id].policy for copy in listed]
             self.server.use(chosen if isinstance(setup.policy, list) else chosen[0], replica.interaction)
             for cohort, state in zip(self.server.cohorts, states, strict=True):
                 cohort.restore(state)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import functools
 import math
 from collections.abc import Mapping
@@ -17,7 +16,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from mprunner import tree
 from mprunner.envs.inputs import Source
 from mprunner.policy.adapter import Call, Converters, Function
-from mprunner.policy.structure import PicklingAdapter, Reducer, SerializedPolicy
 from mprunner.spaces.casting import as_array, describe
 
 KEYWORD = "vec_normalize"
@@ -28,26 +26,9 @@ MISSING = (
 )
 TRACES = ("_last_obs", "_last_original_obs", "buffer_size")  # a model's attributes that tell how it was trained
 _AGE = "steps_of_stack"  # the keyword for the steps of the episode so far
-_LEFT_OUT = ("venv", "class_attributes", "returns")
 
 _Shapes = dict[str | None, tuple[int, ...]]
 """Of one frame, by its key. The key of a Box is None."""
-
-
-class Normalizers(PicklingAdapter):
-    """Pickles a `VecNormalize` as its `__getstate__` does, which fails for one that has been loaded without an env."""
-
-    def reducer(self, root: Any) -> Reducer:
-        return _WithoutEnvs()
-
-
-class _WithoutEnvs(Reducer):
-    def reduce(self, obj: Any, policy: SerializedPolicy) -> Any:
-        if not isinstance(obj, VecNormalize) or type(obj).__getstate__ is not VecNormalize.__getstate__:
-            return None
-        policy.left_out += [vars(obj)[name] for name in _LEFT_OUT if name in vars(obj)]
-        state = {name: value for name, value in vars(obj).items() if name not in _LEFT_OUT}
-        return copyreg.__newobj__, (type(obj),), state  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -118,7 +99,8 @@ def add_normalizer(call: Call, normalizer: Any, space: Any, in_graph: bool) -> N
         return
     if not callable(getattr(type(normalizer), "normalize_obs", None)):
         raise TypeError(f"{KEYWORD}: expected a VecNormalize or False, found {describe(normalizer)}")
-    shapes = _frame_shapes(normalizer)
+    plain = statistics_of(vars(normalizer)) if isinstance(normalizer, VecNormalize) else normalizer
+    shapes = {key: mean.shape for key, (mean, _) in plain.scales.items()} if isinstance(plain, Normalizer) else {}
     sizes = [(math.prod((space if key is None else space[key]).shape), math.prod(shapes[key])) for key in shapes]
     count = max((whole // frame for whole, frame in sizes if frame), default=1)
     if count > 1:
@@ -126,20 +108,10 @@ def add_normalizer(call: Call, normalizer: Any, space: Any, in_graph: bool) -> N
     if in_graph:
         if not isinstance(normalizer, Normalizer) and type(normalizer) is not VecNormalize:
             raise TypeError(f"save: expected a plain VecNormalize, found {describe(normalizer)}")
-        plain = normalizer if isinstance(normalizer, Normalizer) else statistics_of(vars(normalizer))
         call.function = functools.partial(_normalizing_in_torch, call.function, plain, count)
         return
     normalize = functools.partial(_normalize_frames, normalizer, shapes, count) if count > 1 else None
     call.preparations.append(functools.partial(_normalizing, normalizer, normalize))
-
-
-def _frame_shapes(normalizer: Any) -> _Shapes:
-    if isinstance(normalizer, Normalizer):
-        return {key: mean.shape for key, (mean, _) in normalizer.scales.items()}
-    if not isinstance(normalizer, VecNormalize) or not normalizer.norm_obs:
-        return {}
-    moments: Any = normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {None: normalizer.obs_rms}
-    return {key: one.mean.shape for key, one in moments.items()}
 
 
 def _normalizing(normalizer: Any, normalize_frames: Any, function: Function, converters: Converters) -> Function:

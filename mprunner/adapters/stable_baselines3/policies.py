@@ -24,15 +24,12 @@ from mprunner.envs.inputs import Source
 from mprunner.libraries import loaded_types
 from mprunner.policy.adapter import Call, Function, PolicyAdapter, adapter_for, calls_act, target_of
 from mprunner.policy.binding import Setting
-from mprunner.policy.calling import DETERMINISTIC, Policy, eager
-from mprunner.policy.structure import PicklingAdapter, Reducer, SerializedPolicy, with_attributes
+from mprunner.policy.calling import DETERMINISTIC, Policy
 from mprunner.serialize.adapter import ObjectAdapter
 from mprunner.spaces.casting import as_array
 
 _MASKS = "action_masks"  # sb3-contrib's keyword
 _MATRICES = ("exploration_mat", "exploration_matrices")
-_LAST_ANSWER = ("distribution", "distributions", "gaussian_actions", "_latent_sde")  # each forward pass sets these
-_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
 _MASKABLE = ("sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy")
 _RECURRENT = ("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy")
 
@@ -93,42 +90,6 @@ class ModelAdapter(PolicyAdapter):
                 f"{inspect.getfile(predict)}:{predict.__code__.co_firstlineno}. "
                 'Pass a method that takes tensors, such as Policy(model, "_predict")'
             )
-
-
-class Optimisers(PicklingAdapter):
-    """Leaves behind the optimisers that a model keeps inside its policy."""
-
-    priority = 2
-
-    def reducer(self, root: Any) -> Reducer | None:
-        is_model = isinstance(root, Policy) and isinstance(uncompiled(eager(root).obj), BasePolicy)
-        return _WithoutOptimisers() if is_model else None
-
-
-class _WithoutOptimisers(Reducer):
-    def reduce(self, obj: Any, policy: SerializedPolicy) -> Any:
-        if not isinstance(obj, torch.optim.Optimizer):
-            return None
-        policy.left_out.append(obj)
-        return type(None), ()
-
-
-class LastAnswers(PicklingAdapter):
-    """Leaves behind what a distribution has kept of the last forward pass, which would make the policy look changed."""
-
-    priority = 2
-
-    def reducer(self, root: Any) -> Reducer | None:
-        return _WithoutLastAnswers()
-
-
-class _WithoutLastAnswers(Reducer):
-    def reduce(self, obj: Any, policy: SerializedPolicy) -> Any:
-        if not (issubclass(type(obj), Distribution) and type(obj).__module__.startswith(_PACKAGES)):
-            return None
-        # The arrays of gSDE's noise stay, since `predict` acts by them.
-        kept = {name: None if name in _LAST_ANSWER else value for name, value in vars(obj).items()}
-        return with_attributes((object.__new__, (type(obj),)), kept)
 
 
 class Distributions(ObjectAdapter):
