@@ -341,6 +341,7 @@ def with_static_self():
 SAMPLING = {
     "bare": lambda: closed_over(noisy),
     "discrete": lambda: closed_over(lambda key, obs: 1.0 * jax.random.categorical(key, obs)[:, None]),
+    "branch": lambda: closed_over(lambda key, obs: jax.lax.cond(obs[0, 0] < 2, noisy, lambda _, o: o[:, :1], key, obs)),
     "parameters": lambda: Policy(closed_over(lambda key, obs, w: noisy(key, obs @ w)), w=jnp.ones((3, 1))),
     "wrapped": lambda: through(closed_over(noisy), lambda action: {"action": np.array(action)}),
     "equinox": lambda: closed_over(noisy, eqx.filter_jit),

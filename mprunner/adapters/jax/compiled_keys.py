@@ -36,8 +36,8 @@ def is_new(part: walk.Holding) -> bool:
 def warn(name: str) -> None:
     """Warn of a key that is compiled in."""
     notices.warn_once(
-        f"the key {name!r} is compiled into a jitted function, so what that draws from it is the same on every step "
-        f"and in every runner. Is it for sampling? {_ADVICE}"
+        f"the key {name!r} is compiled into a jitted function, so all steps and all runners share it. If the policy "
+        f"samples with that key, its samples repeat. {_ADVICE}"
     )
 
 
@@ -141,11 +141,11 @@ def _draws(jaxpr: Any, inputs_vary: list[bool]) -> Iterator[bool]:
             varying.update(map(id, equation.outvars))
         if equation.primitive.name in ("random_bits", "random_gamma"):
             yield operands_vary[0]
-        is_plain_call = equation.primitive.name in ("jit", "pjit")
+        passed_on = {"jit": operands_vary, "pjit": operands_vary, "cond": operands_vary[1:]}
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
-                body = getattr(inner, "jaxpr", inner)
-                yield from _draws(body, operands_vary if is_plain_call else [any(operands_vary)] * len(body.invars))
+                body: Any = getattr(inner, "jaxpr", inner)
+                yield from _draws(body, passed_on.get(equation.primitive.name, [any(operands_vary)] * len(body.invars)))
 
 
 def _returns_noise(call: _JittedCall, output: Any, held: set[int]) -> bool:
