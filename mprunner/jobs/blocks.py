@@ -7,18 +7,17 @@ Block b always runs on runner `b % n_runners`, because nobody can tell whether e
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from mprunner.core import outbox
 from mprunner.core.collector import Collector
 from mprunner.core.delivery import Delivery, Parcel
-from mprunner.core.outbox import Manifest
+from mprunner.core.outbox import Manifest, Pieces
 from mprunner.core.playout import Chunks, Playout, play_out, split_episodes
 from mprunner.core.request import Request
 from mprunner.core.runner import Runner
@@ -28,18 +27,16 @@ from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.envs import wrappers
 from mprunner.envs.adapter import Totals
 from mprunner.envs.serial import SerialGroup
-from mprunner.jobs import promises, starts
+from mprunner.jobs import promises
 from mprunner.jobs.plan import Plan
-from mprunner.jobs.salvage import Finished, keep_finished
 from mprunner.jobs.scorecard import Details, Scorecard, Wanted
+from mprunner.jobs.starts import FirstSeen, Starts
 from mprunner.results import Episode
 from mprunner.serialize.pickling import ByValue
 from mprunner.shm import Columns
 from mprunner.workers.failure import Failure
 from mprunner.workers.service import LOST, Lost
 from mprunner.workers.transport import Pace
-
-R = TypeVar("R")
 
 JOB_SECONDS = 0.05  # episodes share a job until it takes this long, so that messages cost little
 _SERIALS = itertools.count()
@@ -49,33 +46,40 @@ _JOINED_BYTES = 1 << 14  # short episodes share a lease up to this size, since o
 class EpisodeBlock(NamedTuple):
     """One block, with all that its runner needs to play it."""
 
-    number: int
+    number: int  # in the series
+    label: int  # its number among the blocks of its own policy
     runner: int
     policies: tuple[PolicyAddress, ...]
-    seeds: list[int]  # one for each env, like `options`
-    options: Any
-    wanted: int  # how many of the episodes are kept. Only a call's last block can have more envs than that
-    noise: list[int] | None  # as `Plan.noise` gives it
-    is_repeated: bool  # whether other envs play the same starts
-    policy: int  # its number in the series
-    ticket: int  # of the first episode
+    starts: Starts  # one for each env
+    episodes: range  # those that are kept. Only a policy's last block can have more envs than that
+    wanted: Wanted
 
 
 class Played(NamedTuple):
-    """The wanted episodes of one block."""
+    """The kept episodes of one block."""
 
+    first: int  # the first episode's number in the plan
     steps: list[int]
     totals: list[Totals]  # a monitor's figures where there is one
     columns: list[tuple[int, Manifest]]  # if they are stored: of how many episodes at a time, and their columns
-    details: Sequence[Details | None] = ()  # if any are wanted
+    details: list[Details | None]
 
 
-class BlocksReply(NamedTuple):
-    """The episodes of the blocks that a job has finished."""
+class EpisodesReply(NamedTuple):
+    """The episodes that a job has finished."""
 
-    blocks: list[Played]
-    failure: Failure | None  # what the block after those raised
-    seconds: float
+    blocks: dict[int, Played]  # by their numbers in the series
+    failure: Failure | None = None  # what the block after those raised
+    seconds: float = 0.0
+
+
+class _Finished(NamedTuple):
+    """With `on_env_error="restart"`: one env's whole episode, which is kept while its block is played again."""
+
+    steps: int
+    totals: Totals
+    pieces: Pieces | None  # if it is stored
+    details: Details | None
 
 
 class BlocksJob(NamedTuple):
@@ -83,80 +87,100 @@ class BlocksJob(NamedTuple):
 
     blocks: list[EpisodeBlock]
     max_bytes: int | None  # None to store nothing, and to play whole games
-    wanted: Wanted
     opens_call: bool
     together: bool  # whether the blocks, one for each runner, move in lock step
     serial: int  # tells a job that is sent again from a new one
 
-    def run(self, worker: Worker) -> BlocksReply | Lost:
+    def run(self, worker: Worker) -> EpisodesReply | Lost:
         runners = [] if self.max_bytes else [worker.runner(at) for at in {one.runner for one in self.blocks}]
-        with scoring(runners, self.wanted):
+        with scoring(runners, self.blocks[0].wanted):
             return self._run(worker)
 
-    def _run(self, worker: Worker) -> BlocksReply | Lost:
-        began, finished = time.perf_counter(), list[Played]()
+    def _run(self, worker: Worker) -> EpisodesReply | Lost:
+        began, finished, failure = time.perf_counter(), dict[int, Played](), None
         if self.opens_call:
             worker.begin_call()
         worker.outbox.allowance = outbox.SMALL_BYTES
         if worker.salvage[0] != self.serial:
             worker.salvage = self.serial, {}
-        for place, blocks in enumerate([self.blocks] if self.together else [[block] for block in self.blocks]):
-            try:
-                while (played := self._run_together(worker, blocks, place)) is None:
+        try:
+            for blocks in [self.blocks] if self.together else [[block] for block in self.blocks]:
+                while (played := self._run_together(worker, blocks)) is None:
                     if self.together:  # all workers must start over, since they share the policy's noise
                         return LOST
-                finished += played
-            except Exception as error:
-                if not finished:
-                    raise
-                # Timing decides which blocks share a job, so it must not decide which reach the caller.
-                return BlocksReply(finished, Failure.of(error), time.perf_counter() - began)
-        return BlocksReply(finished, None, time.perf_counter() - began)
+                finished |= played
+        except Exception as error:
+            if not finished:
+                raise
+            # Timing decides which blocks share a job, so it must not decide which reach the caller.
+            failure = Failure.of(error)
+        return EpisodesReply(finished, failure, time.perf_counter() - began)
 
-    def _run_together(self, worker: Worker, blocks: list[EpisodeBlock], place: int) -> list[Played] | None:
+    def _run_together(self, worker: Worker, blocks: list[EpisodeBlock]) -> dict[int, Played] | None:
         """Play some blocks. Returns None if an env has been made anew, whose episode must be played again."""
-        runners, store = [worker.runner(block.runner) for block in blocks], self.max_bytes is not None
-        # For each block, what earlier attempts have finished. It is None until there has been one.
-        salvage: list[dict[int, Finished] | None] = [worker.salvage[1].get((place, block.runner)) for block in blocks]
+        # For each block that has been attempted, the episodes that are finished, by their envs' places.
+        salvage: dict[int, dict[int, _Finished]] = worker.salvage[1]
         with contextlib.ExitStack() as stack:
-            cards = [stack.enter_context(Scorecard(runner, self.wanted)) for runner in runners]
-            for runner, block, kept, card in zip(runners, blocks, salvage, cards, strict=True):
-                runner.group.lost.clear()
-                playing = [at for at in _start(runner, block, kept, self.wanted.others_rest) if at < block.wanted]
-                card.begin(playing, [block.ticket + at for at in playing])
-                if promise := self.wanted.promises.get(block.policy):
-                    stack.enter_context(promises.kept(worker, runner, block.policies, promise))
-            parts = {block.runner: (block.wanted, card) for block, card in zip(blocks, cards, strict=True)}
-            playouts = worker.act(blocks[0].policies, runners, functools.partial(self._play, worker, parts))
+            attempts: dict[Runner, _Attempt] = {}
+            for block in blocks:
+                runner = worker.runner(block.runner)
+                card = stack.enter_context(Scorecard(runner, block.wanted))
+                _start(runner, block, card, salvage.get(block.number))
+                if block.wanted.promise is not None:
+                    stack.enter_context(promises.kept(worker, runner, block.policies, block.wanted.promise))
+                attempts[runner] = _Attempt(worker, block, card, self.max_bytes)
+            playouts = worker.act(blocks[0].policies, list(attempts), functools.partial(self._play, worker, attempts))
+        pairs = zip(attempts.values(), playouts, strict=True)
         if not worker.may_remake:
-            return [self._played(worker, playout, card) for playout, card in zip(playouts, cards, strict=True)]
-        finished = [worker.salvage[1].setdefault((place, block.runner), {}) for block in blocks]
-        for playout, card, episodes in zip(playouts, cards, finished, strict=True):
-            keep_finished(playout, card, episodes, store)
-        if any(len(episodes) < block.wanted for block, episodes in zip(blocks, finished, strict=True)):
+            return {attempt.block.number: attempt.played(playout) for attempt, playout in pairs}
+        for attempt, playout in pairs:
+            attempt.keep_finished(playout, salvage.setdefault(attempt.block.number, {}))
+        if any(len(salvage[block.number]) < len(block.episodes) for block in blocks):
             return None
-        return [_joined(worker, [episodes[at] for at in sorted(episodes)]) for episodes in finished]
+        return {block.number: _joined(worker, block, salvage[block.number]) for block in blocks}
 
-    def _play(self, worker: Worker, parts: dict[int, tuple[int, Scorecard]], runners: list[Runner]) -> list[Playout]:
-        """`parts` has for each runner how many episodes are wanted, and its scorecard."""
-        playouts = [Playout(one, parts[one.index][0], info_summary=parts[one.index][1].infos) for one in runners]
-
+    def _play(self, worker: Worker, attempts: dict[Runner, _Attempt], runners: list[Runner]) -> list[Playout]:
         def film(stepped: Sequence[Runner]) -> None:
             for runner in stepped:
-                parts[runner.index][1].after_step()
+                attempts[runner].card.after_step()
 
-        is_filmed = any(card.films for _, card in parts.values())
+        playouts = [Playout(one, len(attempts[one].block.episodes), None, attempts[one].card.infos) for one in runners]
+        is_filmed = any(attempt.card.films for attempt in attempts.values())
         play_out(playouts, Kind.EPISODE, None, self.max_bytes, worker.heartbeat, film if is_filmed else None)
         return playouts
 
-    def _played(self, worker: Worker, playout: Playout, card: Scorecard) -> Played:
+
+class _Attempt(NamedTuple):
+    """One playing of a block."""
+
+    worker: Worker
+    block: EpisodeBlock
+    card: Scorecard
+    max_bytes: int | None
+
+    def played(self, playout: Playout) -> Played:
+        """Return the block's episodes, none of which has been lost."""
         group, envs = playout.runner.group, range(playout.wanted)
-        steps, details = playout.runner.timings.steps[: playout.wanted], list[Details | None]()
-        if self.wanted.has_details():
-            details = list(map(card.end, envs))
-        if self.max_bytes is None:
-            return Played(steps, list(map(group.game_totals, envs)), [], details)
-        return Played(steps, list(map(group.totals, envs)), _stored(worker, playout, steps, self.max_bytes), details)
+        steps, columns = playout.runner.timings.steps[: playout.wanted], []
+        details = list(map(self.card.end, envs)) if self.block.wanted.has_details() else [None] * len(envs)
+        totals = list(map(group.game_totals if self.max_bytes is None else group.totals, envs))
+        if self.max_bytes is not None:
+            chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), group.episode_ends()
+            count = chunks.episodes_within(min(_JOINED_BYTES, self.max_bytes // 1024))
+            for first in range(0, len(steps), count):
+                some = steps[first : first + count]
+                columns.append((len(some), self.worker.outbox.describe(chunks.episodes(first, some, last_obs))))
+        return Played(self.block.episodes.start, steps, totals, columns, details)
+
+    def keep_finished(self, playout: Playout, kept: dict[int, _Finished]) -> None:
+        """Add to `kept` the block's episodes that have just been played to their end."""
+        group, steps = playout.runner.group, playout.runner.timings.steps
+        chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), group.episode_ends()
+        totals = group.game_totals if self.max_bytes is None else group.totals
+        for at in range(playout.wanted):
+            if at not in kept and at not in group.lost:
+                pieces = None if self.max_bytes is None else chunks.episode(at, steps[at], last_obs)
+                kept[at] = _Finished(steps[at], totals(at), pieces, self.card.end(at))
 
 
 @contextlib.contextmanager
@@ -168,39 +192,31 @@ def scoring(runners: list[Runner], wanted: Wanted) -> Iterator[None]:
         yield
 
 
-def _start(runner: Runner, block: EpisodeBlock, kept: dict[int, Finished] | None, others_rest: bool) -> Sequence[int]:
+def _start(runner: Runner, block: EpisodeBlock, card: Scorecard, kept: dict[int, _Finished] | None) -> None:
     """Reset a runner's envs for a block. After an attempt that has `kept` some episodes, only the missing ones play.
 
     Envs whose episodes are not wanted play too. The policy and the random streams serve the whole
     batch, so otherwise an episode would depend on how many follow it. The exceptions are `others_rest`,
-    and an env that would record a video of such an episode, or refuse it. Returns the envs that play.
+    and an env that would record a video of such an episode, or refuse it.
     """
-    group, seeds = runner.group, block.seeds
-    if not isinstance(group, SerialGroup):
-        starts.begin(runner, block.number, range(group.width), seeds, block.options, block.noise, False)
-        return range(group.width)
-    if block.wanted < group.width and (others_rest or wrappers.reset_has_side_effects(group.envs[block.wanted :])):
-        seeds = seeds[: block.wanted]
-    playing = range(len(seeds)) if kept is None else [at for at in range(block.wanted) if at not in kept]
-    starts.begin(runner, block.number, playing, seeds, block.options, block.noise, block.is_repeated)
+    group, starts, count = runner.group, block.starts, len(block.episodes)
+    group.lost.clear()
+    if count < group.width and isinstance(group, SerialGroup):  # noqa: SIM102
+        if block.wanted.others_rest or wrappers.reset_has_side_effects(group.envs[count:]):
+            starts = starts._replace(seeds=starts.seeds[:count])
+    missing = range(count) if kept is None else [at for at in range(count) if at not in kept]
+    playing = range(len(starts.seeds)) if kept is None else missing
+    starts.begin(runner, block.label, playing)
     if len(playing) < group.width:
+        assert isinstance(group, SerialGroup)
         group.leave_all_but(playing)
-    return playing
+    card.begin(missing, block.episodes if kept is None else [block.episodes[at] for at in missing])
 
 
-def _joined(worker: Worker, episodes: list[Finished]) -> Played:
-    columns = [(1, worker.outbox.describe(one.pieces)) for one in episodes if one.pieces is not None]
-    steps, totals = [one.steps for one in episodes], [one.totals for one in episodes]
-    return Played(steps, totals, columns, [one.details for one in episodes])
-
-
-def _stored(worker: Worker, playout: Playout, steps: list[int], max_bytes: int) -> list[tuple[int, Manifest]]:
-    chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), playout.runner.group.episode_ends()
-    count, manifests = chunks.episodes_within(min(_JOINED_BYTES, max_bytes // 1024)), []
-    for first in range(0, len(steps), count):
-        some = steps[first : first + count]
-        manifests.append((len(some), worker.outbox.describe(chunks.episodes(first, some, last_obs))))
-    return manifests
+def _joined(worker: Worker, block: EpisodeBlock, kept: dict[int, _Finished]) -> Played:
+    steps, totals, pieces, details = zip(*(kept[at] for at in sorted(kept)), strict=True)
+    columns = [(1, worker.outbox.describe(one)) for one in pieces if one is not None]
+    return Played(block.episodes.start, list(steps), list(totals), columns, list(details))
 
 
 class Score(NamedTuple):
@@ -222,8 +238,8 @@ class EpisodeSeries(NamedTuple):
     policies: list[Policies]
     plan: Plan
     store: bool
-    wanted: Wanted
-    first_seen: starts.FirstSeen | None = None  # set if a start's repeats must begin alike
+    wanted: list[Wanted]  # of each policy
+    first_seen: FirstSeen
 
     def numbers(self) -> range:
         return range(self.collector.config.block_of(self.plan.start), len(self.policies) * self._blocks_each())
@@ -235,96 +251,78 @@ class EpisodeSeries(NamedTuple):
         """Return a block's number among those of its own policy."""
         return number % self._blocks_each()
 
+    @property
+    def max_bytes(self) -> int | None:
+        """The most that a runner may store, or None if episodes are only scored."""
+        return self.collector.ring.max_bytes if self.store else None
+
     def job(self, numbers: Sequence[int], opens_call: bool) -> BlocksJob:
-        max_bytes = self.collector.ring.max_bytes if self.store else None
-        blocks = [self._block(number) for number in numbers]
         together = self.policies[0].central is not None
-        return BlocksJob(blocks, max_bytes, self.wanted, opens_call, together, next(_SERIALS))
+        return BlocksJob(list(map(self._block, numbers)), self.max_bytes, opens_call, together, next(_SERIALS))
 
     def _block(self, number: int) -> EpisodeBlock:
         plan, config = self.plan, self.collector.config
-        policy, number = divmod(number, self._blocks_each())
-        episodes = config.episodes_of(number)
-        shipped: Any = [None] * len(episodes)
+        policy, label = divmod(number, self._blocks_each())
+        episodes = config.episodes_of(label)
+        starts = Starts.of(plan, episodes)
         if plan.options is not None:
-            shipped = ByValue([plan.options_of(k) for k in episodes], "options")
-        wanted = min(len(episodes), plan.stop - episodes.start)
+            starts = starts._replace(options=ByValue(starts.options, "options"))
         return EpisodeBlock(
             number=number,
-            runner=number % config.n_runners,
+            label=label,
+            runner=label % config.n_runners,
             policies=self.policies[policy].addresses,
-            seeds=[plan.seed(k) for k in episodes],
-            options=shipped,
-            wanted=wanted,
-            noise=plan.noise(episodes),
-            is_repeated=plan.repeats > 1,
-            policy=policy,
-            ticket=policy * plan.stop + episodes.start,
+            starts=starts,
+            episodes=episodes[: plan.stop - episodes.start],
+            wanted=self.wanted[policy],
         )
 
 
-class PlayedRequest(Request[R, dict[int, list[Episode | Score]]]):
-    """The parent's half of a job that plays blocks. Its result has each finished block's episodes, by its number."""
+class EpisodesRequest(Request[EpisodesReply, dict[int, Sequence[Episode | Score]]]):
+    """The parent's half of jobs that play episodes. Its result has each finished block's episodes, by its number."""
 
     pace = Pace.OVERLAPPING
+    jobs: dict[int, Any]  # by worker
 
-    def __init__(self, series: EpisodeSeries, jobs: Any, keep: object = None) -> None:
+    def __init__(self, series: EpisodeSeries, jobs: dict[int, Any], keep: object = None) -> None:
         super().__init__(jobs, (series.policies, keep), series.policies[0])
         self.series = series
         self._parcels: dict[int, list[Parcel]] = {}  # by block
 
-    @abc.abstractmethod
-    def blocks(self) -> list[tuple[int, int, Played]]:
-        """Return each block that was played, after its worker and its number."""
-
-    @abc.abstractmethod
-    def first_episode(self, number: int) -> int:
-        """Return the number in the plan of a block's first episode."""
+    def blocks(self) -> dict[int, Played]:
+        """Return each block that was played, by its number."""
+        return {number: played for reply in self.replies.values() for number, played in reply.blocks.items()}
 
     def deliveries(self) -> Sequence[Delivery]:
         """Plan a lease for each episode or few short ones, so that keeping one keeps little else."""
         self._parcels = {
             number: [Parcel(worker, manifest) for _, manifest in played.columns]
-            for worker, number, played in self.blocks()
+            for worker, reply in self.replies.items()
+            for number, played in reply.blocks.items()
         }
         return [parcel for parcels in self._parcels.values() for parcel in parcels]
 
-    def result(self) -> dict[int, list[Episode | Score]]:
-        return {number: self._results_of(number, played) for _, number, played in self.blocks()}
+    def result(self) -> dict[int, Sequence[Episode | Score]]:
+        return {number: self._results_of(played, self._parcels.pop(number)) for number, played in self.blocks().items()}
 
-    def _results_of(self, number: int, played: Played) -> list[Episode | Score]:
-        plan, collector, columns = self.series.plan, self.series.collector, list[Columns]()
-        for (count, _), parcel in zip(played.columns, self._parcels.pop(number, []), strict=True):
+    def _results_of(self, played: Played, parcels: list[Parcel]) -> Sequence[Episode | Score]:
+        plan, collector = self.series.plan, self.series.collector
+        numbers = range(played.first, played.first + len(played.steps))
+        earlier = max(0, plan.start - played.first)  # a resumed recording has these episodes already
+        if plan.repeats > 1:
+            for k, details in zip(numbers[earlier:], played.details[earlier:], strict=True):
+                self.series.first_seen.add(k, details and details.start)
+        seeds = [None] * len(numbers) if collector.config.native else map(plan.seed, numbers)  # its envs share a seed
+        if not self.series.store:
+            scores = zip(seeds, played.totals, played.details, strict=True)
+            return [Score(-1 if seed is None else seed, *totals, details) for seed, totals, details in scores]
+        columns: list[Columns] = []
+        for (count, _), parcel in zip(played.columns, parcels, strict=True):
             columns += split_episodes(parcel.columns, played.steps[len(columns) : len(columns) + count])
-        first, results = self.first_episode(number), list[Episode | Score]()
-        for at in range(max(0, plan.start - first), len(played.steps)):
-            seed = None if collector.config.native else plan.seed(first + at)  # its envs share their seed
-            total, length = played.totals[at]
-            details = played.details[at] if played.details else None
-            if details is not None and self.series.first_seen is not None:
-                self.series.first_seen.add(first + at, details.start)
-            if self.series.store:
-                fields = collector.schema.fields(Kind.EPISODE, columns[at], (played.steps[at],))
-                results.append(Episode(**fields, seed=seed, options=plan.options_of(first + at), total_reward=total))
-            else:
-                results.append(Score(-1 if seed is None else seed, total, length, details))
-        return results
-
-
-class BlocksRequest(PlayedRequest[BlocksReply]):
-    """The parent's half of some workers' `BlocksJob`s."""
-
-    def __init__(self, series: EpisodeSeries, numbers: dict[int, list[int]], opens_call: bool) -> None:
-        """`numbers` are each worker's blocks."""
-        super().__init__(series, {w: series.job(some, opens_call) for w, some in numbers.items()})
-        self.numbers = numbers
-
-    def blocks(self) -> list[tuple[int, int, Played]]:
+        fields, kind = collector.schema.fields, Kind.EPISODE
         return [
-            (worker, number, played)
-            for worker, reply in self.replies.items()
-            for number, played in zip(self.numbers[worker], reply.blocks, strict=False)
-        ]
-
-    def first_episode(self, number: int) -> int:
-        return self.series.collector.config.episodes_of(self.series.in_plan(number)).start
+            Episode(**fields(kind, own, (steps,)), seed=seed, options=plan.options_of(k), total_reward=total)
+            for k, seed, own, steps, (total, _) in zip(
+                numbers, seeds, columns, played.steps, played.totals, strict=True
+            )
+        ][earlier:]

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from mprunner import arguments, seeds
 from mprunner.core.collector import Collector
 from mprunner.core.request import Effect, Stage
+from mprunner.core.snapshots import Policies
 from mprunner.core.worker import Worker
 from mprunner.envs import wrappers
-from mprunner.jobs.blocks import JOB_SECONDS, BlocksReply, BlocksRequest, EpisodeSeries, Score
+from mprunner.jobs.blocks import JOB_SECONDS, EpisodeSeries, EpisodesReply, EpisodesRequest, Score
 from mprunner.jobs.iteration import Iteration
 from mprunner.jobs.pipeline import JOBS_QUEUED, Pipeline
 from mprunner.jobs.plan import Order, Plan, require_interchangeable, why_not_repeatable
@@ -28,7 +29,7 @@ BLOCKS_AHEAD = 24
 _JOB_EPISODES = 64
 
 
-class _Queued(Pipeline[BlocksRequest]):
+class _Queued(Pipeline):
     """Gives each block to its own runner, and hands out their episodes in order."""
 
     def __init__(self, series: EpisodeSeries) -> None:
@@ -50,7 +51,7 @@ class _Queued(Pipeline[BlocksRequest]):
             yield from self.hand_out(block)
 
     def finish_work_ahead(self) -> None:
-        while any(self._unsent) or self.is_running():
+        while any(self._unsent) or self.running():
             self.work(None, wait=True)
 
     def _extend_horizon(self, stop: int) -> None:
@@ -63,37 +64,34 @@ class _Queued(Pipeline[BlocksRequest]):
     def send(self, awaited: int | None) -> None:
         """Fill the workers' queues. Unless there is a hurry, a busy worker's next job waits until it is full."""
         hurry = awaited is None or self._horizon == self.blocks.stop
-        queued = collections.Counter(
-            w for request in self.requests if request.stage is Stage.RUNNING for w in request.numbers
-        )
+        queued = self.running()
         for worker, unsent in enumerate(self._unsent):
             while unsent and queued[worker] < JOBS_QUEUED:
                 if queued[worker] and len(unsent) < self._blocks_per_job and not hurry:
                     break
                 numbers = [unsent.popleft() for _ in range(min(len(unsent), self._blocks_per_job))]
-                self.start(worker, BlocksRequest(self.series, {worker: numbers}, self.is_first_job[worker]))
+                self.start(worker, self.series.job(numbers, self.is_first_job[worker]))
                 queued[worker] += 1
 
-    def advance(self, request: BlocksRequest) -> None:
+    def advance(self, request: EpisodesRequest) -> None:
         """Take a request to its next stage. An error waits for its block, so that earlier episodes are handed out."""
-        ((worker, numbers),) = request.numbers.items()
-        call = request.sent.calls[0]
+        worker, call = self.requests[request], request.sent.calls[0]
         if request.stage is not Stage.REPORTED and call.error is not None:
-            self._failures[numbers[0]], call.error = call.error, None
-            self.requests.remove(request)
+            self._failures[request.jobs[worker].blocks[0].number], call.error = call.error, None
+            del self.requests[request]
             return
-        was_running = request.stage is Stage.RUNNING
-        self.collector.advance(request)
-        if was_running and request.stage is Stage.REPORTED:
+        super().advance(request)
+        if request.stage is Stage.REPORTED:
             self._adjust_job_size(request, request.replies[worker])
-        elif request.stage is Stage.DONE:
-            self.requests.remove(request)
-            self.finished |= request.result()
-            reply = request.replies[worker]
-            if reply.failure is not None:
-                self._failures[numbers[len(reply.blocks)]] = reply.failure.rebuild(self.collector.pool.names[worker])
 
-    def _adjust_job_size(self, request: BlocksRequest, reply: BlocksReply) -> None:
+    def take(self, request: EpisodesRequest, worker: int) -> None:
+        self.finished |= request.result()
+        reply = request.replies[worker]
+        if reply.failure is not None:
+            failed = request.jobs[worker].blocks[len(reply.blocks)]
+            self._failures[failed.number] = reply.failure.rebuild(self.collector.pool.names[worker])
+
+    def _adjust_job_size(self, request: EpisodesRequest, reply: EpisodesReply) -> None:
         count, config = len(reply.blocks), self.collector.config
         limits = (
             8 * self._blocks_per_job,
@@ -105,7 +103,7 @@ class _Queued(Pipeline[BlocksRequest]):
         self._blocks_per_job = max(1, int(min(limits)))
 
 
-class _Wave(BlocksRequest):
+class _Wave(EpisodesRequest):
     """One block for each runner, all answered by the parent's policy."""
 
     effect = Effect.INVALIDATES_EPISODES
@@ -113,8 +111,8 @@ class _Wave(BlocksRequest):
 
     def __init__(self, series: EpisodeSeries, blocks: range) -> None:
         shares = enumerate(series.collector.config.shares)
-        numbers = {worker: list(blocks[share.start : share.stop]) for worker, share in shares}
-        super().__init__(series, {worker: some for worker, some in numbers.items() if some}, opens_call=True)
+        numbers = {worker: blocks[share.start : share.stop] for worker, share in shares}
+        super().__init__(series, {worker: series.job(some, True) for worker, some in numbers.items() if some})
         self._blocks = blocks
         self._reseed()
         series.collector.counts.calls += 1
@@ -127,7 +125,7 @@ class _Wave(BlocksRequest):
         collector.central.reseed(plan.noise(episodes) or list(map(plan.seed, episodes)), self._blocks.start)
         collector.central.begin_call()
 
-    def again(self, lost: list[int]) -> Jobs[Worker, BlocksReply]:
+    def again(self, lost: list[int]) -> Jobs[Worker, EpisodesReply]:
         """Start all runners over, since they share the policy's noise."""
         self._reseed()
         return self.jobs
@@ -147,9 +145,6 @@ class _InWaves(Iteration[Episode | Score]):
         for first in range(self.blocks.start - self.blocks.start % n_runners, self.blocks.stop, n_runners):
             request = _Wave(self.series, range(first, min(first + n_runners, self.blocks.stop)))
             episodes = collections.deque(episode for block in collector.run(request).values() for episode in block)
-            for worker, reply in request.replies.items():
-                if reply.failure is not None:
-                    raise reply.failure.rebuild(collector.pool.names[worker])
             while episodes:
                 yield episodes.popleft()
 
@@ -160,15 +155,17 @@ class _InWaves(Iteration[Episode | Score]):
 def episodes(collector: Collector, policy: Any, plan: Plan) -> Iteration[Any]:
     collector.end_iteration()
     frozen = [collector.snapshot_store.freeze(policy, keeps=False)]
-    return play(EpisodeSeries(collector, frozen, plan, True, Wanted(starts=plan.repeats > 1), FirstSeen(plan.repeats)))
+    return play(collector, frozen, plan, [Wanted(starts=plan.repeats > 1)], store=True)
 
 
-def play(series: EpisodeSeries) -> Iteration[Any]:
+def play(
+    collector: Collector, policies: list[Policies], plan: Plan, wanted: list[Wanted], store: bool
+) -> Iteration[Any]:
     """Return an iteration of `Episode`s, or without `store` of `Score`s. Central inference takes one policy."""
-    collector = series.collector
+    series = EpisodeSeries(collector, policies, plan, store, wanted, FirstSeen(plan.repeats))
     collector.give_up_episodes()
-    collector.counts.calls += len(series.policies)
-    if series.plan.order is not Order.FIXED:
+    collector.counts.calls += len(policies)
+    if plan.order is not Order.FIXED:
         return Unordered(series)
     return _Queued(series) if collector.central is None else _InWaves(series)
 
@@ -194,7 +191,7 @@ def plan_for(
     """Check the arguments of `call`. Without a seed, each call gets other episodes, and `evaluate` its own."""
     family = "evaluate" if call == "evaluate" else "episodes"
     default_root = seeds.derive(collector.config.seeds[0], family, collector.counts.episodes)
-    plan = Plan.checked(n, seed, options, default_root).repeated(repeats, policy_seed)
+    plan = Plan.checked(n, seed, options, default_root, repeats, policy_seed)
     if plan.repeats > 1 and call != "evaluate" and (reason := why_not_repeatable(collector.config)):
         raise ValueError(f"repeats: {reason}")
     if collector.config.native and (plan.seeds or isinstance(plan.options, list)):

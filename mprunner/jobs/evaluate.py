@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import os
@@ -26,7 +25,7 @@ from mprunner.envs.meter import override
 from mprunner.evaluation import Comparison, Evaluation
 from mprunner.infos.summary import REDUCERS
 from mprunner.jobs import episodes
-from mprunner.jobs.blocks import EpisodeSeries, Score
+from mprunner.jobs.blocks import Score
 from mprunner.jobs.plan import UNFIXED_START, Order, Plan, why_not_repeatable
 from mprunner.jobs.promises import CentralWatch
 from mprunner.jobs.scorecard import Wanted
@@ -73,6 +72,7 @@ class _Entrant(NamedTuple):
     """A policy that plays all episodes of a plan."""
 
     policy: Any
+    training: bool
     promise: Promise | None
     deterministic: bool | None  # for the workers to pass, to snapshots that were frozen without it
     videos: dict[int, Path]  # by episode
@@ -112,7 +112,7 @@ def evaluate(collector: Collector, policy: Any, plan: Plan, protocol: Protocol) 
         wanted = wanted._replace(others_rest=plan.stop < collector.config.widths[0])
         plan = dataclasses.replace(plan, order=Order.FIXED)  # a pair needs one env, since nobody knows if two are alike
     with _progress(len(entrants) * plan.stop) as count_one, _without_partial_videos(entrants):
-        played = _play_repeats(collector, entrants, plan, wanted, protocol.training, count_one)
+        played = _play_repeats(collector, entrants, plan, wanted, count_one)
     _warn_of_gaps(played, protocol.infos)
     scores = {name: played[at * plan.stop : (at + 1) * plan.stop] for at, name in enumerate(policies)}
     agents = collector.schema.agents or ()
@@ -127,13 +127,15 @@ def evaluate(collector: Collector, policy: Any, plan: Plan, protocol: Protocol) 
 def _entrant(name: Any, policy: Any, compares: bool, protocol: Protocol, videos: dict[int, Path]) -> _Entrant:
     deterministic = protocol.deterministic
     if deterministic is None or is_named(policy):
-        return _Entrant(policy, None, None, videos)
+        return _Entrant(policy, protocol.training, None, None, videos)
     random_agents = random_agents_of(policy)
     is_frozen = any(isinstance(one, Snapshot) for one in (policy if is_by_runner(policy) else [policy]))
     policy, takes_keyword = with_keyword(policy, DETERMINISTIC, deterministic)
     name = f"policy {name!r}" if compares else "the policy"
     promise = Promise(next(_SERIALS), name, None if is_frozen else takes_keyword, protocol.training, random_agents)
-    return _Entrant(policy, promise if deterministic else None, deterministic if is_frozen else None, videos)
+    return _Entrant(
+        policy, protocol.training, promise if deterministic else None, deterministic if is_frozen else None, videos
+    )
 
 
 def _video_files(collector: Collector, names: list[Any], count: int, protocol: Protocol) -> dict[Any, dict[int, Path]]:
@@ -202,12 +204,7 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
 
 
 def _play(
-    collector: Collector,
-    entrants: list[_Entrant],
-    plan: Plan,
-    wanted: Wanted,
-    training: bool,
-    count_one: Callable[[], None],
+    collector: Collector, entrants: list[_Entrant], plan: Plan, wanted: Wanted, count_one: Callable[[], None]
 ) -> list[Score]:
     """Return the scores of each entrant's episodes, one entrant after another."""
     waiting, played = collections.deque(entrants), list[Score]()
@@ -216,33 +213,28 @@ def _play(
         with contextlib.ExitStack() as undo:
             after_each = [count_one]
             with pickling.code_unchanged():
-                some = _freeze_some(collector, undo, waiting, plan, training, after_each)
-            videos = {at * plan.stop + k: path for at, (one, _) in enumerate(some) for k, path in one.videos.items()}
-            promises = {at: one.promise for at, (one, _) in enumerate(some) if one.promise and not collector.central}
+                some = _freeze_some(collector, undo, waiting, plan, after_each)
+            each = [
+                wanted._replace(videos=one.videos, promise=None if collector.central else one.promise)
+                for one, _ in some
+            ]
             frozen = [policies for _, policies in some]
-            all_wanted = wanted._replace(videos=videos, promises=promises)
-            series = EpisodeSeries(collector, frozen, plan, False, all_wanted, FirstSeen(plan.repeats))
-            played += episodes.play(series).run_to_end(functools.partial(_call_all, after_each))
+            played += episodes.play(collector, frozen, plan, each, store=False).run_to_end(after_each)
     return played
 
 
-def _call_all(functions: list[Callable[[], None]]) -> None:
-    for function in functions:
-        function()
-
-
 def _play_repeats(
-    collector: Collector, entrants: list[_Entrant], plan: Plan, wanted: Wanted, *others: Any
+    collector: Collector, entrants: list[_Entrant], plan: Plan, wanted: Wanted, count_one: Callable[[], None]
 ) -> list[Score]:
     """Do as `_play` does. If envs begin one start differently, as normalised ones do, each keeps to its own."""
     if plan.repeats == 1 or why_not_repeatable(collector.config) is None:
         with contextlib.suppress(UnlikeStarts):
-            return _play(collector, entrants, plan, wanted, *others)
-    return _play_in_rounds(collector, entrants, dataclasses.replace(plan, order=Order.FIXED), wanted, *others)
+            return _play(collector, entrants, plan, wanted, count_one)
+    return _play_in_rounds(collector, entrants, dataclasses.replace(plan, order=Order.FIXED), wanted, count_one)
 
 
 def _play_in_rounds(
-    collector: Collector, entrants: list[_Entrant], plan: Plan, wanted: Wanted, *others: Any
+    collector: Collector, entrants: list[_Entrant], plan: Plan, wanted: Wanted, count_one: Callable[[], None]
 ) -> list[Score]:
     """Do as `_play` does, for envs that cannot play one another's starts. Each round plays every start once."""
     count, rounds = plan.stop // plan.repeats, []
@@ -256,7 +248,7 @@ def _play_in_rounds(
             )
             for one in entrants
         ]
-        rounds.append(_play(collector, filmed, once, wanted, *others))
+        rounds.append(_play(collector, filmed, once, wanted, count_one))
         for at, score in enumerate(rounds[-1]):
             first_seen[at // count].add(at % count * plan.repeats + repeat, score.details and score.details.start)
     return [score for repeats in zip(*rounds, strict=True) for score in repeats]
@@ -267,7 +259,6 @@ def _freeze_some(
     undo: contextlib.ExitStack,
     waiting: collections.deque[_Entrant],
     plan: Plan,
-    training: bool,
     after_each: list[Callable[[], None]],
 ) -> list[tuple[_Entrant, Policies]]:
     """Freeze the next policies. One that acts in this process is preserved until `undo` unwinds.
@@ -278,9 +269,10 @@ def _freeze_some(
     acts_here = central is not None or collector.config.backend == "caller"
     while waiting and len(frozen) < (1 if acts_here else _MOST_FROZEN) and nbytes < _MOST_FROZEN_BYTES:
         entrant = waiting.popleft()
+        in_eval_mode = not entrant.training
         if central is not None and not is_named(entrant.policy):
-            preserved = undo.enter_context(contextlib.closing(Preserved(entrant.policy, not training)))
-            override(undo, central.server, "in_eval_mode", not training)
+            preserved = undo.enter_context(contextlib.closing(Preserved(entrant.policy, in_eval_mode)))
+            override(undo, central.server, "in_eval_mode", in_eval_mode)
             if plan.policy_root is not None:
                 preserved.reseed(plan.policy_root)
             if entrant.promise is not None:
@@ -288,8 +280,8 @@ def _freeze_some(
                 after_each.append(undo.enter_context(contextlib.closing(watch)).settle)
         policies = collector.snapshot_store.freeze(entrant.policy, keeps=False)
         if acts_here and central is None:  # the copy of a script's class uses the script's own globals
-            undo.enter_context(contextlib.closing(Preserved(entrant.policy, not training)))
-        frozen.append((entrant, policies.acting(in_eval_mode=not training, deterministic=entrant.deterministic)))
+            undo.enter_context(contextlib.closing(Preserved(entrant.policy, in_eval_mode)))
+        frozen.append((entrant, policies.acting(in_eval_mode=in_eval_mode, deterministic=entrant.deterministic)))
         nbytes += collector.snapshot_store.latest_bytes()
     return frozen
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from mprunner.core.collector import Collector
@@ -29,7 +29,7 @@ class Iteration(abc.ABC, Generic[T]):
     def finish_work_ahead(self) -> None:
         """Wait for all that workers may do before the caller asks for the next result."""
 
-    def run_to_end(self, after_each: Callable[[], None]) -> list[T]:
+    def run_to_end(self, after_each: Sequence[Callable[[], None]]) -> list[T]:
         """Return all results at once, for a call that gives its caller no control in between."""
         assert self.remaining is not None
         try:
@@ -37,7 +37,8 @@ class Iteration(abc.ABC, Generic[T]):
             results = []
             for result in self.remaining:
                 results.append(result)
-                after_each()
+                for function in after_each:
+                    function()
             return results
         finally:
             self.collector.drop_iteration()

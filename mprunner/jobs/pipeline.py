@@ -5,30 +5,27 @@ from __future__ import annotations
 import abc
 import collections
 import time
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Sequence
 
 from mprunner.core.request import Stage
 from mprunner.core.schema import Kind
-from mprunner.jobs.blocks import EpisodeSeries, PlayedRequest, Score
+from mprunner.jobs.blocks import EpisodeSeries, EpisodesRequest, Score
 from mprunner.jobs.iteration import Iteration
 from mprunner.results import Episode
-
-Q = TypeVar("Q", bound=PlayedRequest)  # type: ignore[type-arg]
 
 JOBS_QUEUED = 2  # for each worker
 _LOOK_SECONDS = 1e-3  # between two looks at the queues, while finished episodes are being handed out
 _BYTES_AHEAD = 1 << 28  # of the ring, for episodes that have not been handed out
 
 
-class Pipeline(Iteration[Episode | Score], Generic[Q]):
+class Pipeline(Iteration[Episode | Score]):
     """Takes in the workers' replies, and bounds their memory. A subclass says what to send, and what to hand out."""
 
     def __init__(self, series: EpisodeSeries) -> None:
         super().__init__(series.collector)
         self.series = series
-        self.requests: list[Q] = []  # with one worker each, oldest first
-        self.finished: dict[int, list[Episode | Score]] = {}  # by their numbers in the series
+        self.requests: dict[EpisodesRequest, int] = {}  # each with its one worker, oldest first
+        self.finished: dict[int, Sequence[Episode | Score]] = {}  # by their numbers in the series
         self.nbytes: dict[int, int] = {}  # likewise, of those that have their room in the ring
         self.is_first_job = [True] * len(self.collector.pool)
         self._began = time.perf_counter()
@@ -39,13 +36,20 @@ class Pipeline(Iteration[Episode | Score], Generic[Q]):
         """Fill the workers' queues. `awaited` is the number that the caller is at, or None while catching up."""
 
     @abc.abstractmethod
-    def advance(self, request: Q) -> None:
-        """Take a request to its next stage. If that is the last, move its episodes into `finished`."""
+    def take(self, request: EpisodesRequest, worker: int) -> None:
+        """Move the episodes of a request that is done into `finished`."""
 
-    def start(self, worker: int, request: Q) -> None:
-        self.requests.append(request)
+    def start(self, worker: int, job: object, keep: object = None) -> None:
+        request = EpisodesRequest(self.series, {worker: job}, keep)
+        self.requests[request] = worker
         self.collector.start(request)
         self.is_first_job[worker] = False
+
+    def advance(self, request: EpisodesRequest) -> None:
+        """Take a request to its next stage."""
+        self.collector.advance(request)
+        if request.stage is Stage.DONE:
+            self.take(request, self.requests.pop(request))
 
     def look(self, awaited: int) -> None:
         """Keep the workers busy while the caller takes episodes that are finished."""
@@ -59,8 +63,9 @@ class Pipeline(Iteration[Episode | Score], Generic[Q]):
         while episodes:
             yield episodes.popleft()
 
-    def is_running(self) -> bool:
-        return any(request.stage is Stage.RUNNING for request in self.requests)
+    def running(self) -> collections.Counter[int]:
+        """Return how many jobs each worker has in its queue."""
+        return collections.Counter(worker for one, worker in self.requests.items() if one.stage is Stage.RUNNING)
 
     def work(self, awaited: int | None, wait: bool) -> None:
         """Take in the replies, after waiting for one if nothing else can be done. Then refill the queues."""
@@ -84,7 +89,7 @@ class Pipeline(Iteration[Episode | Score], Generic[Q]):
                 self.nbytes |= self.sizes(request)
                 self.advance(request)
 
-    def _may_deliver(self, request: Q, awaited: int | None) -> bool:
+    def _may_deliver(self, request: EpisodesRequest, awaited: int | None) -> bool:
         """Tell whether a request's episodes may take their room in the ring now. Until then their worker holds them."""
         if request.stage is not Stage.REPORTED or awaited is None:
             return False
@@ -96,6 +101,6 @@ class Pipeline(Iteration[Episode | Score], Generic[Q]):
         """Tell whether the caller cannot go on without the episodes of these sizes."""
         return awaited in sizes
 
-    def sizes(self, request: Q) -> dict[int, int]:
+    def sizes(self, request: EpisodesRequest) -> dict[int, int]:
         row_bytes = self.collector.schema.row_bytes(Kind.EPISODE) if self.series.store else 0
-        return {number: row_bytes * sum(played.steps) for _, number, played in request.blocks()}
+        return {number: row_bytes * sum(played.steps) for number, played in request.blocks().items()}

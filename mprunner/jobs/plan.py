@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -44,7 +43,9 @@ class Plan:
     policy_seed: int | None = None  # as the user gave it, or for a `SeedSequence` the root
 
     @classmethod
-    def checked(cls, n: int, seed: Any, options: Any, default_root: int) -> Plan:
+    def checked(
+        cls, n: int, seed: Any, options: Any, default_root: int, repeats: int = 1, policy_seed: Any = None
+    ) -> Plan:
         n = arguments.integer("n", n)
         listed = seeding.listed(seed, n, "seed")
         root = default_root if seed is None else seeding.derive(listed[0]) if listed else seeding.root_of(seed, "seed")
@@ -52,15 +53,10 @@ class Plan:
             if not arguments.is_list(options) or len(options) != n:
                 raise ValueError(f"options: expected a dict or a list of {n}, one per episode, found {options!r:.80}")
             options = list(options)
-        return cls(0, n, root, listed, options)
-
-    def repeated(self, repeats: int, policy_seed: Any) -> Plan:
-        """Return this plan with the arguments of those names."""
         repeats = arguments.integer("repeats", repeats)
         policy_root = None if policy_seed is None else seeding.root_of(policy_seed, "policy_seed")
         shown = policy_root if policy_seed is None or hasattr(policy_seed, "entropy") else int(policy_seed)
-        stop = self.stop * repeats
-        return dataclasses.replace(self, stop=stop, repeats=repeats, policy_root=policy_root, policy_seed=shown)
+        return cls(0, n * repeats, root, listed, options, Order.FIXED, repeats, policy_root, shown)
 
     def seed(self, k: int) -> int:
         start = k // self.repeats

@@ -21,15 +21,14 @@ from mprunner.core.schema import Kind
 from mprunner.core.trajectory import Trajectory
 from mprunner.core.worker import PolicyAddress, Worker
 from mprunner.envs.serial import SerialGroup
-from mprunner.jobs import promises, starts
-from mprunner.jobs.blocks import JOB_SECONDS, Played, scoring
+from mprunner.jobs import promises
+from mprunner.jobs.blocks import JOB_SECONDS, EpisodesReply, Played, scoring
 from mprunner.jobs.plan import Plan
 from mprunner.jobs.scorecard import Scorecard, Wanted
+from mprunner.jobs.starts import Starts
 from mprunner.workers.tickets import TicketAddress, Tickets
 
-_RELAY_EPISODES = (
-    16  # a relay's length in its longest episodes, so that a batch that runs empty at the end costs little
-)
+_RELAY_EPISODES = 16  # a relay's length in its longest episodes, so that its batch's emptying at the end costs little
 _JOB_BYTES = 1 << 26
 
 
@@ -39,18 +38,18 @@ class RefillJob(NamedTuple):
     tickets: TicketAddress
     policies: tuple[PolicyAddress, ...]
     plan: Any  # a `Plan`, by value
-    max_bytes: int | None  # this and the next two are as in `BlocksJob`
+    max_bytes: int | None  # as in `BlocksJob`
     wanted: Wanted
     opens_call: bool
 
-    def run(self, worker: Worker) -> dict[int, Played]:
+    def run(self, worker: Worker) -> EpisodesReply:
         """Return each episode that was played, by its ticket."""
         if self.opens_call:
             worker.begin_call()
         worker.outbox.allowance = outbox.SMALL_BYTES
         runner = max(worker.runners, key=lambda one: one.group.width)  # the others could only take turns with it
         with scoring([] if self.max_bytes else [runner], self.wanted), Scorecard(runner, self.wanted) as card:
-            return _Shift(self, worker, runner, card).play()
+            return EpisodesReply(_Shift(self, worker, runner, card).play())
 
 
 class _Shift:
@@ -79,18 +78,14 @@ class _Shift:
             while len(numbers) < runner.group.width and (number := self.tickets.take(stop, True)) is not None:
                 numbers.append(number)
             envs = range(len(numbers))
-            starts.begin(runner, first, envs, *self.starts(numbers), self.plan.repeats > 1)
+            Starts.of(self.plan, numbers).begin(runner, first, envs)
             assert isinstance(runner.group, SerialGroup)
             runner.group.leave_all_but(envs)
             runner.group.lost.clear()
             self.card.begin(envs, numbers)
-            with promises.kept(self.worker, runner, policies, self.job.wanted.promises.get(0)):
+            with promises.kept(self.worker, runner, policies, self.job.wanted.promise):
                 self.worker.act(policies, [runner], functools.partial(self._relay, numbers))
         return self.played
-
-    def starts(self, numbers: Sequence[int]) -> tuple[list[int], list[Any], list[int] | None]:
-        """Return the seeds, the options and the noise that these tickets stand for."""
-        return list(map(self.plan.seed, numbers)), list(map(self.plan.options_of, numbers)), self.plan.noise(numbers)
 
     def _relay(self, numbers: list[int], _: list[Runner]) -> list[None]:
         relay = _Relay(self, numbers)
@@ -145,9 +140,9 @@ class _Relay(Playout):
             group.lost.remove(at)
             shift.tickets.put_back(number)
         elif shift.job.max_bytes is None:
-            shift.played[number] = Played([steps], [group.game_totals(at)], [], [details])
+            shift.played[number] = Played(number, [steps], [group.game_totals(at)], [], [details])
         else:
-            played = shift.played[number] = Played([steps], [group.totals(at)], [], [details])
+            played = shift.played[number] = Played(number, [steps], [group.totals(at)], [], [details])
             self._ended.append(_Ended(played, at, start, [column[at : at + 1].copy() for column in self._chunk.latest]))
 
     def _refill(self) -> None:
@@ -160,12 +155,12 @@ class _Relay(Playout):
                     break
                 taken[at], self._playing[at] = number, (number, shift.steps)
         if taken:
-            envs = list(taken)
-            starts.refill(self.runner, envs, *shift.starts(list(taken.values())), shift.plan.repeats > 1)
+            envs, numbers = list(taken), list(taken.values())
+            Starts.of(shift.plan, numbers).refill(self.runner, envs)
             if self._chunk.latest is not group.obs:  # large observations lie in the chunk's next row
                 for rows, fresh in zip(self._chunk.latest, group.obs, strict=True):
                     rows[envs] = fresh[envs]
-            shift.card.begin(envs, list(taken.values()))
+            shift.card.begin(envs, numbers)
 
     def store_ended(self) -> None:
         """Describe the columns of the episodes that have ended, and drop the chunks that no other episode needs."""

@@ -18,13 +18,13 @@ from mprunner.shm import Key
 
 
 class Wanted(NamedTuple):
-    """What a call wants to know of its episodes. Episode k of policy p has the *ticket* `p * plan.stop + k`."""
+    """What a call wants to know of one policy's episodes."""
 
     infos: Mapping[Key, str] = {}  # the name of a reducer for each path
     starts: bool = False
     agents: bool = False
-    videos: Mapping[int, Path] = {}  # by ticket
-    promises: Mapping[int, Promise] = {}  # by the number of each policy that must not sample
+    videos: Mapping[int, Path] = {}  # by episode
+    promise: Promise | None = None  # if the policy must not sample
     others_rest: bool = False  # whether envs whose episodes are not wanted sit out, as they do for a population
     statistics: Mapping[int, bytes] = {}  # of each env's normalisers, if an env may be made anew during the call
 
@@ -56,16 +56,16 @@ class Scorecard:
         for at in list(self.films):
             self._drop_film(at)
 
-    def begin(self, envs: Sequence[int], tickets: Sequence[int]) -> None:
+    def begin(self, envs: Sequence[int], episodes: Sequence[int]) -> None:
         """Note that `envs` have just been reset for these episodes."""
         if not (self._wanted.starts or self._wanted.videos):
             return
         group = self._group
-        for at, ticket in zip(envs, tickets, strict=True):
+        for at, episode in zip(envs, episodes, strict=True):
             if self._wanted.starts:
                 columns = group.observations.pack(("obs",), [column[at : at + 1] for column in group.obs])
                 self._starts[at] = _digest(list(columns.values()))
-            if (path := self._wanted.videos.get(ticket)) is not None:
+            if (path := self._wanted.videos.get(episode)) is not None:
                 undo = contextlib.ExitStack()
                 self.films[at] = group.on_env(at, Film, undo, group.envs[at], path), undo
                 self._take_frame(at)

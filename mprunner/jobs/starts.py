@@ -3,55 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mprunner.core.runner import Runner
 from mprunner.envs import wrappers
 from mprunner.envs.threaded import ThreadedGroup
-from mprunner.jobs.plan import UNFIXED_START
+from mprunner.jobs.plan import UNFIXED_START, Plan
 from mprunner.policy.rng import RngState, rng_seed
 
 
-def begin(
-    runner: Runner,
-    label: int,
-    envs: Sequence[int],
-    seeds: Sequence[int],
-    options: Sequence[Any],
-    noise: Sequence[int] | None,
-    are_repeated: bool,
-) -> None:
-    """Start a runner over, and reset `envs`. The three lists are indexed by env. `noise` is from `Plan.noise`."""
-    if are_repeated:
-        runner.reseed(seeds, label, options, ())
-        refill(runner, envs, [seeds[at] for at in envs], [options[at] for at in envs], None, True)
-    else:
-        runner.reseed(seeds, label, options, envs)
-    if noise is not None:
-        runner.group.seed_samplers(envs, [noise[at] for at in envs])
-        runner.rng.reseed(rng_seed(noise, label))
+class Starts(NamedTuple):
+    """What some episodes begin with. Each list has an item for each episode."""
 
+    seeds: list[int]
+    options: Any  # a list, which travels by value
+    noise: list[int] | None  # as `Plan.noise` gives it
+    are_repeated: bool  # whether other envs play the same starts
 
-def refill(
-    runner: Runner,
-    envs: Sequence[int],
-    seeds: Sequence[int],
-    options: Sequence[Any],
-    noise: Sequence[int] | None,
-    are_repeated: bool,
-) -> None:
-    """Reset `envs`, each with its item of the three lists."""
-    group = runner.group
-    if are_repeated and not (isinstance(group, ThreadedGroup) or wrappers.may_share_process(group.envs[0])):
-        # An unknown env may draw its start from the global generators, so those follow from each reset's seed.
-        for at, seed, own in zip(envs, seeds, options, strict=True):
-            RngState(seed).activate()
-            group.reset([at], [seed], [own])
-        runner.rng.activate()
-    else:
-        group.reset(envs, seeds, options)
-    if noise is not None:
-        group.seed_samplers(envs, noise)
+    @classmethod
+    def of(cls, plan: Plan, episodes: Sequence[int]) -> Starts:
+        options = [None] * len(episodes) if plan.options is None else list(map(plan.options_of, episodes))
+        return cls(list(map(plan.seed, episodes)), options, plan.noise(episodes), plan.repeats > 1)
+
+    def begin(self, runner: Runner, label: int, envs: Sequence[int]) -> None:
+        """Start a runner over, and reset `envs`. The episodes are those of the runner's envs, from its first env on."""
+        runner.reseed(self.seeds, label, self.options, () if self.are_repeated else envs)
+        if self.are_repeated:
+            own = Starts([self.seeds[at] for at in envs], [self.options[at] for at in envs], None, True)
+            own.refill(runner, envs)
+        if self.noise is not None:
+            runner.group.seed_samplers(envs, [self.noise[at] for at in envs])
+            runner.rng.reseed(rng_seed(self.noise, label))
+
+    def refill(self, runner: Runner, envs: Sequence[int]) -> None:
+        """Reset `envs`, one for each episode, while the runner's other envs go on."""
+        group = runner.group
+        if self.are_repeated and not (isinstance(group, ThreadedGroup) or wrappers.may_share_process(group.envs[0])):
+            # An unknown env may draw its start from the global generators, so those follow from each reset's seed.
+            for at, seed, options in zip(envs, self.seeds, self.options, strict=True):
+                RngState(seed).activate()
+                group.reset([at], [seed], [options])
+            runner.rng.activate()
+        else:
+            group.reset(envs, self.seeds, self.options)
+        if self.noise is not None:
+            group.seed_samplers(envs, self.noise)
 
 
 class UnlikeStarts(ValueError):

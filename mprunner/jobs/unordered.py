@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from mprunner.core.request import Stage
-from mprunner.jobs.blocks import EpisodeSeries, Played, PlayedRequest, Score
+from mprunner.jobs.blocks import EpisodeSeries, EpisodesRequest, Score
 from mprunner.jobs.pipeline import JOBS_QUEUED, Pipeline
 from mprunner.jobs.plan import Order
 from mprunner.jobs.refill import RefillJob
@@ -15,22 +14,11 @@ from mprunner.serialize.pickling import ByValue
 from mprunner.workers.tickets import Dispenser
 
 
-class RefillRequest(PlayedRequest[dict[int, Played]]):
-    """The parent's half of one worker's `RefillJob`. Each episode counts as a block, whose number is its ticket."""
+class Unordered(Pipeline):
+    """Hands out episodes that free envs have taken: as they arrive, or sorted by their numbers.
 
-    def __init__(self, series: EpisodeSeries, worker: int, job: RefillJob, keep: object) -> None:
-        super().__init__(series, {worker: job}, keep)
-        self.worker = worker
-
-    def blocks(self) -> list[tuple[int, int, Played]]:
-        return [(self.worker, number, played) for number, played in self.replies[self.worker].items()]
-
-    def first_episode(self, number: int) -> int:
-        return number
-
-
-class Unordered(Pipeline[RefillRequest]):
-    """Hands out episodes that free envs have taken: as they arrive, or sorted by their numbers."""
+    Each episode counts as a block, whose number is its ticket.
+    """
 
     def __init__(self, series: EpisodeSeries) -> None:
         super().__init__(series)
@@ -58,30 +46,25 @@ class Unordered(Pipeline[RefillRequest]):
         return not sizes or (awaited in sizes if self._sorts else not self.nbytes)
 
     def finish_work_ahead(self) -> None:
-        while self.is_running() and not self.abandoned:  # where the envs stop depends on timing anyway
+        while self.running() and not self.abandoned:  # where the envs stop depends on timing anyway
             self.work(None, wait=True)
 
     def send(self, awaited: int | None) -> None:
         """Fill the queues. A worker gets no more jobs while the episodes of several wait for room in the ring."""
         if awaited is None or self._dispenser.is_empty():
             return
-        series, max_bytes = self.series, self.collector.ring.max_bytes if self.series.store else None
-        policies = series.policies[0].addresses
-        unfinished = collections.Counter(request.worker for request in self.requests)
-        running = collections.Counter(request.worker for request in self.requests if request.stage is Stage.RUNNING)
+        series, policies = self.series, self.series.policies[0].addresses
+        running, unfinished = self.running(), collections.Counter(self.requests.values())
         for turn in range(JOBS_QUEUED):
             for worker, is_first in enumerate(self.is_first_job):
                 if running[worker] + turn < JOBS_QUEUED and unfinished[worker] + turn < 2 * JOBS_QUEUED:
                     tickets, keep = self._dispenser.for_job()
-                    job = RefillJob(tickets, policies, self._plan, max_bytes, series.wanted, is_first)
-                    self.start(worker, RefillRequest(series, worker, job, keep))
+                    job = RefillJob(tickets, policies, self._plan, series.max_bytes, series.wanted[0], is_first)
+                    self.start(worker, job, keep)
 
-    def advance(self, request: RefillRequest) -> None:
-        self.collector.advance(request)
-        if request.stage is Stage.DONE:
-            self.requests.remove(request)
-            for number, episodes in request.result().items():
-                if self._dispenser.redeem(number):
-                    self.finished[number] = episodes
-                elif number not in self.finished:
-                    self.nbytes.pop(number, None)
+    def take(self, request: EpisodesRequest, worker: int) -> None:
+        for number, episodes in request.result().items():
+            if self._dispenser.redeem(number):
+                self.finished[number] = episodes
+            elif number not in self.finished:
+                self.nbytes.pop(number, None)
