@@ -58,8 +58,7 @@ def bench(
     from mprunner.cli import envs, policies
     from mprunner.workers.system import available_cores
 
-    policies.require_sb3([actor["policy"]], actor["vecnormalize"])
-    made = policies.env_options([actor["policy"]], env, env_kwargs, wrappers)
+    made = policies.env_options([actor["policy"]], actor["vecnormalize"], env, env_kwargs, wrappers)
     env_kwargs, wrappers = made["env_kwargs"], made["wrappers"]
     with envs.start(env, env_kwargs, 1, 1, wrappers=wrappers) as runner:
         spaces = (runner.observation_space, runner.action_space)

@@ -49,8 +49,7 @@ def collect(
     if exists and context.get_parameter_source("seed") is ParameterSource.DEFAULT:
         recording["seed"] = None
     metadata, began = {"algorithm_name": policy} | given.pop("metadata"), time.perf_counter()
-    policies.require_sb3([policy], vecnormalize)
-    given |= policies.env_options([policy], **given)
+    given |= policies.env_options([policy], vecnormalize, **given)
     with envs.start(**given) as runner:
         spaces = (runner.observation_space, runner.action_space)
         actor = policies.load(policy, spaces, vecnormalize, deterministic, accelerate)

@@ -58,8 +58,7 @@ def arguments(source: make.EnvSource, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the entries of --env-kwargs as the values that this env's parameters take."""
     functions: list[Any] = [source]
     if kwargs and isinstance(source, EnvSpec):
-        entry = source.entry_point
-        functions = [gymnasium.make, load_env_creator(entry) if isinstance(entry, str) else entry]
+        functions = [gymnasium.make, _creator(source)]
     defaults = source.kwargs if isinstance(source, EnvSpec) else {}
     return values.for_parameters(kwargs, lambda name: parameters.find(name, functions, defaults))
 
@@ -77,10 +76,14 @@ def is_id(env: str) -> bool:
 
 def takes_render_mode(env: str) -> bool:
     """Tell whether the env that ENV names has a parameter `render_mode`."""
-    named = _named(env)
-    function = named.entry_point if isinstance(named, EnvSpec) else named
-    function = load_env_creator(function) if isinstance(function, str) else function
+    function = _creator(_named(env))
     return function is not None and "render_mode" in signatures.of(function).parameters
+
+
+def _creator(source: make.EnvSource) -> Any:
+    """Return the function or class that makes the env, or None for a spec that has none."""
+    entry = source.entry_point if isinstance(source, EnvSpec) else source
+    return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
 def _named(env: str) -> make.EnvSource:

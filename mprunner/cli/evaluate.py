@@ -79,8 +79,7 @@ def evaluate(
     has_tasks = isinstance(keywords["options"], list)
     if by is not None and not (has_tasks and any(by in task for task in keywords["options"])):
         raise click.BadParameter(f"expected an option of the tasks in --options, found {by!r}", param_hint="'--by'")
-    policies.require_sb3(list(texts), vecnormalize)
-    given |= policies.env_options(texts, **given)
+    given |= policies.env_options(texts, vecnormalize, **given)
     if keywords["video"] is not None and envs.takes_render_mode(given["env"]):
         given["env_kwargs"] = {"render_mode": "rgb_array"} | given["env_kwargs"]
     with envs.start(**given) as runner:
@@ -102,23 +101,14 @@ def _name(texts: tuple[str, ...], at: int) -> str:
 def _printout(heading: dict[str, Any], comparison: Comparison, tasks: dict[Any, Comparison]) -> Printout:
     from mprunner.evaluation import rows_of
 
-    differences = _differences(comparison)
     data = heading | {
-        "policies": {name: _data(one) for name, one in comparison.items()},
-        "differences": {name: _data(one) for name, one in differences.items()},
+        **_scores(comparison),
         "unpaired": comparison.unpaired,
-        "tasks": [
-            {
-                "task": label,
-                "policies": {name: _data(one) for name, one in some.items()},
-                "differences": {name: _data(one) for name, one in _differences(some).items()},
-            }
-            for label, some in tasks.items()
-        ],
+        "tasks": [{"task": label} | _scores(some) for label, some in tasks.items()],
         "videos": {name: str(next(iter(one.videos.values()))) for name, one in comparison.items() if one.videos},
         "all_videos": {name: {k: str(path) for k, path in one.videos.items()} for name, one in comparison.items()},
     }
-    lines = [table(rows_of("policy", {**comparison, **differences}))]
+    lines = [table(rows_of("policy", {**comparison, **_differences(comparison)}))]
     if comparison.unpaired is not None:
         lines.append(f"There are no differences: {comparison.unpaired}")
     if tasks:
@@ -137,9 +127,15 @@ def _differences(comparison: Comparison) -> dict[str, Evaluation]:
     return {f"{a} - {b}": comparison.differences[a, b] for a, b in itertools.combinations(comparison, 2)}
 
 
+def _scores(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "policies": {name: _data(one) for name, one in comparison.items()},
+        "differences": {name: _data(one) for name, one in _differences(comparison).items()},
+    }
+
+
 def _data(one: Evaluation) -> dict[str, Any]:
-    data = {"mean": one.mean, "std": one.std, "iqm": one.iqm, "ci": one.ci}
-    data |= {name: getattr(one, name).tolist() for name in ("returns", "lengths", "seeds")}
+    data = {name: getattr(one, name) for name in ("mean", "std", "iqm", "ci", "returns", "lengths", "seeds")}
     parts = {
         "info": {key if isinstance(key, str) else "/".join(key): _data(own) for key, own in one.info.items()},
         "agents": {str(name): _data(own) for name, own in one.agents.items()},

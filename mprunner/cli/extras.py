@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Iterable
 
 from mprunner import installing
@@ -49,5 +48,4 @@ def _of_env(env: str, video: bool) -> dict[str, str]:
     entry_point = str(getattr(gymnasium.registry.get(env), "entry_point", ""))
     if entry_point.startswith("gymnasium.envs.mujoco"):
         return {"mujoco": "mujoco"}
-    draws_with_pygame = entry_point.startswith("gymnasium.envs.") and importlib.util.find_spec("pygame") is None
-    return {"pygame": "video"} if video and draws_with_pygame else {}
+    return {"pygame": "video"} if video and entry_point.startswith("gymnasium.envs.") else {}

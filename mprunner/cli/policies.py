@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,12 @@ def _adapter(text: str) -> files.PolicyFileAdapter:
     return files.adapter_for(_file(text))
 
 
-def env_options(texts: Iterable[str], env: str, env_kwargs: dict[str, Any], wrappers: Any, **_: Any) -> dict[str, Any]:
+def env_options(
+    texts: Sequence[str], vecnormalize: str | None, env: str, env_kwargs: dict[str, Any], wrappers: Any, **_: Any
+) -> dict[str, Any]:
     """Return `env_kwargs` and `wrappers`, with those that were saved with the policies. All play in that one env."""
+    if vecnormalize is not None and not any(map(is_sb3, texts)):
+        raise ValueError(f"--vecnormalize: expected an SB3 .zip as --policy, found {', '.join(texts)}")
     saved = {text: one for text in filter(is_sb3, texts) if (one := _adapter(text).training_env(_file(text)))}
     first = next(iter(saved.values()), files.TrainingEnv({}, None))
     if others := [text for text, one in saved.items() if one != first]:
@@ -87,12 +91,6 @@ def _takes_only_one(policy: Any, space: Any) -> bool:
         return True
 
     return works(space.sample()) and not all(works(batch_space(space, rows).sample()) for rows in (1, 7))
-
-
-def require_sb3(texts: list[str], vecnormalize: str | None) -> None:
-    """Raise if --vecnormalize is given although no policy is a model of Stable-Baselines3."""
-    if vecnormalize is not None and not any(map(is_sb3, texts)):
-        raise ValueError(f"--vecnormalize: expected an SB3 .zip as --policy, found {', '.join(texts)}")
 
 
 def _named(text: str, spaces: tuple[Any, Any], vecnormalize: str | None) -> Any:

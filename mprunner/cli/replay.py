@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -73,11 +72,11 @@ def replay(
         made = stack.enter_context(
             _make(stored, env, wrappers, env_kwargs | ({"render_mode": "rgb_array"} if video else {}))
         )
-        add_frame = None
-        if video is not None:
+        if video is None:
+            mismatch = _mismatch(made, stored, episode, lambda: None)
+        else:
             write = stack.enter_context(videos.writing(video, fps or made.metadata.get("render_fps") or 30, "--output"))
-            add_frame = functools.partial(_add_frame, write, made)
-        mismatch = _mismatch(made, stored, episode, add_frame or (lambda: None))
+            mismatch = _mismatch(made, stored, episode, lambda: write(videos.rendered(made)))
     data = {"dataset": dataset, "episode": index, "seed": episode.seed, "steps": len(episode)}
     data |= {"return": episode.total_reward, "matches": mismatch is None, "output": output}
     data["mismatch"] = mismatch and {"step": mismatch.step, "field": mismatch.field}
@@ -88,12 +87,6 @@ def replay(
         mismatch and f"episode {index} has another {mismatch.field} at step {mismatch.step}: {mismatch.difference}"
     )
     return Printout(data, text if output is None else f"{text}, written to {output}", failure or None)
-
-
-def _add_frame(write: Callable[[Any], None], env: Any) -> None:
-    from mprunner import video
-
-    write(video.rendered(env))
 
 
 def _make(dataset: Dataset, env: str | None, wrappers: tuple[str, ...], kwargs: dict[str, Any]) -> Any:

@@ -162,7 +162,9 @@ class _Attempt(NamedTuple):
         """Return the block's episodes, none of which has been lost."""
         group, envs = playout.runner.group, range(playout.wanted)
         steps, columns = playout.runner.timings.steps[: playout.wanted], []
-        details = list(map(self.card.end, envs)) if self.block.wanted.has_details() else [None] * len(envs)
+        details: list[Details | None] = [None] * len(envs)
+        if self.block.wanted.has_details():
+            details = list(map(self.card.end, envs))
         totals = list(map(group.game_totals if self.max_bytes is None else group.totals, envs))
         if self.max_bytes is not None:
             chunks, last_obs = Chunks(playout.runner.schema, playout.chunks), group.episode_ends()
@@ -240,16 +242,10 @@ class EpisodeSeries(NamedTuple):
     store: bool
     wanted: list[Wanted]  # of each policy
     first_seen: FirstSeen
+    blocks_each: int  # how many blocks each policy plays
 
     def numbers(self) -> range:
-        return range(self.collector.config.block_of(self.plan.start), len(self.policies) * self._blocks_each())
-
-    def _blocks_each(self) -> int:
-        return self.collector.config.block_of(self.plan.stop - 1) + 1
-
-    def in_plan(self, number: int) -> int:
-        """Return a block's number among those of its own policy."""
-        return number % self._blocks_each()
+        return range(self.collector.config.block_of(self.plan.start), len(self.policies) * self.blocks_each)
 
     @property
     def max_bytes(self) -> int | None:
@@ -262,7 +258,7 @@ class EpisodeSeries(NamedTuple):
 
     def _block(self, number: int) -> EpisodeBlock:
         plan, config = self.plan, self.collector.config
-        policy, label = divmod(number, self._blocks_each())
+        policy, label = divmod(number, self.blocks_each)
         episodes = config.episodes_of(label)
         starts = Starts.of(plan, episodes)
         if plan.options is not None:

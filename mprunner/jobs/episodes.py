@@ -57,7 +57,7 @@ class _Queued(Pipeline):
     def _extend_horizon(self, stop: int) -> None:
         config, stop = self.collector.config, min(stop, self.blocks.stop)
         for block in range(self._horizon, stop):
-            envs = config.spans[self.series.in_plan(block) % config.n_runners]
+            envs = config.spans[block % self.series.blocks_each % config.n_runners]
             self._unsent[config.worker_of(envs.start)].append(block)
         self._horizon = stop
 
@@ -162,7 +162,8 @@ def play(
     collector: Collector, policies: list[Policies], plan: Plan, wanted: list[Wanted], store: bool
 ) -> Iteration[Any]:
     """Return an iteration of `Episode`s, or without `store` of `Score`s. Central inference takes one policy."""
-    series = EpisodeSeries(collector, policies, plan, store, wanted, FirstSeen(plan.repeats))
+    blocks_each = collector.config.block_of(plan.stop - 1) + 1
+    series = EpisodeSeries(collector, policies, plan, store, wanted, FirstSeen(plan.repeats), blocks_each)
     collector.give_up_episodes()
     collector.counts.calls += len(policies)
     if plan.order is not Order.FIXED:
