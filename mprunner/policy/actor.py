@@ -166,20 +166,15 @@ class PolicyActor:
 
     def _follow_plans(self, t: int) -> None:
         """Ask the policy about the envs that need a plan, and store each env's next action in row `t`."""
-        caller, plans, hidden, observed, decisions = (
-            self._caller,
-            self.plans,
-            self.hidden,
-            self._observed,
-            self._decisions,
-        )
+        caller, plans, hidden = self._caller, self.plans, self.hidden
+        observed, decisions = self._observed, self._decisions
         assert plans is not None
         if len(observed.starting):
             plans.drop(observed.starting)
             if self._is_recurrent:
                 hidden.start_over(caller, observed.starting)
         if len(envs := plans.needing_one(observed.idle, observed.done)):
-            caller.binding.pad_to(hidden.count, hidden.axes())
+            caller.pad_to(hidden.count, hidden.axes())
             obs, inputs = [rows[envs] for rows in observed.obs], {k: rows[envs] for k, rows in observed.inputs.items()}
             state = (hidden.value_of(envs),) if self._is_recurrent else ()
             new = caller.read(caller.call(obs, state, inputs), len(envs))
@@ -205,8 +200,7 @@ class PolicyActor:
 
         The graph always writes the same arrays, so its outputs are copied into `columns` without any check.
         """
-        run, state, kinds, hidden = graph.repeat.run, graph.state, graph.input_kinds, self.hidden
-        copies = [(columns[number], rows) for number, rows in graph.answer]
+        run, answer, state, kinds, hidden = graph.repeat.run, graph.answer, graph.state, graph.input_kinds, self.hidden
         checked: Columns | None = None
 
         def run_graph(t: int) -> Any:
@@ -221,8 +215,8 @@ class PolicyActor:
                     return self._call_policy(t)
                 arrays, checked = [*arrays, *inputs.values()], inputs
             run(arrays)
-            for column, rows in copies:
-                column[t] = rows
+            for number, rows in answer:
+                columns[number][t] = rows
             return state
 
         return run_graph

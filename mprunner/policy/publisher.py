@@ -61,6 +61,7 @@ class Publisher:
     _columns: Columns  # likewise, as are the next two
     _weights: np.ndarray
     _address: int  # of those
+    _weights_version: int  # that of the first snapshot which had their values
 
     def __init__(self, ring: Ring, versions: Iterator[int], as_original: bool = False) -> None:
         """`as_original` is as in `SerializedPolicy`."""
@@ -93,6 +94,7 @@ class Publisher:
         if not is_same or (self._interaction_readers and self._chosen_interaction() != self._interaction):
             self._begin_structure(tracker.original)
         self._structure, weights = serialized.structure, serialized.weights
+        differs = True
         if self._last is not None and not weights.has_device_data:
             version, held, self._last = self._last.version, weakref.ref(self._last), None
             self._last = last = held()  # if nothing else refers to the last snapshot, its memory serves again
@@ -102,7 +104,7 @@ class Publisher:
                 return self._last
             if last is None:
                 return self._new_version(differs)
-        return self._publish_in_new_memory(weights)
+        return self._publish_in_new_memory(weights, differs)
 
     def published(self) -> Published:
         """Return what the last snapshot was made from."""
@@ -117,42 +119,40 @@ class Publisher:
         if numbers:
             self._columns[_NUMBERS].data[: len(numbers)] = numbers
         words, version = self._columns[_WORDS].data, next(self._versions)
-        words[4] = len(numbers)
         if has_new_weights:
-            words[0] = version
+            self._weights_version = version
+        words[0], words[4] = self._weights_version, len(numbers)
         self._last = Snapshot(version, self._contents)
         return self._last
 
-    def _publish_in_new_memory(self, weights: Weights) -> Snapshot:
+    def _publish_in_new_memory(self, weights: Weights, differs: bool) -> Snapshot:
         lease = self._ring.lease(self._layout)
         room, segment = lease.columns[_WEIGHTS], Segment.find(lease.block[0])
         offset = lease.block[1] + room.ctypes.data - lease.columns[HEADER].ctypes.data
         start = -offset % mmap.PAGESIZE if weights.may_be_overlaid else 0
         values = room[start : start + weights.nbytes]
         weights.write(values)
-        # Weights on a device can be compared only once they have been copied.
-        last = self._last if weights.has_device_data and self._tracker.pickled_numbers == self._numbers else None
-        if last is not None and same_bytes(values, self._weights):
-            return last
+        if weights.has_device_data and self._last is not None:  # which can be compared only once it has been copied
+            differs = not same_bytes(values, self._weights)
+            if not differs and self._tracker.pickled_numbers == self._numbers:
+                return self._last
         lease.columns[HEADER][:] = self._header
         lease.columns[_WORDS][1:4] = start, weights.nbytes, offset + start
         self._last = None  # an interrupt must not leave it at odds with the following
         self._columns, self._weights, self._address = lease.columns, values, values.ctypes.data
         self._contents = Contents(self._structure_id, lease, segment)
-        return self._new_version(has_new_weights=True)
+        return self._new_version(differs)
 
     def _begin_structure(self, original: Original) -> None:
         serialized = original.serialized
         self._structure, self._last, self._interaction = None, None, self._chosen_interaction()
         header = Header(serialized.structure, sys.path, serialized.own_spans, self._interaction)
         self._header = np.frombuffer(pickle.dumps(header), np.uint8)
+        room = serialized.weights.nbytes + 2 * mmap.PAGESIZE * serialized.weights.may_be_overlaid
         self._layout = Layout(
             {
                 HEADER: (self._header.shape, np.uint8),
-                _WEIGHTS: (
-                    (serialized.weights.nbytes + 2 * mmap.PAGESIZE * serialized.weights.may_be_overlaid,),
-                    np.uint8,
-                ),
+                _WEIGHTS: ((room,), np.uint8),
                 _NUMBERS: ((MOST_NUMBER_BYTES,), np.uint8),
                 _WORDS: ((5,), np.int64),
             }

@@ -294,13 +294,15 @@ class LoadedPolicy(script_code.Unpickler):
             return False
         numbers = pickle.loads(pickled) if pickled else {}
         for route in numbers.keys() - self.numbers.keys():
+            way, key = route[-1]
             # What a worker has put into a module for itself is no part of this copy.
             with contextlib.suppress(LookupError):
-                table = self.detector.table_of(self.detector.find(route[:-1]), route[-1][0])
-                if (id(table.store), route[-1][1]) not in self._modes:
-                    self.numbers[route] = Amended(table, route[-1][1], table.before[route[-1][1]])
+                table = self.detector.table_of(self.detector.find(route[:-1]), way)
+                if (id(table.store), key) not in self._modes:
+                    self.detector.keep_reading(table)
+                    self.numbers[route] = Amended(table, key, table.before[key])
         for route, (table, key, original) in self.numbers.items():
-            self.detector.expect(table, key, value := numbers.get(route, original))
+            table.before[key] = value = numbers.get(route, original)
             if table.way is not walk.Way.SETTING:  # which gets its `before` when it is put in place
                 table.put(table.store, key, value)
         self.pass_on_keywords()

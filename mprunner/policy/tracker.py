@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
+import operator
 import pickle
 from collections.abc import Container
 from typing import Any, TypeAlias
@@ -37,6 +39,7 @@ class Original:
 
     def __init__(self, policy: Policy, serialized: SerializedPolicy, by_attributes: bool) -> None:
         self.policy, self.serialized = policy, serialized
+        self.is_watched = False  # whether `detector` has been made
         self._by_attributes = by_attributes
 
     @functools.cached_property
@@ -45,15 +48,13 @@ class Original:
         serialized = self.serialized
         settings = None if serialized.search is None else serialized.search.watched()
         arrays = serialized.weights.arrays
-        return ChangeDetector(self.policy, arrays, self._by_attributes, serialized.left_out, settings)
+        detector = ChangeDetector(self.policy, arrays, self._by_attributes, serialized.left_out, settings)
+        self.is_watched = True
+        return detector
 
     def watch(self) -> None:
         """Make the detector now."""
         self.detector  # noqa: B018
-
-    @property
-    def is_watched(self) -> bool:
-        return "detector" in vars(self)
 
 
 class Tracker:
@@ -90,7 +91,7 @@ class Tracker:
         original = Original(self._policy, self._serialize(self._policy), self._by_attributes)
         self._misses = self._misses + 1 if is_same else 0
         if is_power_of_two(self._misses):  # ever more rarely, should a detector not pay
-            original.detector  # noqa: B018
+            original.watch()
         self.original = original
         return True
 
@@ -109,13 +110,12 @@ class Tracker:
         """Bring `numbers` up to date, and tell whether nothing else is new but the values of arrays."""
         if self.original is None or not self.original.is_watched:
             return False
-        detector, numbers = self.original.detector, dict[Route, Any]()
+        detector = self.original.detector
         if not detector.is_complete or detector.moved_arrays():
             return False
-        for table in detector.changed_tables():
-            if (id(table.store), Way.WHOLE, None) not in ignored and not _add_numbers(
-                numbers, detector, table, ignored
-            ):
+        numbers: dict[Route, Any] = {}
+        for table in detector.doubtful_tables():
+            if not _add_numbers(numbers, detector, table, ignored):
                 return False
         self.numbers, self.pickled_numbers = numbers, pickle.dumps(numbers) if numbers else b""
         return len(self.pickled_numbers) <= MOST_NUMBER_BYTES
@@ -128,22 +128,23 @@ def _add_numbers(
     numbers: dict[Route, Any], detector: ChangeDetector, table: Table, ignored: Container[PlaceKey]
 ) -> bool:
     """Add a table's new numbers, and tell whether it has no other change."""
-    now, before, store, way = table.read(), table.before, id(table.store), table.way.value
+    store, way = id(table.store), str(table.way)
+    if (store, Way.WHOLE, None) in ignored:
+        return True
+    now, before = table.read(), table.before
     if list(now) != list(before):
         now, before = ({k: v for k, v in one.items() if (store, way, k) not in ignored} for one in (now, before))
         if list(now) != list(before):
             return False
-    for key, value in now.items():
-        if value is not before[key] and (store, way, key) not in ignored:
-            is_number = type(value) in NUMBER_TYPES and type(before[key]) in NUMBER_TYPES
-            route = detector.route_of(table.store)
-            if (
-                not (is_number and detector.is_plain and KINDS.get(way) is type(table))
-                or key in _READ_EARLY
-                or Way.MEMBER in dict(route)
-            ):
-                return False
-            numbers[*route, (way, key)] = value
+    for key in itertools.compress(now, map(operator.is_not, now.values(), before.values())):
+        if (store, way, key) in ignored:
+            continue
+        route = detector.route_of(table.store)
+        is_number = type(now[key]) in NUMBER_TYPES and type(before[key]) in NUMBER_TYPES
+        can_be_written = KINDS.get(way) is type(table) and Way.MEMBER not in dict(route)
+        if not (is_number and can_be_written and detector.is_plain) or key in _READ_EARLY:
+            return False
+        numbers[*route, (way, key)] = now[key]
     return True
 
 
@@ -175,11 +176,8 @@ def _is_alike(name: str, own: Any, given: Any) -> bool:
     if not (type(own) is type(given) is dict and list(own) == list(given)):
         return False
     pairs = list(zip(own.values(), given.values(), strict=True))
-    shares_alike = len({(id(one), id(other)) for one, other in pairs}) == len(set(map(id, own.values())))
-    return (
-        shares_alike
-        and len(set(map(id, given.values()))) == len(set(map(id, own.values())))
-        and all(
-            one == other if is_named(one) or is_named(other) else _take_keywords(one, other) for one, other in pairs
-        )
+    mine, theirs = list(map(id, own.values())), list(map(id, given.values()))
+    shares_alike = len(set(mine)) == len(set(theirs)) == len(set(zip(mine, theirs, strict=True)))
+    return shares_alike and all(
+        one == other if is_named(one) or is_named(other) else _take_keywords(one, other) for one, other in pairs
     )

@@ -211,7 +211,7 @@ class WeightsCopy:
 
     def is_up_to(self, weights: SharedWeights) -> bool:
         """Tell whether arrays that nobody has written to have these values, and have had them since `renew`."""
-        return (self.given is not None and weights.version == self.given) or self.holds(weights.values)
+        return self.holds(weights.values) if weights.version is None else weights.version == self.given
 
     def holds(self, values: np.ndarray) -> bool:
         """Tell whether the arrays on the host still have the `values` that they were given."""

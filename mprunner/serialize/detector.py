@@ -8,7 +8,6 @@ read the tables one by one.
 
 from __future__ import annotations
 
-import gc
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -56,24 +55,28 @@ class ChangeDetector:
         self._moving: list[Table] = survey.unprobed  # which are read each time, as is any that has changed once
         self._steady = [table for table in self.tables.values() if not (table.is_fixed or table in self._moving)]
         self._probes: Probes | None = None
-        self._layout_probes = survey.layout_probes()
-        self._layouts = self._read_layouts()
+        pairs = survey.layout_probes()
+        self._layout_probes, self._arrays = [probe for probe, _ in pairs], [array for _, array in pairs]
+        self._layouts = [probe(array) for probe, array in pairs]
         self._routes: dict[int, Route] = {id(self._top): ()}
 
     def unchanged(self) -> bool:
         """Tell whether all is known to hold the same objects as before, and the arrays to lie in memory as they did."""
-        return self.is_complete and not self.changed_tables() and self._read_layouts() == self._layouts
+        return self.is_complete and not self.changed_tables() and not self.moved_arrays()
 
     def changed_tables(self) -> list[Table]:
         """Return the tables that do not hold their `before`."""
-        if self._probes is None or any(self._empty) or not self._probes_agree(self._probes):
-            self._sort_tables()
-        return [table for table in self._moving if not table.is_unchanged()] if self._moving else []
+        doubtful = self.doubtful_tables()
+        return [table for table in doubtful if not table.is_unchanged()] if doubtful else []
 
-    def _probes_agree(self, probes: Probes) -> bool:
-        now = _referents(probes)
-        is_same = len(now) == len(self._referents) and all(map(operator.is_, now, self._referents))
-        return is_same and _keys(probes) == self._keys
+    def doubtful_tables(self) -> list[Table]:
+        """Return the tables that may have changed, for a caller that reads them itself. All others have not."""
+        if self._probes is not None and not any(self._empty):
+            held, outline = self._probes.read()
+            if outline == self._outline and len(held) == len(self._held) and all(map(operator.is_, held, self._held)):
+                return self._moving
+        self._sort_tables()
+        return self._moving
 
     def _sort_tables(self) -> None:
         """Move the tables that have changed among those that are read each time, and make probes for the rest."""
@@ -85,27 +88,22 @@ class ChangeDetector:
             table.add_probes(probes)
         self._steady, self._moving = steady, list(dict.fromkeys(self._moving + moving))
         self._empty = [container for container in self._empty if not container]
-        self._referents, self._keys = _referents(probes), _keys(probes)
+        self._held, self._outline = probes.read()
         self._probes = probes
 
-    def expect(self, table: Table, key: Any, value: Any) -> None:
-        """Have a place count as unchanged while it holds `value`."""
-        table.before[key] = value
+    def keep_reading(self, table: Table) -> None:
+        """Compare a table with its `before` on every check, so that the caller may change what that expects."""
         if table not in self._moving:
             self._probes, self._steady = None, [other for other in self._steady if other is not table]
             self._moving.append(table)
 
-    def _read_layouts(self) -> list[list[Any]]:
-        return [list(map(probe, arrays)) for probe, arrays in self._layout_probes]
-
     def moved_arrays(self) -> list[Any]:
         """Return the arrays that have got another shape, dtype or memory."""
-        if (layouts := self._read_layouts()) == self._layouts:
+        layouts = list(map(operator.call, self._layout_probes, self._arrays))
+        if layouts == self._layouts:
             return []
-        moved: dict[int, Any] = {}
-        for (_, arrays), befores, nows in zip(self._layout_probes, self._layouts, layouts, strict=True):
-            moved |= {id(array): array for array, one, other in zip(arrays, befores, nows, strict=True) if one != other}
-        return list(moved.values())
+        moved = itertools.compress(self._arrays, map(operator.ne, layouts, self._layouts))
+        return list({id(array): array for array in moved}.values())
 
     def route_of(self, obj: Any) -> Route:
         """Return the way to one of the objects in `origins`. It leads to the same object in any copy of the policy."""
@@ -144,14 +142,3 @@ class ChangeDetector:
             ]
             held |= {id(table.store) for table, _ in places if table.is_fixed}
         return [(table, key) for table, key in places if not table.is_fixed or table.store is self._top], held
-
-
-def _referents(probes: Probes) -> list[Any]:
-    referents = gc.get_referents(*probes.referrers)
-    referents += map(dict.get, probes.namespaces, probes.names)
-    return referents
-
-
-def _keys(probes: Probes) -> list[Any]:
-    """Return what the collector does not show: keys that are strings, and where one container's items end."""
-    return [*map(len, probes.containers), *itertools.chain.from_iterable(probes.dicts)]

@@ -6,12 +6,13 @@ import collections
 import copyreg
 import enum
 import functools
+import itertools
 import logging
 import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,8 +131,7 @@ class Survey:
             self._enter_leaf(obj, is_private)
         elif issubclass(kind, type):
             self._add(tables.Statics(obj), is_private or issubclass(obj, enum.Enum))
-            self._add(table := Slots(obj, ("__bases__", "__name__")), is_private)
-            self.unprobed.append(table)
+            self._add(Slots(obj, ("__bases__", "__name__")), is_private)
         elif kind is types.FunctionType:
             self._enter_function(obj, is_private)
         elif kind is types.CellType:
@@ -214,13 +214,12 @@ class Survey:
         self.is_plain &= not own & (_DUMPING | _LOADING)
         self.derives |= bool(own & _LOADING)
 
-    def layout_probes(self) -> list[tuple[Any, list[Any]]]:
-        """Pair each function that tells how a library's arrays lie in memory with those arrays."""
-        ndarrays = [array for array in self._arrays.values() if isinstance(array, np.ndarray)]
-        probes: list[tuple[Any, list[Any]]] = [(_LAYOUT, ndarrays)] if ndarrays else []
+    def layout_probes(self) -> list[tuple[Callable[[Any], Any], Any]]:
+        """Pair each array with each function that tells how it lies in memory."""
+        arrays = self._arrays.values()
+        probes: list[tuple[Any, Any]] = [(_LAYOUT, array) for array in arrays if isinstance(array, np.ndarray)]
         for adapter in self._adapters:
-            if own := list(filter(adapter.is_array, self._arrays.values())):
-                probes += [(probe, own) for probe in adapter.layout_probes]
+            probes += itertools.product(adapter.layout_probes, filter(adapter.is_array, arrays))
         return probes
 
 

@@ -12,6 +12,7 @@ import decimal
 import enum
 import fractions
 import functools
+import gc
 import inspect
 import itertools
 import operator
@@ -40,6 +41,7 @@ VALUES = frozenset(
 
 CONTAINERS = (dict, list, set, collections.deque)
 _TAKES_ANY = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_NAME_OF_CLASS = vars(type)["__name__"].__get__  # whatever its metaclass says
 _PLAIN_KEYS = frozenset({str, int, bool, float, bytes, type(None)})
 
 
@@ -58,6 +60,7 @@ class Probes:
     referrers: list[Any] = field(default_factory=list)  # objects that refer to the values
     containers: list[Any] = field(default_factory=list)  # those whose lengths matter
     dicts: list[Any] = field(default_factory=list)  # those whose keys matter
+    classes: list[type] = field(default_factory=list)  # those whose names matter
     namespaces: list[dict[str, Any]] = field(default_factory=list)  # each with one of `names`
     names: list[str] = field(default_factory=list)
 
@@ -70,6 +73,16 @@ class Probes:
         for name in names:
             self.namespaces.append(namespace)
             self.names.append(name)
+
+    def read(self) -> tuple[list[Any], list[Any]]:
+        """Return the objects that the tables hold, and what the garbage collector does not show of the tables.
+
+        That is where one container's items end, the keys that are strings, and the names of classes.
+        """
+        held = gc.get_referents(*self.referrers)
+        held += map(dict.get, self.namespaces, self.names)
+        keys = itertools.chain.from_iterable(self.dicts)
+        return held, [*map(len, self.containers), *keys, *map(_NAME_OF_CLASS, self.classes)]
 
 
 class Table:
@@ -210,6 +223,11 @@ class Slots(Table):
         with contextlib.suppress(AttributeError):
             base.__delattr__(store, key)
 
+    def add_probes(self, probes: Probes) -> None:
+        probes.referrers.append(self.store)
+        if issubclass(type(self.store), type):
+            probes.classes.append(self.store)
+
 
 class Statics(Table):
     """The dict of a class that travels by value."""
@@ -318,10 +336,11 @@ class Items(Table):
             _base_of(store).__delitem__(store, key)
 
     def add_probes(self, probes: Probes) -> None:
-        probes.referrers.append(self.store)
-        probes.containers.append(self.store)
         if isinstance(self.store, dict):
-            probes.dicts.append(self.store)
+            probes.add_dict(self.store)
+        else:
+            probes.referrers.append(self.store)
+            probes.containers.append(self.store)
 
     def undo(self) -> None:
         Contents.put(self.store, None, self.before if isinstance(self.store, dict) else self.before.values())

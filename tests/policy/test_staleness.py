@@ -14,6 +14,8 @@ import torch
 from torch import nn
 
 from mprunner import MultiEpisodeRunner, Policy, accelerate
+from mprunner.policy.calling import contents_of
+from mprunner.policy.publisher import read as read_snapshot
 from mprunner.policy.structure import LoadedPolicy
 from mprunner.serialize.detector import ChangeDetector
 from tests.envs import Counting
@@ -86,6 +88,31 @@ def test_a_change_that_is_hard_to_see_arrives(options, monkeypatch):
             assert not any(runner.rollout(policy, 1).action.any() for _ in range(SETTLE)), case
             change()
             assert runner.rollout(policy, 1).action.all(), case
+
+
+@pytest.mark.parametrize(("name", "value"), [("__name__", "Other"), ("__bases__", (Exception,))])
+def test_a_detector_sees_a_class_get_another_name_or_base(name, value):
+    held = type("Held", (ValueError,), {})
+    detector = ChangeDetector(held, ())
+    assert detector.unchanged()
+    setattr(held, name, value)
+    assert not detector.unchanged()
+
+
+def test_a_new_number_brings_no_new_weights_while_the_last_snapshot_is_held():
+    weights = np.zeros(1)
+    policy = functools.partial(lambda obs, level: {"action": [0], "seen": weights + level}, level=0)
+    with MultiEpisodeRunner(Counting, n_runners=1, n_workers=1) as runner:
+        held = []
+        for step in range(2 * SETTLE):
+            policy.keywords["level"], weights[0] = step, 100 * (step // 2)
+            held.append(runner.publish(policy))
+            assert runner.rollout(held[-1], 1).extras["seen"].item() == step + weights[0]
+        before, same, new = (read_snapshot(contents_of(one).lease.columns)[0].version for one in held[-4:-1])
+        assert before == same != new
+        for step in (-1, -3, -2, -4, -3):
+            expected = step % len(held) + 100 * (step % len(held) // 2)
+            assert runner.rollout(held[step], 1).extras["seen"].item() == expected
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
