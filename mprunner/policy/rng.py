@@ -30,14 +30,6 @@ _adapters: tuple[generators.RandomAdapter, ...] = ()
 """Those whose generators are swapped. Looking for more may import something, which the guard of an import must not."""
 
 
-def _after_fork() -> None:
-    global _borrowing
-    _borrowing = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
 class RngState:
     """The state of every random stream of one runner."""
 
@@ -160,6 +152,22 @@ class CallersRng(RngState):
         pass
 
 
+def _new_callers() -> RngState:
+    return RngState(int.from_bytes(os.urandom(7)))  # the seed of a library that is first imported during a call
+
+
+_callers = _new_callers()
+"""Holds the user's own streams while a runner's are in the global generators."""
+
+
+def _after_fork() -> None:
+    global _borrowing, _callers
+    _borrowing, _callers = threading.RLock(), _new_callers()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def rng_seed(env_seeds: Sequence[int], label: int) -> int:
     """Return the seed of a runner whose envs have `env_seeds`. `label` tells apart runners whose envs share a seed."""
     return seeds.derive(env_seeds[0], label)
@@ -171,7 +179,7 @@ def borrowing_globals(function: Callable[..., T], /, *args: Any) -> T:
     with _borrowing:
         _find_adapters()
         before = _active
-        outer = before or RngState(int.from_bytes(os.urandom(7)))
+        outer = before or _callers
         try:
             _active_in = threading.get_ident()
             _active = outer  # the first `activate` saves the caller's state into it
@@ -233,11 +241,11 @@ def as_in_a_worker(function: Callable[..., T], /, *args: Any) -> T:
     """Do as `borrowing_globals` does, on the CPU and on one thread, since their number can change a last bit."""
     contexts = [context for framework in frameworks() if (context := framework.on_host()) is not None]
     if not contexts:
-        return on_threads(1, lambda: borrowing_globals(function, *args))
+        return on_threads(1, borrowing_globals, function, *args)
     with contextlib.ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context)
-        return on_threads(1, lambda: borrowing_globals(function, *args))
+        return on_threads(1, borrowing_globals, function, *args)
 
 
 def thread_counts() -> dict[FrameworkAdapter, int]:
@@ -247,13 +255,15 @@ def thread_counts() -> dict[FrameworkAdapter, int]:
 
 def on_threads(counts: dict[FrameworkAdapter, int] | int, function: Callable[..., T], /, *args: Any) -> T:
     """Call `function` with what `thread_counts` gave earlier, or with one count for all libraries."""
-    before = thread_counts()
-    wanted = dict.fromkeys(before, counts) if isinstance(counts, int) else counts
-    changed = [framework for framework, count in wanted.items() if count != before[framework]]
+    changed = []
     try:
-        for framework in changed:
-            framework.set_threads(wanted[framework])
+        for framework in frameworks():
+            before = framework.threads()
+            wanted = counts if isinstance(counts, int) else counts.get(framework)
+            if before is not None and wanted is not None and wanted != before:
+                changed.append((framework, before))
+                framework.set_threads(wanted)
         return function(*args)
     finally:
-        for framework in changed:
-            framework.set_threads(before[framework])
+        for framework, count in changed:
+            framework.set_threads(count)

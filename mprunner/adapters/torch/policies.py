@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from mprunner import devices
+from mprunner.adapters.torch import settings
 from mprunner.libraries import loaded_types
 from mprunner.policy import hints
 from mprunner.policy.adapter import Call, Convert, Converters, FrameworkAdapter, Function, PolicyAdapter, target_of
@@ -137,3 +139,16 @@ class Torch(FrameworkAdapter):
         if type(error) in (TypeError, ValueError, RuntimeError) and any(text in str(error) for text in _NOT_ONE_NUMBER):
             return hints.BATCHES
         return None
+
+    def settings(self) -> Callable[[], AbstractContextManager[None]]:
+        return settings.captured()
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def set_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def needs_spawn(self, parts: list[Any]) -> bool:
+        """Look for tensors on a device, which a fork of a process that has used it cannot use."""
+        return any(isinstance(part, torch.Tensor) and not part.is_cpu for part in parts)

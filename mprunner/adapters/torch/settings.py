@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from mprunner import interrupts
-from mprunner.policy.adapter import FrameworkAdapter
 
 _SETTERS = {
     "get_num_threads": "set_num_threads",
@@ -30,21 +29,11 @@ _FLAGS = (
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-class SettingsAdapter(FrameworkAdapter):
-    def settings(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        kinds = [kind for kind in _AUTOCAST_DEVICES if torch.amp.is_autocast_available(kind)]
-        autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        return functools.partial(_applied, _values(), autocast)
-
-    def threads(self) -> int:
-        return torch.get_num_threads()
-
-    def set_threads(self, count: int) -> None:
-        torch.set_num_threads(count)
-
-    def needs_spawn(self, parts: list[Any]) -> bool:
-        """Look for tensors on a device, which a fork of a process that has used it cannot use."""
-        return any(isinstance(part, torch.Tensor) and not part.is_cpu for part in parts)
+def captured() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Return a picklable function whose block gives another process the settings that this thread has now."""
+    kinds = [kind for kind in _AUTOCAST_DEVICES if torch.amp.is_autocast_available(kind)]
+    autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    return functools.partial(_applied, _values(), autocast)
 
 
 def _values() -> dict[str, Any]:
