@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ from mprunner.policy.caller import Caller
 from mprunner.policy.calling import Policy, chunks_of, is_named
 from mprunner.policy.hidden import StateForm
 from mprunner.policy.mixtures import MARK, MixtureCaller, single_caller
-from mprunner.policy.outputs import MEMBER, Decision, OutputReader
+from mprunner.policy.outputs import MEMBER, Decision
 from mprunner.shm import Columns, Key
 from mprunner.spaces.casting import fit
 from mprunner.spaces.codec import Codec
@@ -47,7 +46,7 @@ class _AgentGroup:
     form: StateForm | None = None  # of a recurrent policy's state
 
 
-class AgentsCaller(Caller):
+class AgentsCaller(parts.CallerOfParts):
     """Calls the policies of an env's agents. A batch holds those that act, agent after agent."""
 
     def __init__(
@@ -56,11 +55,9 @@ class AgentsCaller(Caller):
         given = policy.obj if isinstance(policy.obj, dict) else dict.fromkeys(agents, policy)
         if given.keys() != set(agents):
             raise ValueError(f"policy: expected one for each of the agents {list(agents)}, found {list(given)}")
+        super().__init__(actions)
         self._observations = observations
-        self._actions = actions
         self._agents = agents
-        self.graph = None
-        self.reader = OutputReader(actions, None, False, False)
         self._groups: list[_AgentGroup] = []
         for agent in agents:
             codecs = Codec(observations.space["obs"][agent], "obs"), Codec(actions.space[agent], "action")  # type: ignore[index]
@@ -93,15 +90,6 @@ class AgentsCaller(Caller):
             if group.caller is not None:
                 group.caller.begin()
                 group.form = StateForm(group.caller) if group.caller.initial_state else None
-
-    def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
-        return np.asarray
-
-    def read(self, output: Any, count: int) -> Decision:
-        return output  # type: ignore[no-any-return]
-
-    def form_of(self, output: Any, decision: Decision) -> None:
-        return None
 
     def call(self, obs: list[np.ndarray], state: tuple[Any, ...], inputs: Columns) -> Decision:
         """Return the decision of all agents, whose parts have been checked already."""

@@ -38,6 +38,7 @@ class Binding:
         call: what the policy's adapter has said about it.
         function: the policy, which runs without gradients. It is `call.accelerator` if that needs nothing around it.
         initial_state: makes a recurrent policy's state for a number of envs, without gradients. None for any other.
+        needs_fetching: whether outputs have parts on a device, or None until the first output has shown that.
     """
 
     function: Any
@@ -54,17 +55,8 @@ class Binding:
             if hasattr(function, "begin"):
                 self._beginnings.append(function.begin)
         self.function = function if function is call.accelerator else _without_gradients(function)
-        self._fetcher = _Fetcher(call.outputs, call.initial_state is not None)
-        if call.accelerator is not None or not any(one.is_tensor for one in libraries.adapters(casting.ArrayAdapter)):
-            self._fetcher.is_needed = False
-
-    @property
-    def fetch(self) -> Convert | None:
-        """The function that brings an output to the host, or None once an output has shown that none is needed.
-
-        It makes one copy from each device, and leaves a recurrent state where it is.
-        """
-        return None if self._fetcher.is_needed is False else self._fetcher.fetch
+        has_tensors = any(adapter.is_tensor for adapter in libraries.adapters(casting.ArrayAdapter))
+        self.needs_fetching: bool | None = None if has_tensors and call.accelerator is None else False
 
     def begin(self) -> None:
         """Call this before the first step of each call."""
@@ -90,41 +82,37 @@ class Binding:
         if (accelerator := self.call.accelerator) is not None:
             accelerator.most_rows, accelerator.state_axes = rows, state_axes
 
-
-def _without_gradients(function: Function) -> Function:
-    """Wrap only the policy, and not the whole loop, since an env may train something."""
-    for framework in frameworks():
-        function = framework.without_gradients(function)
-    return function
-
-
-class _Fetcher:
-    """Brings a policy's outputs to the host together, since each copy waits for the device."""
-
-    def __init__(self, outputs: tuple[str | None, ...] | None, is_recurrent: bool) -> None:
-        self.is_needed: bool | None = None  # as the first output shows
-        self._outputs = outputs
-        self._left = (None, "state") if is_recurrent else (None,)  # the names of the parts that stay where they are
-
     def fetch(self, output: Any) -> Any:
-        if self.is_needed is False:
+        """Bring an output to the host, with one copy from each device, since each copy waits for the device.
+
+        A recurrent state stays where it is, and so do the parts that are dropped.
+        """
+        if self.needs_fetching is False:
             return output
+        names, left = self.call.outputs, (None,) if self.initial_state is None else (None, "state")
         if isinstance(output, Mapping):
             parts = dict(output.items())
-            return parts | self._fetched({name: part for name, part in parts.items() if name not in self._left})
-        if self._outputs is not None and isinstance(output, tuple | list) and len(output) == len(self._outputs):
-            wanted = self._fetched({at: output[at] for at, name in enumerate(self._outputs) if name not in self._left})
+            return parts | self._fetched({name: part for name, part in parts.items() if name not in left})
+        if names is not None and isinstance(output, tuple | list) and len(output) == len(names):
+            wanted = self._fetched({at: output[at] for at, name in enumerate(names) if name not in left})
             return tuple((dict(enumerate(output)) | wanted).values())
         return self._fetched(output)
 
     def _fetched(self, value: Any) -> Any:
         found: dict[casting.ArrayAdapter, list[Any]] = {}
         _replace_on_devices(value, lambda adapter, tensor: found.setdefault(adapter, []).append(tensor))
-        self.is_needed = self.is_needed or bool(found)
+        self.needs_fetching = self.needs_fetching or bool(found)
         copies: dict[int, Any] = {}
         for adapter, tensors in found.items():
             copies |= adapter.fetch(tensors)
         return _replace_on_devices(value, lambda _, tensor: copies.get(id(tensor), tensor)) if copies else value
+
+
+def _without_gradients(function: Function) -> Function:
+    """Wrap only the policy, and not the whole loop, since an env may train something."""
+    for framework in frameworks():
+        function = framework.without_gradients(function)
+    return function
 
 
 def _replace_on_devices(value: Any, function: Callable[[casting.ArrayAdapter, Any], Any]) -> Any:

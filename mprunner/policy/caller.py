@@ -94,12 +94,11 @@ class Caller:
 
     def read(self, output: Any, count: int) -> Decision:
         """Check what the policy returned for a batch of `count`, and bring it to the host."""
-        fetch = self.binding.fetch
-        return self.reader.read(output if fetch is None else fetch(output), count)
+        return self.reader.read(self.binding.fetch(output), count)
 
     def form_of(self, output: Any, decision: Decision) -> OutputForm | None:
         """Return the form of an output that has been read as `decision`, or None if each must be read in full."""
-        return OutputForm.of(self.reader, output, decision) if self.binding.fetch is None else None
+        return OutputForm.of(self.reader, output, decision) if self.binding.needs_fetching is False else None
 
 
 def _obs_converter(binding: Binding, leaf: Leaf) -> Callable[[np.ndarray], Any]:

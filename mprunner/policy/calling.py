@@ -52,12 +52,10 @@ class Policy:
         for adapter in libraries.adapters(PolicyAdapter):
             if (parts := adapter.take_apart(obj)) is not None:
                 obj, self._traits = parts
-        if is_by_agent(obj):  # agents that share a policy still do
-            obj = for_each_part(obj, functools.partial(Policy, method=method, outputs=outputs, **kwargs))
-            method, outputs, kwargs = None, None, {}
-        elif isinstance(obj, Mixture) and (method or outputs or kwargs):
-            if any(isinstance(one, Snapshot) for one in obj.policies):
-                raise TypeError("Policy: a Snapshot is frozen, so give each member of the Mixture its arguments")
+        passes_to_members = isinstance(obj, Mixture) and (method or outputs or kwargs)
+        if passes_to_members and any(isinstance(one, Snapshot) for one in obj.policies):
+            raise TypeError("Policy: a Snapshot is frozen, so give each member of the Mixture its arguments")
+        if passes_to_members or is_by_agent(obj):  # agents that share a policy still do
             obj = for_each_part(obj, functools.partial(Policy, method=method, outputs=outputs, **kwargs))
             method, outputs, kwargs = None, None, {}
         if outputs is not None and (isinstance(outputs, str) or list(outputs).count("action") != 1):

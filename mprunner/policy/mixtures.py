@@ -10,7 +10,6 @@ import bisect
 import contextlib
 import itertools
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from mprunner.policy.binding import Setting
 from mprunner.policy.caller import Caller
 from mprunner.policy.calling import LEGAL, LiveMembers, Mixture, Policy, chunks_of
 from mprunner.policy.hidden import StateForm
-from mprunner.policy.outputs import MEMBER, Decision, OutputReader
+from mprunner.policy.outputs import MEMBER, Decision
 from mprunner.policy.pools import FrozenMember, Pool, divide
 from mprunner.results.extras import EXTRAS, GIVEN
 from mprunner.shm import Columns
@@ -92,12 +91,10 @@ class _Member:
             return [leaf.copy() for leaf in parts.envs_first(self.form, self.caller.new_state(count))]
 
     def decide(self, obs: list[np.ndarray], state: list[np.ndarray], inputs: Columns, most: int) -> Decision:
+        if self.caller is None and self._obeys_obs:
+            return parts.at_random(self._observations, self._actions, obs)
         if self.caller is None:
-            return (
-                parts.at_random(self._observations, self._actions, obs)
-                if self._obeys_obs
-                else self._sample(obs, inputs)
-            )
+            return self._sample(obs, inputs)
         if self._frozen is not None:
             self._frozen.draw_seeds()
         with self._in_place():
@@ -127,17 +124,17 @@ def _bound(policy: Policy, observations: Codec, actions: Codec, setting: Setting
     return caller, form, " ".join(f"{leaf.dtype}{list(leaf.shape[1:])}" for leaf in leaves)
 
 
-class MixtureCaller(Caller):
+class MixtureCaller(parts.CallerOfParts):
     """Calls the members of one pool. Its state has each env's `member`, which is -1 until that has been drawn."""
 
     has_mixture = True
 
     def __init__(self, pool: Pool, members: list[_Member], actions: Codec) -> None:
-        self._members, self._actions = members, actions
+        super().__init__(actions)
+        self._members = members
         self._bounds = list(itertools.accumulate(pool.weights))
         self._marks = np.array([*pool.marks, 0])  # the last is for -1
         self._most_rows = 0
-        self.graph, self.reader = None, OutputReader(actions, None, False, False)
         self.initial_state = self._initial_state
         self.sources = tuple({source.name: source for member in members for source in member.sources}.values())
         self._examples = {member.entry: member for member in reversed(members) if member.form is not None}
@@ -157,15 +154,6 @@ class MixtureCaller(Caller):
 
     def pad_to(self, rows: int, state_axes: list[int]) -> None:
         self._most_rows = rows
-
-    def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
-        return np.asarray
-
-    def read(self, output: Any, count: int) -> Decision:
-        return output  # type: ignore[no-any-return]
-
-    def form_of(self, output: Any, decision: Decision) -> None:
-        return None
 
     def choose(self, state: dict[str, Any]) -> list[int]:
         """Give each env its member in `state`, and return the envs for which that is a new draw.

@@ -35,11 +35,6 @@ class Decision:
     state: Any = None
 
 
-def private_column(rows: tuple[int, ...], key: Key, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Return zeros with these `rows`, each of which holds a value of this shape and dtype."""
-    return np.zeros(rows + shape, dtype)
-
-
 class Decisions:
     """The columns `[steps, envs, ...]` that an actor writes: the actions, and the extras that step 0 has fixed."""
 
@@ -54,7 +49,7 @@ class Decisions:
         self.action = action
         self.steps, self.n_envs = rows
         self.extras: Columns = {}
-        self._make_column = make_column or functools.partial(private_column, rows)
+        self._make_column = make_column or (lambda key, shape, dtype: np.zeros(rows + shape, dtype))
         self._has_gaps = has_gaps
 
     def lay_out(self, extras: list[tuple[Key, tuple[int, ...], Any]]) -> list[np.ndarray]:

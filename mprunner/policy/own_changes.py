@@ -120,11 +120,11 @@ class Turn:
         if not self._keeps or not (self._tables or self._moved or self._has_written or self._places or self._opaque):
             return None
         for table in self._tables:
-            for key in [None] if isinstance(table, Items) else table.changed_keys():
-                if isinstance(table, Items) or not _is_as_good(table.before.get(key), table.get(table.store, key)):
-                    self._add(table, key)
-        copied = self._add_opaque()
-        self._add_arrays(bool(copied))
+            for key in [None] if isinstance(table, Items) else _changed_keys(table):
+                self._add(table, key)
+        opaque = [obj for obj, before in self._opaque if _fingerprint(obj) != before]
+        copied = self._add_opaque(opaque)
+        self._add_arrays(may_lie_in_opaque=bool(opaque))
         if not self._places:
             return None
         bundle = self._pack(detector.origins.keys() - copied if copied else detector.origins)
@@ -140,9 +140,8 @@ class Turn:
         route = (*self._detector.route_of(store), (kind.way.value, None if kind is Contents else key))
         self._places.setdefault(route, _Place(kind, store, key))
 
-    def _add_opaque(self) -> set[int]:
+    def _add_opaque(self, changed: list[Any]) -> set[int]:
         """Add the places of the changed objects that cannot be looked into. Return the ids of what must be copied."""
-        changed = [obj for obj, before in self._opaque if _fingerprint(obj) != before]
         for obj in changed:
             if isinstance(obj, CONTAINERS):
                 self._add_place(Contents, obj, None)
@@ -151,7 +150,7 @@ class Turn:
         places, copied = self._detector.places_holding([obj for obj in changed if not isinstance(obj, CONTAINERS)])
         for table, key in places:
             self._add(table, key)
-        return copied if copied or not changed else {0}
+        return copied
 
     def _add_arrays(self, may_lie_in_opaque: bool) -> None:
         loaded, origins, changed = self._loaded, self._detector.origins, list(self._moved)
@@ -210,6 +209,10 @@ class Turn:
         if self._has_written:
             self._loaded.weights.renew(self._weights)
         return True
+
+
+def _changed_keys(table: Table) -> list[Any]:
+    return [key for key in table.changed_keys() if not _is_as_good(table.before.get(key), table.get(table.store, key))]
 
 
 def _is_as_good(old: Any, new: Any) -> bool:

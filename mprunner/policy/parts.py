@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,26 @@ import numpy as np
 from mprunner.envs.agents import MASK, sample
 from mprunner.policy.caller import Caller
 from mprunner.policy.hidden import StateForm
-from mprunner.policy.outputs import Decision
+from mprunner.policy.outputs import Decision, OutputReader
 from mprunner.shm import Columns
 from mprunner.spaces.codec import Codec
+
+
+class CallerOfParts(Caller):
+    """The base of a caller that asks other callers. It returns a checked `Decision`, with a state of arrays."""
+
+    def __init__(self, actions: Codec) -> None:
+        self._actions = actions
+        self.graph, self.reader = None, OutputReader(actions, None, False, False)
+
+    def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
+        return np.asarray
+
+    def read(self, output: Any, count: int) -> Decision:
+        return output  # type: ignore[no-any-return]
+
+    def form_of(self, output: Any, decision: Decision) -> None:
+        return None
 
 
 def decide(

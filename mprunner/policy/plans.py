@@ -63,17 +63,15 @@ class Plans:
             self._played[idle] = before
         return Decision([column[self._envs, steps] for column in self._actions], self._extras | {PLAN_STEP: steps})
 
-    def state(self) -> dict[str, Any]:
-        """Return a private copy, as checkpoints store it."""
-        actions, extras = [column.copy() for column in self._actions], {k: c.copy() for k, c in self._extras.items()}
-        return {"length": self.length, "played": self._played.copy(), "actions": actions, "extras": extras}
+    def state(self, envs: slice = slice(None)) -> dict[str, Any]:
+        """Return a private copy of the plans of `envs`, as checkpoints store it."""
+        actions = [column[envs].copy() for column in self._actions]
+        extras = {key: column[envs].copy() for key, column in self._extras.items()}
+        return {"length": self.length, "played": self._played[envs].copy(), "actions": actions, "extras": extras}
 
     def row(self, at: int) -> dict[str, Any] | None:
         """Return a copy of one env's plan in the form of `state`, or None if that has run out."""
-        if self._played[at] == self.length:
-            return None
-        actions, extras = [column[[at]] for column in self._actions], {k: c[[at]] for k, c in self._extras.items()}
-        return {"length": self.length, "played": self._played[[at]], "actions": actions, "extras": extras}
+        return None if self._played[at] == self.length else self.state(slice(at, at + 1))
 
     @classmethod
     def with_row(cls, plans: Plans | None, count: int, at: int, row: dict[str, Any] | None) -> Plans | None:

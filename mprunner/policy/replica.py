@@ -46,10 +46,9 @@ class Replica:
         self.interaction: str | None = None  # as in `Header`
         self._dropped = dropped
         self._as_original, self._in_eval_mode = as_original, in_eval_mode
-        self._was_loaded = False
+        self._has_acted = False
         self._is_spent = False  # whether only a new load can undo what it may have changed
         self._is_incomplete = False  # whether it is known to be spent after every call
-        self._is_worth_watching = False  # not so for such a one, or for a structure that is used once
         self._caller: Caller | None = None
         self._keyword: tuple[bool, int] | None = None  # its `deterministic`, and the version of the other keywords
         self._callers: dict[Any, Any] = {}  # of the parts of a policy with pools
@@ -102,8 +101,7 @@ class Replica:
         self.interaction, loaded.is_accelerated = header.interaction, is_wholly_accelerated(loaded.policy)
         if loaded.is_accelerated:
             loaded.detector  # noqa: B018
-        self._is_worth_watching = loaded.is_accelerated or (self._was_loaded and not self._is_incomplete)
-        self.loaded, self._is_spent, self._was_loaded = loaded, False, True
+        self.loaded, self._is_spent = loaded, False
         return loaded
 
     def begin(self, keeps: bool) -> None:
@@ -121,8 +119,10 @@ class Replica:
             return
         self._is_spent = self._has_begun = True
         loaded.settings.enter()
-        if self._keeps or self._is_worth_watching:
+        # Watching spares the next load. That does not pay for a structure that is used once, or is spent anyway.
+        if self._keeps or loaded.is_accelerated or (self._has_acted and not self._is_incomplete):
             self._turn = Turn(loaded, self._weights, self._keeps, not self._as_original)
+        self._has_acted = True
 
     def pause(self) -> None:
         """Take its settings out of their modules until `resume`, so that another policy can act in between."""
@@ -171,7 +171,6 @@ class Replica:
                 return None
             changes = turn.changes() if has_succeeded else None
             self._is_incomplete = not loaded.detector.is_complete
-            self._is_worth_watching = not self._is_incomplete
             self._is_spent = not (has_succeeded and turn.undo())
             return changes
         finally:

@@ -139,7 +139,7 @@ def state_bytes(generator: Any) -> bytes:
 def get_state(generator: Any) -> Any:
     """Return a generator's state."""
     if isinstance(generator, _WITH_BITS):
-        return _bits(generator).state
+        return getattr(generator, "bit_generator", generator).state
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -150,7 +150,7 @@ def get_state(generator: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     """Give a generator a state that `get_state` returned."""
     if isinstance(generator, _WITH_BITS):
-        bits = _bits(generator)
+        bits = getattr(generator, "bit_generator", generator)
         bits.state = state | {"bit_generator": type(bits).__name__}  # numpy compares the names of the classes
     elif isinstance(generator, random.Random):
         generator.setstate(state)
@@ -158,7 +158,3 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         _adapter_for(type(generator)).set_state(generator, state)
-
-
-def _bits(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", generator)

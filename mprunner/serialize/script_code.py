@@ -34,7 +34,17 @@ class Unpickler(pickling.Unpickler):
 
     @staticmethod
     def make_class(make: Any, *args: Any) -> type:
-        return _make_class(make, *args)
+        """Make a class as cloudpickle's `make` does, whose last two arguments are the class's id and a spare one."""
+        *definition, tracker_id, fields = args
+        if (known := pickling.class_for_policy(tracker_id)) is not None:
+            return known
+        if fields:
+            definition[3] = definition[3] | _declarations(fields)
+        cls: type = make(*definition, pickling.POLICYS + tracker_id, None)
+        for name in [name for name, value in vars(cls).items() if isinstance(value, dataclasses.Field)]:
+            delattr(cls, name)
+        _first_attributes[cls] = set(vars(cls))
+        return cls
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -58,20 +68,6 @@ def _set_state_and_finish(cls: type, whole: tuple[Any, ...]) -> None:
     set_state, state, finish = whole
     set_state(cls, state)
     finish(cls)
-
-
-def _make_class(make: Any, *args: Any) -> type:
-    """Make a class as cloudpickle's `make` does, whose last two arguments are the class's id and a spare one."""
-    *definition, tracker_id, fields = args
-    if (known := pickling.class_for_policy(tracker_id)) is not None:
-        return known
-    if fields:
-        definition[3] = definition[3] | _declarations(fields)
-    cls: type = make(*definition, pickling.POLICYS + tracker_id, None)
-    for name in [name for name, value in vars(cls).items() if isinstance(value, dataclasses.Field)]:
-        delattr(cls, name)
-    _first_attributes[cls] = set(vars(cls))
-    return cls
 
 
 def _fields_of(cls: type) -> Fields:

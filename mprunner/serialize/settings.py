@@ -24,11 +24,9 @@ from mprunner.serialize.tables import MISSING, VALUES, Globals, Settings, Table,
 from mprunner.serialize.walk import Route, Way
 
 _CODE = (type, types.FunctionType, types.ModuleType)
-_BY_ANY_NAME = frozenset(
-    {"getattr", "vars", "globals", "__dict__", "attrgetter"}
-)  # what reaches data without naming it
+_BY_ANY_NAME = frozenset({"getattr", "vars", "globals", "__dict__", "attrgetter"})  # which reach unnamed data
+_DESCRIPTORS = (staticmethod, classmethod, property, functools.cached_property, functools.partialmethod)
 _WRAPPED = ("__func__", "fget", "fset", "func")  # where a descriptor keeps its function
-_HOLDERS = (dict, list, tuple, types.SimpleNamespace)
 
 
 class Entry(NamedTuple):
@@ -90,9 +88,7 @@ class Search:
         self._seen[~id(obj)] = obj
         if type(obj) is types.FunctionType:
             self._add_function(obj, True)
-        elif isinstance(
-            obj, staticmethod | classmethod | property | functools.cached_property | functools.partialmethod
-        ):
+        elif isinstance(obj, _DESCRIPTORS):
             for name in _WRAPPED:
                 self._add_inner(getattr(obj, name, None))
         else:
@@ -205,7 +201,8 @@ def _holds_parts(obj: Any) -> bool:
         return False
     if issubclass(type(obj), dict | list | tuple):
         return len(obj) <= walk.MOST_ITEMS and (not isinstance(obj, dict) or has_plain_keys(obj))
-    return type(obj) in _HOLDERS or type(obj).__module__ == "argparse" or own_modules.is_one(type(obj).__module__)
+    module = type(obj).__module__
+    return type(obj) is types.SimpleNamespace or module == "argparse" or own_modules.is_one(module)
 
 
 def _belongs_to_its_process(obj: Any) -> bool:

@@ -91,5 +91,5 @@ def test_a_module_gets_copies_in_its_own_dtype_and_runs_without_gradients():
         assert tensor.dtype == expected and not column.any()
     output = binding.function(tensor.double())
     assert torch.is_grad_enabled() and not output.requires_grad and not binding.initial_state(2).requires_grad
-    assert binding.fetch(output) is output and binding.fetch is None
+    assert binding.fetch(output) is output and binding.needs_fetching is False
     assert casting.converter_for(type(output)) is torch.Tensor.numpy and casting.converter_for(list) is None
