@@ -50,6 +50,7 @@ class Replica:
         self._is_spent = False  # whether only a new load can undo what it may have changed
         self._is_incomplete = False  # whether it is known to be spent after every call
         self._caller: Caller | None = None
+        self._policy: Any = None  # which that calls: the loaded one, with any `deterministic`
         self._keyword: tuple[bool, int] | None = None  # its `deterministic`, and the version of the other keywords
         self._callers: dict[Any, Any] = {}  # of the parts of a policy with pools
         self._turn: Turn | None = None
@@ -140,14 +141,15 @@ class Replica:
         """Return the caller of the policy that `begin` has prepared, with the loaded `pools` of its mixtures."""
         assert self.loaded is not None
         keyword = None if deterministic is None else (deterministic, self.loaded.numbers_version)
-        if self._caller is None or pools or keyword != self._keyword:
-            policy, self._keyword = self.loaded.policy, keyword
+        if self._caller is None or keyword != self._keyword:
+            self._caller, self._callers, self._keyword = None, {}, keyword
+            self.loaded.bound_keywords.clear()  # of the callers that have just been dropped
+            self._policy = self.loaded.policy
             if deterministic is not None:
-                policy = Policy(with_keyword(policy, DETERMINISTIC, deterministic)[0])
-            setting = Setting(self.interaction, loaded=self.loaded)
-            if pools:
-                setting = setting._replace(pools=pools, callers=self._callers)
-            self._caller = make_caller(policy, observations, actions, setting)
+                self._policy = Policy(with_keyword(self._policy, DETERMINISTIC, deterministic)[0])
+        if self._caller is None or pools:
+            setting = Setting(self.interaction, loaded=self.loaded, pools=pools, callers=self._callers)
+            self._caller = make_caller(self._policy, observations, actions, setting)
         return self._caller
 
     def take_loan(self, loan: Loan) -> None:
@@ -183,7 +185,7 @@ class Replica:
         """Free the policy's memory."""
         if self.loaded is not None:
             self._dropped.add(self.loaded.weights.memory)
-        self.loaded = self._caller = None
+        self.loaded = self._caller = self._policy = None
         self._callers = {}
         self._dropped.sweep()
 

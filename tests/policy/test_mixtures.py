@@ -12,6 +12,7 @@ from pettingzoo.classic.tictactoe import tictactoe
 from torch import nn
 
 from mprunner import Mixture, MultiEpisodeRunner, Policy, SpaceMismatch, accelerate
+from mprunner.policy.binding import Binding
 from tests.reference import assert_same, fields
 
 LAYOUTS = [{}, {"n_workers": 0}, {"inference": "central"}]
@@ -265,3 +266,18 @@ def test_a_population_steps_only_the_envs_that_it_wants():
         both = runner.evaluate({value: Constant(value) for value in (1, 2)}, 1, seed=0)
         assert runner.get_attr("t")[1:] == [0] * 7
         assert both[2].mean == 2 * both[1].mean == runner.evaluate(Constant(2), 1, seed=0).mean
+
+
+def test_evaluating_a_snapshot_again_binds_its_members_only_once(monkeypatch):
+    def member(obs, deterministic=False):
+        return np.full((len(obs), 1), deterministic, np.float32)
+
+    bound, bind = [], Binding.__init__
+    monkeypatch.setattr(Binding, "__init__", lambda *args: bound.append(bind(*args)))
+    with MultiEpisodeRunner(Echo, n_runners=1, n_workers=0) as runner:
+        snapshot = runner.publish(Mixture([member]))
+        for _ in range(3):
+            runner.evaluate(snapshot, 2, deterministic=True)
+        before = len(bound)
+        runner.evaluate(snapshot, 2, deterministic=True)
+        assert len(bound) == before
