@@ -239,13 +239,14 @@ def _import_guard() -> contextlib.AbstractContextManager[None] | None:
 
 def as_in_a_worker(function: Callable[..., T], /, *args: Any) -> T:
     """Do as `borrowing_globals` does, on the CPU and on one thread, since their number can change a last bit."""
+    borrowing: Callable[..., T] = borrowing_globals
     contexts = [context for framework in frameworks() if (context := framework.on_host()) is not None]
     if not contexts:
-        return on_threads(1, borrowing_globals, function, *args)
+        return on_threads(1, borrowing, function, *args)
     with contextlib.ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context)
-        return on_threads(1, borrowing_globals, function, *args)
+        return on_threads(1, borrowing, function, *args)
 
 
 def thread_counts() -> dict[FrameworkAdapter, int]:

@@ -139,7 +139,8 @@ def state_bytes(generator: Any) -> bytes:
 def get_state(generator: Any) -> Any:
     """Return a generator's state."""
     if isinstance(generator, _WITH_BITS):
-        return getattr(generator, "bit_generator", generator).state
+        bits: Any = getattr(generator, "bit_generator", generator)
+        return bits.state
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -150,7 +151,7 @@ def get_state(generator: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     """Give a generator a state that `get_state` returned."""
     if isinstance(generator, _WITH_BITS):
-        bits = getattr(generator, "bit_generator", generator)
+        bits: Any = getattr(generator, "bit_generator", generator)
         bits.state = state | {"bit_generator": type(bits).__name__}  # numpy compares the names of the classes
     elif isinstance(generator, random.Random):
         generator.setstate(state)
