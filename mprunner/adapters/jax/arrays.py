@@ -68,11 +68,6 @@ def is_jitted(obj: Any) -> bool:
     return type(obj).__name__ == "PjitFunction" and type(obj).__module__.startswith("jaxlib")
 
 
-def may_hold_keys(obj: Any) -> bool:
-    """Tell whether a search for the keys that can be replaced is to enter `obj`."""
-    return not (is_array(obj) or is_jitted(obj) or type(obj).__module__.startswith(("torch", "logging")))
-
-
 def host_values(array: Any) -> np.ndarray:
     """Return an array's values, or the words of a typed key, in C order."""
     return np.asarray(jax.random.key_data(array) if is_typed_key(array) else array, order="C")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from mprunner import notices
-from mprunner.adapters.jax import arrays, compiled_keys
+from mprunner.adapters.jax import arrays
 from mprunner.policy.adapter import Call, FrameworkAdapter, Function
 from mprunner.policy.binding import Setting
 from mprunner.serialize import walk
@@ -23,27 +23,24 @@ class FreshKeys(FrameworkAdapter):
 
 def _with_fresh_keys(function: Function, only_arguments: bool) -> Function:
     """Wrap `function` so that each key it holds is new on each call. `only_arguments` means only a partial's."""
-    found = list(walk.walk(function, arrays.may_hold_keys))
+    found = list(walk.walk(function, _may_hold_keys))
     keys = [part for part in found if arrays.is_key(part.value)]
-    if paths := [key.path for key in keys if not only_arguments or _is_argument(key.path)]:
-        function = _Rekeyed(function, paths)
-    elif keys:
-        function = _UsingOwnKeys(function, [key.path for key in keys])
-    compiled = _compiled_in(found, {id(key.value) for key in keys})
-    # A jitted method may also take a key among the policy's attributes for a constant.
-    suspects = compiled or [key.path for key in keys if not _is_argument(key.path)]
-    if suspects and not only_arguments and any(map(compiled_keys.is_new, found)):
-        return compiled_keys.Watched(function, walk.name_of(suspects[0]), bool(compiled))
-    if compiled:
-        compiled_keys.warn(walk.name_of(compiled[0]))
-    return function
+    paths = [key.path for key in keys if not only_arguments or _is_argument(key.path)]
+    held = {id(key.value) for key in keys}
+    for jitted in (part.value for part in found if arrays.is_jitted(part.value)):
+        for part in walk.walk(jitted.__wrapped__, _may_hold_keys):
+            if arrays.is_key(part.value) and id(part.value) not in held:
+                notices.warn_once(
+                    f"the key {walk.name_of(part.path)!r} is compiled into a jitted function, which therefore draws "
+                    "the same numbers on every step. Pass it as an argument: Policy(act, params=params, key=key)"
+                )
+    if paths:
+        return _Rekeyed(function, paths)
+    return _UsingOwnKeys(function, [key.path for key in keys]) if keys else function
 
 
-def _compiled_in(found: list[walk.Holding], held: set[int]) -> list[walk.Route]:
-    """Return the keys that only the jitted functions among `found` hold. `held` has the `id` of each other key."""
-    functions = [part.value.__wrapped__ for part in found if arrays.is_jitted(part.value)]
-    parts = (part for function in functions for part in walk.walk(function, arrays.may_hold_keys))
-    return [part.path for part in parts if arrays.is_key(part.value) and id(part.value) not in held]
+def _may_hold_keys(obj: Any) -> bool:
+    return not (arrays.is_array(obj) or arrays.is_jitted(obj) or type(obj).__module__.startswith(("torch", "logging")))
 
 
 def _is_argument(path: walk.Route) -> bool:
