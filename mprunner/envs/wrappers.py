@@ -50,7 +50,8 @@ def holders(env: Any) -> list[Any]:
 
 def inside(layer: Any) -> Any:
     """Return what `layer` wraps, or None."""
-    for name in _stored_names(type(layer)):
+    kind: type = type(layer)
+    for name in _stored_names(kind):
         if hasattr(inner := stored(layer, name), "step"):
             return inner
     return None
@@ -63,7 +64,8 @@ def _stored_names(kind: type) -> list[str]:
 
 
 def _name_of_inner(layer: Any) -> str:
-    return next(name for name in _stored_names(type(layer)) if stored(layer, name) is inside(layer))
+    kind: type = type(layer)
+    return next(name for name in _stored_names(kind) if stored(layer, name) is inside(layer))
 
 
 def stored(layer: Any, name: str) -> Any:
