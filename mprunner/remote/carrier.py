@@ -84,5 +84,5 @@ def _read_packed(codec: Codec, prefix: Key, frames: wire.Frames, count: int, pac
 def hello(observations: Carrier, actions: Carrier, *more: Any) -> list[bytes]:
     """Return the message that tells a peer the spaces."""
     arrays: list[bytes] = []
-    described = [wire.plain(carrier.description, arrays) for carrier in (observations, actions)]
+    described = [wire.plain(one.description, arrays, (one.codec.name,)) for one in (observations, actions)]
     return wire.pack(["hello", wire.VERSION, *described, *more], *arrays)

@@ -26,6 +26,7 @@ MAX_AXES = 31  # numpy 1 has 32, and a batch takes one
 DTYPES = {code: np.dtype(f"<{code}") for code in "b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()}  # noqa: SIM905
 _ARRAY = 1
 _SHORT = 1 << 10
+_KEYS = (str, int, float, bytes, type(None), np.integer, np.floating, np.bool_)
 
 Frames = Iterator[bytes]
 
@@ -38,11 +39,11 @@ def pack(header: list[Any], *columns: bytes) -> list[bytes]:
     return frames
 
 
-def plain(value: Any, arrays: list[bytes], instead: Callable[[Any], Any] | None = None, depth: int = 1) -> Any:
+def plain(value: Any, arrays: list[bytes], path: tuple[Any, ...], simpler: Callable[[Any], Any] | None = None) -> Any:
     """Convert `value` to msgpack's types, and add the bytes of its arrays to `arrays`.
 
-    Tuples become lists and numpy's scalars Python's. What has no such form is replaced by
-    `instead(value)`, or else raises `TypeError`.
+    Tuples become lists and numpy's scalars Python's. What has no such form is replaced by `simpler(value)` if that is
+    another object, and otherwise raises `TypeError`. `path` is a name and the keys that lead from it to `value`.
     """
     if isinstance(value, np.generic) and value.dtype.kind in "biufUS":
         value = value.item()
@@ -54,17 +55,19 @@ def plain(value: Any, arrays: list[bytes], instead: Callable[[Any], Any] | None 
         code = value.dtype.str[1:]
         arrays.append(np.asarray(value, DTYPES[code]).tobytes())
         return msgpack.ExtType(_ARRAY, code.encode() + struct.pack(f"<{value.ndim}I", *value.shape))
-    if depth < MAX_NESTING:
+    if len(path) < MAX_NESTING:
         if isinstance(value, list | tuple):
-            return [plain(item, arrays, instead, depth + 1) for item in value]
-        if isinstance(value, Mapping) and all(isinstance(key, str | int | np.integer) for key in value):
-            return {plain(key, arrays): plain(item, arrays, instead, depth + 1) for key, item in value.items()}
-    if instead is None:
-        raise TypeError(
-            f"expected numbers, strings, numeric arrays, and lists and dicts of them nested less than {MAX_NESTING} "
-            f"deep, found {value!r:.60}"
-        )
-    return instead(value)
+            inner = (*path, ...)
+            return [plain(item, arrays, inner, simpler) for item in value]
+        if isinstance(value, Mapping) and all(isinstance(key, _KEYS) for key in value):
+            return {plain(key, arrays, path): plain(item, arrays, (*path, key), simpler) for key, item in value.items()}
+    if simpler is not None and (other := simpler(value)) is not value:
+        return plain(other, arrays, path, simpler)
+    name = path[0] + "".join("[...]" if key is ... else f"[{key!r}]" for key in path[1:])
+    raise TypeError(
+        f"{name:.200}: expected numbers of up to 64 bits, strings, numeric arrays, and lists and dicts of them, with "
+        f"numbers or strings as keys and nested less than {MAX_NESTING} deep, found {value!r:.60}"
+    )
 
 
 def check_size(frames: Sequence[bytes]) -> None:

@@ -92,7 +92,7 @@ _DATA = st.recursive(
 @given(_KINDS, st.lists(_DATA, max_size=3))
 def test_any_plain_data_crosses_and_is_a_space_or_is_refused(kind, data):
     arrays = []
-    found_kind, fields, _ = wire.unpack(wire.pack(wire.plain([kind, *data], arrays), *arrays))
+    found_kind, fields, _ = wire.unpack(wire.pack(wire.plain([kind, *data], arrays, ("data",)), *arrays))
     np.testing.assert_equal([found_kind, fields], [kind, data])
     try:
         assert type(Carrier.described([kind, *fields], "obs").codec.space).__name__ == kind

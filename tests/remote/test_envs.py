@@ -1,10 +1,16 @@
+import collections
 import concurrent.futures
+import dataclasses
+import datetime
+import enum
 import linecache
 import os
 import signal
 import subprocess
 import sys
 import threading
+import types
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -123,14 +129,78 @@ def test_options_and_infos_carry_arrays(server, dial):
         server.reset_async(0, options={"x": object()})
 
 
-def test_an_info_that_needs_a_pickle_arrives_as_none(server, dial):
-    class Chatty(Counting):
-        def reset(self, **kwargs):
-            return super().reset(**kwargs)[0], {"handle": object(), "kept": 1}
+class Reporting(Counting):
+    """Gives `info` on each reset."""
 
-    with pytest.warns(UserWarning, match="object cannot be sent"):
-        dial(server, Chatty())
-        assert gather(server, 1)[0].info == {"handle": None, "kept": 1}
+    def __init__(self, info):
+        super().__init__()
+        self.info = info
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], self.info
+
+
+class Outcome(enum.Enum):
+    CRASHED = "crashed"
+
+
+@dataclasses.dataclass
+class Contact:
+    force: np.ndarray
+    outcome: Outcome
+
+
+def test_what_envs_commonly_report_arrives_as_plain_data(server, dial):
+    sent_and_arrived = {
+        "set": ({"kettle"}, ["kettle"]),
+        "deque": (collections.deque([1, 2]), [1, 2]),
+        "dataclass": (Contact(np.ones(2), Outcome.CRASHED), {"force": np.ones(2), "outcome": "crashed"}),
+        "namespace": (types.SimpleNamespace(lane=range(2)), {"lane": [0, 1]}),
+        "texts": (np.array([["a", "bc"]]), [["a", "bc"]]),
+        "objects": (np.array([None, {"a": 1}]), [None, {"a": 1}]),
+        "time": (datetime.datetime(2020, 1, 2, 3, 4), "2020-01-02T03:04:00"),
+        "day": (np.datetime64("2020-01-02"), "2020-01-02"),
+        "days": (np.array(["2020-01-02"], "M8[D]"), ["2020-01-02"]),
+        "path": (Path("maps/town"), "maps/town"),
+        "keys": ({0.5: 1, None: 2, Outcome.CRASHED: 3}, {0.5: 1, None: 2, "crashed": 3}),
+    }
+    dial(server, Reporting({key: pair[0] for key, pair in sent_and_arrived.items()}))
+    np.testing.assert_equal(gather(server, 1)[0].info, {key: pair[1] for key, pair in sent_and_arrived.items()})
+
+
+@pytest.mark.needs_extras
+def test_a_tensor_in_an_info_arrives_as_an_array(server, dial):
+    import torch
+
+    dial(server, Reporting({"cost": torch.tensor([0.5, 2.0], requires_grad=True)}))
+    cost = gather(server, 1)[0].info["cost"]
+    assert (cost.dtype, cost.tolist()) == (np.float32, [0.5, 2.0])
+
+
+def _containing_itself():
+    info = {}
+    info["all"] = info
+    return info
+
+
+@pytest.mark.parametrize(
+    ("info", "words"),
+    [
+        ({"kept": 1, "sim": {"handles": [object()]}}, r"info\['sim'\]\['handles'\]\[...\]: .*found <object"),
+        ({"visits": {(0, 1): 2}}, r"info\['visits'\]: .*as keys"),
+        ({"same": {Outcome.CRASHED: 1, "crashed": 2}}, r"info\['same'\]: "),
+        ({"seed": 1 << 64}, r"info\['seed'\]: .*64 bits"),
+        ({"spectrum": np.array([1j])}, r"info\['spectrum'\]: "),
+        (_containing_itself(), r"info\['all'\]\['all'\].*deep"),
+        ([1], "info: expected a dict"),
+    ],
+)
+def test_an_info_that_cannot_be_sent_is_an_error_on_both_ends(server, dial, info, words):
+    client = dial(server, Reporting(info))
+    with pytest.raises(TypeError, match=f"{words}.*wrapper"):
+        gather(server, 1)
+    with pytest.raises(TypeError, match=words):
+        client.ended.result(WAIT)
 
 
 def test_a_custom_space_is_refused_by_name(silent_port):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from typing import Any, Self
 
 from mprunner import arguments
@@ -13,7 +12,7 @@ from mprunner.errors import ClosedError
 from mprunner.remote import addresses, carrier, wire
 from mprunner.remote import credentials as credential_files
 from mprunner.remote.errors import RefusedError
-from mprunner.remote.zmq import protocol
+from mprunner.remote.zmq import infos, protocol
 from mprunner.remote.zmq.dealer import Dealer
 from mprunner.remote.zmq.protocol import CLOSED, RUNNING, RemoteStep
 from mprunner.spaces.casting import as_reward, mismatch
@@ -100,6 +99,7 @@ class RemoteEnvClient:
         Raises:
             ConnectionError: The server was lost.
             RefusedError: The server turned this client away. The errors of `connect` apply too.
+            TypeError: An entry of an info cannot be sent without a pickle.
         """
         with self._busy:
             try:
@@ -192,9 +192,8 @@ class RemoteEnvClient:
         if command == "close":
             return wire.pack(["close", CLOSED])
         arrays: list[bytes] = []
-        info = wire.plain(answer.info, arrays, _left_out) if answer.info else {}
         outcome = () if answer.first else answer[1:4]
-        header = [command, answer.state, *outcome, info if type(info) is dict else {}]
+        header = [command, answer.state, *outcome, infos.plain(answer.info, arrays)]
         return wire.pack(header, *arrays, *self._observations.write_one(answer.obs))
 
     def _state_now(self) -> str:
@@ -210,10 +209,3 @@ class RemoteEnvClient:
 
 def _keywords(seed: Any, options: Any) -> dict[str, Any]:
     return {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
-
-
-def _left_out(value: Any) -> None:
-    """Warn that a value of an info cannot be sent, and return None to stand in for it."""
-    warnings.warn(
-        f"info: a {type(value).__name__} cannot be sent without a pickle, so it arrives as None", stacklevel=1
-    )

@@ -57,10 +57,8 @@ def left() -> RemoteStep:
 def reset_command(seed: int | None, options: Any) -> list[bytes]:
     """Return the message that tells a client to start an episode."""
     arrays: list[bytes] = []
-    try:
-        return wire.pack(["reset", wire.plain(seed, arrays), wire.plain(options, arrays)], *arrays)
-    except TypeError as error:
-        raise TypeError(f"seed and options: {error}") from None
+    fields = wire.plain(seed, arrays, ("seed",)), wire.plain(options, arrays, ("options",))
+    return wire.pack(["reset", *fields], *arrays)
 
 
 def report(error: BaseException) -> list[bytes]:
