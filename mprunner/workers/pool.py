@@ -122,8 +122,11 @@ class Pool:
         A job is pickled plainly, so wrap what comes from users in `ByValue`.
         """
         self.make_way()
+        return self._send(self._new_call(worker, job, keep))
+
+    def _new_call(self, worker: int, message: service.Message, keep: object = None) -> Call[Any]:
         self._last_id += 1
-        return self._send(Call(worker, self._last_id, service.encode_job(self._last_id, job), keep))
+        return Call(worker, self._last_id, message, keep)
 
     def results(self, calls: Sequence[Call[R]]) -> list[R | Lost]:
         """Wait for `calls` and return their values. Raise the first error among them as soon as it is known."""
@@ -149,9 +152,7 @@ class Pool:
         if (settings := self._logs.settings_to_send()) is not None and self.host.is_apart:
             self.make_way()
             for worker in range(len(self)):
-                self._last_id += 1
-                request = service.encode_log_settings(self._last_id, settings)
-                self._send(Call(worker, self._last_id, request, None)).wanted = False
+                self._send(self._new_call(worker, settings)).wanted = False
 
     def echo(self) -> None:
         """Repeat what the workers have logged. Raise a warning of theirs that the filters here make an error."""
@@ -243,11 +244,10 @@ class Pool:
             self._poller.register(fd, select.POLLIN)
         self.cancel()
         self._check()
-        self._last_id += 1
         closings = []
         for index, worker in enumerate(self._workers):
             if not worker.loss and type(worker.link) is not Link:
-                worker.stop = Call(index, self._last_id, service.encode_stop(self._last_id), None)
+                worker.stop = self._new_call(index, service.Stop())
                 closings.append(closing.Closing(worker.name, worker.link, worker.stop, patience))
                 self._send(worker.stop)
         problems = closing.wait_for(closings, self._pump)
@@ -267,8 +267,7 @@ class Pool:
         pickler = SharingPickler if self.host.shares_memory and self.host.is_apart else Pickler
         shipped = None if inherits else ByValue(recipe, "the functions that workers call to start", pickler).data
         parent_state = ParentState.of_this_process(worker.name, inherits) if self.host.is_apart else None
-        self._last_id += 1
-        worker.build = Call(index, self._last_id, service.encode_build(self._last_id, parent_state, shipped), None)
+        worker.build = self._new_call(index, service.Build(parent_state, shipped))
         return worker.build
 
     def _send(self, call: Call[R]) -> Call[R]:

@@ -1,9 +1,10 @@
 """The messages between the pool and a worker, and what a worker does with each, wherever it runs.
 
-Each message starts with a call id in eight bytes. A request goes on with the pickle of a `Job`,
-which runs on the worker's one `Service`. A reply goes on with the pickle of what the job returned,
-or with a mark and the pickle of a `Failure`. Bytes that a job wraps in a `PickleBuffer` follow the
-pickle as they are, so that the parent reads them where they arrive.
+Each message starts with a call id in eight bytes. A request goes on with the pickle of a `Job`, which runs on the
+worker's one `Service`, or of a `Build`, `LogSettings` or `Stop`, which are for the worker itself.
+
+A reply goes on with the pickle of what the job returned, or with a mark and the pickle of a `Failure`. Bytes that a job
+wraps in a `PickleBuffer` follow the pickle as they are, so that the parent reads them where they arrive.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import multiprocessing
 import pickle
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Final, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from mprunner import interrupts
 from mprunner.errors import WorkerError
@@ -28,7 +29,7 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 S_contra = TypeVar("S_contra", contravariant=True)
 
-_BUILD, _LOG_SETTINGS, _STOP, _FAILED, _IN_PARTS = b"!", b"~", b"$", b"?", b"+"  # no pickle starts with any of these
+_FAILED, _IN_PARTS = b"?", b"+"  # no pickle starts with either
 
 
 class Job(Protocol[S_contra, R_co]):
@@ -61,21 +62,18 @@ class Lost(enum.Enum):
 LOST: Final = Lost.LOST
 
 
-def encode_job(call_id: int, job: Job[Any, Any]) -> bytes:
-    return call_id.to_bytes(8) + pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
+class Build(NamedTuple):
+    """A worker's first request, which has it build its service."""
+
+    parent_state: ParentState | None  # None in the parent's own process
+    recipe: bytes | None  # pickled, unless the worker has inherited it
 
 
-def encode_build(call_id: int, parent_state: ParentState | None, recipe: bytes | None) -> bytes:
-    """Return a worker's first request. It brings the pickled recipe, unless the worker has inherited that."""
-    return call_id.to_bytes(8) + _BUILD + pickle.dumps((parent_state, recipe), pickle.HIGHEST_PROTOCOL)
+class Stop:
+    """A worker's last request, which has it stop its service."""
 
 
-def encode_log_settings(call_id: int, settings: LogSettings) -> bytes:
-    return call_id.to_bytes(8) + _LOG_SETTINGS + pickle.dumps(settings, pickle.HIGHEST_PROTOCOL)
-
-
-def encode_stop(call_id: int) -> bytes:
-    return call_id.to_bytes(8) + _STOP
+Message: TypeAlias = Job[Any, Any] | Build | LogSettings | Stop
 
 
 def encode_result(value: object, buffer_callback: Any = None) -> bytes:
@@ -83,7 +81,7 @@ def encode_result(value: object, buffer_callback: Any = None) -> bytes:
     try:
         return pickling.dumps_reply(value, buffer_callback)
     except Exception as error:
-        if not _fails_again(pickling.dumps_reply, value, buffer_callback):
+        if interrupts.came_from_handler(error):
             raise
         raise TypeError(f"the result, a {type(value).__name__}, cannot be pickled for the parent: {error}") from error
 
@@ -93,22 +91,9 @@ def decode_result(data: bytes, worker: str, buffers: Any = None) -> Any:
     try:
         return pickling.loads(data, buffers)
     except Exception as error:
-        if not _fails_again(pickling.loads, data, buffers):
+        if interrupts.came_from_handler(error):
             raise
         raise WorkerError(f"the reply of {worker} cannot be unpickled here: {error!r}") from error
-
-
-def _fails_again(function: Callable[..., object], *args: object) -> bool:
-    """Tell whether a call that has raised does so again. If not, the exception was a signal handler's.
-
-    Holding the handlers during the first attempt would slow every reply.
-    """
-    with interrupts.held(but_ctrl_c=True):
-        try:
-            function(*args)
-        except Exception:
-            return True
-    return False
 
 
 def encode_reply(request: bytes, value: object) -> bytes:
@@ -168,16 +153,16 @@ class Dispatcher:
     def run(self, request: bytes) -> Any:
         """Run a request and return its result. Exceptions propagate."""
         self._heartbeat.call_id = int.from_bytes(request[:8])
-        kind = request[8:9]
-        if kind == _BUILD:
-            return self._build(request)
-        if kind == _LOG_SETTINGS:
-            return log_sender.follow(pickle.loads(request[9:]))
-        if kind == _STOP:
+        message = pickle.loads(request[8:])
+        if type(message) is Build:
+            return self._build(*message)
+        if type(message) is LogSettings:
+            return log_sender.follow(message)
+        if type(message) is Stop:
             return self._stop()
         if self._service is None:
             raise self._why_unbuilt
-        return self._service.run(pickle.loads(request[8:]))
+        return self._service.run(message)
 
     def _stop(self) -> None:
         self.stopped = True
@@ -187,9 +172,8 @@ class Dispatcher:
         if self._service is not None:
             self._service.stop()
 
-    def _build(self, request: bytes) -> None:
+    def _build(self, parent_state: ParentState | None, pickled: Any) -> None:
         try:
-            parent_state, pickled = pickle.loads(request[9:])
             if parent_state is not None:
                 parent_state.apply()
             recipe, self._recipe = self._recipe, None
@@ -223,10 +207,10 @@ class Call(Generic[R]):
     __slots__ = ("done", "error", "id", "keep", "request", "value", "wanted", "worker")
     value: R | Lost
 
-    def __init__(self, worker: int, call_id: int, request: bytes, keep: object) -> None:
+    def __init__(self, worker: int, call_id: int, message: Message, keep: object) -> None:
         self.worker = worker
         self.id = call_id
-        self.request = request
+        self.request = call_id.to_bytes(8) + pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self.keep = keep
         self.done = False
         self.wanted = True
