@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import logging.handlers
@@ -46,18 +45,17 @@ _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asc
 
 
 class _Quota:
-    """Counts the messages of each kind in the present period."""
+    """Allows `most` messages in each period of `seconds`."""
 
-    def __init__(self) -> None:
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._period_ends = 0.0
+    def __init__(self, most: int, seconds: float) -> None:
+        self._most, self._seconds = most, seconds
+        self._count, self._period_ends = 0, 0.0
 
-    def allows(self, kind: str, most: int) -> bool:
+    def allows(self) -> bool:
         if (now := time.monotonic()) >= self._period_ends:
-            self._counts.clear()
-            self._period_ends = now + _PERIOD
-        self._counts[kind] += 1
-        return self._counts[kind] <= most
+            self._count, self._period_ends = 0, now + self._seconds
+        self._count += 1
+        return self._count <= self._most
 
 
 class LogSender(logging.handlers.QueueHandler):
@@ -69,8 +67,8 @@ class LogSender(logging.handlers.QueueHandler):
         self.settings = LogSettings({}, frozenset(), 0, frozenset())
         self._write = write
         self._writing = threading.RLock()
-        self._quota = _Quota()
-        self._next_complaint = 0.0
+        self._chatter, self._trouble = _Quota(MOST_LOGS, _PERIOD), _Quota(MOST_LOGS, _PERIOD)
+        self._warnings, self._complaints = _Quota(MOST_WARNINGS, _PERIOD), _Quota(1, _SECONDS_BETWEEN_COMPLAINTS)
         self._applied_levels: dict[str, int] = {}
         self._warned: set[tuple[Any, ...]] = set()
         # The parent has these handlers too, and its threads may have left their streams locked.
@@ -131,7 +129,7 @@ class LogSender(logging.handlers.QueueHandler):
         for handler in self._own_handlers(record):
             if record.levelno >= handler.level and _has_multiprocessing_queue(handler):
                 return  # the user has their own way to the parent
-        if self._quota.allows("chatter" if record.levelno < logging.WARNING else "trouble", MOST_LOGS):
+        if (self._chatter if record.levelno < logging.WARNING else self._trouble).allows():
             super().emit(record)
         else:
             self._complain()
@@ -166,7 +164,7 @@ class LogSender(logging.handlers.QueueHandler):
             return
         if len(self._warned) < MOST_LOGS:
             self._warned.add(key)
-        is_allowed = self._quota.allows("warning", MOST_WARNINGS)
+        is_allowed = self._warnings.allows()
         if not (is_allowed and self.send(_warned(message, category, filename, lineno, self._origin()), _TROUBLE_BYTES)):
             self._complain()
 
@@ -175,8 +173,7 @@ class LogSender(logging.handlers.QueueHandler):
 
     def _complain(self) -> None:
         """Log that messages are being dropped, at most once in a minute."""
-        if time.monotonic() >= self._next_complaint:
-            self._next_complaint = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+        if self._complaints.allows():
             text = f"{self.worker_name} logs or warns more than can be passed on, so some of that is dropped"
             fields = {"name": "mprunner", "msg": text, "levelno": logging.WARNING, "levelname": "WARNING"}
             self.send(Logged(fields, {}, ROOT, False, False), _OWN_BYTES)
@@ -264,10 +261,10 @@ def begin(write: Write, is_forked: bool) -> None:
 
 
 def _end_in_child() -> None:
-    global _sender
+    global _sender, _present_name
     if _sender is not None:
         _sender.uninstall()
-    _sender = None
+    _sender = _present_name = None
     _names.clear()
 
 
