@@ -21,9 +21,8 @@ _INSISTENT = ("always", "all", "error")
 # `logging` empties every logger's cache whenever any level changes. A key that is still here proves that none has.
 _level_cache: dict[object, bool] = vars(logging.getLogger("mprunner.workers"))["_cache"]
 
-_registries: dict[str, dict[Any, Any]] = {}  # by file: what `warnings` has shown
-_first_origins: dict[tuple[Any, ...], str] = {}  # of each warning
-_remembered_under: Any = None  # the filters
+_shown: set[tuple[Any, ...]] = set()  # the warnings that are not to be shown again
+_shown_under: Any = None  # these filters
 
 
 class LogForwarder:
@@ -79,31 +78,29 @@ class LogForwarder:
                 self.error = self.error or error.with_traceback(None)
 
     def _warn(self, message: Warned) -> None:
-        warning, module = _load_warning(message), message.module or message.file.removesuffix(".py")
-        action = _action_on(message, warning, module)
-        filters = warning_filters.in_force()
-        is_wanted_again = any(one[0] in _INSISTENT and isinstance(warning, one[2]) for one in filters)
-        if is_wanted_again:
+        """Do what the filters say of a warning's own words. `warn_explicit` would match those with the env's name."""
+        warning = _load_warning(message)
+        action = _action_on(message, warning)
+        if action in _INSISTENT:
             self.resend_settings()
         elif self._warned_under is None:
-            self._warned_under = filters
-        origin = message.origin if is_wanted_again else _first_origin(message)
+            self._warned_under = warning_filters.in_force()
         if warning.args == (message.text,):
-            warning.args = (f"{message.text} (in {origin})",)
-        vars(warning)["__notes__"] = [f"in {origin}"]
+            warning.args = (f"{message.text} (in {message.origin})",)
+        vars(warning)["__notes__"] = [f"in {message.origin}"]
         if action == "error":
             raise warning
-        if action != "ignore":
-            registry = _registries.setdefault(message.file, {})
-            warnings.warn_explicit(warning, type(warning), message.file, message.line, module, registry)
+        if action in _INSISTENT or (action != "ignore" and _is_new(message, type(warning), action)):
+            warnings.showwarning(warning, type(warning), message.file, message.line)
 
     def close(self) -> None:
         """Stop watching the loggers' levels."""
         _level_cache.pop(self._key, None)
 
 
-def _action_on(message: Warned, warning: Warning, module: str) -> str | None:
-    """Return what the filters say of a warning's own words, before the env's name is added."""
+def _action_on(message: Warned, warning: Warning) -> str:
+    """Return the action of the first filter that matches a warning."""
+    module = message.module or message.file.removesuffix(".py")
 
     def fits(pattern: Any, text: str) -> bool:
         return pattern is None or bool(pattern == text if isinstance(pattern, str) else pattern.match(text))
@@ -112,17 +109,20 @@ def _action_on(message: Warned, warning: Warning, module: str) -> str | None:
         is_from_there = fits(where, module) and line in (0, message.line)
         if is_from_there and fits(text, message.text) and isinstance(warning, category):
             return str(action)
-    return None
+    return "default"
 
 
-def _first_origin(message: Warned) -> str:
-    """Return the first env that gave this warning. With the same words from every env, Python shows it once."""
-    global _remembered_under
-    if _remembered_under is not warning_filters.in_force() or len(_first_origins) > _MOST_REMEMBERED:
-        _remembered_under = warning_filters.in_force()
-        _first_origins.clear()
-        _registries.clear()
-    return _first_origins.setdefault((message.text, message.file, message.line), message.origin)
+def _is_new(message: Warned, category: type[Warning], action: str) -> bool:
+    """Tell whether no env has given this warning before, from the place that counts for `action`, and remember it."""
+    global _shown_under
+    if _shown_under is not warning_filters.in_force() or len(_shown) > _MOST_REMEMBERED:
+        _shown_under = warning_filters.in_force()
+        _shown.clear()
+    place = {"once": None, "module": message.file}.get(action, (message.file, message.line))
+    key = message.text, category, place
+    is_new = key not in _shown
+    _shown.add(key)
+    return is_new
 
 
 def _load_warning(message: Warned) -> Warning:

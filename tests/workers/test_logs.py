@@ -213,6 +213,16 @@ def test_a_workers_worker_reports_through_it(caplog):
     assert caplog.messages == ["deep (in env 1) (in object 0)"]
 
 
+def test_a_workers_worker_does_not_go_by_the_name_of_the_object_that_forked_it(caplog):
+    def nest():
+        with MultiEpisodeRunner(Counting, n_runners=1) as runner:
+            runner.rollout(lambda obs: log.error("acting") or cycle(obs), 1)
+
+    with MultiProcWrapper([Thing]) as wrapper:
+        wrapper.exec_remote("run", (nest,))
+    assert caplog.messages == ["acting (in worker 0 (env 0)) (in object 0)"]
+
+
 def test_printing_reaches_what_the_parent_has_put_in_place_of_stdout():
     with contextlib.redirect_stdout(io.StringIO()) as out, talking(lambda: print("größer"), 0) as runner:
         runner.rollout(cycle, 2)
@@ -328,6 +338,20 @@ def test_filters_see_a_warnings_own_words():
         warnings.filterwarnings("error", "the wheel slips$")
         with pytest.raises(Slipping):
             runner.rollout(cycle, 1)
+
+
+@pytest.mark.parametrize("otherwise", ["ignore", "error"])
+@pytest.mark.parametrize(("action", "count"), [("always", 4), ("default", 2), ("module", 1), ("once", 1)])
+def test_a_filter_for_a_warnings_own_words_has_it_shown_as_often_as_python_would(action, count, otherwise):
+    def slip_twice():
+        warnings.warn("the wheel slips", stacklevel=1)
+        warnings.warn("the wheel slips", stacklevel=1)
+
+    with talking(slip_twice, 0) as runner, warnings.catch_warnings(record=True, action=otherwise) as caught:
+        warnings.filterwarnings(action, "the wheel slips$")
+        for _ in range(2):
+            runner.rollout(cycle, 1)
+    assert [str(one.message) for one in caught] == ["the wheel slips (in env 0)"] * count
 
 
 class Catching(Counting):
