@@ -124,6 +124,7 @@ class Contents:
         if not isinstance(folder, Folder):
             return
         with store.write_lock:
+            store.require_owner()  # another thread may have closed the buffer meanwhile
             folder.sync()  # most of the work, during which sampling goes on
             with store.lock:
                 if store.priorities is not None:
@@ -140,6 +141,8 @@ class Contents:
             return
         store.require_owner()
         with store.write_lock:
+            if store.owner is None:  # another thread has closed it meanwhile
+                return
             try:
                 self.flush()
             finally:

@@ -170,17 +170,18 @@ def test_a_death_at_any_line_leaves_each_call_that_had_returned(tmp_path):
         shutil.rmtree(copy)
 
 
-def test_a_writer_that_has_waited_for_a_close_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("call", ["add", "flush", "close"])
+def test_a_writer_that_has_waited_for_a_close_leaves_the_folder_alone(tmp_path, monkeypatch, call):
     with MultiEpisodeRunner(Counting, n_runners=1, n_workers=0) as runner, ThreadPoolExecutor(1) as thread:
         buffer, batch = buffer_for(runner, 9, path=tmp_path), runner.rollout(cycle, 2)
         store, checks = buffer._store, []
         check = store.require_owner
         monkeypatch.setattr(store, "require_owner", lambda: checks.append(check()))
         with store.write_lock:
-            added = thread.submit(buffer.add, batch)
+            waiting = thread.submit(getattr(buffer, call), *([batch] if call == "add" else []))
             wait_for(lambda: checks)
             buffer.close()
-        assert isinstance(added.exception(), ClosedError)
+        assert isinstance(waiting.exception(), type(None) if call == "close" else ClosedError)
     assert len(ReplayBuffer.load(tmp_path)) == 0
 
 
