@@ -56,7 +56,7 @@ class SerialGroup(EnvGroup):
         self._resets = [beating(compatibility.reset_of(env)) for env in envs]
         self._own_steppers = [_stepper(beating(env.step)) for env in envs]
         self._steppers = self._own_steppers.copy()  # the same, except after `cut_short`
-        self._shortened: list[Any] | None = None
+        self.shortened: list[Any] | None = None  # what `find_shortcuts` has kept
         self._mask_methods: list[Callable[[], Any]] = []  # found on first use
         self._keeps_scores = True
         self._reset_early: set[int] = set()  # envs that count as done, although their next episode is ready
@@ -303,14 +303,14 @@ class SerialGroup(EnvGroup):
         """
         self.observations.write(self.obs, at, obs)
         self.done[at] = ended
-        self._steppers[at] = _stepper(lambda _: (obs, 0.0, False, True, info))
+        self._steppers[at], self.shortened = _stepper(lambda _: (obs, 0.0, False, True, info)), None
 
     def bind(self, recorder: BatchRecorder, mode: AutoresetMode) -> Step:
         is_long = recorder.action and len(recorder.action[0]) >= _STEPS_TO_SHORTEN
-        steppers = self._shortened or (self._find_shortcuts() if is_long else None)
+        steppers = self.shortened or (self.find_shortcuts() if is_long else None)
         return self.bind_from(0, self.actions.row_reader(recorder.action), recorder, mode, steppers)
 
-    def _find_shortcuts(self) -> list[Any] | None:
+    def find_shortcuts(self) -> list[Any] | None:
         """Return a stepper for each env, which skips the env's wrappers where an adapter knows a `Shortcut`.
 
         The result is None if no env has a shortcut. If every env has one, the list is kept until `forget_shortcuts`.
@@ -319,7 +319,7 @@ class SerialGroup(EnvGroup):
         for adapter in env_adapters("shortcuts"):
             shortcuts |= adapter.shortcuts([env.step for env, _ in self._steppers])
         steppers = [tuple(shortcuts.get(at, own)) for at, own in enumerate(self._steppers)] if shortcuts else None
-        self._shortened = steppers if len(shortcuts) == self.width else None
+        self.shortened = steppers if len(shortcuts) == self.width else None
         return steppers
 
     def step_of(self, at: int) -> Callable[[Any], Any]:
@@ -327,7 +327,7 @@ class SerialGroup(EnvGroup):
         return self._steppers[at][0].step  # type: ignore[no-any-return]
 
     def forget_shortcuts(self) -> None:
-        self._shortened = None
+        self.shortened = None
 
     def bind_from(
         self,
@@ -346,7 +346,7 @@ class SerialGroup(EnvGroup):
             recorder: Takes the observations, rewards, infos and ends of episodes.
             mode: When an env whose episode has ended is reset. With autoreset disabled, such an env keeps its last
                 observation and earns nothing.
-            steppers: The result of `_find_shortcuts`, or None to step each env through all its wrappers.
+            steppers: The result of `find_shortcuts`, or None to step each env through all its wrappers.
         """
         envs, own = steppers or self._steppers, self._obs_writers
         done, returns, lengths, starting = self.done, self.returns, self.lengths, self.starting
@@ -548,7 +548,7 @@ class SerialGroup(EnvGroup):
         return found
 
     def forget_methods(self) -> None:
-        self._mask_methods, self._shortened = [], None
+        self._mask_methods, self.shortened = [], None
 
     def may_have_lost(self, key: str) -> bool:
         holders = [

@@ -116,7 +116,7 @@ class ThreadedGroup(SerialGroup):
         yield
         self.reset_seconds = before + perf_counter() - began
 
-    def _find_shortcuts(self) -> None:
+    def find_shortcuts(self) -> None:
         return None
 
     def bind_from(

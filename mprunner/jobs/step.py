@@ -28,6 +28,7 @@ from mprunner.shm import Columns, ShmHandle, attach
 from mprunner.workers.service import encode_result
 
 OBS, ACTION, FINAL_OBS = ("obs",), ("action",), ("final_obs",)
+_STEPS_BETWEEN_LOOKS = 64
 
 
 class StepReply(NamedTuple):
@@ -74,10 +75,24 @@ class PreparedStep:
         )
         self._recorder = recorder = _StepRecorder(job, group, self._span)
         self._copies = _obs_copies(group, self._span, job.obs)
-        self._step = group.bind_from(self._span.start, recorder.actions, recorder, worker.vector_mode)
+        self._bind = functools.partial(group.bind_from, self._span.start, recorder.actions, recorder, worker.vector_mode)
+        self._steppers, self._step = group.shortened, self._bind(group.shortened)
+        self._steps_to_look = _STEPS_BETWEEN_LOOKS
+
+    def _follow_shortcuts(self) -> None:
+        """Look for shortcuts now and then, and give them up as soon as a call may have changed a wrapper."""
+        group = self._group
+        self._steps_to_look -= 1
+        if not self._steps_to_look:
+            self._steps_to_look = _STEPS_BETWEEN_LOOKS
+            group.find_shortcuts()
+        if self._steppers is not group.shortened:
+            self._steppers, self._step = group.shortened, self._bind(group.shortened)
 
     def run(self, worker: Worker | None = None) -> StepAnswer:
         recorder, infos = self._recorder, self._recorder.infos
+        if self._steppers is None or self._steppers is not self._group.shortened:
+            self._follow_shortcuts()
         self._step(0)
         vectors = None
         try:
