@@ -75,7 +75,9 @@ class PreparedStep:
         )
         self._recorder = recorder = _StepRecorder(job, group, self._span)
         self._copies = _obs_copies(group, self._span, job.obs)
-        self._bind = functools.partial(group.bind_from, self._span.start, recorder.actions, recorder, worker.vector_mode)
+        self._bind = functools.partial(
+            group.bind_from, self._span.start, recorder.actions, recorder, worker.vector_mode
+        )
         self._steppers, self._step = group.shortened, self._bind(group.shortened)
         self._steps_to_look = _STEPS_BETWEEN_LOOKS
 
@@ -126,11 +128,13 @@ class _StepRecorder:
             _bytes_of(arrays[key][rows]) for key in (TERMINATED, TRUNCATED, DONE)
         )
         self._no_flags = bytes(len(span))
+        self._clear_flags()
         self._final_obs = arrays[FINAL_OBS][rows] if FINAL_OBS in arrays else None
         found = [arrays.get((*ACTION, at)) for at in range(len(group.actions.leaves))]
         self._actions = [None if column is None else column[rows] for column in found]  # None for a variable size
-        is_scalar = group.actions.plain is not None and not group.actions.plain.shape
-        self._scalars = self._actions[0] if is_scalar else None
+        column = None if group.actions.plain is None else self._actions[0]
+        self._scalars = column if column is not None and column.ndim == 1 else None
+        self._rows = list(column) if column is not None and column.ndim > 1 else None
 
     def take_vectors(self) -> dict[int, np.ndarray]:
         """Write the rewards that are numbers, and return the others by their envs."""
@@ -142,9 +146,9 @@ class _StepRecorder:
         """Return a private action for each env. Scalars are numpy's, as in Gymnasium's vector envs."""
         if self._scalars is not None:
             return self._scalars.flat
+        if self._rows is not None:
+            return map(np.ndarray.copy, self._rows)
         codec, leaves = self._group.actions, list[Any]()
-        if codec.plain is not None and (column := self._actions[0]) is not None:
-            return codec.plain.rows(column)
         for at, (leaf, column) in enumerate(zip(codec.leaves, self._actions, strict=True)):
             if column is None:
                 assert self._items is not None
@@ -156,8 +160,12 @@ class _StepRecorder:
     def latest(self) -> list[np.ndarray]:
         return self._group.obs
 
-    def begin_step(self, t: int) -> list[np.ndarray]:
+    def _clear_flags(self) -> None:
         self._terminated[:] = self._truncated[:] = self._done[:] = self._no_flags
+
+    def begin_step(self, t: int) -> list[np.ndarray]:
+        if self._done != self._no_flags:  # a write would take these cache lines away from the other workers
+            self._clear_flags()
         self.rewards.clear()
         self.infos.begin()
         if self.pickled_obs:
@@ -171,9 +179,9 @@ class _StepRecorder:
         self.infos.write(at - self._first, info)
 
     def add_end(self, t: int, at: int, terminated: bool, truncated: bool) -> None:
+        self._done[at - self._first] = True
         self._terminated[at - self._first] = terminated
         self._truncated[at - self._first] = truncated
-        self._done[at - self._first] = True
 
     def add_final(self, t: int, at: int, obs: Any, columns: list[np.ndarray]) -> None:
         """Keep the observation as the env gave it. So only one that is just like its space fits the shared array."""

@@ -42,10 +42,11 @@ def infos_of(replies: list[StepAnswer], arrays: Columns, envs: Sequence[int], sl
     """Return the infos in one slot of `envs`, for each of which `arrays` have a row."""
     formats: dict[int, RowFormat] = {}
     pickles: dict[int, bytes] = {}
-    for reply in replies:
+    has_more = StepReply in map(type, replies)
+    for reply in replies if has_more else set(replies):
         if names := reply.formats if isinstance(reply, StepReply) else reply:
             formats |= formats_named(names)
-    if StepReply in map(type, replies):
+    if has_more:
         pickles = _pickles(replies, slot, envs)
     return InfoBatch(arrays[IDS][slot].tolist(), arrays[ROWS][slot], formats, pickles)
 

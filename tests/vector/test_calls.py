@@ -271,3 +271,33 @@ def test_make_vec_passes_arguments_on():
         assert repr(envs) == "ShmVectorEnv(Pendulum-v1, num_envs=3)"
     with pytest.raises(gym.error.NameNotFound, match="Close ids: CartPole-v1"):
         make_vec("CartPol-v1", 2)
+
+
+class Doubling(gym.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward
+
+
+def changeable(name):
+    env = gym.make(name, max_episode_steps=9)
+    env.unwrapped.double = lambda: setattr(env, "env", Doubling(env.env))
+    return env
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_a_change_to_the_usual_wrappers_counts_from_the_next_step_of_a_long_run(name, mode):
+    env_fns = [lambda: changeable(name)] * 3
+    plain = SyncVectorEnv(env_fns, autoreset_mode=mode)
+    plain.action_space.seed(0)
+    with ShmVectorEnv(env_fns, autoreset_mode=mode, n_workers=2) as envs:
+        assert_same(envs.reset(seed=1), plain.reset(seed=1))
+        for step in range(400):
+            for one in (envs, plain):
+                if step == 150:
+                    one.set_attr("_max_episode_steps", 4)
+                if step == 300:
+                    one.call("double")
+            actions = plain.action_space.sample()
+            assert_same(envs.step(actions), plain.step(actions))
+        assert envs.get_attr("_elapsed_steps") == plain.get_attr("_elapsed_steps")
