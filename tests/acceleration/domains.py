@@ -245,6 +245,7 @@ SUMS_OF_FLOATS = {
         torch.ops.aten._euclidean_dist(whole_numbers(x), whole_numbers(y) + 1),
     ),
     "products": lambda x, y: (x @ y.T, x @ y[0], x[0] @ y[0], x[0].vdot(y[0]), image(x) @ image(y).mT),
+    "transposed times a vector": lambda x, y: (x.T @ y[:, 0], torch.addmv(x[0], y.T, x[:, 0])),
     "products and sums": lambda x, y: (
         *(F.linear(x, y, y[:, 0]), torch.addmm(x[:, :8], x, y.T, beta=0, alpha=2), torch.addmv(x[:, 0], x, y[0])),
         *(torch.addr(x, x[:, 0], y[0]), torch.linalg.cross(x[:, :3], y[:, :3])),

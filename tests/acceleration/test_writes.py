@@ -46,6 +46,15 @@ def test_in_a_loop_of_ones_own():
     assert policy.steps == 9 and policy.net[1].num_batches_tracked == 7
 
 
+def test_the_power_iteration_of_a_spectral_norm_that_is_a_hook():
+    plain, policy = (nn.utils.spectral_norm(nn.Linear(5, 3)) for _ in range(2))
+    policy.load_state_dict(plain.state_dict())
+    fast = accelerate(policy)
+    for obs in torch.randn(3, 4, 5):
+        torch.testing.assert_close(fast(obs), plain(obs))
+        assert_same_state(policy, plain)
+
+
 def course(policy, agent, **options):
     """Return the scores of a run with all kinds of calls."""
     with MultiEpisodeRunner(Weather, n_runners=2, envs_per_runner=4, **options) as runner:

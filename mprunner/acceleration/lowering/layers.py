@@ -31,9 +31,16 @@ def _factor(x: Node, out: Tensor) -> Node:
     return operand(x.rough or x, out.dtype)
 
 
-@primitive("mm", "bmm", "mv", "dot", "vdot")
+@primitive("mm", "bmm", "dot", "vdot")
 def _product(out: Tensor, x: Node, y: Node) -> Node:
     return op("MatMul", _factor(x, out), _factor(y, out), shape=out.shape)
+
+
+@primitive("mv")
+def _product_with_vector(out: Tensor, x: Node, y: Node) -> Node:
+    """Make the vector a column, since the runtime gives wrong numbers for a transposed matrix times a vector."""
+    column = _factor(y, out).reshape([y.size, 1])
+    return op("MatMul", _factor(x, out), column, shape=(len(out), 1)).reshape(out.shape)
 
 
 @primitive("addmm")
