@@ -3,6 +3,9 @@
 Its state lacks the last action, which sticky actions repeat. In each frame the emulator draws one number for each of
 two players from a Mersenne Twister, and keeps the last action if the number is below the chance of sticking. The
 state has that generator, so it tells for how many frames the last action still matters.
+
+The state also lacks the video chip's pictures, the shapes that it is drawing, and whether it is in the middle of a
+frame. Most games set all that anew in each frame, except around a reset. The others get a log.
 """
 
 from __future__ import annotations
@@ -26,6 +29,12 @@ _WORDS, _SHIFT = 624, 397  # a twister's next words follow from a word, its neig
 _DRAWS_PER_FRAME = 2
 _PADDLE_BYTES = 8
 _NOOP = 0
+_FRAMES_OF_A_START = 1  # up to which a game's next picture may depend on its reset
+_NOT_WHOLE = frozenset(
+    {"tic_tac_toe_3d", "video_checkers", "video_chess"}  # they think for longer than a frame
+    | {"et", "yars_revenge"}  # they draw shapes that an earlier frame has set
+    | {"miniature_golf", "pitfall2"}  # their states change in loading
+)
 _WHOLE_GAMES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
 
 
@@ -37,6 +46,14 @@ def _recipe_of(env: Any) -> dict[str, Any]:
 def _chance_of_sticking(ale: Any) -> float:
     """Return the chance that a frame repeats the last action. At 1 no action ever counts, so that is as good as 0."""
     return ale.getFloat("repeat_action_probability") % 1  # type: ignore[no-any-return]
+
+
+def _obstacle(env: Any) -> str | None:
+    """Return why an `AtariEnv` cannot be copied, if so."""
+    if env.continuous and _chance_of_sticking(env.ale):
+        return "AtariEnv cannot tell the strength of a continuous action that sticks"
+    game = env._ezpickle_kwargs.get("game")
+    return f"the emulator's state lacks a part of the game {game}" if game in _NOT_WHOLE else None
 
 
 def _twister_in(text: bytes) -> tuple[slice, list[bytes], int]:
@@ -72,16 +89,19 @@ def _capture(env: Any) -> tuple[Any, int]:
     if it were the last, would give the same frames. The emulator ends up with that one.
     """
     ale = env.ale
-    if env.continuous and _chance_of_sticking(ale):
-        raise Unsaveable("AtariEnv cannot tell the strength of a continuous action that sticks")
+    if obstacle := _obstacle(env):
+        raise Unsaveable(obstacle)
     state = ale.cloneState(include_rng=True)
-    if not (frames := _sticky_frames(ale, state)):
+    if not state.getEpisodeFrameNumber() or not (frames := _sticky_frames(ale, state)):
         return state, _NOOP
     expected = list(_playing_on(ale, frames))
     for action in (one.value for one in ale.getLegalActionSet()):
         _restore(ale, state, action, frames)
         if all(found == wanted for found, wanted in zip(_playing_on(ale, frames), expected, strict=True)):
-            ale.restoreState(state)
+            if state.getEpisodeFrameNumber() <= _FRAMES_OF_A_START:
+                _start_again(ale, state, action)
+            else:
+                ale.restoreState(state)
             return state, action
     _restore(ale, state, _NOOP, frames)
     raise Unsaveable("AtariEnv's last action, which may stick, is none of the legal ones")
@@ -93,10 +113,34 @@ def _playing_on(ale: Any, frames: int) -> Iterator[bytes]:
         yield ale.cloneState().serialize()
 
 
-def _restore(ale: Any, state: Any, last_action: int, frames: int | None = None) -> None:
+def _load(ale: Any, state: Any, last_action: int) -> None:
+    """Put an emulator into `state`, whatever it has played before.
+
+    A reset leaves pictures that show through the next frames, and in Qbert and Tetris ends in the middle of a frame.
+    An emulator that is wrong about that plays another game, or writes past its picture.
+    """
+    if state.getEpisodeFrameNumber() <= _FRAMES_OF_A_START:
+        _start_again(ale, state, last_action)
+        return
+    if not ale.getEpisodeFrameNumber():
+        ale.act(_NOOP)
+    _restore(ale, state, last_action, _sticky_frames(ale, state))
+
+
+def _start_again(ale: Any, state: Any, last_action: int) -> None:
+    """Reach `state` as its game did, by a reset and at most one frame."""
+    for _ in range(_sticky_frames(ale, ale.cloneState(include_rng=True))):  # so that the next action takes over
+        ale.act(_NOOP)
+    ale.reset_game()
+    if ale.getEpisodeFrameNumber() < state.getEpisodeFrameNumber():
+        ale.act(last_action)
+    ale.restoreState(state)
+
+
+def _restore(ale: Any, state: Any, last_action: int, frames: int) -> None:
     """Put the emulator into `state`, with `last_action` as the one that sticks for the next `frames`."""
     ale.restoreState(state)
-    if frames := _sticky_frames(ale, state) if frames is None else frames:
+    if frames:
         for _ in range(frames + 1):
             ale.act(last_action)
         ale.restoreState(state)
@@ -105,14 +149,14 @@ def _restore(ale: Any, state: Any, last_action: int, frames: int | None = None) 
 def _load_emulator(later: Later, present: Any, recipe: dict[str, Any], state: Any, last_action: int) -> Any:
     """Return the emulator of the `present` env if that was made alike, or else a new one. It gets its state later."""
     env = present if isinstance(present, AtariEnv) and _recipe_of(present) == recipe else AtariEnv(**recipe)
-    later(functools.partial(_restore, env.ale, state, last_action))
+    later(functools.partial(_load, env.ale, state, last_action))
     return env.ale
 
 
 def _prepare_quickly(env: Any, saved: tuple[dict[str, Any], Any, int]) -> Callable[[], None]:
     if saved[0] != _recipe_of(env):
         raise Unsaveable(f"expected that of an AtariEnv with {_recipe_of(env)}, found {saved[0]}")
-    return functools.partial(_restore, env.ale, *saved[1:])
+    return functools.partial(_load, env.ale, *saved[1:])
 
 
 def _reseeded(ale: Any, seed: int) -> Any:
@@ -154,10 +198,10 @@ class Atari(EnvAdapter):
         return None
 
     def needs_log(self, layer: Any) -> bool:
-        return isinstance(layer, AtariEnv) and layer.continuous and _chance_of_sticking(layer.ale) > 0
+        return isinstance(layer, AtariEnv) and _obstacle(layer) is not None
 
     def quick_state(self, layer: Any) -> QuickState | None:
-        if type(layer) is not AtariEnv or layer.continuous:
+        if type(layer) is not AtariEnv or layer.continuous or _obstacle(layer):
             return None
         return QuickState(
             ("ale", "_action_set"),
