@@ -83,7 +83,10 @@ class ModelAdapter(PolicyAdapter):
     def require_tensors(self, policy: Policy) -> None:
         predict, owner = _predict_of(policy), uncompiled(target_of(policy)[1])
         if isinstance(owner, BaseAlgorithm) and not calls_act(policy):
-            raise TypeError("accelerate: expected a Stable-Baselines3 model, found one of its methods. Pass the model")
+            raise TypeError(
+                "accelerate: expected a Stable-Baselines3 model, found one of its methods. Pass the model. A DQN is "
+                "then greedy, so to let it explore, pass its predict without accelerate"
+            )
         if predict is not None and not _has_the_librarys_predict(owner):
             raise TypeError(
                 "accelerate: this policy cannot be accelerated, since it has a predict of its own, at "
