@@ -13,16 +13,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 from ale_py import ALEInterface, ALEState
 from ale_py.env import AtariEnv
+from gymnasium import Wrapper
 
 from mprunner.envs.adapter import EnvAdapter, Later, QuickState, Reduced, Saving, StateTypes
 from mprunner.envs.meter import override
 from mprunner.envs.state import Unsaveable
+from mprunner.envs.wrappers import stored
 from mprunner.libraries import loaded_types
 
 _WORDS, _SHIFT = 624, 397  # a twister's next words follow from a word, its neighbour and the word this far ahead
@@ -35,6 +37,8 @@ _NOT_WHOLE = frozenset(
     | {"et", "yars_revenge"}  # they draw shapes that an earlier frame has set
     | {"miniature_golf", "pitfall2"}  # their states change in loading
 )
+_WITH_STALE_PIXELS = frozenset({"alien"})  # now and then, in the first two frames after loading
+_SAFE_SKIP = 4  # frames in a step, of which wrappers show the last two
 _WHOLE_GAMES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
 
 
@@ -48,12 +52,20 @@ def _chance_of_sticking(ale: Any) -> float:
     return ale.getFloat("repeat_action_probability") % 1  # type: ignore[no-any-return]
 
 
-def _obstacle(env: Any) -> str | None:
-    """Return why an `AtariEnv` cannot be copied, if so."""
+def _obstacle(env: Any, wrappers: Iterable[Any] = ()) -> str | None:
+    """Return why an `AtariEnv` cannot be copied, if so. Inside `wrappers` that skip frames, one more game can."""
     if env.continuous and _chance_of_sticking(env.ale):
         return "AtariEnv cannot tell the strength of a continuous action that sticks"
     game = env._ezpickle_kwargs.get("game")
-    return f"the emulator's state lacks a part of the game {game}" if game in _NOT_WHOLE else None
+    if game in _NOT_WHOLE or (game in _WITH_STALE_PIXELS and not any(map(_skips_frames, (env, *wrappers)))):
+        return f"the emulator's state lacks a part of the game {game}"
+    return None
+
+
+def _skips_frames(layer: Any) -> bool:
+    """Tell by the names that `AtariEnv`, `AtariPreprocessing` and the copies of `MaxAndSkipEnv` use."""
+    skips = (stored(layer, name) for name in ("_frameskip", "frame_skip", "_skip"))
+    return any(type(skip) is int and skip >= _SAFE_SKIP for skip in skips)
 
 
 def _twister_in(text: bytes) -> tuple[slice, list[bytes], int]:
@@ -89,8 +101,6 @@ def _capture(env: Any) -> tuple[Any, int]:
     if it were the last, would give the same frames. The emulator ends up with that one.
     """
     ale = env.ale
-    if obstacle := _obstacle(env):
-        raise Unsaveable(obstacle)
     state = ale.cloneState(include_rng=True)
     if not state.getEpisodeFrameNumber() or not (frames := _sticky_frames(ale, state)):
         return state, _NOOP
@@ -221,6 +231,9 @@ class Atari(EnvAdapter):
             return None
         for env in saving.objects():
             if isinstance(env, AtariEnv) and env.ale is obj:
+                around = [one for one in saving.objects() if isinstance(one, Wrapper) and one.unwrapped is env]
+                if obstacle := _obstacle(env, around):
+                    raise Unsaveable(obstacle)
                 return _load_emulator, (saving.later, saving.counterpart(env), _recipe_of(env), *_capture(env))
         raise Unsaveable("an ALEInterface belongs to no AtariEnv")
 

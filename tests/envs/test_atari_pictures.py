@@ -46,3 +46,18 @@ def test_a_game_resumes_and_branches_exactly(game, chance):
         resumed.reset()
         resumed.set_env_state(state)
         np.testing.assert_array_equal(resumed.rollout("random", 20).obs, expected)
+
+
+def preprocessed(env):
+    return gym.wrappers.AtariPreprocessing(env)
+
+
+@pytest.mark.parametrize(("wrap", "is_logged"), [(lambda env: env, True), (preprocessed, False)])
+def test_alien_is_copied_only_where_nobody_sees_the_first_frames(wrap, is_logged):
+    with MultiEpisodeRunner(lambda: wrap(made("Alien", 0.25)), n_envs=1) as runner:
+        runner.rollout("random", 30)
+        state = runner.get_env_state(0)
+        expected = runner.rollout("random", 20).obs
+        runner.set_env_state(state)
+        np.testing.assert_array_equal(runner.rollout("random", 20).obs, expected)
+    assert ("log" in state.parts["env"]) == is_logged
