@@ -27,7 +27,7 @@ from benchmarks.harness import Table, interleaved
 from benchmarks.selection import chosen
 from benchmarks.workloads import WORKLOADS
 
-TURNS = {"cartpole": (0.2, 40), "greedy": (0.2, 40), "halfcheetah": (0.3, 30), "pong": (0, 16)}  # seconds, rounds
+TURNS = {"cartpole": (0.2, 40), "greedy": (0.2, 40), "halfcheetah": (0.3, 30), "pong": (0, 40)}  # seconds, rounds
 
 
 def beside_the_floor(quick: bool) -> Table:

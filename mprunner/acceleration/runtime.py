@@ -15,7 +15,7 @@ from mprunner.acceleration import cache, sessions
 from mprunner.acceleration.graph import Graph
 from mprunner.acceleration.tape import Tape, replay, written_by
 
-_READ_IN_PLACE_BYTES = 1 << 16  # from here on, copying an input costs more than binding it anew
+_READ_IN_PLACE_BYTES = 1 << 19  # a smaller input is copied in less time than it takes to bind it anew
 _MOST_MODELS = 32
 _MANY_STEPS_IN_TORCH = 100
 

@@ -115,3 +115,11 @@ def test_a_write_to_an_argument_is_refused_unless_that_is_returned():
     with pytest.raises(TypeError, match="writes to an argument"):
         accelerate(module(lambda self, x, cache: cache.add_(x) * 1))(torch.ones(2), torch.zeros(2))
     assert accelerate(module(lambda self, x, cache: cache.add_(x)))(torch.ones(2), torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_large_input_is_read_where_it_lies_whatever_its_strides():
+    policy = nn.Sequential(nn.AdaptiveMaxPool1d(3), nn.Flatten())
+    fast, values = accelerate(policy), torch.randn(3, 2, 1, 300_000)
+    for obs in (values[0, ..., :150_000].clone(), values[1, ..., ::2], values[2, ..., 150_000:].clone()):
+        before = obs.clone()
+        assert torch.equal(fast(obs), policy(obs)) and torch.equal(obs, before)
