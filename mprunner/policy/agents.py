@@ -95,8 +95,8 @@ class AgentsCaller(parts.CallerOfParts):
         """Return the decision of all agents, whose parts have been checked already."""
         count = len(obs[0])
         joint = self._observations.join(obs)
-        decision = Decision(self._actions.zeros(count), {}, *state)
-        by_agent = self._actions.join(decision.action)
+        decision = Decision(self.actions.zeros(count), {}, *state)
+        by_agent = self.actions.join(decision.action)
         for team in self._teams.values():
             _draw_for(team, decision.state)
         for group in self._groups:

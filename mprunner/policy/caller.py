@@ -48,7 +48,7 @@ class Caller:
         self.reader = OutputReader(actions, call.outputs, is_recurrent, call.pads_actions, self.chunks)
         self.graph: Any = call.accelerator if call.accelerator is binding.function else None
         self._function = binding.function
-        self._observations, self._actions = observations, actions
+        self._observations, self.actions = observations, actions
         self._to_obs = [_obs_converter(binding, leaf) for leaf in observations.leaves]
         self._is_bare = observations.template == 0
         self._keywords = [(keyword, source.key) for keyword, source in call.keywords.items()]
@@ -85,9 +85,9 @@ class Caller:
         """Return the argument for one source, which has one column or a column for each of its parts."""
         if key in inputs:
             return self._converted(inputs[key])
-        if self._actions.plain is not None and (*key, 0) in inputs and key[1] == "prev_action":
+        if self.actions.plain is not None and (*key, 0) in inputs and key[1] == "prev_action":
             return self._converted(inputs[*key, 0])
-        return tree.apply(self._converted, nested(inputs, (INPUTS,), self._actions).get(key[1]))
+        return tree.apply(self._converted, nested(inputs, (INPUTS,), self.actions).get(key[1]))
 
     def _converted(self, column: np.ndarray) -> Any:
         return self._input_converter(column.dtype)(column)

@@ -183,7 +183,7 @@ class MixtureCaller(parts.CallerOfParts):
         (own,), count = state, len(obs[0])
         self.start(own, self.choose(own))
         chosen = own[MEMBER]
-        whole = Decision(self._actions.empty(count), {(EXTRAS, MEMBER): chosen.copy()}, own)
+        whole = Decision(self.actions.empty(count), {(EXTRAS, MEMBER): chosen.copy()}, own)
         for index in sorted(set(chosen.tolist())):
             member, rows = self._members[index], (chosen == index).nonzero()[0]
             kept = own.get(member.entry, ())
