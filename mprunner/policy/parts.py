@@ -20,7 +20,7 @@ class CallerOfParts(Caller):
     """The base of a caller that asks other callers. It returns a checked `Decision`, with a state of arrays."""
 
     def __init__(self, actions: Codec) -> None:
-        self._actions = actions
+        self.actions = actions
         self.graph, self.reader = None, OutputReader(actions, None, False, False)
 
     def state_converter(self, like: Any) -> Callable[[np.ndarray], Any]:
