@@ -10,7 +10,7 @@ import importlib.util
 from types import ModuleType
 
 EXTRAS = {  # the module of each requirement. A test compares them with pyproject.toml
-    "atari": {"ale_py": "ale-py>=0.12", "cv2": "opencv-python-headless"},
+    "atari": {"ale_py": "ale-py>=0.12,<0.13", "cv2": "opencv-python-headless"},
     "datasets": {
         "h5py": "h5py>=3.11",
         "isal": "isal>=1.6",

@@ -86,7 +86,7 @@ def test_one_command_installs_all_that_a_job_lacks(run, monkeypatch):
     code, _, err = run("collect ALE/Pong-v5 --episodes 1 --dataset pong-v0 --policy ppo --accelerate")
     words = shlex.split(err.partition("Run: ")[2])
     assert (code, words[:2], err.count("pip install")) == (1, ["pip", "install"], 1)
-    assert {"minari[hdf5]>=0.6", "ale-py>=0.12", "stable-baselines3>=2.6", "onnxruntime>=1.32"} < set(words)
+    assert {"minari[hdf5]>=0.6", "ale-py>=0.12,<0.13", "stable-baselines3>=2.6", "onnxruntime>=1.32"} < set(words)
     assert not [word for word in words if "mprunner" in word or word.startswith(".")]
 
 
