@@ -1,6 +1,7 @@
 """Ctrl-C: from a terminal, and at every point of a call."""
 
 import contextlib
+import dis
 import functools
 import gc
 import itertools
@@ -65,6 +66,9 @@ def test_signal_sent_to_a_worker_itself_is_ignored():
         assert wrapper.exec_remote("run", (lambda: signal.raise_signal(signal.SIGINT) or 7,)) == [7]
 
 
+SUSPENDED_AT = ("RETURN_GENERATOR", "YIELD_VALUE")
+
+
 class Interrupt:
     """Sends SIGINT at the n-th point in mprunner at which Python would look for one.
 
@@ -82,6 +86,8 @@ class Interrupt:
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(self.within):
             if frame.f_code.co_name in ("spin", "_on_drop", "__del__", "<genexpr>") or os.getpid() != self.pid:
                 return  # a wait of any length, and places where Python may discard an exception
+            if event == "call" and dis.opname[frame.f_code.co_code[frame.f_lasti]] in SUSPENDED_AT:
+                return  # the collector closes an earlier block's generator. Python looks for no signal here
             self.left -= 1
             if self.left < 0:
                 sys.setprofile(None)
@@ -141,7 +147,7 @@ def test_runner_works_after_an_interrupt_at_any_point(call):
     with MultiEpisodeRunner(Counting, max_bytes=1 << 18, inference=inference) as runner:
         first = runner.rollout(cycle, 9)
         expected = first.copy()
-        for interrupt in interrupts(1 if call == "rollout" else 3):
+        for interrupt in interrupts(1 if call in ("rollout", "stream") else 3):
             with interrupt:
                 CALLS[call](runner)
             runner.reset(seed=0)
