@@ -311,7 +311,7 @@ class WorkerMailbox:
         self.arrays = self._memory.arrays
         self._worker = worker
         self._heartbeat = heartbeat
-        self._pid, self._tick = os.getpid(), TICK if heartbeat.timed else _IDLE_TICK
+        self._pid = os.getpid()
         self._go = self._memory.semaphore(2 * worker + 1)
         self._done = self._memory.semaphore(2 * worker + 2)
         self._bell = self._memory.semaphore(0) if address.rings else None
@@ -329,8 +329,8 @@ class WorkerMailbox:
         """Wait for the parent's next message or number. Raise `Cancelled` if the parent wants this call to end."""
         go, words, line = self._go, self._memory.words, self._line
         while True:
-            sleeps = self._spinner is not None and not self._spinner.spin(go.poll)
-            if sleeps or (self._spinner is None and not go.wait(self._tick)):
+            sleeps = self._spinner is None or not self._spinner.spin(go.poll)
+            if sleeps:
                 self._sleep()
             if request := words[line + _REQUEST]:
                 words[line + _REQUEST] = 0
@@ -344,7 +344,7 @@ class WorkerMailbox:
 
     def _sleep(self) -> None:
         began, heartbeat = time.perf_counter(), self._heartbeat
-        while not self._go.wait(self._tick):
+        while not self._go.wait(TICK if heartbeat.timed else _IDLE_TICK):
             heartbeat.beat()  # waiting for the parent does not count as being stuck
             heartbeat.check()
         if self._spinner is not None:
