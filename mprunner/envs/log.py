@@ -22,7 +22,7 @@ import numpy as np
 
 from mprunner.envs import entropy
 from mprunner.serialize import bytecode, global_streams, pickling
-from mprunner.serialize.global_streams import save_libraries, save_numpy, save_python
+from mprunner.serialize.global_streams import save_all, save_libraries, save_numpy, save_python
 from mprunner.spaces.casting import as_array
 
 MOST_BYTES = 64 << 20  # of one env's log, compressed
@@ -252,11 +252,8 @@ class EnvLog:
     def _logging(
         self, run: Callable[..., Any], entry: tuple[Any, ...], may_fail: bool, with_libraries: bool = True
     ) -> Callable[..., Any]:
-        def streams() -> tuple[Any, ...]:
-            return save_numpy(), save_python(), save_libraries() if with_libraries else None
-
         def logged(*args: Any, **keywords: Any) -> Any:
-            before, added = streams(), entry
+            before, added = save_all(with_libraries), entry
             entropy.current.source = self._take_entropy
             try:
                 return run(*args, **keywords)
@@ -267,7 +264,7 @@ class EnvLog:
                 raise
             finally:
                 entropy.current.source = None
-                self._add(added, before, streams())
+                self._add(added, before, save_all(with_libraries))
 
         return logged
 

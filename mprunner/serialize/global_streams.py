@@ -180,9 +180,9 @@ def save_libraries() -> bytes:
     return pickle.dumps(states)
 
 
-def save_all() -> tuple[Any, Any, bytes]:
-    """Return the states of all global generators: numpy's, Python's and other libraries'."""
-    return save_numpy(), save_python(), save_libraries()
+def save_all(with_libraries: bool = True) -> tuple[Any, Any, bytes | None]:
+    """Return the states of the global generators: numpy's, Python's, and other libraries' or None."""
+    return save_numpy(), save_python(), save_libraries() if with_libraries else None
 
 
 def load_all(numpy: Any, python: Any, others: bytes | None) -> None:
